@@ -1,0 +1,129 @@
+"""The command line. It exits 0, 1 if a variant mismatched or failed, and 2 on bad input."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import workbench as wb
+from workbench.errors import BadArgument, WorkbenchError, explain
+
+if TYPE_CHECKING:
+    from workbench.study.run import Progress
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, others = parser.parse_known_args(argv)
+    if others and arguments.run is not _lab:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    arguments.others = others
+    try:
+        return arguments.run(arguments)
+    except WorkbenchError as error:
+        print(f"workbench: {explain(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workbench", description=wb.__doc__, epilog=__doc__.partition(". ")[2])
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
+    beams = argparse.ArgumentParser(add_help=False)
+    beams.add_argument("--beams", type=int, metavar="N", help="for a model that generates (default: the checkpoint's)")
+
+    lab = commands.add_parser("lab", help="open the workbench in JupyterLab", epilog="Other options go to jupyter lab.")
+    lab.set_defaults(run=_lab)
+
+    compare = commands.add_parser("compare", parents=[model, beams], help="check parity and speed of optimizations")
+    compare.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
+    compare.add_argument("--inputs", metavar="PATH", help="texts, a table, or audio (default: the built-in sample)")
+    compare.add_argument("--text", metavar="COLUMN", help="the table's column of texts")
+    compare.add_argument("--pair", metavar="COLUMN", help="the table's column of second texts")
+    compare.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+    compare.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    compare.add_argument("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
+    compare.add_argument("--json", type=Path, metavar="FILE", help="save the report")
+    compare.set_defaults(run=_compare)
+
+    check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
+    check.set_defaults(run=_check)
+
+    export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX file")
+    export.add_argument("file", type=Path, metavar="FILE")
+    export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
+    export.add_argument("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
+    export.add_argument(
+        "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
+    )
+    export.set_defaults(run=_export)
+    return parser
+
+
+def _lab(arguments: argparse.Namespace) -> int:
+    from workbench.ui.lab import launch
+
+    launch(arguments.others)
+    return 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from workbench.study.report import check_destination
+
+    if arguments.json:
+        check_destination(arguments.json)
+    inputs = arguments.inputs
+    if arguments.text or arguments.pair:
+        if not inputs:
+            raise BadArgument("--text and --pair name columns of a table. Give the table with --inputs.")
+        inputs = wb.read_inputs(inputs, arguments.text, arguments.pair)
+    report = wb.compare(
+        arguments.model,
+        None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
+        inputs,
+        batch_size=arguments.batch_size,
+        generate=_generate(arguments),
+        device=arguments.device,
+        dtype=arguments.dtype,
+        watch=_show_progress,
+    )
+    if sys.stderr.isatty():
+        print("\r\033[K", end="", file=sys.stderr, flush=True)
+    print(report)
+    if arguments.json:
+        report.save(arguments.json)
+    return int(any(result.status in ("mismatch", "failed") for result in report))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    for name, support in wb.check(arguments.model).items():
+        print(f"{name}: {'supported' if support else 'unsupported'}. {support.reason}")
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    if arguments.file.suffix.lower() != ".onnx":
+        raise BadArgument(f"export writes ONNX, so {arguments.file} must end in .onnx.")
+    path = wb.onnx.export(
+        arguments.model,
+        arguments.file,
+        arguments.precision,
+        _generate(arguments),
+        vocab_mask=not arguments.no_vocab_mask,
+        prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
+    )
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB, {arguments.precision}). It passed its probe.")
+    return 0
+
+
+def _generate(arguments: argparse.Namespace) -> dict[str, int] | None:
+    return None if arguments.beams is None else {"num_beams": arguments.beams}
+
+
+def _show_progress(progress: "Progress") -> None:
+    line = f"{progress.fraction:4.0%} {progress.message}"
+    print(f"\r\033[K{line}" if sys.stderr.isatty() else f"{line}\n", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,23 @@
+"""Writing files whole or not at all."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.errors import BadArgument
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a draft of `path`. If the block ends well, it and any file written beside it move into place."""
+    if path.is_dir():
+        raise BadArgument(f"{path} is a folder. Give the name of a file.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
+            draft = Path(folder, path.name)
+            yield draft
+            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):  # the draft itself last
+                file.replace(path.with_name(file.name))
+    except OSError as error:
+        raise BadArgument(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -1,0 +1,1 @@
+"""Timing, parity and the environment. Nothing here knows of any optimization."""

@@ -1,0 +1,110 @@
+"""How far one set of output tensors is from another, at real positions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+FLOAT32_TOLERANCE = 2e-4
+HALF_FACTOR = 3
+NARROW = 16  # outputs of fewer values than this can lie near zero by chance
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """An output without its padding: a vector for each real token, or for each row if it is pooled."""
+
+    shape: tuple[int, ...]  # of the output as the model gave it
+    values: Tensor  # (vectors, width), float32, on the CPU
+    rows: Tensor  # (vectors,), the batch row of each
+
+
+Outputs: TypeAlias = dict[str, Vectors]
+
+
+def real_outputs(output: Any, mask: Tensor | None, names: Sequence[str] = ()) -> Outputs:
+    """Whatever a model returned, by name. A bare tensor or a tuple takes `names` in order."""
+    if not isinstance(output, Mapping):
+        values = output if isinstance(output, tuple | list) else [output]
+        output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
+    return {
+        name: real_vectors(value, mask, per_token=name in ("start_logits", "end_logits"))
+        for name, value in output.items()
+        if isinstance(value, Tensor) and value.ndim
+    }
+
+
+def real_vectors(value: Tensor, mask: Tensor | None, per_token: bool = False) -> Vectors:
+    if mask is not None and value.shape[:2] == mask.shape and (per_token or value.ndim > 2):
+        values, rows = value[mask.to(value.device)], mask.nonzero()[:, 0].cpu()
+    elif mask is None and value.ndim == 3:
+        values, rows = value.flatten(0, 1).clone(), torch.arange(len(value)).repeat_interleave(value.shape[1])
+    else:
+        values, rows = value.clone(), torch.arange(len(value))
+    return Vectors(tuple(value.shape), values.reshape(len(rows), math.prod(values.shape[1:])).float().cpu(), rows)
+
+
+def relative_errors(expected: Tensor, actual: Tensor) -> Tensor:
+    """The relative L2 error of each row of (vectors, width). It is infinite where either side is not finite."""
+    return _ratio((actual - expected).norm(dim=1), expected.norm(dim=1))
+
+
+def tolerance_for(dtype: torch.dtype, baseline_error: float) -> float:
+    """Fixed in float32. In half precision, a multiple of the baseline's own error against float32."""
+    if dtype.itemsize >= 4:
+        return FLOAT32_TOLERANCE
+    return HALF_FACTOR * max(baseline_error, torch.finfo(dtype).eps)
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+class Differences:
+    """The errors of each output over many batches, at two numbers for each vector."""
+
+    def __init__(self) -> None:
+        self.fault: str | None = None  # the first thing seen that no tolerance excuses
+        self.max_abs = 0.0
+        self._seen: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        self._widths: dict[str, int] = {}
+
+    def add(self, expected: Outputs, actual: Outputs, first_row: int) -> bool:
+        """Returns whether the batch had every output in the right shape."""
+        for name, want in expected.items():
+            if name not in actual or actual[name].shape != want.shape:
+                found = f"has the shape {actual[name].shape}, not {want.shape}" if name in actual else "is missing"
+                self.fault = self.fault or f"{name} {found}"
+                self.max_abs = math.inf
+                return False
+        for name, want in expected.items():
+            if not want.values.numel():
+                continue
+            gap = (actual[name].values - want.values).abs_()
+            largest = float(gap.max())
+            if not math.isfinite(largest):
+                self.fault = self.fault or f"{name} holds NaN or infinity"
+                largest = math.inf
+            self.max_abs = max(self.max_abs, largest)
+            self._widths[name] = gap.shape[1]
+            self._seen[name].append((gap.norm(dim=1), want.values.norm(dim=1), want.rows + first_row))
+        return True
+
+    def worst(self) -> dict[str, tuple[float, int]]:
+        """For each output, its largest relative error, and the row that has it."""
+        found = {}
+        for name, parts in self._seen.items():
+            distances, norms, rows = (torch.cat(part) for part in zip(*parts, strict=True))
+            if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
+                norms = norms.maximum(norms.square().mean().sqrt())
+            errors = _ratio(distances, norms)
+            found[name] = float(errors.max()), int(rows[errors.argmax()])
+        return found
+
+
+def _ratio(distances: Tensor, norms: Tensor) -> Tensor:
+    return (distances / norms.clamp(min=1e-30)).nan_to_num(nan=math.inf, posinf=math.inf)

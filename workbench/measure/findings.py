@@ -1,0 +1,55 @@
+"""What a parity check finds, as plain data. A number that is NaN or infinite is stored as None."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The task's own measure of sameness, where 1 is full agreement."""
+
+    measure: str
+    value: float
+    text: str
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """One input's relative error at each token: after the embeddings, then after each layer."""
+
+    row: int
+    tokens: tuple[str, ...]
+    errors: tuple[tuple[float | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """What the original and the variant generated for one input."""
+
+    label: str
+    expected: str
+    actual: str
+    same: bool
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Parity:
+    max_abs: float | None = None
+    max_rel: float | None = None  # the largest relative L2 error of any token or pooled output
+    tolerance: float | None = None
+    agreement: Agreement | None = None
+    layers: tuple[float | None, ...] | None = None  # the largest relative error after each transformer layer
+    first_bad_layer: int | None = None
+    heat_map: HeatMap | None = None
+    texts: tuple[TextPair, ...] | None = None
+    word_error_rate: float | None = None  # of the variant's texts against the original's
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    reason: str
+    parity: Parity

@@ -1,0 +1,94 @@
+"""How close the original model came to generating another sequence: what tells a near-tie from a fault."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from workbench.models.generation import Decoding, prompt_length
+from workbench.models.inputs import Batch
+
+TIE = 1e-4  # in log-probability
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int  # of the first generated token that differs, from 0
+    token_margin: float  # between the two tokens there, under the original model
+    search_margin: float  # by which the original's search preferred its own result; for one beam, the same
+
+
+def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens: list[int], beams: int) -> list[float]:
+    """What the search adds to a hypothesis for each of these generated tokens, all its rules applied."""
+    scores: list[float] = []
+
+    def force(ids: Tensor, offered: Tensor) -> Tensor:
+        token = tokens[min(len(scores), len(tokens) - 1)]
+        scores.append(float((offered[0] if beams > 1 else offered[0].log_softmax(0))[token].nan_to_num(nan=-1e9)))
+        return torch.full_like(offered, -math.inf).index_fill_(1, ids.new_tensor([token]), 0.0)
+
+    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+        return ids.new_full((len(ids),), len(scores) >= len(tokens), dtype=torch.bool)
+
+    decoding.generate(
+        model, row, [force], num_beams=min(beams, 2), num_return_sequences=1, stopping_criteria=[finished]
+    )
+    return (scores + [-math.inf] * len(tokens))[: len(tokens)]  # past its last step, the search offers nothing
+
+
+def diverge(
+    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int]
+) -> Divergence:
+    """Compare two different sequences of generated tokens for one input. `expected` is the original's."""
+    step = next(i for i, (a, b) in enumerate(itertools.zip_longest(expected, actual)) if a != b)
+    if step == min(len(expected), len(actual)):  # one stopped with no end token, which no score explains
+        return Divergence(step, math.inf, math.inf)
+    beams = decoding.settings["num_beams"]
+    ours, theirs = (token_scores(model, decoding, row, tokens, beams) for tokens in (expected, actual))
+    token_margin = abs(ours[step] - theirs[step])
+    if beams == 1:
+        return Divergence(step, token_margin, token_margin)
+
+    cuts = _cuts(model, decoding, row)
+    for total, token, (kept, _, finishing) in zip(itertools.accumulate(theirs), actual, cuts, strict=False):
+        shortfall = (finishing if token in decoding.end_tokens else kept) - total
+        if shortfall > TIE / 2:  # the original's search dropped it here; scoring it twice leaves less than this
+            return Divergence(step, token_margin, shortfall)
+    # It was never dropped. So the final ranking flipped, or the variant dropped the original's result on the way.
+    penalty = decoding.settings["length_penalty"]
+    final = abs(sum(ours) / len(ours) ** penalty - sum(theirs) / len(theirs) ** penalty)
+    slack = [
+        abs(total - dropped)
+        for totals in (ours, theirs)
+        for total, (_, dropped, _) in list(zip(itertools.accumulate(totals[:-1]), cuts, strict=False))[step:]
+    ]
+    return Divergence(step, token_margin, min([final, *slack]))
+
+
+def _cuts(model: PreTrainedModel, decoding: Decoding, row: Batch) -> list[tuple[float, float, float]]:
+    """For each step of the original's search: the scores of the last beam kept, the first dropped, and the last that
+    was allowed to finish."""
+    beams, prompt = decoding.settings["num_beams"], prompt_length(model, row)
+    totals: dict[tuple[int, ...], float] = {(): 0.0}
+    cuts = []
+
+    def watch(ids: Tensor, offered: Tensor) -> Tensor:
+        best = offered.topk(min(offered.shape[1], beams + 1 + len(decoding.end_tokens)))
+        candidates = {
+            (*prefix, token): totals.get(tuple(prefix), -math.inf) + score
+            for prefix, tokens, scores in zip(
+                ids[:, prompt:].tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+            )
+            for token, score in zip(tokens, scores, strict=True)
+        }
+        totals.update(candidates)
+        ranked = sorted(candidates.items(), key=lambda item: -item[1])
+        running = [score for tokens, score in ranked if tokens[-1] not in decoding.end_tokens] + [-math.inf] * beams
+        cuts.append((running[beams - 1], running[beams], ranked[beams - 1][1]))
+        return offered
+
+    decoding.generate(model, row, [watch])
+    return cuts

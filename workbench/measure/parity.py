@@ -1,0 +1,126 @@
+"""Whether a variant of an encoder gives the original's outputs."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+
+from workbench.errors import WorkbenchError
+from workbench.measure.agreement import agreement, answers, lossy_floor
+from workbench.measure.differences import Differences, Outputs, finite, real_outputs, tolerance_for
+from workbench.measure.findings import Finding, Parity
+from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
+from workbench.models.copies import moved
+from workbench.models.devices import dtype_name
+from workbench.models.inputs import Batch, place, rows_in, token_mask
+from workbench.models.loading import Subject
+
+Run: TypeAlias = Callable[[Batch], Any]
+KEPT_BYTES = 2**30  # of reference outputs; later batches are computed again for each variant
+
+
+class Overflow(WorkbenchError):
+    """The untouched model gives NaN or infinity, so there is nothing to compare with."""
+
+
+class OutputJudge:
+    """Holds variants to the original's outputs, computed in float32, on a fixed list of batches."""
+
+    def __init__(self, subject: Subject, batches: Sequence[Batch], baseline: Run) -> None:
+        self._subject, self._batches = subject, batches
+        self._half = subject.dtype.itemsize < 4
+        self._exact = moved(subject.model, subject.device, torch.float32) if self._half else subject.model
+        self._first_rows = [0, *itertools.accumulate(rows_in(batch) for batch in batches)]
+        self._kept: dict[int, Outputs] = {}
+
+        own, room = Differences(), KEPT_BYTES
+        for index, batch in enumerate(batches):
+            outputs = real_outputs(baseline(batch), token_mask(batch))
+            expected = self._expected(index) if self._half else outputs
+            own.add(expected, outputs, self._first_rows[index])
+            if own.fault:
+                advice = "Use float32." if self._half else "Check its weights and the inputs."
+                raise Overflow(f"In {dtype_name(subject.dtype)}, the untouched model's {own.fault}. {advice}")
+            if (room := room - sum(vectors.values.nbytes for vectors in expected.values())) >= 0:
+                self._kept[index] = expected
+        self._tolerances = {name: tolerance_for(subject.dtype, error) for name, (error, _) in own.worst().items()}
+        if not self._tolerances:
+            raise WorkbenchError(f"{subject.name} gives no outputs to compare on these inputs. Is every token masked?")
+
+    def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
+        """Run every batch. `hidden_states` serves a separate run that places the differences."""
+        task, differences, pairs = self._subject.task, Differences(), []
+        for index, batch in enumerate(self._batches):
+            expected = self._expected(index)
+            actual = real_outputs(run(batch), token_mask(batch), list(expected))
+            if differences.add(expected, actual, self._first_rows[index]):
+                pairs.append((answers(task, expected), answers(task, actual)))
+        answered = [(want, got) for want, got in pairs if want is not None and got is not None]
+        agreed = None
+        if len(answered) == len(self._batches):
+            agreed = agreement(task, *(torch.cat(side) for side in zip(*answered, strict=True)))
+
+        worst = differences.worst()
+        if not worst:
+            return Finding("mismatch", f"{differences.fault}.", Parity())
+        name = max(worst, key=lambda name: worst[name][0] / self._tolerances[name])
+        (error, row), tolerance = worst[name], self._tolerances[name]
+        within = error <= tolerance and not differences.fault
+        parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed)
+        if hidden_states:
+            parity = self._with_layers(parity, hidden_states, row, whole_batch=not within)
+
+        if within:
+            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.", parity)
+        if lossy and agreed and not differences.fault:
+            floor = lossy_floor(agreed)
+            side = "over" if agreed.value >= floor else "under"
+            reason = f"Lossy precision: {agreed.text}, {side} the floor of {floor}."
+            return Finding("close" if side == "over" else "mismatch", reason, parity)
+        cause = (
+            differences.fault or f"{name} is off by {error:.1e} on input {row + 1}, over the {tolerance:.1e} allowed"
+        )
+        where = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
+        return Finding("mismatch", f"{cause}.{where}", parity)
+
+    def _expected(self, index: int) -> Outputs:
+        if index in self._kept:
+            return self._kept[index]
+        batch = self._batches[index]
+        return real_outputs(self._exact(**self._for_exact(batch)), token_mask(batch))
+
+    def _for_exact(self, batch: Batch) -> Batch:
+        return place(batch, self._exact.device, self._exact.dtype)
+
+    def _with_layers(self, parity: Parity, hidden_states: HiddenStates, number: int, whole_batch: bool) -> Parity:
+        """Look inside on the worst input: with its whole batch if that failed, else with its longest neighbour."""
+        index = bisect.bisect_right(self._first_rows, number) - 1
+        batch, row = self._batches[index], number - self._first_rows[index]
+        mask = token_mask(batch)
+        if not whole_batch and mask is not None:
+            rows = list(dict.fromkeys([row, int(mask.sum(dim=1).argmax())]))
+            batch, row = {name: value[rows] for name, value in batch.items()}, 0
+
+        expected = hidden_states_of(self._exact)(self._for_exact(batch))
+        if not expected:
+            return parity
+        try:
+            errors = layer_errors(expected, hidden_states(batch), batch)
+        except Exception:  # a user's model need not take output_hidden_states; its status does not rest on this
+            return parity
+        if errors is None or not errors.numel():
+            return parity
+        own = layer_errors(expected, hidden_states_of(self._subject.model)(batch), batch) if self._half else errors
+        assert own is not None
+        peaks = errors.amax(dim=1).tolist()
+        limits = [tolerance_for(self._subject.dtype, peak) for peak in own.amax(dim=1).tolist()]
+        bad = [max(0, i - 1) for i, (peak, limit) in enumerate(zip(peaks, limits, strict=True)) if peak > limit]
+        return replace(
+            parity,
+            layers=tuple(finite(peak) for peak in peaks[1:]),
+            first_bad_layer=bad[0] if bad else None,
+            heat_map=heat_map(errors, batch, row, number, self._subject.tokenizer),
+        )

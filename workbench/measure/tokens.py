@@ -1,0 +1,123 @@
+"""Whether a variant of a generator gives the original's tokens, and why not."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from workbench.measure.agreement import LOSSY_FLOOR
+from workbench.measure.differences import HALF_FACTOR
+from workbench.measure.findings import Agreement, Finding, Parity, TextPair
+from workbench.measure.layers import HiddenStates
+from workbench.measure.margins import TIE, diverge, token_scores
+from workbench.measure.parity import Run
+from workbench.models.copies import moved
+from workbench.models.generation import Decoding, prompt_length
+from workbench.models.inputs import Batch, Workload, place, rows_in
+from workbench.models.loading import Subject
+
+EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
+
+
+class TokenJudge:
+    """Holds variants to the tokens that the original generates, on a fixed list of batches."""
+
+    def __init__(self, subject: Subject, workload: Workload, baseline: Run, decoding: Decoding) -> None:
+        self._subject, self._workload, self._decoding = subject, workload, decoding
+        self._returned = decoding.settings["num_return_sequences"]
+        self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
+
+    def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
+        actual, rows = [], []
+        for batch in self._workload.batches:
+            output = run(batch)
+            output = output.get("sequences") if isinstance(output, Mapping) else output
+            count = rows_in(batch) * self._returned
+            if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count:
+                found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+                return Finding("mismatch", f"Expected {count} sequences of tokens, and got {found}.", Parity())
+            actual += self._generated(output, batch)
+            rows += [{k: v[i // self._returned][None] for k, v in batch.items()} for i in range(count)]
+
+        texts, faults = [], list[str]()
+        for index, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
+            label, explanation = self._workload.labels[index // self._returned], ""
+            if want != got and len(faults) < EXPLAINED_FAULTS:
+                explanation, is_tie = self._explain(rows[index], want, got)
+                faults += [] if is_tie else [f"Input {index // self._returned + 1}: {explanation}"]
+            texts.append(TextPair(label[:200], self._text(want), self._text(got), want == got, explanation))
+
+        same = sum(pair.same for pair in texts)
+        summary = f"same tokens on {same} of {len(texts)} sequences"
+        word_errors = 0.0 if same == len(texts) else _word_error_rate(texts)
+        summary += "" if same == len(texts) else f", word error rate {word_errors:.1%}"
+        agreed = Agreement("same tokens", same / len(texts), summary)
+        parity = Parity(agreement=agreed, texts=tuple(texts), word_error_rate=word_errors)
+        if same == len(texts):
+            return Finding("match", "Every token is the original's.", parity)
+        if not faults:
+            return Finding("close", f"Near-ties flipped on {len(texts) - same} of {len(texts)} sequences.", parity)
+        if lossy:
+            close = word_errors <= 1 - LOSSY_FLOOR
+            side = "within" if close else "over"
+            reason = f"Lossy precision: word error rate {word_errors:.1%}, {side} the {1 - LOSSY_FLOOR:.0%} allowed."
+            return Finding("close" if close else "mismatch", reason, parity)
+        return Finding("mismatch", faults[0], parity)
+
+    def _generated(self, sequences: Tensor, batch: Batch) -> list[list[int]]:
+        """Each row after its prompt, up to and with its end token."""
+        rows = sequences[:, prompt_length(self._subject.model, batch) :].tolist()
+        ends = self._decoding.end_tokens
+        return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+    def _explain(self, row: Batch, expected: list[int], actual: list[int]) -> tuple[str, bool]:
+        model = self._subject.model
+        if not all(0 <= token < model.config.vocab_size for token in actual):
+            return "It holds ids outside the vocabulary.", False
+        found = diverge(model, self._decoding, row, expected, actual)
+        is_tie = found.search_margin <= self._tie(row, expected)
+        want, got = (self._token(tokens, found.step) for tokens in (expected, actual))
+        search = f", and the search's by {found.search_margin:.2g}" if self._decoding.settings["num_beams"] > 1 else ""
+        return (
+            f"At step {found.step} the original has {want} and the variant {got}. Under the original model their "
+            f"scores differ by {found.token_margin:.2g}{search}: {'a near-tie' if is_tie else 'not a tie'}."
+        ), is_tie
+
+    def _tie(self, row: Batch, tokens: list[int]) -> float:
+        """The margin that counts as a tie. In half precision it follows the baseline's own error in scoring."""
+        if self._subject.dtype.itemsize >= 4:
+            return TIE
+        beams = self._decoding.settings["num_beams"]
+        half = token_scores(self._subject.model, self._decoding, row, tokens, beams)
+        exact = token_scores(self._exact, self._decoding, place(row, self._exact.device, torch.float32), tokens, beams)
+        errors = [a - b for a, b in zip(half, exact, strict=True) if min(a, b) > -1e8]
+        return max([TIE, *(HALF_FACTOR * abs(error) for error in (*errors, *itertools.accumulate(errors)))])
+
+    @cached_property
+    def _exact(self) -> PreTrainedModel:
+        return moved(self._subject.model, self._subject.device, torch.float32)
+
+    def _text(self, tokens: list[int]) -> str:
+        tokenizer = self._subject.tokenizer
+        if tokenizer is None or any(token < 0 for token in tokens):
+            return " ".join(map(str, tokens))
+        options: dict[str, Any] = {"decode_with_timestamps": True} if self._decoding.timestamps else {}
+        return tokenizer.decode(tokens, skip_special_tokens=True, **options).strip()
+
+    def _token(self, tokens: list[int], step: int) -> str:
+        if step >= len(tokens):
+            return "nothing"
+        tokenizer = self._subject.tokenizer
+        return f"{tokenizer.decode(tokens[step : step + 1])!r} ({tokens[step]})" if tokenizer else str(tokens[step])
+
+
+def _word_error_rate(texts: Sequence[TextPair]) -> float:
+    """Of the variant's texts against the original's, ignoring case and punctuation."""
+    import jiwer
+
+    plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveWhiteSpace(True)])
+    return float(jiwer.wer(plain([pair.expected for pair in texts]), plain([pair.actual for pair in texts])))

@@ -1,0 +1,1 @@
+"""Loading models, their tasks and inputs, and the anatomy table."""

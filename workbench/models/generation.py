@@ -1,0 +1,128 @@
+"""How a model generates: one set of settings that the baseline and every variant follow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
+
+from workbench.errors import BadArgument
+from workbench.models.inputs import Batch, rows_in
+from workbench.models.tasks import TRANSCRIBE, task_of
+from workbench.models.whisper import WhisperTokens
+
+WHISPER_SETTINGS = ("language", "task", "return_timestamps")
+_DEFAULTS = {
+    "min_length": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+    "repetition_penalty": 1.0,
+    "early_stopping": False,
+}
+
+
+class Decoding:
+    """The checkpoint's generation config under a user's `generate` settings, with sampling off."""
+
+    def __init__(self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None) -> None:
+        self.given = given = dict(generate or {})
+        self.is_whisper = task_of(model) is TRANSCRIBE
+        self._checkpoint = model.generation_config
+        known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.is_whisper else ())}
+        if unknown := sorted(given.keys() - known):
+            raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
+
+        stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
+        self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
+        self.notes = []
+        if self.settings.pop("do_sample", False):
+            asker = "generate" if given.get("do_sample") else "The checkpoint"
+            self.notes.append(f"{asker} asks for sampling. It is off on both sides, so that tokens can be compared.")
+        if not self.settings.keys() & {"max_length", "max_new_tokens"}:
+            self.settings["max_new_tokens"] = 20  # as generate() does
+        check_search(self.settings)
+        self._arguments = {name: value for name, value in given.items() if name not in WHISPER_SETTINGS}
+        self._arguments |= {"do_sample": False, "return_dict_in_generate": False}
+        self.positions: int | None = getattr(
+            model.config, "max_target_positions", getattr(model.config, "max_position_embeddings", None)
+        )
+        self.whisper = WhisperTokens.of(self._checkpoint) if self.is_whisper else None
+        if self.whisper:
+            self.whisper.prompt(self.settings)  # refuse an unknown language now
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return as_list(self.settings.get("eos_token_id"))
+
+    @property
+    def pad_token(self) -> int:
+        return [*as_list(self.settings.get("pad_token_id")), *self.end_tokens, 0][0]
+
+    @property
+    def timestamps(self) -> bool:
+        return bool(self.settings.get("return_timestamps"))
+
+    def prompted(self, model: PreTrainedModel, batch: Batch) -> Batch:
+        """The batch with Whisper's prompt made explicit. Detecting the language is done here, off the clock."""
+        if self.whisper and "decoder_input_ids" not in batch:
+            prompt = self.whisper.prompt(self.settings)
+            ids = torch.tensor([token or 0 for token in prompt], device=model.device).repeat(rows_in(batch), 1)
+            if None in prompt:
+                ids[:, prompt.index(None)] = model.detect_language(batch["input_features"])
+            batch = {**batch, "decoder_input_ids": ids}
+        length_limit(self.settings, prompt_length(model, batch), self.positions)
+        return batch
+
+    def generate(self, model: Any, batch: Batch, watchers: Sequence[Any] = (), **changes: Any) -> Tensor:
+        """(rows × returned, length) tokens, prompt first. `watchers` are logits processors that run after the rest."""
+        arguments = self._arguments | changes
+        processors = list(watchers)
+        if self.timestamps:
+            from transformers.generation import WhisperTimeStampLogitsProcessor
+
+            processors.insert(0, WhisperTimeStampLogitsProcessor(self._checkpoint, batch["decoder_input_ids"].shape[1]))
+        if processors:
+            arguments["logits_processor"] = LogitsProcessorList(processors)
+        # Whisper's own generate() counts lengths differently, strips the prompt, and repeats the best beam when asked
+        # for several. A generate() that a user put in its place is theirs to be judged on.
+        if self.is_whisper and getattr(model.generate, "__qualname__", "") == "WhisperGenerationMixin.generate":
+            return GenerationMixin.generate(model.generate.__self__, **batch, **arguments)
+        return model.generate(**batch, **arguments)
+
+
+def prompt_length(model: PreTrainedModel, batch: Batch) -> int:
+    if not model.config.is_encoder_decoder:
+        return batch["input_ids"].shape[1]
+    return batch["decoder_input_ids"].shape[1] if "decoder_input_ids" in batch else 1
+
+
+def length_limit(settings: Mapping[str, Any], prompt: int, positions: int | None) -> int:
+    """The longest sequence, prompt included. Raises if it leaves no room, or if the model cannot reach it."""
+    limit = prompt + settings["max_new_tokens"] if "max_new_tokens" in settings else settings["max_length"]
+    if limit <= prompt:
+        raise BadArgument(f"max_length is {limit}, and counts a prompt of {prompt} tokens. Set max_new_tokens instead.")
+    if positions and limit > positions:
+        raise BadArgument(
+            f"A prompt of {prompt} tokens and {limit - prompt} new ones pass the model's {positions} positions. "
+            "Ask for fewer, or shorten the prompt."
+        )
+    return limit
+
+
+def check_search(settings: Mapping[str, Any]) -> None:
+    least = {"num_beams": 1, "num_return_sequences": 1, "max_length": 1, "max_new_tokens": 1, "min_length": 0}
+    for name in least.keys() & settings.keys():
+        if not isinstance(settings[name], int) or settings[name] < least[name]:
+            raise BadArgument(f"{name} must be a whole number from {least[name]} up, not {settings[name]!r}.")
+    if settings["num_return_sequences"] > settings["num_beams"]:
+        raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
+    if not isinstance(settings["length_penalty"], int | float):
+        raise BadArgument(f"length_penalty must be a number, not {settings['length_penalty']!r}.")
+    if not isinstance(settings["repetition_penalty"], float) or not settings["repetition_penalty"] > 0:
+        raise BadArgument(f"repetition_penalty must be a float above 0, not {settings['repetition_penalty']!r}.")
+
+
+def as_list(tokens: int | Sequence[int] | None) -> list[int]:
+    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)

@@ -1,0 +1,83 @@
+"""Reading checkpoints from the Hub or a folder, with errors that say what to do."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import errors
+from transformers import AutoConfig, PreTrainedConfig
+
+from workbench.errors import BadArgument, WorkbenchError, explain
+
+
+def read_config(name: str, **options: Any) -> PreTrainedConfig:
+    """Fetch config.json, and no weights."""
+    if not name.strip():
+        raise BadArgument("No model was named. Give a Hub id, such as google-bert/bert-base-uncased, or a folder.")
+    if Path(name).is_file():
+        raise BadArgument(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise BadArgument(f"The folder {name} has no config.json. Give a folder written by save_pretrained().")
+    with reading(name):
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **options})
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a failure to read the checkpoint `name` into one sentence, and hold back transformers' own output."""
+    with quiet(), ExitStack() as restore:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            restore.callback(transformers.logging.enable_progress_bar)
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            raise BadArgument(_diagnose(name, error)) from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Drop the advice that transformers and the Hub client log from this thread: it is about our calls."""
+    thread = threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno >= logging.ERROR
+
+    with ExitStack() as restore:
+        for library in ("transformers", "huggingface_hub"):
+            for handler in logging.getLogger(library).handlers:
+                handler.addFilter(keep)
+                restore.callback(handler.removeFilter, keep)
+        yield
+
+
+def _diagnose(name: str, error: Exception) -> str:
+    causes: list[BaseException] = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+
+    def raised(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    if raised(errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`."
+    if raised(errors.HFValidationError):
+        return f"{name} is neither a folder here nor a Hub id, which looks like google-bert/bert-base-uncased."
+    if raised(errors.RevisionNotFoundError):
+        return f"{name} has no such revision. Check the branch, tag or commit."
+    if raised(errors.RepositoryNotFoundError, errors.HfHubHTTPError):
+        status = next(cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError))
+        if status not in (401, 403, 404):
+            return f"The Hub answered {status} for {name}. Try again later."
+        return f"{name} was not found on the Hub. Check the spelling; for a private model, run `hf auth login`."
+    if raised(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        return f"{name} is not in the local cache, and the Hub cannot be reached. Connect, or choose a cached model."
+    if "trust_remote_code" in str(error):
+        return f"{name} needs to run its own code. If you trust it, use wb.load(..., trust_remote_code=True)."
+    return f"Cannot load {name}. {explain(error)}"

@@ -1,0 +1,181 @@
+"""From a user's inputs to batches of tensors on the model's device."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.errors import BadArgument
+from workbench.models import samples
+from workbench.models.anatomy import ANATOMY
+from workbench.models.loading import Subject
+from workbench.models.reading import read_audio, read_inputs
+from workbench.models.tasks import CONTINUE
+
+Batch: TypeAlias = dict[str, Tensor]
+
+
+@dataclass
+class Workload:
+    batches: list[Batch]
+    labels: list[str]  # for each row, what a person would call it
+    source: str
+    notes: list[str] = field(default_factory=list)
+    truncated: int = 0
+
+
+def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | None) -> Workload:
+    source = "the given inputs"
+    if inputs is None:
+        source, inputs = samples.for_subject(subject, min(_length_limit(subject), max_length or 512))
+    elif isinstance(inputs, str | os.PathLike):
+        source, inputs = Path(inputs).name, read_inputs(inputs)
+    elif isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and inputs.ndim == 1:
+        inputs = [inputs]
+
+    if isinstance(inputs, Mapping):
+        workload = _from_tensors(subject, inputs, batch_size, source)
+    elif not hasattr(inputs, "__iter__"):
+        raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
+    elif not (items := list(inputs)):
+        raise BadArgument("There are no inputs. Give at least one, or use the built-in sample.")
+    elif subject.processor is None:
+        raise BadArgument(
+            f"{subject.name} has no tokenizer or processor. Pass one to wb.load(model, processor=...), "
+            "or give inputs as a dict of tensors."
+        )
+    elif subject.task.takes == "audio":
+        workload = _from_audio(subject, items, batch_size, source)
+    else:
+        workload = _from_texts(subject, items, batch_size, max_length, source)
+    workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
+    return workload
+
+
+def place(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
+    return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in batch.items()}
+
+
+def rows_in(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def token_mask(batch: Batch) -> Tensor | None:
+    """(batch, length), true at real tokens. None where the inputs are not sequences of tokens."""
+    tokens = batch.get("input_ids", batch.get("inputs_embeds"))
+    if tokens is None:
+        return None
+    mask = batch.get("attention_mask")
+    if mask is None or mask.ndim != 2:
+        return torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    return mask != 0
+
+
+def padding_share(batches: Sequence[Batch]) -> float | None:
+    masks = [mask for batch in batches if (mask := token_mask(batch)) is not None]
+    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks) if masks else None
+
+
+def sorted_by_length(batches: Sequence[Batch]) -> list[Batch] | None:
+    """The same rows, batched again longest first. None where there is nothing to sort."""
+    rows = []
+    for batch in batches:
+        mask = token_mask(batch)
+        if mask is None or any(value.shape != mask.shape for value in batch.values()):
+            return None
+        rows += [{name: value[i][mask[i]] for name, value in batch.items()} for i in range(len(mask))]
+    if len(batches) < 2 or "attention_mask" not in batches[0]:
+        return None
+    rows.sort(key=lambda row: -len(row["input_ids"]))
+    size = rows_in(batches[0])
+    return [
+        {name: torch.nn.utils.rnn.pad_sequence([row[name] for row in rows[i : i + size]], True) for name in rows[0]}
+        for i in range(0, len(rows), size)
+    ]
+
+
+def _length_limit(subject: Subject) -> int:
+    config = subject.model.config
+    unlimited = 2**31
+    positions = getattr(config, "max_position_embeddings", None) or unlimited
+    if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder.positions_skip_padding:
+        positions -= config.pad_token_id + 1
+    return int(min(positions, getattr(subject.tokenizer, "model_max_length", unlimited)))
+
+
+def _from_texts(subject: Subject, items: list[Any], batch_size: int, max_length: int | None, source: str) -> Workload:
+    items = [item if isinstance(item, str) else tuple(item) if isinstance(item, list) else item for item in items]
+    for number, item in enumerate(items, 1):
+        is_pair = isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, str) for part in item)
+        if not (isinstance(item, str) or is_pair):
+            raise BadArgument(f"{subject.name} takes texts or pairs of texts, and input {number} is {item!r:.100}.")
+    tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
+    workload = Workload([], [item if isinstance(item, str) else " | ".join(item) for item in items], source)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+        workload.notes.append(f"The tokenizer has no pad token, so {tokenizer.pad_token} pads.")
+    if subject.task is CONTINUE:
+        tokenizer.padding_side = "left"
+
+    limit = _length_limit(subject)
+    if max_length is not None:
+        least = tokenizer.num_special_tokens_to_add(pair=True) + 1
+        if not least <= max_length <= limit:
+            raise BadArgument(f"max_length must be from {least} to {limit} for {subject.name}, not {max_length}.")
+        limit = max_length
+    for start in range(0, len(items), batch_size):
+        chunk = items[start : start + batch_size]
+        workload.truncated += sum(len(ids) > limit for ids in tokenizer(chunk, verbose=False)["input_ids"])
+        batch = tokenizer(chunk, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        workload.batches.append(dict(batch))
+    if workload.truncated:
+        workload.notes.append(f"{workload.truncated} of {len(items)} inputs were truncated to {limit} tokens.")
+    return workload
+
+
+def _from_audio(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
+    extractor = subject.processor.feature_extractor
+    rate, window = extractor.sampling_rate, extractor.n_samples
+    workload = Workload([], [], source)
+    windows = []
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str | os.PathLike):
+            label, wave = Path(item).name, read_audio(item, rate)
+        else:
+            label, wave = f"clip {number}", np.asarray(item)
+        if wave.ndim != 1 or wave.dtype.kind != "f" or not len(wave) or not np.isfinite(wave).all():
+            raise BadArgument(f"{label} is not audio: expected a file, or a row of finite float samples at {rate} Hz.")
+        for start in range(0, len(wave), window):
+            windows.append(wave[start : start + window])
+            workload.labels.append(label if len(wave) <= window else f"{label} from {start // rate} s")
+    if len(windows) > len(items):
+        workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.")
+    for start in range(0, len(windows), batch_size):
+        features = extractor(windows[start : start + batch_size], sampling_rate=rate, return_tensors="pt")
+        workload.batches.append({"input_features": features["input_features"]})
+    return workload
+
+
+def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, source: str) -> Workload:
+    try:
+        tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadArgument(f"A dict of inputs must hold tensors, as a tokenizer returns them: {error}.") from error
+    counts = {len(value) if value.ndim > 1 else 0 for value in tensors.values()}
+    if len(counts) != 1 or not (count := counts.pop()):
+        shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in tensors.items()) or "none"
+        raise BadArgument(f"Input tensors must be (rows, ...), with the same rows. They are: {shapes}.")
+    if (ids := tensors.get("input_ids")) is not None:
+        vocabulary = subject.model.get_input_embeddings().num_embeddings
+        if not ids.numel() or ids.min() < 0 or ids.max() >= vocabulary:  # on CUDA a bad id poisons the process
+            raise BadArgument(f"input_ids must be from 0 to {vocabulary - 1} for {subject.name}.")
+        if ids.shape[-1] > (limit := _length_limit(subject)):
+            raise BadArgument(f"input_ids are {ids.shape[-1]} wide, and {subject.name} takes {limit} tokens at most.")
+    batches = [{k: v[i : i + batch_size] for k, v in tensors.items()} for i in range(0, count, batch_size)]
+    return Workload(batches, [f"row {i}" for i in range(count)], source)

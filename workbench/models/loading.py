@@ -1,0 +1,132 @@
+"""From what a user names to a model that is ready to measure."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+import transformers
+from transformers import AutoModel, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from workbench.errors import BadArgument
+from workbench.models.copies import moved
+from workbench.models.devices import choose_device, choose_dtype, dtype_name
+from workbench.models.hub import read_config, reading
+from workbench.models.tasks import Task, class_name, task_of
+
+OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
+
+
+@dataclass(frozen=True, repr=False)
+class Subject:
+    """A model on its device, with the processor that turns inputs into its tensors."""
+
+    name: str
+    model: PreTrainedModel
+    processor: Any = None
+    notes: tuple[str, ...] = ()  # what a reader of the results should know about how it was loaded
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    def __repr__(self) -> str:
+        return f"Subject({self.name}, {self.task.name}, {self.device}, {dtype_name(self.dtype)})"
+
+
+ModelLike: TypeAlias = "str | os.PathLike[str] | PreTrainedModel | Subject"
+
+
+def load(
+    model: ModelLike,
+    processor: Any = None,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Subject:
+    """Load a Hub id or a folder, or wrap a model that is already loaded.
+
+    `device="auto"` is CUDA if present, and `dtype="auto"` is float16 there and float32 on a CPU. A loaded model keeps
+    its own device and dtype, and an explicit value copies it.
+    """
+    if isinstance(model, PreTrainedModel):
+        name = model.name_or_path
+        if processor is None and name:
+            processor = _read_processor(name, task_of(model), revision=revision, trust_remote_code=trust_remote_code)
+        model = Subject(name or type(model).__name__, model)
+    if isinstance(model, Subject):
+        if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
+            raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
+        place = choose_device(model.device if device == "auto" else device)
+        precision = choose_dtype(model.dtype if dtype == "auto" else dtype, place)
+        processor = model.processor if processor is None else processor
+        return replace(model, model=moved(model.model, place, precision), processor=processor)
+
+    place = choose_device(device)
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    subject = _read_model(_name(model), choose_dtype(dtype, place), **options)
+    subject.model.to(place)
+    if dtype == "auto" and subject.dtype == torch.float16 and _overflows(subject.model):
+        subject = _read_model(subject.name, torch.float32, **options)
+        subject = replace(subject, model=subject.model.to(place), notes=(*subject.notes, OVERFLOW_NOTE))
+    if processor is None:
+        processor = _read_processor(subject.name, subject.task, **options)
+    return replace(subject, processor=processor)
+
+
+def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, Task]:
+    """A model's config and task, with no download of weights."""
+    if isinstance(model, Subject):
+        model = model.model
+    if isinstance(model, PreTrainedModel):
+        return model.config, task_of(model)
+    config = model if isinstance(model, PreTrainedConfig) else read_config(_name(model))
+    return config, task_of(config)
+
+
+def _name(model: object) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise BadArgument(f"Expected a Hub id, a folder or a transformers model, and got {type(model).__name__}.")
+    return os.path.expanduser(model).strip()  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
+
+
+def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
+    config = read_config(name, **options)
+    remote = options["trust_remote_code"] and "AutoModel" in (getattr(config, "auto_map", None) or ())
+    kind = AutoModel if remote else getattr(transformers, class_name(config) or "AutoModel")
+    with reading(name):
+        model, info = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+    missing = sorted(info["missing_keys"])
+    notes = (f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; they are random.",) if missing else ()
+    return Subject(name, model.eval(), notes=notes)
+
+
+def _overflows(model: PreTrainedModel) -> bool:
+    if model.main_input_name != "input_ids":
+        return False
+    with torch.no_grad():
+        output = model(**{name: value.to(model.device) for name, value in model.dummy_inputs.items()})
+    return not output[0].isfinite().all()
+
+
+def _read_processor(name: str, task: Task, **options: Any) -> Any:
+    """None where there is none: such a model takes tensors."""
+    files = ("preprocessor_config.json", "processor_config.json") if task.takes == "audio" else ("token*", "vocab*")
+    if task.takes == "tensors" or (Path(name).is_dir() and not any(any(Path(name).glob(file)) for file in files)):
+        return None
+    with reading(name):
+        return (AutoProcessor if task.takes == "audio" else AutoTokenizer).from_pretrained(name, **options)

@@ -1,0 +1,130 @@
+"""Reading users' files: texts, tables and audio."""
+
+import csv
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import BadArgument
+
+AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}
+
+
+def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str | None = None) -> list[Any]:
+    """The inputs in a file or folder, as a list that `compare` takes.
+
+    A text file gives one input a line. A table (.csv, .tsv, .jsonl) gives its column `text`, or pairs of `text` and
+    `pair`. An audio file, or a folder of them, gives paths.
+    """
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    is_table = suffix in (".csv", ".tsv", ".jsonl", ".ndjson")
+    inputs: list[Any]
+    if not path.exists():
+        raise BadArgument(f"{path} does not exist. To measure a text, put it in a list.")
+    if (text or pair) and not is_table:
+        raise BadArgument(f"{path} has no columns to choose from. Tables are .csv, .tsv and .jsonl files.")
+    if path.is_dir():
+        inputs = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in AUDIO_SUFFIXES)
+        if not inputs:
+            raise BadArgument(f"The folder {path} holds no audio files. For texts, name one file.")
+    elif suffix in AUDIO_SUFFIXES:
+        inputs = [path]
+    elif is_table:
+        inputs = _columns(path, _csv_rows(path) if suffix.endswith("sv") else _json_rows(path), text, pair)
+    elif suffix == ".json":
+        raise BadArgument(f"{path} is JSON. Save it as JSON Lines (.jsonl), with one object a line.")
+    else:
+        inputs = [line.strip() for line in _text(path).split("\n") if line.strip()]
+    if not inputs:
+        raise BadArgument(f"{path} holds no inputs.")
+    return inputs
+
+
+def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
+    """Mono float32 samples at `rate` per second."""
+    import soundfile
+    import soxr
+
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise BadArgument(f"This model takes audio, and {str(path)[:200]!r} is not a file.")
+    try:
+        samples, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise BadArgument(f"Cannot read {path} as audio: {error.error_string} Save it as WAV or FLAC.") from error
+    return soxr.resample(samples.mean(axis=1), own_rate, rate)
+
+
+def _text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadArgument(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    except OSError as error:
+        raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:
+        raise BadArgument(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
+    return text
+
+
+def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
+    """Rows by line number. The header, which holds no prose, tells the delimiter."""
+    content = _text(path)
+    header = content.lstrip().partition("\n")[0]
+    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
+    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = {}
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows[reader.line_num] = cells
+    except csv.Error as error:
+        raise BadArgument(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
+    names = [name.strip() for name in rows.pop(min(rows), [])] if rows else []
+    for line, cells in rows.items():
+        if any(cells[len(names) :]):
+            raise BadArgument(
+                f"{path}, line {line} has {len(cells)} cells, but the first row names {len(names)}. "
+                f"Put the header first, and quote texts that hold {delimiter!r}."
+            )
+    return {line: dict(zip(names, cells, strict=False)) for line, cells in rows.items()}
+
+
+def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
+    rows = {}
+    for number, line in enumerate(_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise BadArgument(f"{path}, line {number} is not JSON: {error.msg}.") from error
+            rows[number] = row if isinstance(row, dict) else {"text": row}
+    return rows
+
+
+def _columns(path: Path, rows: dict[int, dict[str, Any]], text: str | None, pair: str | None) -> list[Any]:
+    if not rows:
+        return []
+    names = list(dict.fromkeys(name for row in rows.values() for name in row if name))
+    if text is None:
+        worded = [name for name in names if name != pair and any(_has_letters(row.get(name)) for row in rows.values())]
+        if len(worded) != 1:
+            raise BadArgument(f"Choose the column of {path} with text= or --text. It has: {', '.join(names)}.")
+        text = worded[0]
+    chosen = [text] if pair is None else [text, pair]
+    for name in chosen:
+        if name not in names:
+            raise BadArgument(f"{path} has no column {name!r}. It has: {', '.join(names)}.")
+        for line, row in rows.items():
+            if not isinstance(row.get(name), str):
+                raise BadArgument(f"{path}, line {line} has no text in the column {name!r}.")
+    return [row[text].strip() if pair is None else (row[text].strip(), row[pair].strip()) for row in rows.values()]
+
+
+def _has_letters(value: object) -> bool:
+    return isinstance(value, str) and any(character.isalpha() for character in value)

@@ -1,0 +1,1 @@
+"""The optimizations, and what they share."""

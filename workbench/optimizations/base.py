@@ -1,0 +1,52 @@
+"""What every optimization offers to a study."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from workbench.measure.layers import HiddenStates, hidden_states_of
+from workbench.measure.parity import Run
+from workbench.models.generation import Decoding
+from workbench.models.loading import Subject
+from workbench.models.tasks import Task
+
+
+@dataclass(frozen=True)
+class Support:
+    ok: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An optimized model, ready to measure."""
+
+    run: Run  # what is timed, and what the status is judged on
+    describe: Callable[[], str]  # what really ran; asked after the runs
+    hidden_states: HiddenStates | None = None
+    lossy: bool = False
+
+
+class Optimization(ABC):
+    name: str
+
+    def support(self, config: PreTrainedConfig, task: Task) -> Support:
+        """Whether it applies, from the config alone."""
+        return Support(True, "Takes any model.")
+
+    @abstractmethod
+    def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
+        """Optimize a copy. `decoding` is None for a model that does not generate. May raise `Unsupported`."""
+
+
+def torch_variant(model: Any, decoding: Decoding | None, describe: Callable[[], str]) -> Variant:
+    """A variant from anything that is called as a transformers model is."""
+    if decoding:
+        return Variant(lambda batch: decoding.generate(model, batch), describe)
+    return Variant(lambda batch: model(**batch), describe, hidden_states_of(model))

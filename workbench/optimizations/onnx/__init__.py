@@ -1,0 +1,1 @@
+"""ONNX export: graphs written from the weights, and run by ONNX Runtime."""

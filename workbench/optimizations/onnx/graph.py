@@ -1,0 +1,197 @@
+"""A small language for writing ONNX graphs: `g.Gather(x, i)` adds a node, and arithmetic on values adds more."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+FLOAT, HALF, BOOL = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BOOL
+INT32, INT64 = TensorProto.INT32, TensorProto.INT64
+RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's fused operators
+Shape = Sequence[int | str]
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        return self.graph.node(name, *((other, self) if reflected else (self, other)))
+
+    return apply
+
+
+class Value:
+    """A tensor in a graph. A Python int beside it becomes int64, and a float becomes float32."""
+
+    __array_ufunc__ = None  # so that `array + value` comes here
+
+    def __init__(self, graph: "Graph", name: str) -> None:
+        self.graph, self.name = graph, name
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
+    __truediv__ = __floordiv__ = _operator("Div")
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__, equals = _operator("And"), _operator("Or"), _operator("Equal")
+
+    def __invert__(self) -> "Value":
+        return self.graph.Not(self)
+
+    def to(self, kind: int) -> "Value":
+        return self.graph.Cast(self, to=kind)
+
+    def size(self, axis: int) -> "Value":
+        """The length of one axis, with shape (1,)."""
+        return self.graph.Shape(self, start=axis, end=axis + 1 or None)
+
+    def reshape(self, *sizes: "int | Value") -> "Value":
+        """A size of 0 keeps that axis."""
+        return self.graph.Reshape(self, self.graph.sizes(*sizes))
+
+    def expand(self, *sizes: "int | Value") -> "Value":
+        return self.graph.Expand(self, self.graph.sizes(*sizes))
+
+    def unsqueeze(self, *axes: int) -> "Value":
+        return self.graph.Unsqueeze(self, list(axes))
+
+    def part(self, axis: int, start: "int | Value", end: "int | Value" = 2**62) -> "Value":
+        return self.graph.Slice(self, self.graph.sizes(start), self.graph.sizes(end), [axis])
+
+    def any(self, axis: int) -> "Value":
+        """Keeps the axis."""
+        return self.graph.ReduceMax(self.to(FLOAT), [axis]) > 0.0
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self.nodes: list[onnx.NodeProto] = []  # of the branch or loop body being written, or else of the graph
+        self.constants: list[TensorProto] = []
+        self.weights: dict[str, Callable[[], Tensor]] = {}  # made one at a time, as the file is written
+        self.fused: dict[str, int] = {}
+        self._known: dict[object, Value] = {}
+        self._count = 0
+
+    def __getattr__(self, operator: str) -> Callable[..., Any]:
+        if not operator[0].isupper():
+            raise AttributeError(operator)
+        return partial(self.node, operator)
+
+    def node(self, operator: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
+        """Add a node, and return its output, or a list of them. None skips an optional input or attribute."""
+        names = ["" if value is None else self.constant(value).name for value in inputs]
+        results = [self._fresh(operator) for _ in range(outputs)]
+        self.nodes.append(helper.make_node(operator, names, [r.name for r in results], domain=domain, **attributes))
+        return results[0] if outputs == 1 else results
+
+    def fuse(self, operator: str, *inputs: Any, **options: Any) -> Any:
+        self.fused[operator] = self.fused.get(operator, 0) + 1
+        return self.node(operator, *inputs, domain=RUNTIME_DOMAIN, **options)
+
+    def constant(self, value: Any) -> Value:
+        if isinstance(value, Value):
+            return value
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        key = array.dtype.str, array.shape, array.tobytes()
+        if key not in self._known:
+            self._known[key] = self._fresh("constant")
+            self.constants.append(numpy_helper.from_array(array, self._known[key].name))
+        return self._known[key]
+
+    def weight(self, tensor: Tensor, form: torch.dtype | str, make: Callable[[Tensor], Tensor] | None = None) -> Value:
+        """A weight in the dtype `form`, or as `make` reworks it. A tied weight is stored once for each form."""
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), form
+        if key not in self._known:
+            self._known[key] = self._fresh("weight")
+            convert = make or (lambda source: source.to(form))
+            self.weights[self._known[key].name] = lambda: convert(tensor.detach().cpu())
+        return self._known[key]
+
+    def sizes(self, *parts: int | Value) -> Value:
+        """A shape, from ints and from values of shape (1,)."""
+        if not any(isinstance(part, Value) for part in parts):
+            return self.constant(list(parts))
+        pieces = [part if isinstance(part, Value) else self.constant([part]) for part in parts]
+        return pieces[0] if len(pieces) == 1 else self.Concat(*pieces, axis=0)
+
+    def count_to(self, size: Value) -> Value:
+        """0, 1, … up to a size of shape (1,)."""
+        return self.Range(0, self.Squeeze(size), 1)
+
+    def input(self, name: str, kind: int, shape: Shape) -> Value:
+        self.inputs.append(helper.make_tensor_value_info(name, kind, shape))
+        return Value(self, name)
+
+    def optional_input(
+        self,
+        name: str,
+        kind: int,
+        shape: Shape,
+        default: Callable[[], Any],
+        given: Callable[[Value], Value] | None = None,
+    ) -> Value:
+        """An input that callers may leave out. Its value is `given(input)` or `default()`; only one is computed."""
+        self.inputs.append(
+            helper.make_value_info(name, helper.make_optional_type_proto(helper.make_tensor_type_proto(kind, shape)))
+        )
+        value, use = Value(self, name), given or (lambda tensor: tensor)
+        return self.branch(
+            self.OptionalHasElement(value), lambda: [use(self.OptionalGetElement(value))], lambda: [default()]
+        )[0]
+
+    def output(self, name: str, value: Value, kind: int, shape: Shape) -> None:
+        self.nodes.append(helper.make_node("Identity", [value.name], [name]))
+        self.outputs.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def branch(
+        self, condition: Value, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
+    ) -> list[Value]:
+        bodies = {}
+        for name, write in (("then_branch", then), ("else_branch", otherwise)):
+            with self._scope():
+                bodies[name] = self._body(name, [], write())
+        results = self.If(condition, outputs=len(bodies["then_branch"].output), **bodies)
+        return results if isinstance(results, list) else [results]
+
+    def loop(
+        self, state: Mapping[str, Any], step: Callable[[dict[str, Value]], tuple[Value, Mapping[str, Value]]]
+    ) -> dict[str, Value]:
+        """Replace the state by `step(state)`, at least once, and again while the flag that it returns is true."""
+        current = {name: self._fresh(name) for name in state}
+        inputs = [
+            helper.make_tensor_value_info(self._fresh("iteration").name, INT64, []),
+            helper.make_tensor_value_info(self._fresh("going").name, BOOL, []),
+            *(helper.make_empty_tensor_value_info(value.name) for value in current.values()),
+        ]
+        with self._scope():
+            going, following = step(current)
+            body = self._body("step", inputs, [self.Squeeze(going), *(following[name] for name in state)])
+        return dict(zip(state, self.Loop(None, True, *state.values(), outputs=len(state), body=body), strict=True))
+
+    def _fresh(self, hint: str) -> Value:
+        self._count += 1
+        return Value(self, f"{hint}_{self._count}")
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outer, self.nodes = self.nodes, []
+        try:
+            yield
+        finally:
+            self.nodes = outer
+
+    def _body(self, name: str, inputs: list[onnx.ValueInfoProto], results: Sequence[Any]) -> onnx.GraphProto:
+        own = {output for node in self.nodes for output in node.output}
+        outputs = []
+        for result in map(self.constant, results):  # each must be written by a node of its own in this body
+            outputs.append(result.name if result.name in own else self.Identity(result).name)
+            own.discard(result.name)
+        return helper.make_graph(self.nodes, name, inputs, [helper.make_empty_tensor_value_info(o) for o in outputs])

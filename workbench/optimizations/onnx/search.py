@@ -1,0 +1,121 @@
+"""Beam search as a loop of standard operators, which keeps and ranks hypotheses as `generate()` does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.models.generation import as_list
+from workbench.optimizations.onnx.decoder import Decoder, State
+from workbench.optimizations.onnx.graph import FLOAT, Value
+from workbench.optimizations.onnx.rules import Rules
+
+UNSET = -1e9  # the score of a place that holds no hypothesis
+# From scores (batch, beams, vocabulary) and their history to each beam's best scores and tokens, by way of `best`.
+Choose = Callable[[Value, Value, Callable[[Value], list[Value]]], list[Value]]
+
+
+@dataclass(frozen=True)
+class Search:
+    decoder: Decoder
+    rules: Rules
+    beams: Value  # (1,)
+    length_penalty: Value  # (1,)
+    pad: int
+    choose: Choose | None = None  # a family's own rules
+
+    def run(self, prompt: Value, fed: State, memory: State, first_mask: Value | None) -> tuple[Value, Value]:
+        """The finished hypotheses, best first: (batch, beams, max_length) tokens and (batch, beams) scores.
+
+        The inner loop steps until some input is done. The outer one then sets its result aside and drops it from the
+        batch, so that no work is spent on finished inputs.
+        """
+        g, batch = self.decoder.g, prompt.size(0)
+        blank = g.constant(self.pad).expand(batch, self.beams, self.rules.max_length)
+        unset = g.constant(UNSET).expand(batch, self.beams)
+        searching = {
+            **fed,
+            "history": prompt.unsqueeze(1),  # one beam at first, so that the prompt is computed once
+            "totals": g.constant(0.0).expand(batch, 1),
+            "finished": blank,
+            "finished_scores": unset,
+            "open": g.constant(True).expand(batch, 1),
+            **({"first_mask": first_mask} if first_mask else {}),
+        }
+
+        def until_one_ends(outer: State) -> tuple[Value, State]:
+            def step(state: State) -> tuple[Value, State]:
+                following = self._step(state, {name: outer[name] for name in memory})
+                return ~(~following["open"]).any(0), following
+
+            state = g.loop({name: outer[name] for name in searching}, step)
+            left = g.NonZero(state["open"].reshape(-1)).reshape(-1)
+            state |= {name: outer[name] for name in ("rows", *memory)}
+            places = outer["rows"].unsqueeze(1)
+            return left.size(0) > 0, {
+                **{name: value if name == "first_mask" else g.Gather(value, left) for name, value in state.items()},
+                "results": g.ScatterND(outer["results"], places, state["finished"]),
+                "scores": g.ScatterND(outer["scores"], places, state["finished_scores"]),
+            }
+
+        start = {**searching, **memory, "rows": g.count_to(batch), "results": blank, "scores": unset}
+        end = g.loop(start, until_one_ends)
+        return end["results"], end["scores"]
+
+    def _step(self, state: State, memory: State) -> State:
+        g, settings, history = self.decoder.g, self.rules.settings, state["history"]
+        ends, live, length = as_list(settings.get("eos_token_id")), history.size(1), history.size(2) + 1
+        logits, cache = self.decoder.run(state, memory, live)
+        scores = self.rules.apply(logits, history, state.get("first_mask"))
+
+        # Enough candidates that a full set of beams goes on, even if every beam also offers every end token.
+        wanted = self.beams * max(2, 1 + len(ends))
+        each = g.Min(wanted, self.decoder.vocabulary)
+
+        def best(scores: Value) -> list[Value]:
+            return g.TopK(g.LogSoftmax(scores) if settings.get("renormalize_logits") else scores, each, outputs=2)
+
+        offered, offered_tokens = self.choose(scores, history, best) if self.choose else best(scores)
+        count = g.Min(wanted, each * live)
+        totals, chosen = g.TopK((offered + state["totals"].unsqueeze(2)).reshape(0, -1), count, outputs=2)
+        parents, tokens = chosen // each, g.GatherElements(offered_tokens.reshape(0, -1), chosen, axis=1)
+        candidates = g.Concat(_pick(history, parents), tokens.unsqueeze(2), axis=2)  # (batch, count, length)
+
+        at_limit = length >= self.rules.max_length
+        ending = at_limit.expand(g.Shape(tokens))
+        for end in ends:
+            ending |= tokens.equals(end)
+        running_totals, running = g.TopK(g.Where(ending, totals + UNSET, totals), self.beams, outputs=2)
+
+        # Only a candidate among the best `beams` may finish.
+        divisor = g.Pow((length - self.rules.prompt_length).to(FLOAT), self.length_penalty)
+        finishing = ending & (g.count_to(count) < self.beams) & (totals > UNSET / 2)
+        pool = g.Concat(state["finished_scores"], g.Where(finishing, totals / divisor, UNSET), axis=1)
+        finished_scores, ranks = g.TopK(pool, self.beams, outputs=2)
+        padded = g.Pad(candidates, g.sizes(0, 0, 0, 0, 0, self.rules.max_length - length), self.pad)
+
+        parents, tokens = (g.GatherElements(value, running, axis=1) for value in (parents, tokens))
+        return {
+            **cache,
+            **self.decoder.follow(state, live, parents, tokens),
+            "history": _pick(candidates, running),
+            "totals": running_totals,
+            "finished": _pick(g.Concat(state["finished"], padded, axis=1), ranks),
+            "finished_scores": finished_scores,
+            "open": self._can_improve(running_totals.part(1, 0, 1), finished_scores.part(1, -1), divisor) & ~at_limit,
+            "first_mask": g.constant(np.zeros((1, 1, 1))),
+        }
+
+    def _can_improve(self, best_running: Value, worst_finished: Value, divisor: Value) -> Value:
+        g, rules, early = self.decoder.g, self.rules, self.rules.settings["early_stopping"]
+        if early == "never":  # a positive penalty favours the longest sequence that is allowed
+            longest = g.Pow((rules.max_length - rules.prompt_length).to(FLOAT), self.length_penalty)
+            divisor = g.Max(divisor, g.Where(self.length_penalty > 0.0, longest, 0.0))
+        has_room = worst_finished <= UNSET
+        hopeful = best_running / divisor > worst_finished
+        return hopeful & (has_room if early is True else has_room | ~rules.greedy)
+
+
+def _pick(rows: Value, indices: Value) -> Value:
+    """(batch, n, length) and (batch, m) give (batch, m, length)."""
+    return rows.graph.GatherND(rows, indices.unsqueeze(2), batch_dims=1)

@@ -1,0 +1,87 @@
+"""An ONNX Runtime session on the device that was asked for, fed torch tensors where they lie."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+import torch
+from torch import Tensor
+
+from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
+
+_CUDA = "CUDAExecutionProvider"
+_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "bool": torch.bool}
+
+
+class Session:
+    def __init__(self, path: Path, device: torch.device) -> None:
+        if not path.is_file():
+            raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
+        self.device, self._session = device, _open(path, device)
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if METADATA_KEY not in metadata:
+            raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
+        self.about: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+        if self.about["format"] > FORMAT:
+            raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
+        self.provider: str = self._session.get_providers()[0]
+        self.inputs = {value.name: value.type for value in self._session.get_inputs()}
+        self.outputs = {value.name: value.shape for value in self._session.get_outputs()}
+
+    def run(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Tensor]:
+        """`sizes` gives the outputs' named axes, so that ONNX Runtime writes straight into torch's memory."""
+        binding, held = self._session.io_binding(), []
+        for name, value in feeds.items():
+            tensor = torch.as_tensor(value, dtype=_dtype(self.inputs[name])).contiguous()
+            if tensor.is_cuda:  # host tensors stay there: small settings are read on the host
+                tensor = tensor.to(self.device)
+            held.append(tensor)
+            binding.bind_input(name, *_location(tensor))
+        results = {}
+        for output in self._session.get_outputs():
+            shape = [sizes[axis] if isinstance(axis, str) else axis for axis in output.shape]
+            results[output.name] = torch.empty(shape, dtype=_dtype(output.type), device=self.device)
+            binding.bind_output(output.name, *_location(results[output.name]))
+        if self.device.type == "cuda":  # ONNX Runtime works on a stream of its own, and waits for that at the end
+            torch.cuda.current_stream(self.device).synchronize()
+        self._session.run_with_iobinding(binding)
+        return results
+
+
+def _open(path: Path, device: torch.device) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda":
+        if _CUDA not in ort.get_available_providers():
+            raise WorkbenchError(
+                "This ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu."
+            )
+        ort.preload_dlls()  # the CUDA libraries that came with torch
+        providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
+    try:
+        session = ort.InferenceSession(path, options, providers, enable_fallback=0)
+    except Exception as error:
+        raise WorkbenchError(f"ONNX Runtime cannot open {path.name} on {device}. {explain(error)}") from error
+    if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
+        raise WorkbenchError(
+            f"ONNX Runtime {ort.__version__} could not load its CUDA provider. It needs the CUDA and cuDNN versions "
+            f"it was built for, and torch brings CUDA {torch.version.cuda}. Install matching ones, or choose cpu."
+        )
+    return session
+
+
+def _dtype(described: str) -> torch.dtype:
+    """From ONNX Runtime's `tensor(int32)` or `optional(tensor(int32))`."""
+    return _DTYPES[described.rstrip(")").rpartition("(")[2]]
+
+
+def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:
+    kind = np.dtype(str(tensor.dtype).removeprefix("torch.")).type
+    return tensor.device.type, tensor.device.index or 0, kind, tuple(tensor.shape), tensor.data_ptr()

@@ -1,0 +1,84 @@
+"""What is Whisper's own in a graph: its audio encoder, its prompt, and its rules for timestamps."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
+from workbench.models.generation import Decoding
+from workbench.models.parts import Attention, encoder_of
+from workbench.models.whisper import WhisperTokens
+from workbench.optimizations.onnx.blocks import Blocks
+from workbench.optimizations.onnx.decoder import Decoder, State
+from workbench.optimizations.onnx.graph import Value
+from workbench.optimizations.onnx.rules import BANNED
+from workbench.optimizations.onnx.search import Choose
+
+
+def encode_audio(blocks: Blocks, model: PreTrainedModel, features: Value) -> Value:
+    """Float32 (batch, mels, frames) becomes (batch, frames / 2, width)."""
+    g, stack, x = blocks.g, encoder_of(model), features.to(blocks.kind)
+    for layer in stack.convolutions:
+        weights = blocks.weight(layer.weight), blocks.weight(layer.bias)
+        x = blocks.activate(g.Conv(x, *weights, pads=layer.padding * 2, strides=layer.stride), "gelu")
+    x = g.Transpose(x, perm=[0, 2, 1]) + blocks.weight(stack.positions.weight)
+    rows = (-1, stack.positions.num_embeddings, stack.width)
+
+    def attend(_: int, block: Attention, x: Value) -> Value:
+        q, k, v = (blocks.linear(x, part).reshape(*rows) for part in (block.query, block.key, block.value))
+        return g.Flatten(blocks.attention(stack.heads, q, k, v)[0], axis=2)
+
+    *_, x = blocks.layers(stack, g.Flatten(x, axis=2), attend)
+    return x.reshape(*rows)
+
+
+def default_prompt(decoder: Decoder, decoding: Decoding, memory: State, batch: Value, timestamps: Value) -> Value:
+    """(batch, length). Unless the export fixed a language, one step of the decoder detects each row's."""
+    g, tokens = decoder.g, decoding.whisper
+    assert tokens
+    start = g.constant(tokens.start).expand(batch, 1)
+    columns = []
+    for token in tokens.prompt({**decoding.settings, "return_timestamps": False}):
+        if token is None:
+            languages = sorted(tokens.languages.values())
+            logits, _ = decoder.run(decoder.start(start), memory, g.sizes(1))
+            columns.append(g.Gather(languages, g.ArgMax(g.Gather(logits, languages, axis=2), axis=2, keepdims=0)))
+        else:
+            columns.append(g.constant(token).expand(batch, 1))
+    prompt = g.Concat(*columns, axis=1)
+    if tokens.no_timestamps is None:
+        return prompt
+    return prompt.part(1, 0, g.Where(timestamps, len(columns) - 1, len(columns)))
+
+
+def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt_length: Value, on: Value) -> Choose:
+    g, no_timestamps = on.graph, tokens.no_timestamps
+    assert no_timestamps is not None
+    first = no_timestamps + 1
+
+    def constrain(scores: Value, history: Value) -> Value:
+        ids = g.Range(0, vocabulary, 1)
+        generated = history.part(2, prompt_length)
+        # Fillers make the rules hold on the first two steps: the start is no timestamp, and what precedes it is one.
+        at_start = generated.size(2).equals(0)
+        last = g.Pad(generated, [0, 0, 1, 0, 0, 0], 0).part(2, -1) >= first
+        before_last = g.Pad(generated, [0, 0, 2, 0, 0, 0], first).part(2, -2, -1) >= first
+        closes_segment = last & ~before_last
+        latest = g.ReduceMax(g.Pad(generated, [0, 0, 1, 0, 0, 0], 0), [2])  # timestamps never fall, and are the top ids
+        earliest = g.Where(closes_segment, latest, latest + 1)
+
+        banned = ids.equals(no_timestamps) | (closes_segment & (ids < end))
+        banned |= (ids >= first) & ((last & before_last) | (ids < earliest))
+        opening = ids >= first
+        if tokens.latest_first_timestamp is not None:
+            opening &= ids <= first + tokens.latest_first_timestamp
+        scores = g.Where(banned | (at_start & ~opening), BANNED, scores)
+
+        # A timestamp comes next if all of them together are likelier than any one other token.
+        text, times, peak = scores.part(2, 0, first), scores.part(2, first), g.ReduceMax(scores, [2])
+        due = g.ReduceSum(g.Exp(times - peak), [2]) > g.Exp(g.ReduceMax(text, [2]) - peak)
+        return g.Concat(text + g.Where(due, BANNED, 0.0), times, axis=2)
+
+    def choose(scores: Value, history: Value, best: Callable[[Value], list[Value]]) -> list[Value]:
+        return g.branch(on, lambda: best(constrain(scores, history)), lambda: best(scores))
+
+    return choose

@@ -1,0 +1,1 @@
+"""Comparing variants of a model, and the report that comes of it."""

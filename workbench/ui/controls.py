@@ -1,0 +1,123 @@
+"""The form: what to run, and on what."""
+
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+
+from workbench.errors import BadArgument
+from workbench.models.reading import read_inputs
+from workbench.models.tasks import FEATURES, Task
+from workbench.optimizations.base import Support
+from workbench.ui.parts import Text, row, show, styled
+
+SUGGESTIONS = {
+    "Embeddings · MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
+    "Embeddings · E5 small": "intfloat/e5-small-v2",
+    "Sentiment · DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "Reranking · MiniLM-L6": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "Named entities · BERT": "dslim/bert-base-NER",
+    "Question answering · DistilBERT": "distilbert/distilbert-base-cased-distilled-squad",
+    "Masked words · BERT": "google-bert/bert-base-uncased",
+    "Masked words · RoBERTa": "FacebookAI/roberta-base",
+    "Masked words · XLM-R": "FacebookAI/xlm-roberta-base",
+    "Speech to text · Whisper tiny": "openai/whisper-tiny",
+    "Speech to text · Whisper base": "openai/whisper-base",
+}
+TITLES = {"bettertransformer": "BetterTransformer", "jagged": "Jagged kernels", "onnx": "ONNX"}
+PAIR_MARK = " | "
+_HINTS = {
+    "text": "One text on each line.",
+    "pairs": f"One pair on each line, such as:  Where is it?{PAIR_MARK}It is in Lisbon.",
+    "audio": "The path of an audio file, or of a folder of them, on each line.",
+    "tensors": "This model takes tensors. Pass them to wb.compare() in a cell.",
+}
+
+
+class Card(widgets.VBox):
+    """One optimization: whether to run it, and whether it supports the model."""
+
+    def __init__(self, name: str) -> None:
+        self.chosen = widgets.Checkbox(True, description=TITLES[name], indent=False)
+        self.support = Text()
+        super().__init__([self.chosen, self.support])
+        styled(self, "wb-card", f"wb-card-{name}")
+
+    def tell(self, support: Support | str) -> None:
+        """A string stands in while the support is not known."""
+        refused = isinstance(support, Support) and not support.ok
+        if refused != self.chosen.disabled:
+            self.chosen.disabled, self.chosen.value = refused, not refused
+        if isinstance(support, str):
+            self.support.say(support, "muted")
+        else:
+            self.support.say(f"{'– Unsupported' if refused else '✓ Supported'}. {support.reason}", "muted")
+
+
+class Controls(widgets.VBox):
+    def __init__(self, model: str) -> None:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        self.task: Task = FEATURES
+        self.model = widgets.Text(
+            model, description="Model", placeholder="A Hub id or a folder", continuous_update=False
+        )
+        self.suggestion = widgets.Dropdown(options={"Choose…": "", **SUGGESTIONS}, description="Suggestions by task")
+        self.device = widgets.Dropdown(options=[*gpus, "cpu"], description="Device")
+        self.dtype = widgets.Dropdown(options=["auto", "float32", "float16", "bfloat16"], description="Precision")
+        self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
+        self.beams = widgets.BoundedIntText(4, min=1, max=16, description="Beams")
+        self.source = widgets.Dropdown(options={"Built-in sample": False, "Paste my own": True}, description="Inputs")
+        self.pasted = styled(widgets.Textarea(rows=5, description="Your inputs"), "wb-field", "wb-wide")
+        self.cards = {name: Card(name) for name in TITLES}
+
+        settings = (self.source, self.batch_size, self.beams, self.device, self.dtype)
+        for field in (self.suggestion, self.model, *settings):
+            styled(field, "wb-field")
+        first = row(self.suggestion, styled(self.model, "wb-wide"))
+        super().__init__([first, row(*settings), self.pasted, row(*self.cards.values())])
+        styled(self, "wb-stack")
+        self.suggestion.observe(self._take_suggestion, "value")
+        self.model.observe(self._match_suggestion, "value")
+        self.source.observe(lambda _: self.adapt(self.task), "value")
+        self._match_suggestion()
+        self.adapt(self.task)
+
+    def adapt(self, task: Task) -> None:
+        """Show the fields that this task has."""
+        self.task, self.pasted.placeholder = task, _HINTS[task.takes]
+        show(self.beams, task.generates)
+        show(self.pasted, self.source.value)
+
+    def arguments(self) -> dict[str, Any]:
+        """The form as arguments of `compare`."""
+        chosen = [name for name, card in self.cards.items() if card.chosen.value]
+        if not chosen:
+            usable = any(not card.chosen.disabled for card in self.cards.values())
+            raise BadArgument("Tick at least one optimization." if usable else "No optimization supports this model.")
+        return {
+            "optimizations": chosen,
+            "inputs": self._pasted_inputs() if self.source.value else None,
+            "batch_size": self.batch_size.value,
+            "generate": {"num_beams": self.beams.value} if self.task.generates else None,
+            "device": self.device.value,
+            "dtype": self.dtype.value,
+        }
+
+    def _pasted_inputs(self) -> list[Any]:
+        lines = [line.strip() for line in self.pasted.value.split("\n") if line.strip()]
+        if not lines:
+            raise BadArgument(f"There are no inputs yet. {_HINTS[self.task.takes]}")
+        if self.task.takes == "audio":
+            return [clip for line in lines for clip in read_inputs(line)]
+        if self.task.takes != "pairs":
+            return lines
+        if lone := [line for line in lines if PAIR_MARK not in line]:
+            raise BadArgument(f"This model takes pairs, and “{lone[0][:80]}” is one text. {_HINTS['pairs']}")
+        return [tuple(line.split(PAIR_MARK, 1)) for line in lines]
+
+    def _take_suggestion(self, change: Any) -> None:
+        if change.new:
+            self.model.value = change.new
+
+    def _match_suggestion(self, _: Any = None) -> None:
+        self.suggestion.value = self.model.value if self.model.value in SUGGESTIONS.values() else ""

@@ -1,0 +1,33 @@
+"""Small pieces of layout, styled by panel.css."""
+
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+
+def styled(widget: Any, *classes: str) -> Any:
+    for name in classes:
+        widget.add_class(name)
+    return widget
+
+
+def show(widget: widgets.DOMWidget, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def row(*children: widgets.Widget) -> widgets.Box:
+    return styled(widgets.Box(children), "wb-row")
+
+
+class Text(widgets.HTML):
+    """Plain text, hidden while it is empty."""
+
+    def __init__(self, *classes: str, text: str = "") -> None:
+        super().__init__()
+        styled(self, "wb-text", *classes)
+        self.say(text)
+
+    def say(self, text: str, tone: str = "") -> None:
+        self.value = f'<span class="wb-{tone}">{escape(text)}</span>' if tone else escape(text)
+        show(self, text)
