@@ -15,7 +15,7 @@ from workbench.measure.findings import Finding, Parity
 from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
-from workbench.models.inputs import Batch, place, rows_in, token_mask
+from workbench.models.inputs import Batch, copied, place, rows_in, token_mask
 from workbench.models.loading import Subject
 
 Run: TypeAlias = Callable[[Batch], Any]
@@ -108,7 +108,7 @@ class OutputJudge:
         if not expected:
             return parity
         try:
-            errors = layer_errors(expected, hidden_states(batch), batch)
+            errors = layer_errors(expected, hidden_states(copied(batch)), batch)
         except Exception:  # a user's model need not take output_hidden_states; its status does not rest on this
             return parity
         if errors is None or not errors.numel():

@@ -14,7 +14,8 @@ def twin(model: PreTrainedModel) -> PreTrainedModel:
     Ties and state-dict keys are kept. `.to()` and `load_state_dict` on the twin do not reach the original.
     """
     with torch.inference_mode(False):
-        result = copy.deepcopy(model, {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()})
+        shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference()) for p in model.parameters()}
+        result = copy.deepcopy(model, shared)
     for module in result.modules():
         if module._parameters and not getattr(module, "_unshares_on_load", False):
             module._unshares_on_load = True

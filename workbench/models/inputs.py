@@ -62,6 +62,11 @@ def place(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
     return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in batch.items()}
 
 
+def copied(batch: Batch) -> Batch:
+    """For a variant, so that one that writes to its inputs spoils no other's."""
+    return {name: value.clone() for name, value in batch.items()}
+
+
 def rows_in(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 

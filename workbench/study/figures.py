@@ -36,9 +36,9 @@ _AXIS = {"automargin": True, "fixedrange": True, "zeroline": False}
 
 def timing_figure() -> go.Figure:
     traces = [
-        go.Bar(name="time", orientation="h", width=0.62, hoverinfo="text", error_x={"color": "#777", "thickness": 1.5}),
-        go.Scatter(name="rounds", mode="markers", hoverinfo="skip", marker={"size": 4, "color": "rgba(0, 0, 0, 0.35)"}),
-        go.Scatter(name="device", mode="markers", hoverinfo="text", marker={"symbol": "diamond", "color": "#d55e00"}),
+        go.Bar(name="time", orientation="h", width=0.6, hoverinfo="text", error_x={"color": "#444", "thickness": 1.5}),
+        go.Scatter(name="rounds", mode="markers", hoverinfo="skip"),
+        go.Scatter(name="device", mode="markers", hoverinfo="text"),
         go.Scatter(name="labels", mode="text", textposition="middle right", hoverinfo="skip", cliponaxis=False),
     ]
     xaxis = {**_AXIS, "title": "Milliseconds per batch (shorter is faster)", "gridcolor": _GRID}
@@ -63,8 +63,10 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
         bars.marker.pattern.shape = ["" if result.kept_parity else "x" for result in rows]
         bars.error_x.array = [high - time for time, (_, high) in zip(times, spans, strict=True)]
         bars.error_x.arrayminus = [time - low for time, (low, _) in zip(times, spans, strict=True)]
+        # A widget forgets the style of a trace that was empty when first drawn, so markers are set with their data.
+        rounds.marker, device.marker = {"size": 4, "color": "#6b7280"}, {"symbol": "diamond", "color": "#d55e00"}
         rounds.x = [time for result in rows for time in result.rounds_ms]
-        rounds.y = [place + 0.2 for place, result in enumerate(rows) for _ in result.rounds_ms]
+        rounds.y = [place + 0.39 for place, result in enumerate(rows) for _ in result.rounds_ms]
         device.update(x=[ms for ms, _ in on_device], y=[place for _, place in on_device])
         device.hovertext = [f"{views.duration(ms)} between CUDA events" for ms, _ in on_device]
         text.update(x=[end + 0.015 * widest for end in ends], y=places, text=labels)

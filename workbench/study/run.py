@@ -22,7 +22,7 @@ from workbench.measure.timing import Lane, race, timed
 from workbench.measure.tokens import TokenJudge
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
-from workbench.models.inputs import Batch, padding_share, prepare, sorted_by_length
+from workbench.models.inputs import Batch, copied, padding_share, prepare, sorted_by_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, torch_variant
 from workbench.optimizations.conversion import packed_forward, revert
@@ -130,7 +130,7 @@ class Study:
             self._timed = ((np.arange(fitting) + 0.5) * len(batches) / fitting).astype(int).tolist()
             self._notes.append(f"Parity covers all {len(batches)} batches, and timing {fitting} evenly spaced ones.")
         attention = subject.model.config._attn_implementation
-        result = replace(self._baseline.result, ran=f"transformers' default path, with {attention} attention.")
+        result = replace(self._baseline.result, ran=f"It runs as transformers does, with {attention} attention.")
         self._baseline = self._entered(result, run, times)
         return judge
 
@@ -174,13 +174,13 @@ class Study:
     def _call(self, run: Run, times: list[float], batch: Batch) -> Any:
         """One call of the pass that checks parity."""
         self._pause()
-        output, wall_ms, _ = timed(partial(run, _own(batch)), self._subject.device)
+        output, wall_ms, _ = timed(partial(run, copied(batch)), self._subject.device)
         times.append(wall_ms)
         return output
 
     def _entered(self, result: Result, run: Run, times: list[float]) -> _Entry:
         """Give a checked variant its lane, and a first estimate of its time."""
-        lane = Lane([partial(run, _own(self._workload.batches[index])) for index in self._timed])
+        lane = Lane([partial(run, copied(self._workload.batches[index])) for index in self._timed])
         if self._subject.device.type == "cpu" and len(times) == len(self._workload.batches) and min(times) > WARM_MS:
             estimate = statistics.mean(times[index] for index in self._timed)
         else:
@@ -219,8 +219,3 @@ class Study:
             device_ms=statistics.median(lane.device_ms) if lane.device_ms else None,
             rounds_ms=tuple(lane.wall_ms),
         )
-
-
-def _own(batch: Batch) -> Batch:
-    """A copy, so that a variant that writes to its inputs spoils no other's."""
-    return {name: value.clone() for name, value in batch.items()}

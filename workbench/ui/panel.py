@@ -22,7 +22,8 @@ from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.results import Results
 from workbench.ui.worker import Worker
 
-REDRAW_S = 0.5
+REDRAW_S = 1.5
+SETTLE_S = 0.4  # after a redraw: the browser may share this CPU, and must finish before the next measurement
 
 
 class Workbench(widgets.VBox):
@@ -146,4 +147,5 @@ class Workbench(widgets.VBox):
             timing = progress.report.results[0].rounds_ms
             if not timing or time.perf_counter() - self._last_draw > REDRAW_S:
                 self._results.draw(progress.report)
+                self._stopping.wait(SETTLE_S)
                 self._last_draw = time.perf_counter()

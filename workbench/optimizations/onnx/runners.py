@@ -97,9 +97,10 @@ class Generator(Runner):
         if decoder_input_ids is None and None not in prompt:
             decoder_input_ids = [prompt] * batch
         if decoder_input_ids is not None:
-            feeds["decoder_input_ids"] = self._checked_ids(
-                "decoder_input_ids", decoder_input_ids, self._about["vocabulary"]
-            )
+            ids = self._checked_ids("decoder_input_ids", decoder_input_ids, self._about["vocabulary"])
+            if len(ids) != batch:
+                raise BadArgument(f"decoder_input_ids needs one row for each of the {batch} inputs, not {len(ids)}.")
+            feeds["decoder_input_ids"] = ids
         prompt_length = feeds["decoder_input_ids"].shape[1] if "decoder_input_ids" in feeds else len(prompt)
 
         limit = length_limit(settings, prompt_length, self._about["positions"])

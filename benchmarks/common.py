@@ -1,0 +1,47 @@
+"""Racing callables with the library's own timer, and printing ratios beside their targets."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from workbench.measure import environment
+from workbench.measure.intervals import speedup
+from workbench.measure.timing import Lane, race
+from workbench.study.views import duration
+
+Times = dict[str, list[float]]
+
+
+def announce(device: torch.device) -> None:
+    print(environment.hardware(device), *(f"{name} {v}" for name, v in environment.versions().items()), sep="; ")
+
+
+def measure(title: str, calls: Mapping[str, Callable[[], Any]], device: torch.device, budget_s: float) -> Times:
+    """Print each call's time and its speed-up over the first. Each must already have run once."""
+    lanes = {name: Lane([call]) for name, call in calls.items()}
+    with environment.exclusive(device):
+        for lane in lanes.values() if device.type == "cuda" else ():
+            lane.warm_up(device)
+        rounds = len(list(race(list(lanes.values()), device, budget_s)))
+    for lane in lanes.values():
+        if lane.error:
+            raise lane.error
+    times = {name: lane.wall_ms for name, lane in lanes.items()}
+    print(f"\n{title}; {rounds} rounds")
+    first = next(iter(times))
+    for name, samples in times.items():
+        against = "" if name == first else ratio(times, name, first)[1]
+        print(f"  {name:32}{duration(statistics.median(samples)):>10}  {against}", flush=True)
+    return times
+
+
+def ratio(times: Times, name: str, against: str) -> tuple[float, str]:
+    median, (low, high) = speedup(times[against], times[name])
+    return median, f"{median:.2f}× ({low:.2f}–{high:.2f})"
+
+
+def target(times: Times, name: str, against: str, least: float) -> None:
+    median, text = ratio(times, name, against)
+    print(f"  target: {name} at {least}× {against}: {text}, {'met' if median >= least else 'MISSED'}", flush=True)

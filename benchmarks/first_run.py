@@ -1,0 +1,32 @@
+"""How long a default run of MiniLM-L6 takes in the panel, in JupyterLab and Chromium, once the model is downloaded."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import workbench as wb
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from lab import open_lab
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--screenshot", type=Path, help="save a picture of the finished panel")
+    screenshot = parser.parse_args().screenshot
+    wb.load("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+
+    with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), height=1700) as page:
+        panel = page.locator(".wb-panel")
+        panel.get_by_text("✓ Supported").first.wait_for()
+        panel.get_by_role("button", name="Run").click()
+        start = time.perf_counter()
+        for event, selector, most in (("first chart", ".wb-timing .point", 15), ("finished", "text=Finished in", 90)):
+            page.locator(selector).first.wait_for()
+            seconds = time.perf_counter() - start
+            print(f"target: {event} within {most} s of Run: {seconds:.1f} s, {'met' if seconds <= most else 'MISSED'}")
+        if screenshot:
+            page.wait_for_timeout(1000)
+            top, bottom = panel.bounding_box(), page.locator(".wb-heat").bounding_box()
+            page.screenshot(path=screenshot, clip={**top, "height": bottom["y"] + bottom["height"] - top["y"]})

@@ -1,0 +1,44 @@
+import subprocess
+import sys
+
+import pytest
+from small_models import whisper
+
+import workbench as wb
+from workbench.cli import main
+
+
+def test_compare(bert_folder, tmp_path, capsys):
+    (tmp_path / "texts.csv").write_text("title,body\na,the soup was cold\nb,thanks\n")
+    options = ["--inputs", str(tmp_path / "texts.csv"), "--text", "body", "--json", str(tmp_path / "run.json")]
+    assert main(["compare", bert_folder, "--only", "jagged,onnx", *options]) == 0
+    report, printed = wb.Report.load(tmp_path / "run.json"), capsys.readouterr()
+    assert ([result.name for result in report], report.inputs.count) == (["baseline", "jagged", "onnx"], 2)
+    assert printed.out == f"{report!r}\n"
+    assert "Timing" in printed.err
+
+
+def test_a_failed_variant_exits_1(bert_folder, monkeypatch):
+    monkeypatch.setattr("workbench.kernels.native.attention", lambda *_: 1 / 0)
+    assert main(["compare", bert_folder, "--only", "jagged", "--device", "cpu"]) == 1
+
+
+@pytest.mark.parametrize("options", [["--only", "nope"], ["--inputs", "missing.txt"], ["--json", "missing/run.json"]])
+def test_bad_input_exits_2(bert_folder, options, capsys):
+    assert main(["compare", bert_folder, *options]) == 2
+    assert options[1] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_check_and_export(tmp_path, capsys):
+    whisper().save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert "jagged: unsupported. whisper" in printed
+    assert "onnx: supported" in printed
+    assert main(["export", str(tmp_path), str(tmp_path / "w.onnx"), "--beams", "3", "--precision", "fp16"]) == 0
+    assert wb.onnx.load(tmp_path / "w.onnx", "cpu").precision == "fp16"
+
+
+def test_importing_the_package_and_the_command_line_loads_nothing_heavy():
+    code = "import sys, workbench.cli; assert not {'torch', 'transformers', 'plotly'} & sys.modules.keys()"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

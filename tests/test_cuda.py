@@ -1,0 +1,48 @@
+"""All three optimizations on a GPU, from configs alone."""
+
+import pytest
+import torch
+from small_models import ENCODERS, assert_same, encoder, features, ragged, whisper
+
+import workbench as wb
+
+pytestmark = pytest.mark.cuda
+
+
+def needs_cuda_provider():
+    if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("kind", ENCODERS)
+@pytest.mark.parametrize(("name", "ran"), [("bettertransformer", "nested"), ("jagged", "Triton"), ("onnx", "CUDAExec")])
+def test_encoders(name, ran, kind, dtype):
+    if name == "onnx":
+        needs_cuda_provider()
+    model = encoder(kind, hidden_size=128, num_attention_heads=2)
+    result = wb.compare(model, [name], batch_size=4, device="cuda", dtype=dtype)[name]
+    assert result.status == "match", result.reason
+    assert ran in result.ran
+    assert ("tanh GELU" in result.ran) == (dtype == "float16" and name != "onnx")
+    assert result.device_ms > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_whisper(dtype):
+    needs_cuda_provider()
+    model = whisper()
+    inputs = {"input_features": features(model)}
+    result = wb.compare(model, ["onnx"], inputs, generate={"num_beams": 4}, device="cuda", dtype=dtype)["onnx"]
+    assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
+    assert "CUDAExecutionProvider" in result.ran
+
+
+def test_a_jagged_call_is_one_graph_launch_and_follows_a_move():
+    model = encoder()
+    converted, model = wb.jagged.substitute(model).cuda(), model.cuda()
+    batch = ragged(model)
+    assert_same(converted(**batch), model(**batch), batch["attention_mask"])
+    with torch.profiler.profile() as profile:
+        converted(**batch)
+    assert sum(event.name.startswith("cudaGraphLaunch") for event in profile.events()) == 1

@@ -1,0 +1,85 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+from small_models import encoder
+
+import workbench as wb
+
+
+def test_auto_is_float32_on_a_cpu_but_a_loaded_model_keeps_its_own(tmp_path):
+    model = encoder().half()
+    model.save_pretrained(tmp_path)
+    assert wb.load(tmp_path, device="cpu").dtype == torch.float32
+    assert wb.load(model).model is model
+    assert (wb.load(model, dtype="float32").dtype, model.dtype) == (torch.float32, torch.float16)
+
+
+def test_check_needs_only_the_config(tmp_path):
+    encoder("roberta").config.save_pretrained(tmp_path)
+    assert [support.ok for support in wb.check(tmp_path).values()] == [True] * 3
+    with pytest.raises(ValueError, match="Cannot load"):
+        wb.load(tmp_path)
+
+
+def test_weights_that_the_checkpoint_lacks_are_noted(tmp_path):
+    model = encoder()
+    model.pooler = None
+    model.save_pretrained(tmp_path)
+    assert "pooler.dense.bias" in wb.load(tmp_path).notes[0]
+
+
+def test_remote_code_is_not_run_unasked(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        wb.load(tmp_path)
+
+
+def test_things_that_are_no_model(tmp_path):
+    cases = {"": "No model was named", "not/a/hub id": "neither a folder", tmp_path: "no config.json", 3: "got int"}
+    for model, message in cases.items():
+        with pytest.raises(ValueError, match=message):
+            wb.check(model)
+
+
+def test_a_model_spread_over_devices_is_refused():
+    model = encoder()
+    model.pooler.to("meta")
+    with pytest.raises(ValueError, match="spread over cpu, meta"):
+        wb.load(model)
+
+
+class RefusingHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "offline", "message"),
+    [("a/gated", "0", "Accept its terms"), ("a/typo", "0", "Check the spelling"), ("a/b", "1", "cannot be reached")],
+)
+def test_the_hubs_refusals(name, offline, message, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "workbench", "check", name]
+        result = subprocess.run(
+            command, env=os.environ | settings | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
+        )
+        hub.shutdown()
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1

@@ -1,0 +1,102 @@
+"""The panel in real JupyterLab. The tests share one page, as one sitting would."""
+
+import os
+import re
+
+import pytest
+from lab import CHROMIUM, open_lab
+from playwright.sync_api import expect
+from small_models import whisper
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
+expect.set_options(timeout=180_000)
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with open_lab(tmp_path_factory.mktemp("lab")) as page:
+        expect(page.locator(".wb-panel")).to_be_visible()  # with no key pressed
+        page.get_by_label("Device").select_option("cpu")
+        yield page
+
+
+def choose(page, model):
+    page.get_by_label("Model", exact=True).fill(str(model))
+    page.get_by_label("Model", exact=True).press("Enter")
+
+
+def press(page, name):
+    page.locator(".wb-panel").get_by_role("button", name=name).click()
+
+
+def drawn(page, chart, expression):
+    return page.locator(f".wb-{chart} .js-plotly-plot").evaluate(f"plot => {expression}")
+
+
+@pytest.mark.hub
+def test_a_hub_model_from_run_to_charts(page):
+    page.get_by_label("Suggestions by task").select_option("Embeddings · MiniLM-L6")
+    expect(page.get_by_text("✓ Supported")).to_have_count(3)
+    expect(page.locator(".wb-panel")).to_contain_text("are CPU times")
+    press(page, "Run")
+
+    bars = page.locator(".wb-timing .barlayer .point")
+    expect(bars.first).to_be_visible()
+    expect(page.locator(".wb-status")).not_to_contain_text("Finished")
+    cell = page.locator(".jp-CodeCell").last
+    cell.locator(".cm-content").fill("panel.report.complete")
+    page.keyboard.press("Control+Enter")
+    expect(cell.locator(".jp-OutputArea-output")).to_have_text("False")  # the kernel answered during the run
+
+    expect(page.locator(".wb-status")).to_contain_text("Finished")
+    expect(page.locator(".wb-verdict")).to_contain_text("on this CPU")
+    expect(page.locator(".wb-table .wb-match")).to_have_count(3)
+    expect(bars).to_have_count(4)
+    expect(page.locator(".wb-timing .errorbar path")).to_have_count(4)
+    expect(page.locator(".wb-timing .ytick")).to_have_text(["baseline", "bettertransformer", "jagged", "onnx"])
+    widths = [bar.bounding_box()["width"] for bar in bars.all()]
+    times = drawn(page, "timing", "Array.from(plot.data[0].x)")
+    assert [width / widths[0] for width in widths] == pytest.approx([time / times[0] for time in times], abs=0.02)
+    assert drawn(page, "timing", "plot._fullLayout.width") > 0.9 * page.locator(".wb-timing").bounding_box()["width"]
+
+    expect(page.locator(".wb-heat .hm image")).to_be_visible()
+    expect(page.locator(".wb-heat .ytick")).to_have_count(7)
+    expect(page.locator(".wb-heat .xtick").first).to_have_text("[CLS]")
+    before = page.locator(".wb-heat .hm image").get_attribute("href")
+    press(page, "onnx")
+    expect(page.get_by_text("Relative error of onnx")).to_be_visible()
+    page.wait_for_function(
+        "old => document.querySelector('.wb-heat .hm image').getAttribute('href') !== old", arg=before
+    )
+
+
+def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_folder):
+    choose(page, "<script>no</script> such model")
+    press(page, "Run")
+    expect(page.locator(".wb-error")).to_contain_text("<script>no</script> such model is neither a folder")
+
+    choose(page, bert_folder)
+    page.get_by_label("Inputs", exact=True).select_option("Paste my own")
+    page.get_by_label("Your inputs").fill("<script> thanks\n\n" + "the soup was cold\n" * 300)
+    page.get_by_label("Batch size").fill("1")
+    press(page, "Run")
+    expect(page.locator(".wb-table")).to_contain_text("jagged")
+    expect(page.locator(".wb-results")).to_contain_text("301 inputs")
+    press(page, "Stop")
+    expect(page.locator(".wb-status")).to_contain_text("Stopped")
+    expect(page.locator(".wb-error")).to_be_hidden()
+    expect(page.locator(".wb-verdict")).to_contain_text("So far")
+    expect(page.locator(".wb-heat .hm image")).to_be_visible()
+    page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
+
+
+def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
+    whisper().save_pretrained(tmp_path)
+    choose(page, tmp_path)
+    expect(page.get_by_text("Unsupported. whisper")).to_have_count(2)
+    expect(page.get_by_label("Jagged kernels")).to_be_disabled()
+    press(page, "Run")
+    expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
+    expect(page.locator(".wb-status")).to_have_text(re.compile("Finished"))
+    expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
+    assert page.locator(".wb-heat").bounding_box()["height"] == 0
