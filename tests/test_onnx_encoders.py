@@ -85,7 +85,7 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(fault, path, monkeypat
         monkeypatch.setattr("workbench.optimizations.onnx.export.save", half_written)
     else:
         model.encoder.layer[0].register_forward_hook(lambda module, args, output: output * 1.01)
-    with pytest.raises((wb.WorkbenchError, KeyboardInterrupt), match="No space|probe|^$"):
+    with pytest.raises((wb.WorkbenchError, KeyboardInterrupt), match=r"No space|probe|^$"):
         wb.onnx.export(model, path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from small_models import whisper
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
-expect.set_options(timeout=180_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -41,27 +41,27 @@ def test_a_hub_model_from_run_to_charts(page):
     press(page, "Run")
 
     bars = page.locator(".wb-timing .barlayer .point")
-    expect(bars.first).to_be_visible()
+    expect(bars.first).to_be_visible(timeout=300_000)  # the download comes first
     expect(page.locator(".wb-status")).not_to_contain_text("Finished")
     cell = page.locator(".jp-CodeCell").last
     cell.locator(".cm-content").fill("panel.report.complete")
     page.keyboard.press("Control+Enter")
     expect(cell.locator(".jp-OutputArea-output")).to_have_text("False")  # the kernel answered during the run
 
-    expect(page.locator(".wb-status")).to_contain_text("Finished")
+    expect(page.locator(".wb-status")).to_contain_text("Finished", timeout=300_000)
     expect(page.locator(".wb-verdict")).to_contain_text("on this CPU")
     expect(page.locator(".wb-table .wb-match")).to_have_count(3)
     expect(bars).to_have_count(4)
     expect(page.locator(".wb-timing .errorbar path")).to_have_count(4)
-    expect(page.locator(".wb-timing .ytick")).to_have_text(["baseline", "bettertransformer", "jagged", "onnx"])
+    expect(page.locator(".wb-timing g.ytick")).to_have_text(["baseline", "bettertransformer", "jagged", "onnx"])
     widths = [bar.bounding_box()["width"] for bar in bars.all()]
     times = drawn(page, "timing", "Array.from(plot.data[0].x)")
     assert [width / widths[0] for width in widths] == pytest.approx([time / times[0] for time in times], abs=0.02)
     assert drawn(page, "timing", "plot._fullLayout.width") > 0.9 * page.locator(".wb-timing").bounding_box()["width"]
 
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
-    expect(page.locator(".wb-heat .ytick")).to_have_count(7)
-    expect(page.locator(".wb-heat .xtick").first).to_have_text("[CLS]")
+    expect(page.locator(".wb-heat g.ytick")).to_have_count(7)
+    expect(page.locator(".wb-heat g.xtick").first).to_have_text("[CLS]")
     before = page.locator(".wb-heat .hm image").get_attribute("href")
     press(page, "onnx")
     expect(page.get_by_text("Relative error of onnx")).to_be_visible()
