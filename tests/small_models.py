@@ -1,5 +1,6 @@
 """Small random models, with norms and biases that matter, and inputs for them."""
 
+import copy
 import re
 
 import torch
@@ -87,3 +88,43 @@ def whisper(multilingual=True, **changes):
 def features(model, rows=6):
     shape = (rows, model.config.num_mel_bins, 2 * model.config.max_source_positions)
     return (2 * torch.randn(shape, generator=torch.Generator().manual_seed(2))).to(model.device, model.dtype)
+
+
+_T5 = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 2}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
+_BART = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "max_position_embeddings": 80}
+_BART |= {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in [("attention_heads", 4), ("ffn_dim", 48)]
+}
+_LLAMA = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 6}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 20}
+GENERATORS = {
+    "t5": ("t5", _T5),
+    "flan-t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "mt5": ("mt5", _T5),
+    "bart": ("bart", _BART),
+    "mbart": ("mbart", {**_BART, "scale_embedding": True}),
+    "marian": ("marian", {**_BART, "scale_embedding": True, "activation_function": "swish", "decoder_vocab_size": 50}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 80}),
+    "llama": ("llama", {**_LLAMA, "rope_parameters": _YARN, "max_position_embeddings": 80}),
+    "qwen2": ("qwen2", {**_LLAMA, "num_key_value_heads": 2}),
+    "qwen3": ("qwen3", {**_LLAMA, "num_key_value_heads": 3, "head_dim": 16}),
+}
+
+
+def generator(name, **changes):
+    """Token 2 ends, and is likely enough that hypotheses finish at different steps."""
+    torch.manual_seed(0)
+    kind, sizes = GENERATORS[name]
+    special = {"pad_token_id": 1 if "bart" in kind else 0, "eos_token_id": 2, "bos_token_id": 3}
+    config = AutoConfig.for_model(kind, vocab_size=50, **special, **copy.deepcopy(sizes) | changes)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = shaken(auto.from_config(config), 0.2)
+    with torch.no_grad():
+        model.get_output_embeddings().weight[2] *= 2
+        getattr(model, "final_logits_bias", torch.zeros(1)).normal_()
+    start = {"decoder_start_token_id": 0} if config.is_encoder_decoder else {}
+    model.generation_config = GenerationConfig(**special, **start, max_new_tokens=14)
+    return model

@@ -183,7 +183,8 @@ def test_the_ordinary_path_is_reported():
 
 def test_a_type_outside_the_table_still_takes_functions():
     model = encoder("electra")
-    assert all("electra is unverified" in support.reason and not support.ok for support in wb.check(model).values())
+    assert all("electra is unverified" in support.reason for support in wb.check(model).values())
+    assert [support.ok for support in wb.check(model).values()] == [False, False, True]
     report = wb.compare(model.train(), ["jagged", lambda model: model])
     assert [result.status for result in report.results[1:]] == ["unsupported", "match"]
     assert model.training

@@ -113,7 +113,6 @@ def test_bad_arguments(path):
         "attention_mask is": lambda: runner([[4, 5]], [[1]]),
         "Unknown precision": lambda: wb.onnx.export(model, path, "fp8"),
         "does not generate": lambda: wb.onnx.export(model, path, generate={"num_beams": 2}),
-        "lacks this head": lambda: wb.onnx.export(encoder(head="MultipleChoice"), path),
         "Cannot write": lambda: wb.onnx.export(model, path.parent / "missing" / "model.onnx"),
         "is not a file": lambda: wb.onnx.load(path.parent),
         "cannot open": lambda: wb.onnx.load(path),

@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
     )
+    export.add_argument("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
     export.set_defaults(run=_export)
     return parser
 
@@ -115,6 +116,7 @@ def _export(arguments: argparse.Namespace) -> int:
         _generate(arguments),
         vocab_mask=not arguments.no_vocab_mask,
         prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
+        waveform=arguments.waveform,
     )
     print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB, {arguments.precision}). It passed its probe.")
     return 0

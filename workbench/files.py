@@ -1,7 +1,7 @@
 """Writing files whole or not at all."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,15 +9,21 @@ from workbench.errors import BadArgument
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a draft of `path`. If the block ends well, it and any file written beside it move into place."""
+def staged(path: Path, companions: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a draft of `path`. If the block ends well, it and any file written beside it move into place.
+
+    Files with the `companions` suffixes belong to `path`: an old one that is not written again is removed.
+    """
     if path.is_dir():
         raise BadArgument(f"{path} is a folder. Give the name of a file.")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
             draft = Path(folder, path.name)
             yield draft
+            stale = [path.with_suffix(suffix) for suffix in companions if not draft.with_suffix(suffix).exists()]
             for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):  # the draft itself last
                 file.replace(path.with_name(file.name))
+            for file in stale:
+                file.unlink(missing_ok=True)
     except OSError as error:
         raise BadArgument(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -9,8 +9,11 @@ from transformers import PreTrainedModel
 
 from workbench.models import loading
 from workbench.models.devices import choose_device
+from workbench.models.tasks import task_of
 from workbench.optimizations.onnx import export as _export
-from workbench.optimizations.onnx.runners import Encoder, Generator
+from workbench.optimizations.onnx.generating import Generator
+from workbench.optimizations.onnx.generator import Interface
+from workbench.optimizations.onnx.runners import Encoder
 
 __all__ = ["export", "load"]
 
@@ -22,16 +25,18 @@ def export(
     generate: Mapping[str, Any] | None = None,
     vocab_mask: bool = True,
     prefix_vocab_mask: bool = True,
+    waveform: bool = False,
 ) -> Path:
     """Write `path`, once the file has agreed with the model on a probe. Until then an older file stays as it is.
 
-    `precision` is fp32, fp16 or int8. `generate` changes a generator's default settings; the two flags keep or leave
-    out its mask inputs.
+    `precision` is fp32, fp16 or int8, which is lossy. `generate` changes a generator's defaults and bakes in its other
+    settings; the mask flags keep or leave out those inputs. With `waveform`, Whisper takes samples, not features.
     """
-    if not isinstance(model, PreTrainedModel):
-        model = (model if isinstance(model, loading.Subject) else loading.load(model, device="cpu")).model
     path = Path(path).expanduser()
-    _export.export(model, path, precision, generate, vocab_mask=vocab_mask, prefix_vocab_mask=prefix_vocab_mask)
+    if isinstance(model, PreTrainedModel) and not task_of(model).generates:  # it needs no tokenizer
+        model = loading.Subject(model.name_or_path or type(model).__name__, model)
+    subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
+    _export.export(subject, path, precision, generate, Interface(vocab_mask, prefix_vocab_mask, waveform))
     return path
 
 

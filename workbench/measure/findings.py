@@ -25,6 +25,18 @@ class HeatMap:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """Where two generated sequences part. Margins are log-probabilities under the original model."""
+
+    step: int  # of the first generated token that differs, from 0
+    expected_token: int | None  # None past the end
+    actual_token: int | None
+    token_margin: float | None  # between those two tokens
+    search_margin: float | None  # by which the original's search preferred its own result; for one beam, the same
+    is_tie: bool
+
+
+@dataclass(frozen=True)
 class TextPair:
     """What the original and the variant generated for one input."""
 
@@ -33,6 +45,8 @@ class TextPair:
     actual: str
     same: bool
     explanation: str = ""
+    divergence: Divergence | None = None
+    without_bans: str | None = None  # what the original writes when no words are banned
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,13 @@ class Parity:
     heat_map: HeatMap | None = None
     texts: tuple[TextPair, ...] | None = None
     word_error_rate: float | None = None  # of the variant's texts against the original's
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    size_bytes: int
+    inputs: dict[str, str]  # each one's type and shape
+    snippet: str  # Python that exports it again and runs it
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,17 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from workbench.measure.differences import finite
+from workbench.measure.findings import Divergence
 from workbench.models.generation import Decoding, prompt_length
 from workbench.models.inputs import Batch
 
 TIE = 1e-4  # in log-probability
-
-
-@dataclass(frozen=True)
-class Divergence:
-    step: int  # of the first generated token that differs, from 0
-    token_margin: float  # between the two tokens there, under the original model
-    search_margin: float  # by which the original's search preferred its own result; for one beam, the same
 
 
 def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens: list[int], beams: int) -> list[float]:
@@ -27,7 +21,7 @@ def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens:
 
     def force(ids: Tensor, offered: Tensor) -> Tensor:
         token = tokens[min(len(scores), len(tokens) - 1)]
-        scores.append(float((offered[0] if beams > 1 else offered[0].log_softmax(0))[token].nan_to_num(nan=-1e9)))
+        scores.append(float(_as_ranked(offered, decoding, beams)[0, token]))
         return torch.full_like(offered, -math.inf).index_fill_(1, ids.new_tensor([token]), 0.0)
 
     def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
@@ -39,24 +33,36 @@ def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens:
     return (scores + [-math.inf] * len(tokens))[: len(tokens)]  # past its last step, the search offers nothing
 
 
+def _as_ranked(offered: Tensor, decoding: Decoding, beams: int) -> Tensor:
+    """Greedy search hands processors raw logits, and renormalizing comes after the last of them."""
+    return offered.log_softmax(1) if beams == 1 or decoding.settings.get("renormalize_logits") else offered
+
+
 def diverge(
-    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int]
+    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], tie: float
 ) -> Divergence:
     """Compare two different sequences of generated tokens for one input. `expected` is the original's."""
-    step = next(i for i, (a, b) in enumerate(itertools.zip_longest(expected, actual)) if a != b)
-    if step == min(len(expected), len(actual)):  # one stopped with no end token, which no score explains
-        return Divergence(step, math.inf, math.inf)
+    step, (want, got) = next((i, p) for i, p in enumerate(itertools.zip_longest(expected, actual)) if p[0] != p[1])
+    if want is None or got is None or not all(0 <= token < model.config.vocab_size for token in actual):
+        return Divergence(step, want, got, None, None, False)  # no score explains a missing or impossible token
+    token_margin, search_margin = _margins(model, decoding, row, expected, actual, step)
+    return Divergence(step, want, got, finite(token_margin), finite(search_margin), search_margin <= tie)
+
+
+def _margins(
+    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], step: int
+) -> tuple[float, float]:
     beams = decoding.settings["num_beams"]
     ours, theirs = (token_scores(model, decoding, row, tokens, beams) for tokens in (expected, actual))
     token_margin = abs(ours[step] - theirs[step])
     if beams == 1:
-        return Divergence(step, token_margin, token_margin)
+        return token_margin, token_margin
 
     cuts = _cuts(model, decoding, row)
     for total, token, (kept, _, finishing) in zip(itertools.accumulate(theirs), actual, cuts, strict=False):
         shortfall = (finishing if token in decoding.end_tokens else kept) - total
         if shortfall > TIE / 2:  # the original's search dropped it here; scoring it twice leaves less than this
-            return Divergence(step, token_margin, shortfall)
+            return token_margin, shortfall
     # It was never dropped. So the final ranking flipped, or the variant dropped the original's result on the way.
     penalty = decoding.settings["length_penalty"]
     final = abs(sum(ours) / len(ours) ** penalty - sum(theirs) / len(theirs) ** penalty)
@@ -65,7 +71,7 @@ def diverge(
         for totals in (ours, theirs)
         for total, (_, dropped, _) in list(zip(itertools.accumulate(totals[:-1]), cuts, strict=False))[step:]
     ]
-    return Divergence(step, token_margin, min([final, *slack]))
+    return token_margin, min([final, *slack])
 
 
 def _cuts(model: PreTrainedModel, decoding: Decoding, row: Batch) -> list[tuple[float, float, float]]:
@@ -76,7 +82,7 @@ def _cuts(model: PreTrainedModel, decoding: Decoding, row: Batch) -> list[tuple[
     cuts = []
 
     def watch(ids: Tensor, offered: Tensor) -> Tensor:
-        best = offered.topk(min(offered.shape[1], beams + 1 + len(decoding.end_tokens)))
+        best = _as_ranked(offered, decoding, beams).topk(min(offered.shape[1], beams + 1 + len(decoding.end_tokens)))
         candidates = {
             (*prefix, token): totals.get(tuple(prefix), -math.inf) + score
             for prefix, tokens, scores in zip(

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from workbench.measure.agreement import LOSSY_FLOOR
 from workbench.measure.differences import HALF_FACTOR
-from workbench.measure.findings import Agreement, Finding, Parity, TextPair
+from workbench.measure.findings import Agreement, Divergence, Finding, Parity, TextPair
 from workbench.measure.layers import HiddenStates
 from workbench.measure.margins import TIE, diverge, token_scores
 from workbench.measure.parity import Run
@@ -30,6 +30,10 @@ class TokenJudge:
         self._subject, self._workload, self._decoding = subject, workload, decoding
         self._returned = decoding.settings["num_return_sequences"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
+        self._without_bans: list[str | None] = [None] * len(self._expected)
+        if free := decoding.without_bans(subject.model):
+            outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
+            self._without_bans = [self._text(tokens) for rows in outputs for tokens in rows]
 
     def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
         actual, rows = [], []
@@ -45,11 +49,14 @@ class TokenJudge:
 
         texts, faults = [], list[str]()
         for index, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
-            label, explanation = self._workload.labels[index // self._returned], ""
+            label, explanation, found = self._workload.labels[index // self._returned][:200], "", None
             if want != got and len(faults) < EXPLAINED_FAULTS:
-                explanation, is_tie = self._explain(rows[index], want, got)
-                faults += [] if is_tie else [f"Input {index // self._returned + 1}: {explanation}"]
-            texts.append(TextPair(label[:200], self._text(want), self._text(got), want == got, explanation))
+                tie = self._tie(rows[index], want)
+                found = diverge(self._subject.model, self._decoding, rows[index], want, got, tie)
+                explanation = self._explain(found)
+                faults += [] if found.is_tie else [f"Input {index // self._returned + 1}: {explanation}"]
+            sides = self._text(want), self._text(got)
+            texts.append(TextPair(label, *sides, want == got, explanation, found, self._without_bans[index]))
 
         same = sum(pair.same for pair in texts)
         summary = f"same tokens on {same} of {len(texts)} sequences"
@@ -71,21 +78,16 @@ class TokenJudge:
     def _generated(self, sequences: Tensor, batch: Batch) -> list[list[int]]:
         """Each row after its prompt, up to and with its end token."""
         rows = sequences[:, prompt_length(self._subject.model, batch) :].tolist()
-        ends = self._decoding.end_tokens
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), len(row))] for row in rows]
+        return [self._decoding.until_end(row) for row in rows]
 
-    def _explain(self, row: Batch, expected: list[int], actual: list[int]) -> tuple[str, bool]:
-        model = self._subject.model
-        if not all(0 <= token < model.config.vocab_size for token in actual):
-            return "It holds ids outside the vocabulary.", False
-        found = diverge(model, self._decoding, row, expected, actual)
-        is_tie = found.search_margin <= self._tie(row, expected)
-        want, got = (self._token(tokens, found.step) for tokens in (expected, actual))
+    def _explain(self, found: Divergence) -> str:
+        want, got = self._token(found.expected_token), self._token(found.actual_token)
+        where = f"At step {found.step} the original has {want} and the variant {got}."
+        if found.token_margin is None or found.search_margin is None:
+            return f"{where} The original could not have generated that."
         search = f", and the search's by {found.search_margin:.2g}" if self._decoding.settings["num_beams"] > 1 else ""
-        return (
-            f"At step {found.step} the original has {want} and the variant {got}. Under the original model their "
-            f"scores differ by {found.token_margin:.2g}{search}: {'a near-tie' if is_tie else 'not a tie'}."
-        ), is_tie
+        kind = "a near-tie" if found.is_tie else "not a tie"
+        return f"{where} Under the original model their scores differ by {found.token_margin:.2g}{search}: {kind}."
 
     def _tie(self, row: Batch, tokens: list[int]) -> float:
         """The margin that counts as a tie. In half precision it follows the baseline's own error in scoring."""
@@ -108,11 +110,11 @@ class TokenJudge:
         options: dict[str, Any] = {"decode_with_timestamps": True} if self._decoding.timestamps else {}
         return tokenizer.decode(tokens, skip_special_tokens=True, **options).strip()
 
-    def _token(self, tokens: list[int], step: int) -> str:
-        if step >= len(tokens):
-            return "nothing"
+    def _token(self, token: int | None) -> str:
         tokenizer = self._subject.tokenizer
-        return f"{tokenizer.decode(tokens[step : step + 1])!r} ({tokens[step]})" if tokenizer else str(tokens[step])
+        if token is None:
+            return "nothing"
+        return f"{tokenizer.decode([token])!r} ({token})" if tokenizer and token >= 0 else str(token)
 
 
 def _word_error_rate(texts: Sequence[TextPair]) -> float:

@@ -8,7 +8,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 
 from workbench.errors import BadArgument
+from workbench.models.bans import BAN_SETTINGS, bans_for
 from workbench.models.inputs import Batch, rows_in
+from workbench.models.loading import Subject
 from workbench.models.tasks import TRANSCRIBE, task_of
 from workbench.models.whisper import WhisperTokens
 
@@ -26,15 +28,21 @@ _DEFAULTS = {
 class Decoding:
     """The checkpoint's generation config under a user's `generate` settings, with sampling off."""
 
-    def __init__(self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None) -> None:
-        self.given = given = dict(generate or {})
+    def __init__(
+        self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None, tokenizer: Any = None
+    ) -> None:
+        self.asked = dict(generate or {})
         self.is_whisper = task_of(model) is TRANSCRIBE
         self._checkpoint = model.generation_config
         known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.is_whisper else ())}
-        if unknown := sorted(given.keys() - known):
+        if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS}):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
 
         stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
+        self.given = given = {name: value for name, value in self.asked.items() if name in known}  # words become ids
+        for name, banned in vars(bans_for(self.asked, tokenizer, model.config.get_text_config().vocab_size)).items():
+            if banned:
+                given[name] = [*((stored | given).get(name) or ()), *banned]
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
         self.notes = []
         if self.settings.pop("do_sample", False):
@@ -61,8 +69,24 @@ class Decoding:
         return [*as_list(self.settings.get("pad_token_id")), *self.end_tokens, 0][0]
 
     @property
+    def start_token(self) -> int:
+        start = self.settings.get("decoder_start_token_id", self.settings.get("bos_token_id"))
+        if start is None:
+            raise BadArgument("The checkpoint names no start token. Give generate={'decoder_start_token_id': ...}.")
+        return start
+
+    @property
     def timestamps(self) -> bool:
         return bool(self.settings.get("return_timestamps"))
+
+    def without_bans(self, model: PreTrainedModel) -> "Decoding | None":
+        """None if no words are banned."""
+        others = {name: value for name, value in self.asked.items() if name not in BAN_SETTINGS}
+        return Decoding(model, others) if any(map(self.asked.get, BAN_SETTINGS)) else None
+
+    def until_end(self, tokens: list[int]) -> list[int]:
+        """Up to and with the first end token."""
+        return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in self.end_tokens), len(tokens))]
 
     def prompted(self, model: PreTrainedModel, batch: Batch) -> Batch:
         """The batch with Whisper's prompt made explicit. Detecting the language is done here, off the clock."""
@@ -72,6 +96,8 @@ class Decoding:
             if None in prompt:
                 ids[:, prompt.index(None)] = model.detect_language(batch["input_features"])
             batch = {**batch, "decoder_input_ids": ids}
+        elif not self.whisper and "decoder_input_ids" in batch:
+            batch = {**batch, "decoder_input_ids": with_start(batch["decoder_input_ids"], self.start_token)}
         length_limit(self.settings, prompt_length(model, batch), self.positions)
         return batch
 
@@ -90,6 +116,18 @@ class Decoding:
         if self.is_whisper and getattr(model.generate, "__qualname__", "") == "WhisperGenerationMixin.generate":
             return GenerationMixin.generate(model.generate.__self__, **batch, **arguments)
         return model.generate(**batch, **arguments)
+
+
+def decoding_for(subject: Subject, generate: Mapping[str, Any] | None) -> Decoding | None:
+    """None for a model that does not generate."""
+    if generate and not subject.task.generates:
+        raise BadArgument(f"{subject.name} does not generate, so it takes no beams or generate settings.")
+    return Decoding(subject.model, generate, subject.tokenizer) if subject.task.generates else None
+
+
+def with_start(prompt: Tensor, start: int) -> Tensor:
+    """`generate()` puts the start token before a text decoder's prompts, if none has it."""
+    return torch.nn.functional.pad(prompt, (1, 0), value=start) if (prompt[:, 0] != start).all() else prompt
 
 
 def prompt_length(model: PreTrainedModel, batch: Batch) -> int:

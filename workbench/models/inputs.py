@@ -109,7 +109,7 @@ def _length_limit(subject: Subject) -> int:
     config = subject.model.config
     unlimited = 2**31
     positions = getattr(config, "max_position_embeddings", None) or unlimited
-    if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder.positions_skip_padding:
+    if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder and anatomy.encoder.positions_skip_padding:
         positions -= config.pad_token_id + 1
     return int(min(positions, getattr(subject.tokenizer, "model_max_length", unlimited)))
 

@@ -1,5 +1,6 @@
-"""Whisper's special tokens, and the prompt that they make."""
+"""Whisper's audio features, its special tokens, and the prompt that they make."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,15 @@ from typing import Any
 from transformers import GenerationConfig
 
 from workbench.errors import BadArgument
+
+RATE, HOP = 16000, 160  # samples in a second, and from one frame to the next
+
+
+def feature_extractor(mels: int) -> Any:
+    from transformers import WhisperFeatureExtractor
+
+    with warnings.catch_warnings(action="ignore"):  # about empty filters, which 128 bins have
+        return WhisperFeatureExtractor(mels, RATE, HOP)
 
 
 @dataclass(frozen=True)

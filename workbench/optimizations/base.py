@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from workbench.measure.findings import ExportedFile
 from workbench.measure.layers import HiddenStates, hidden_states_of
 from workbench.measure.parity import Run
 from workbench.models.generation import Decoding
@@ -31,6 +32,7 @@ class Variant:
     describe: Callable[[], str]  # what really ran; asked after the runs
     hidden_states: HiddenStates | None = None
     lossy: bool = False
+    file: ExportedFile | None = None
 
 
 class Optimization(ABC):

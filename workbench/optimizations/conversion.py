@@ -16,7 +16,7 @@ from workbench.models.tasks import FILL_MASK, OTHER_TEXT, Task, task_of
 from workbench.optimizations.base import Optimization, Support, Variant, torch_variant
 from workbench.optimizations.engine import Engine
 from workbench.optimizations.forward import Override, PackedForward, PackedVocabularyHead
-from workbench.optimizations.probe import prove
+from workbench.optimizations.probe import probe_batch, prove
 
 
 @dataclass
@@ -53,9 +53,9 @@ class Conversion(Optimization):
             if task is FILL_MASK:
                 converted.forward = PackedVocabularyHead(converted)
             if "MultipleChoice" in type(converted).__name__:  # its inputs are (batch, choices, length)
-                prove(original.base_model, lambda batch: base(**batch))
+                prove(original.base_model, lambda batch: base(**batch), probe_batch(original))
             else:
-                prove(original, lambda batch: converted(**batch))
+                prove(original, lambda batch: converted(**batch), probe_batch(original))
         return converted
 
 

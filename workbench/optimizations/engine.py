@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,32 +15,35 @@ from workbench.kernels import native
 from workbench.models.parts import Layer, Stack
 from workbench.optimizations.packing import Packing, unpack
 
-Pair = tuple[Tensor, Tensor]  # a weight and its bias
-
 
 @dataclass(frozen=True)
 class LayerWeights:
     """One post-norm layer. All but `qkv` are the model's own tensors."""
 
-    qkv: Pair
-    output: Pair
+    qkv: tuple[Tensor, Tensor]
+    output: tuple[Tensor, Tensor]
     attention_norm: tuple[Tensor, Tensor, float]
-    up: Pair
-    down: Pair
+    up: tuple[Tensor, Tensor]
+    down: tuple[Tensor, Tensor]
     norm: tuple[Tensor, Tensor, float]
 
     @classmethod
     def of(cls, layer: Layer) -> "LayerWeights":
-        attention = layer.attention
-        projections = (attention.query, attention.key, attention.value)
-        return cls(
-            (torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])),
-            (attention.output.weight, attention.output.bias),
-            (attention.norm.weight, attention.norm.bias, attention.norm.eps),
-            (layer.up.weight, layer.up.bias),
-            (layer.down.weight, layer.down.bias),
-            (layer.norm.weight, layer.norm.bias, layer.norm.eps),
-        )
+        block = layer.attention
+        own: list[Any] = [
+            block.query,
+            block.key,
+            block.value,
+            block.output,
+            block.norm,
+            layer.up,
+            layer.down,
+            layer.norm,
+        ]
+        if any(part.bias is None for part in own):
+            raise Unsupported("A layer has lost a bias, which the packed path needs.")
+        weights, biases = zip(*own[:3], strict=True)
+        return cls((torch.cat(weights), torch.cat(biases)), *own[3:])
 
 
 class Engine(ABC):
@@ -47,8 +51,8 @@ class Engine(ABC):
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self.device, self.dtype = stack.positions.weight.device, stack.positions.weight.dtype
         self.weights = [LayerWeights.of(layer) for layer in stack.layers]
+        self.device, self.dtype = self.weights[0].up[0].device, self.weights[0].up[0].dtype
         self.activate = activation(stack.activation)
 
     @abstractmethod
@@ -76,12 +80,13 @@ class Engine(ABC):
 
     def embed(self, table: Tensor, embeds: Tensor | None = None) -> Tensor:
         stack, (places, words, positions, types) = self.stack, table
-        assert stack.words and stack.embedding_norm
-        tokens = F.embedding(words, stack.words.weight) if embeds is None else embeds.flatten(0, 1)[places]
-        if stack.token_types:
-            tokens += F.embedding(types, stack.token_types.weight)
-        norm = stack.embedding_norm
-        return self.add_norm(tokens, F.embedding(positions, stack.positions.weight), norm.weight, norm.bias, norm.eps)
+        assert stack.words is not None and stack.positions is not None and stack.embedding_norm
+        tokens = F.embedding(words, stack.words) if embeds is None else embeds.flatten(0, 1)[places]
+        if stack.token_types is not None:
+            tokens += F.embedding(types, stack.token_types)
+        weight, bias, eps = stack.embedding_norm
+        assert bias is not None
+        return self.add_norm(tokens, F.embedding(positions, stack.positions), weight, bias, eps)
 
     add_norm = staticmethod(native.add_norm)
 

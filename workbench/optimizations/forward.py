@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPo
 
 from workbench.errors import Unsupported
 from workbench.kernels import native
-from workbench.models.parts import Stack, encoder_of, head_of
+from workbench.models.parts import Norm, Stack, encoder_of, head_of
 from workbench.optimizations.engine import Engine, activation
 from workbench.optimizations.packing import pack, unpack
 
@@ -128,7 +129,9 @@ class PackedVocabularyHead(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, model = self._by_name(args, kwargs), self.module
-        mask, head = call.get("attention_mask"), head_of(model)
+        mask, head = call.get("attention_mask"), None
+        with suppress(Unsupported):  # a head that was replaced after the conversion runs as it is
+            head = head_of(model)
         plain = not (model.training or torch.is_grad_enabled() or torch.jit.is_tracing())
         if not plain or head is None or mask is None or mask.ndim != 2 or call.pop("labels", None) is not None:
             return self.__wrapped__(*args, **kwargs)
@@ -136,10 +139,10 @@ class PackedVocabularyHead(Override):
         places = mask.flatten().nonzero()[:, 0]
         tokens = encoded.last_hidden_state.flatten(0, 1)[places]
         for step in head.steps:
-            if type(step) is nn.Linear:
-                tokens = native.linear(tokens, step.weight, step.bias)
+            if isinstance(step, Norm):
+                tokens = nn.functional.layer_norm(tokens, step.weight.shape, *step)
             else:
-                tokens = (activation(step) if isinstance(step, str) else step)(tokens)
+                tokens = activation(step)(tokens) if isinstance(step, str) else native.linear(tokens, *step)
         output = MaskedLMOutput(
             logits=unpack(tokens, places, mask.shape),
             hidden_states=encoded.hidden_states,

@@ -69,8 +69,8 @@ def pack(
     largest = table[1:].view(np.uint64).max(axis=1, initial=0).tolist()
     tables = {"token id": stack.words, "position": stack.positions, "token type": stack.token_types}
     for (name, embedding), value in zip(tables.items(), largest, strict=True):
-        if embedding is not None and value >= embedding.num_embeddings:
-            raise IndexError(f"A {name} is outside this model's range of 0 to {embedding.num_embeddings - 1}.")
+        if embedding is not None and value >= len(embedding):
+            raise IndexError(f"A {name} is outside this model's range of 0 to {len(embedding) - 1}.")
     return Packing(shape, lengths[lengths > 0], table, bool(real[:, 0].all()))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.errors import BadArgument
 from workbench.files import staged
-from workbench.measure.findings import Parity, Status
+from workbench.measure.findings import ExportedFile, Parity, Status
 from workbench.study import verdict, views
 
 FORMAT = 1
@@ -33,6 +33,7 @@ class Result:
     conversion_s: float | None = None
     first_call_ms: float | None = None
     parity: Parity = field(default_factory=Parity)
+    file: ExportedFile | None = None
 
     @property
     def kept_parity(self) -> bool:

@@ -21,7 +21,7 @@ from workbench.measure.parity import OutputJudge, Run
 from workbench.measure.timing import Lane, race, timed
 from workbench.measure.tokens import TokenJudge
 from workbench.models.devices import dtype_name
-from workbench.models.generation import Decoding
+from workbench.models.generation import decoding_for
 from workbench.models.inputs import Batch, copied, padding_share, prepare, sorted_by_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, torch_variant
@@ -65,9 +65,7 @@ class Study:
         if packed_forward(subject.model):
             self._notes.append("The model came already converted. The baseline is its original.")
         self._subject = subject = replace(subject, model=revert(subject.model))
-        if generate and not subject.task.generates:
-            raise BadArgument(f"{subject.name} does not generate, so it takes no beams or generate settings.")
-        self._decoding = decoding = Decoding(subject.model, generate) if subject.task.generates else None
+        self._decoding = decoding = decoding_for(subject, generate)
         self._workload = workload = prepare(subject, inputs, batch_size, max_length)
         self._notes += workload.notes
         if decoding:
@@ -151,6 +149,7 @@ class Study:
                 variant.describe(),
                 conversion_s=conversion_s,
                 parity=finding.parity,
+                file=variant.file,
             )
             return self._entered(result, variant.run, times)
         except Unsupported as error:

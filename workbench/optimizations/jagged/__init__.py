@@ -9,7 +9,7 @@ from workbench.optimizations.jagged.packed import PackedEngine
 
 
 def make_engine(stack: Stack) -> Engine:
-    if stack.positions.weight.is_cuda and find_spec("triton"):
+    if stack.layers[0].up.weight.is_cuda and find_spec("triton"):
         from workbench.optimizations.jagged.graphed import GraphedEngine
 
         return GraphedEngine(stack)

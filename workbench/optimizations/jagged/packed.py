@@ -17,7 +17,7 @@ class PackedEngine(Engine):
         layers = f"{len(self.weights)} of {len(self.weights)} layers on packed tokens"
         if self.device.type == "cuda":
             return f"{layers}, through PyTorch's own operators and without CUDA graphs, as Triton is not installed."
-        products = "oneDNN's" if native.uses_onednn(self.stack.positions.weight) else "PyTorch's"
+        products = "oneDNN's" if native.uses_onednn(self.weights[0].up[0]) else "PyTorch's"
         return f"{layers}, with {products} matrix products and attention on each row at its own length."
 
     def groups(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:

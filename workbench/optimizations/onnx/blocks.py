@@ -1,13 +1,14 @@
 """A transformer's building blocks as ONNX nodes, at one precision. Activations are (tokens, width)."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from workbench.errors import Unsupported
-from workbench.models.parts import Attention, Head, Layer, Stack
+from workbench.models.parts import Attention, Dense, Head, Layer, Norm, Stack
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
 
 PRECISIONS = ("fp32", "fp16", "int8")
@@ -33,16 +34,17 @@ class Blocks:
         """A constant in the activations' dtype."""
         return self.g.constant(np.asarray(value, np.float16 if self.kind == HALF else np.float32))
 
-    def weight(self, tensor: Tensor | None) -> Value | None:
-        return None if tensor is None else self.g.weight(tensor, self.dtype)
+    def weight(self, tensor: Tensor | None, wide: bool = False) -> Value | None:
+        return None if tensor is None else self.g.weight(tensor, torch.float32 if wide else self.dtype)
 
-    def lookup(self, table: nn.Embedding, ids: Value) -> Value:
-        return self.g.Gather(self.weight(table.weight), ids)
+    def lookup(self, table: Tensor | None, ids: Value) -> Value:
+        return self.g.Gather(self.weight(table), ids)
 
-    def linear(self, x: Value, layer: nn.Linear) -> Value:
-        g, bias = self.g, self.weight(layer.bias)
+    def linear(self, x: Value, layer: Dense, wide: bool = False) -> Value:
+        """With `wide`, it takes and gives float32."""
+        g, bias = self.g, self.weight(layer.bias, wide)
         if self.precision != "int8" or min(layer.weight.shape) < 16:  # a few labels' worth of weights is no saving
-            return g.Gemm(x, self.weight(layer.weight), bias, transB=1)
+            return g.Gemm(x, self.weight(layer.weight, wide), bias, transB=1)
         levels = g.weight(layer.weight, "levels", lambda w: (w.float() / _steps(w)[:, None]).round().T.to(torch.int8))
         return g.fuse("DynamicQuantizeMatMul", x, levels, g.weight(layer.weight, "steps", _steps), None, bias)
 
@@ -51,12 +53,36 @@ class Blocks:
             raise Unsupported(f"The ONNX graph lacks the activation {name}.")
         return ACTIVATIONS[name](self.g, x)
 
-    def norm(self, x: Value, norm: nn.LayerNorm) -> Value:
-        return self.g.LayerNormalization(x, self.weight(norm.weight), self.weight(norm.bias), epsilon=norm.eps)
+    def norm(self, x: Value, norm: Norm) -> Value:
+        g = self.g
+        if norm.bias is not None:
+            return g.LayerNormalization(x, self.weight(norm.weight), self.weight(norm.bias), epsilon=norm.eps)
+        x = x.to(FLOAT)  # ONNX Runtime makes one operator of these six when it loads the file
+        normed = x / g.Sqrt(g.ReduceMean(g.Pow(x, 2.0), [-1]) + norm.eps)
+        return (normed * self.weight(norm.weight, wide=True)).to(self.kind)
+
+    def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
+        """From three (tokens,) ids."""
+        x = self.lookup(stack.words, ids)
+        if stack.word_scale != 1:
+            x *= self.real(stack.word_scale)
+        if types:
+            x += self.lookup(stack.token_types, types)
+        if stack.positions is not None:
+            x += self.lookup(stack.positions, positions + stack.paths.first_position)
+        return self.norm(x, stack.embedding_norm) if stack.embedding_norm else x
+
+    def distance_bias(self, stack: Stack, queries: Value, keys: Value) -> Value:
+        """T5's (1, heads, queries, keys) bias, from positions. Past `reach`, all distances share a value."""
+        reach = stack.relative_bias.relative_attention_max_distance
+        square = stack.relative_bias.compute_bias(reach + 1, reach + 1)[0]
+        table = torch.cat([square[:, -1, :-1], square[:, 0]], dim=1)  # (heads, distances from -reach to reach)
+        distances = self.g.Clip(keys - queries.unsqueeze(1), -reach, reach)
+        return self.g.Gather(self.weight(table), distances + reach, axis=1).unsqueeze(0)
 
     def attention(
         self,
-        heads: int,
+        stack: Stack,
         query: Value,
         key: Value,
         value: Value,
@@ -70,44 +96,48 @@ class Blocks:
             "MultiHeadAttention",
             *(query, key, value, None, key_mask, bias, *(past or ())),
             outputs=3 if past else 1,
-            num_heads=heads,
+            num_heads=stack.key_heads,
+            scale=stack.head_width**-0.5 if stack.paths.scores_scaled else 1.0,
             mask_filter_value=self.hidden,
         )
         return results if past else [results]
 
     def layers(self, stack: Stack, x: Value, attend: Attend, attend_across: Attend | None = None) -> Iterator[Value]:
         """Each layer's output in turn; the last has been through the final norm."""
+        x = x.to(FLOAT) if stack.paths.wide_residual else x
         for index, layer in enumerate(stack.layers):
-            x = self._block(stack, x, layer.attention.norm, self._attender(attend, index, layer.attention))
-            if attend_across and layer.cross_attention:
-                across = self._attender(attend_across, index, layer.cross_attention)
-                x = self._block(stack, x, layer.cross_attention.norm, across)
-            x = self._block(stack, x, layer.norm, self._feed_forward(stack, layer))
+            for mix, block in ((attend, layer.attention), (attend_across, layer.cross_attention)):
+                if mix and block:
+                    x = self._residual(stack, x, block.norm, partial(mix, index, block))
+            x = self._residual(stack, x, layer.norm, partial(self._feed_forward, stack, layer))
             yield self.norm(x, stack.final_norm) if stack.final_norm and layer is stack.layers[-1] else x
 
-    def head(self, head: Head, x: Value) -> Value:
+    def head(self, stack: Stack, head: Head, x: Value) -> Value:
+        """Its output, in float32."""
+        x = x * self.real(stack.width**-0.5) if head.scaled else x
         for step in head.steps:
             if isinstance(step, str):
                 x = self.activate(x, step)
-            elif type(step) is nn.Linear:
-                x = self.linear(x, step)
-            elif type(step) is nn.LayerNorm:
-                x = self.norm(x, step)
             else:
-                raise Unsupported(f"The model's head holds a {type(step).__name__}, which the ONNX graph lacks.")
-        return x.to(FLOAT)
+                x = self.linear(x, step) if isinstance(step, Dense) else self.norm(x, step)
+        x = x.to(FLOAT)
+        return x + self.weight(head.bias, wide=True) if head.bias is not None and head.bias.any() else x
 
-    def _block(self, stack: Stack, x: Value, norm: nn.LayerNorm, body: Callable[[Value], Value]) -> Value:
-        if stack.norm_first:
-            return x + body(self.norm(x, norm))
+    def _residual(self, stack: Stack, x: Value, norm: Norm, body: Callable[[Value], Value]) -> Value:
+        if stack.paths.norm_first:
+            change = body(self.norm(x, norm))
+            return x + (change.to(FLOAT) if stack.paths.wide_residual else change)
         weights = self.weight(norm.weight), self.weight(norm.bias)
         return self.g.fuse("SkipLayerNormalization", body(x), x, *weights, epsilon=norm.eps)
 
-    def _attender(self, attend: Attend, index: int, block: Attention) -> Callable[[Value], Value]:
-        return lambda x: self.linear(attend(index, block, x), block.output)
-
-    def _feed_forward(self, stack: Stack, layer: Layer) -> Callable[[Value], Value]:
-        return lambda x: self.linear(self.activate(self.linear(x, layer.up), stack.activation), layer.down)
+    def _feed_forward(self, stack: Stack, layer: Layer, x: Value) -> Value:
+        wide = stack.paths.wide_residual
+        inner = self.activate(self.linear(x, layer.gate or layer.up), stack.activation)
+        inner = inner.to(FLOAT) if wide else inner
+        if layer.gate:
+            up = self.linear(x, layer.up)
+            inner *= up.to(FLOAT) if wide else up
+        return self.linear(inner, layer.down, wide)
 
 
 def _steps(weight: Tensor) -> Tensor:

@@ -5,11 +5,14 @@ queries, and a row of attention bias hides every key that is not its ancestor. S
 bias, never keys, and the prompt and the encoder's keys are held once for each input.
 """
 
+from collections.abc import Callable
+
+import torch
 from transformers import PreTrainedModel
 
-from workbench.models.parts import Attention, decoder_of, head_of
-from workbench.optimizations.onnx.blocks import Blocks
-from workbench.optimizations.onnx.graph import Value
+from workbench.models.parts import Attention, Dense, Norm, decoder_of, head_of
+from workbench.optimizations.onnx.blocks import Attend, Blocks
+from workbench.optimizations.onnx.graph import FLOAT, INT64, Value
 
 State = dict[str, Value]  # every value has the batch as its first axis
 
@@ -19,58 +22,52 @@ class Decoder:
         self.blocks, self.g, self.stack = blocks, blocks.g, decoder_of(model)
         head = head_of(model)
         assert head
-        self._head, self.vocabulary = head, model.config.vocab_size
+        self._head, self.vocabulary = head, head.width
 
-    def memory(self, encoded: Value) -> State:
-        """The keys and values of cross-attention, (batch, heads, length, head), from (batch, length, width)."""
-        memory, tokens = {}, self.g.Flatten(encoded, axis=2)
+    def memory(self, encoded: Value, to_rows: Callable[[Value], Value]) -> State:
+        """The keys and values of cross-attention, from the encoder's tokens. `to_rows` gives (batch, length, width)."""
+        memory = {}
         for index, layer in enumerate(self.stack.layers):
             assert layer.cross_attention
             for name, part in (("key", layer.cross_attention.key), ("value", layer.cross_attention.value)):
-                split = self.blocks.linear(tokens, part).reshape(encoded.size(0), encoded.size(1), self.stack.heads, -1)
-                memory[f"memory_{name}_{index}"] = self.g.Transpose(split, perm=[0, 2, 1, 3])
+                memory[f"memory_{name}_{index}"] = self._by_head(to_rows(self.blocks.linear(encoded, part)))
         return memory
 
-    def start(self, prompt: Value) -> State:
-        """The state that feeds a (batch, length) prompt.
+    def start(self, prompt: Value, mask: Value | None = None) -> State:
+        """The state that feeds a (batch, length) prompt. `mask` is true at its real tokens.
 
         The cache starts with one hidden slot, since attention kernels treat an empty cache as a case of its own.
         """
-        g, blocks, batch, length = self.g, self.blocks, prompt.size(0), prompt.size(1)
-        places = g.count_to(length)
-        sees = (places <= places.unsqueeze(1)).expand(batch, length, length)
+        g, blocks, stack, batch, length = self.g, self.blocks, self.stack, prompt.size(0), prompt.size(1)
+        order = g.count_to(length)
+        sees, positions = (order <= order.unsqueeze(1)).expand(batch, length, length), order.expand(batch, length)
+        if mask:
+            sees &= mask.unsqueeze(1)
+            positions = (g.CumSum(mask.to(INT64), 1) - 1) * mask.to(INT64)
         bias = g.Where(sees, blocks.real(0), blocks.real(blocks.hidden))
-        empty = blocks.real(0).expand(batch, self.stack.heads, 1, self.stack.width // self.stack.heads)
+        empty = blocks.real(0).expand(batch, stack.key_heads, 1, stack.head_width)
         return {
             "tokens": prompt,
-            "positions": places.expand(batch, length),
+            "positions": positions,
             "bias": g.Pad(bias, [0, 0, 1, 0, 0, 0], blocks.real(blocks.hidden)),  # (batch, fed, slots + fed)
-            **{f"{name}_{index}": empty for index in range(len(self.stack.layers)) for name in ("key", "value")},
+            **({"slot_positions": g.Pad(positions, [0, 1, 0, 0])} if stack.relative_bias else {}),
+            **{f"{name}_{index}": empty for index in range(len(stack.layers)) for name in ("key", "value")},
         }
 
     def run(self, state: State, memory: State, beams: Value) -> tuple[Value, State]:
         """Float32 logits (batch, beams, vocabulary) for the last `beams` tokens fed, and the grown cache."""
-        g, blocks, stack = self.g, self.blocks, self.stack
-        assert stack.words
+        g, blocks, stack, cache = self.g, self.blocks, self.stack, State()
         rows = g.sizes(g.Shape(state["tokens"]), -1)
-        bias, cache = state["bias"].unsqueeze(1), State()
-
-        def attend(index: int, block: Attention, x: Value) -> Value:
-            names = f"key_{index}", f"value_{index}"
-            q, k, v = (blocks.linear(x, part).reshape(rows) for part in (block.query, block.key, block.value))
-            mixed, *grown = blocks.attention(stack.heads, q, k, v, bias=bias, past=(state[names[0]], state[names[1]]))
-            cache.update(zip(names, grown, strict=True))
-            return g.Flatten(mixed, axis=2)
 
         def attend_across(index: int, block: Attention, x: Value) -> Value:
-            q = blocks.linear(x, block.query).reshape(rows)
-            mixed = blocks.attention(stack.heads, q, memory[f"memory_key_{index}"], memory[f"memory_value_{index}"])
-            return g.Flatten(mixed[0], axis=2)
+            q, keys = blocks.linear(x, block.query).reshape(rows), (f"memory_key_{index}", f"memory_value_{index}")
+            mixed = blocks.attention(stack, q, memory[keys[0]], memory[keys[1]], key_mask=memory.get("memory_mask"))
+            return blocks.linear(g.Flatten(mixed[0], axis=2), block.output)
 
-        x = blocks.lookup(stack.words, state["tokens"]) + blocks.lookup(stack.positions, state["positions"])
-        *_, x = blocks.layers(stack, g.Flatten(x, axis=2), attend, attend_across)
+        x = blocks.embed(stack, state["tokens"].reshape(-1), state["positions"].reshape(-1))
+        *_, x = blocks.layers(stack, x, self._self_attention(state, rows, cache), attend_across)
         x = g.Flatten(x.reshape(rows).part(1, 0 - beams), axis=2)
-        return blocks.head(self._head, x).reshape(-1, beams, self.vocabulary), cache
+        return blocks.head(stack, self._head, x).reshape(-1, beams, self.vocabulary), cache
 
     def follow(self, state: State, beams: Value, parents: Value, tokens: Value) -> State:
         """What to feed next: (batch, new beams) tokens, each continuing one of the last `beams` tokens fed."""
@@ -78,8 +75,64 @@ class Decoder:
         ancestry = g.GatherND(state["bias"].part(1, 0 - beams), parents.unsqueeze(2), batch_dims=1)
         order = g.count_to(count)
         itself = g.Where(order.equals(order.unsqueeze(1)), blocks.real(0), blocks.real(blocks.hidden))
-        return {
+        fed = {
             "tokens": tokens,
             "positions": (state["positions"].part(1, -1) + 1).expand(1, count),
             "bias": g.Concat(ancestry, itself.expand(tokens.size(0), 1, 1), axis=2),
         }
+        if self.stack.relative_bias:
+            fed["slot_positions"] = g.Concat(state["slot_positions"], fed["positions"], axis=1)
+        return fed
+
+    def _self_attention(self, state: State, rows: Value, cache: State) -> Attend:
+        """Where a group of query heads shares a key head, each member of the group is one more row of queries."""
+        g, blocks, stack = self.g, self.blocks, self.stack
+        group, bias = stack.heads // stack.key_heads, state["bias"].unsqueeze(1)
+        if stack.relative_bias:  # such prompts have no padding, so the first row's positions serve for all
+            bias += blocks.distance_bias(stack, *(g.Gather(state[name], 0) for name in ("positions", "slot_positions")))
+        if group > 1:
+            bias = g.Tile(state["bias"], [1, 1, group]).reshape(0, 1, -1, state["bias"].size(2))
+        rotate = self._rotation(state["positions"])
+
+        def project(x: Value, part: Dense, norm: Norm | None = None) -> Value:
+            x = blocks.linear(x, part)
+            return (blocks.norm(x.reshape(-1, stack.head_width), norm) if norm else x).reshape(rows)
+
+        def attend(index: int, block: Attention, x: Value) -> Value:
+            query, output = _regrouped(block, group, stack.head_width)
+            q, k = rotate(project(x, query, block.query_norm)), rotate(project(x, block.key, block.key_norm))
+            v, names = project(x, block.value), (f"key_{index}", f"value_{index}")
+            if group == 1:
+                mixed, *grown = blocks.attention(stack, q, k, v, bias=bias, past=(state[names[0]], state[names[1]]))
+            else:  # the operator grows a cache only by as many rows as there are queries
+                grown = [g.Concat(state[n], self._by_head(new), axis=2) for n, new in zip(names, (k, v), strict=True)]
+                q = q.reshape(0, -1, stack.key_heads * stack.head_width)
+                mixed = blocks.attention(stack, q, grown[0], grown[1], bias=bias)[0]
+            cache.update(zip(names, grown, strict=True))
+            return blocks.linear(mixed.reshape(-1, stack.heads * stack.head_width), output)
+
+        return attend
+
+    def _rotation(self, positions: Value) -> Callable[[Value], Value]:
+        g, rotary = self.g, self.stack.rotary
+        if not rotary:
+            return lambda x: x
+        angles = positions.reshape(-1, 1).to(FLOAT) * g.constant(rotary.inv_freq.float().cpu().numpy())
+        tables = [(turn(angles) * float(rotary.attention_scaling)).to(self.blocks.kind) for turn in (g.Cos, g.Sin)]
+        own_row = g.count_to(angles.size(0)).reshape(g.Shape(positions))
+        return lambda x: g.fuse("RotaryEmbedding", x, own_row, *tables)
+
+    def _by_head(self, x: Value) -> Value:
+        """(batch, length, width) becomes (batch, heads, length, head)."""
+        return self.g.Transpose(x.reshape(0, 0, -1, self.stack.head_width), perm=[0, 2, 1, 3])
+
+
+def _regrouped(block: Attention, group: int, head: int) -> tuple[Dense, Dense]:
+    """The query and output projections, with their heads ordered by place in the group, and then by key head."""
+    if group == 1:
+        return block.query, block.output
+    order = torch.arange(len(block.query.weight)).view(-1, group, head).transpose(0, 1).flatten()
+    weight, bias = block.query
+    return Dense(weight[order], None if bias is None else bias[order]), Dense(
+        block.output.weight[:, order], block.output.bias
+    )

@@ -1,74 +1,85 @@
-"""A text encoder and its head as a graph. Only attention sees the padding: all else runs on packed tokens."""
+"""A text encoder as a graph. Only attention sees the padding: all else runs on packed tokens."""
 
-import numpy as np
-from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.models import tasks
-from workbench.models.parts import Attention, encoder_of, head_of
+from workbench.models.parts import Attention, Stack, encoder_of, head_of
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Value
 
 ROWS = ("batch", "length")
 
 
-def encoder_graph(model: PreTrainedModel, precision: str, every_layer: bool = False) -> Graph:
-    """With `every_layer`, the outputs are instead the hidden states after the embeddings and each layer."""
-    g, stack, head, task = Graph(), encoder_of(model), head_of(model), tasks.task_of(model)
-    blocks = Blocks(g, precision)
-    assert stack.words and stack.embedding_norm
-    ids = g.input("input_ids", INT64, ROWS)
-    real = ~g.input("attention_mask", INT64, ROWS).equals(0)
-    columns = g.count_to(ids.size(1)).expand(g.Shape(ids))
+class Rows:
+    """Moves values between (batch, length, ...) and (tokens, ...).
 
-    # The first position is kept even if it is padding: no key looks at it, but poolers read it.
-    kept = (real | columns.equals(0)).reshape(-1)
-    places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
-    sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
+    The first position of a row is kept even if it is padding: no key looks at it, but poolers read it.
+    """
 
-    def packed(values: Value) -> Value:
-        return g.Gather(values.reshape(-1), places)
+    def __init__(self, ids: Value, mask: Value) -> None:
+        self.g = g = ids.graph
+        self.ids, self.real = ids, ~mask.equals(0)
+        self.key_mask = self.real.to(INT32)
+        self.columns = g.count_to(ids.size(1)).expand(g.Shape(ids))
+        kept = (self.real | self.columns.equals(0)).reshape(-1)
+        self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
+        self._sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
 
-    def padded(x: Value) -> Value:
-        """(batch, length, width), zero at padded positions."""
-        zero_first = g.Pad(x, [1, 0, 0, 0])
-        return g.Gather(zero_first, (sources + 1) * real.to(INT64))
+    def pack(self, values: Value, *width: int) -> Value:
+        return self.g.Gather(values.reshape(-1, *width), self._places)
 
-    positions = columns
+    def spread(self, tokens: Value) -> Value:
+        """A padded position repeats the token before it."""
+        return self.g.Gather(tokens, self._sources)
+
+    def spread_with_zeros(self, tokens: Value) -> Value:
+        return self.g.Gather(self.g.Pad(tokens, [1, 0, 0, 0]), (self._sources + 1) * self.real.to(INT64))
+
+    def firsts(self, tokens: Value) -> Value:
+        return self.g.Gather(tokens, self.g.Gather(self._sources, 0, axis=1))
+
+
+def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = None) -> list[Value]:
+    """The packed hidden states after the embeddings and after each layer."""
+    g, positions, bias = blocks.g, rows.columns, None
     if stack.skipped_id is not None:
-        counted = (~ids.equals(stack.skipped_id)).to(INT64)
+        counted = (~rows.ids.equals(stack.skipped_id)).to(INT64)
         positions = g.CumSum(counted, 1) * counted + stack.skipped_id
-    x = blocks.lookup(stack.words, packed(ids))
-    if stack.token_types:
-        zeros = lambda: g.constant(np.int64(0)).expand(g.Shape(ids))  # noqa: E731
-        x += blocks.lookup(stack.token_types, packed(g.optional_input("token_type_ids", INT64, ROWS, zeros)))
-    x = blocks.norm(x + blocks.lookup(stack.positions, packed(positions)), stack.embedding_norm)
-
-    key_mask = real.to(INT32)
+    if stack.relative_bias:
+        order = g.count_to(rows.ids.size(1))
+        bias = blocks.distance_bias(stack, order, order)
 
     def attend(_: int, block: Attention, x: Value) -> Value:
-        q, k, v = (g.Gather(blocks.linear(x, part), sources) for part in (block.query, block.key, block.value))
-        mixed = blocks.attention(stack.heads, q, k, v, key_mask=key_mask)[0]
-        return g.Gather(mixed.reshape(-1, stack.width), places)
+        q, k, v = (rows.spread(blocks.linear(x, part)) for part in (block.query, block.key, block.value))
+        mixed = blocks.attention(stack, q, k, v, key_mask=rows.key_mask, bias=bias)[0]
+        return blocks.linear(rows.pack(mixed, stack.heads * stack.head_width), block.output)
 
-    states = [x, *blocks.layers(stack, x, attend)]
-    if every_layer:
-        for index, state in enumerate(states):
-            g.output(f"hidden_state_{index}", padded(state.to(FLOAT)), FLOAT, (*ROWS, stack.width))
-        return g
-    if task is tasks.FEATURES:
-        g.output("last_hidden_state", padded(states[-1].to(FLOAT)), FLOAT, (*ROWS, stack.width))
-    if head is None:
-        return g
+    x = blocks.embed(stack, rows.pack(rows.ids), rows.pack(positions), types and rows.pack(types))
+    return [x, *blocks.layers(stack, x, attend)]
 
-    width = [step.out_features for step in head.steps if isinstance(step, nn.Linear)][-1]
+
+def encoder_graph(model: PreTrainedModel, precision: str, every_layer: bool = False) -> Graph:
+    """The model with its head. With `every_layer`, the outputs are its hidden states instead."""
+    g, stack, head, task = Graph(), encoder_of(model), head_of(model), tasks.task_of(model)
+    blocks, types = Blocks(g, precision), None
+    rows = Rows(g.input("input_ids", INT64, ROWS), g.input("attention_mask", INT64, ROWS))
+    if stack.token_types is not None:
+        types = g.optional_input("token_type_ids", INT64, ROWS, lambda: rows.ids * 0)
+    states = encode_text(blocks, stack, rows, types)
+
+    shown = {f"hidden_state_{index}": state for index, state in enumerate(states)} if every_layer else {}
+    for name, state in (shown or ({"last_hidden_state": states[-1]} if task is tasks.FEATURES else {})).items():
+        g.output(name, rows.spread_with_zeros(state.to(FLOAT)), FLOAT, (*ROWS, stack.width))
+    if head is None or every_layer:
+        return g
     if head.first_token:
-        pooled = blocks.head(head, g.Gather(states[-1], g.Gather(sources, 0, axis=1)))
-        g.output("pooler_output" if task is tasks.FEATURES else "logits", pooled, FLOAT, ("batch", width))
-    elif task is tasks.ANSWER:
-        logits = padded(blocks.head(head, states[-1]))
+        pooled = blocks.head(stack, head, rows.firsts(states[-1]))
+        g.output("pooler_output" if task is tasks.FEATURES else "logits", pooled, FLOAT, ("batch", head.width))
+        return g
+    logits = rows.spread_with_zeros(blocks.head(stack, head, states[-1]))
+    if task is tasks.ANSWER:
         for index, name in enumerate(("start_logits", "end_logits")):
             g.output(name, g.Gather(logits, index, axis=2), FLOAT, ROWS)
     else:
-        g.output("logits", padded(blocks.head(head, states[-1])), FLOAT, (*ROWS, width))
+        g.output("logits", logits, FLOAT, (*ROWS, head.width))
     return g

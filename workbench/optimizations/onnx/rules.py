@@ -66,11 +66,14 @@ class Rules:
     mask: Value | None  # (vocabulary,), to add
     sequences: Value | None  # int64, as `right_aligned` gives them
 
-    def apply(self, logits: Value, history: Value, first_mask: Value | None) -> Value:
+    def apply(self, logits: Value, history: Value, first_mask: Value | None, padding: Value | None) -> Value:
         """Scores from logits, both (batch, beams, vocabulary). `history` is (batch, beams, length), prompt first."""
         g, settings, length = self.g, self.settings, history.size(2)
         ends = as_list(settings.get("eos_token_id"))
-        scores = self._penalize_repeats(logits, g.LogSoftmax(logits), history)
+        seen = history
+        if padding:  # a prompt's leading padding is no repeat, so its first real token stands in
+            seen = g.GatherElements(history, g.Max(g.count_to(length), padding).expand(g.Shape(history)), axis=2)
+        scores = self._penalize_repeats(logits, g.LogSoftmax(logits), seen)
         if size := settings.get("no_repeat_ngram_size"):
             scores = self._ban_repeated_ngrams(scores, history, size)
         bad_words = [ids for ids in settings.get("bad_words_ids", ()) if not (len(ids) == 1 and ids[0] in ends)]

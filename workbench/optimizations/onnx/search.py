@@ -24,13 +24,14 @@ class Search:
     pad: int
     choose: Choose | None = None  # a family's own rules
 
-    def run(self, prompt: Value, fed: State, memory: State, first_mask: Value | None) -> tuple[Value, Value]:
+    def run(self, fed: State, memory: State, first_mask: Value | None) -> tuple[Value, Value]:
         """The finished hypotheses, best first: (batch, beams, max_length) tokens and (batch, beams) scores.
 
         The inner loop steps until some input is done. The outer one then sets its result aside and drops it from the
         batch, so that no work is spent on finished inputs.
         """
-        g, batch = self.decoder.g, prompt.size(0)
+        g, prompt = self.decoder.g, fed["tokens"]
+        batch = prompt.size(0)
         blank = g.constant(self.pad).expand(batch, self.beams, self.rules.max_length)
         unset = g.constant(UNSET).expand(batch, self.beams)
         searching = {
@@ -66,7 +67,7 @@ class Search:
         g, settings, history = self.decoder.g, self.rules.settings, state["history"]
         ends, live, length = as_list(settings.get("eos_token_id")), history.size(1), history.size(2) + 1
         logits, cache = self.decoder.run(state, memory, live)
-        scores = self.rules.apply(logits, history, state.get("first_mask"))
+        scores = self.rules.apply(logits, history, state.get("first_mask"), memory.get("padding"))
 
         # Enough candidates that a full set of beams goes on, even if every beam also offers every end token.
         wanted = self.beams * max(2, 1 + len(ends))

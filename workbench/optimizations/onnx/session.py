@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.models.devices import dtype_name
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
 
 _CUDA = "CUDAExecutionProvider"
@@ -18,10 +19,11 @@ _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "
 
 
 class Session:
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, brief: bool = False) -> None:
+        """A `brief` session is for a call or two: it does not repack the weights, which takes time and memory."""
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.device, self._session = device, _open(path, device)
+        self.device, self._session = device, _open(path, device, brief)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
@@ -29,34 +31,43 @@ class Session:
         if self.about["format"] > FORMAT:
             raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
         self.provider: str = self._session.get_providers()[0]
-        self.inputs = {value.name: value.type for value in self._session.get_inputs()}
-        self.outputs = {value.name: value.shape for value in self._session.get_outputs()}
+        self._dtypes = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
+        self.inputs = {value.name: _described(value) for value in self._session.get_inputs()}
+
+    def typed(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: torch.as_tensor(value, dtype=self._dtypes[name]).contiguous() for name, value in feeds.items()}
 
     def run(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Tensor]:
-        """`sizes` gives the outputs' named axes, so that ONNX Runtime writes straight into torch's memory."""
-        binding, held = self._session.io_binding(), []
-        for name, value in feeds.items():
-            tensor = torch.as_tensor(value, dtype=_dtype(self.inputs[name])).contiguous()
-            if tensor.is_cuda:  # host tensors stay there: small settings are read on the host
-                tensor = tensor.to(self.device)
-            held.append(tensor)
+        """`sizes` gives named axes. An output whose shape they settle is written straight into torch's memory."""
+        binding, outputs, results = self._session.io_binding(), self._session.get_outputs(), {}
+        # Host tensors stay there, as small settings are read on the host.
+        tensors = {name: t.to(self.device) if t.is_cuda else t for name, t in self.typed(feeds).items()}
+        for name, tensor in tensors.items():
             binding.bind_input(name, *_location(tensor))
-        results = {}
-        for output in self._session.get_outputs():
-            shape = [sizes[axis] if isinstance(axis, str) else axis for axis in output.shape]
-            results[output.name] = torch.empty(shape, dtype=_dtype(output.type), device=self.device)
-            binding.bind_output(output.name, *_location(results[output.name]))
+        for output in outputs:
+            shape = [axis if isinstance(axis, int) else sizes.get(axis, -1) for axis in output.shape]
+            if -1 in shape or not shape:
+                binding.bind_output(output.name)
+            else:
+                results[output.name] = torch.empty(shape, dtype=_dtype(output.type), device=self.device)
+                binding.bind_output(output.name, *_location(results[output.name]))
         if self.device.type == "cuda":  # ONNX Runtime works on a stream of its own, and waits for that at the end
             torch.cuda.current_stream(self.device).synchronize()
         self._session.run_with_iobinding(binding)
-        return results
+        return {
+            output.name: results[output.name]
+            if output.name in results
+            else torch.tensor(value.numpy(), device=self.device)
+            for output, value in zip(outputs, binding.get_outputs(), strict=True)
+        }
 
 
-def _open(path: Path, device: torch.device) -> ort.InferenceSession:
+def _open(path: Path, device: torch.device, brief: bool) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next
+    options.add_session_config_entry("session.disable_prepacking", str(int(brief)))
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         if _CUDA not in ort.get_available_providers():
@@ -80,6 +91,11 @@ def _open(path: Path, device: torch.device) -> ort.InferenceSession:
 def _dtype(described: str) -> torch.dtype:
     """From ONNX Runtime's `tensor(int32)` or `optional(tensor(int32))`."""
     return _DTYPES[described.rstrip(")").rpartition("(")[2]]
+
+
+def _described(value: Any) -> str:
+    kind = f"{dtype_name(_dtype(value.type))} ({', '.join(map(str, value.shape))})"
+    return f"{kind}, optional" if value.type.startswith("optional") else kind
 
 
 def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:

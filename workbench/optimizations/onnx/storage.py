@@ -7,42 +7,57 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN, Graph
 
 OPSET, IR_VERSION = 18, 8
 FORMAT, METADATA_KEY = 1, "workbench"  # of the JSON in the file's metadata
-ONE_FILE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
+ONE_FILE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes and the metadata
 _PAGE = 65536  # external weights are aligned so that ONNX Runtime can map them
 
 
+def metadata(about: Mapping[str, Any]) -> dict[str, str]:
+    return {METADATA_KEY: json.dumps({"format": FORMAT, **about})}
+
+
 def save(graph: Graph, path: Path, about: Mapping[str, Any]) -> None:
-    """Write `path`. Weights that do not fit in it go to the same name with `.data` added."""
+    """Write `path`. Weights that do not fit in it go to the same name with `.data` added.
+
+    The weights are streamed, since building the whole message and then its bytes would hold them twice more.
+    """
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
+    model = onnx.ModelProto(opset_import=opsets, ir_version=IR_VERSION, producer_name="optimization-workbench")
+    helper.set_model_props(model, metadata({"fused": graph.fused, **about}))
     body = helper.make_graph(graph.nodes, "model", graph.inputs, graph.outputs, graph.constants)
-    model = helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="optimization-workbench")
-    helper.set_model_props(model, {METADATA_KEY: json.dumps({"format": FORMAT, "fused": graph.fused, **about})})
+    with path.open("wb") as file:
+        file.write(model.SerializeToString() + _graph_header(0))
+        start = file.tell()
+        file.write(body.SerializeToString())
+        room = ONE_FILE_BYTES
+        for name, make in graph.weights.items():
+            array = np.ascontiguousarray(make().numpy())
+            fits = array.nbytes <= room
+            room -= array.nbytes * fits
+            tensor = numpy_helper.from_array(array, name) if fits else _stored_beside(array, name, path)
+            file.write(onnx.GraphProto(initializer=[tensor]).SerializeToString())  # one more field of the same graph
+        header = _graph_header(file.tell() - start)
+        file.seek(start - len(header))
+        file.write(header)
 
-    room = ONE_FILE_BYTES
-    for name, make in graph.weights.items():
-        array = np.ascontiguousarray(make().numpy())
-        tensor = model.graph.initializer.add(
-            name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype)
-        )
-        if array.nbytes <= room:
-            room -= array.nbytes
-            tensor.raw_data = array.tobytes()
-        else:
-            _store_beside(tensor, array, path.with_name(f"{path.name}.data"))
-    path.write_bytes(model.SerializeToString())
+
+def _graph_header(size: int) -> bytes:
+    """protobuf's tag for a model's graph, then its size as a varint that is always five bytes long."""
+    tag = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2
+    return bytes([tag, *(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28])
 
 
-def _store_beside(tensor: onnx.TensorProto, array: np.ndarray, path: Path) -> None:
-    with path.open("ab") as file:
+def _stored_beside(array: np.ndarray, name: str, path: Path) -> onnx.TensorProto:
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL)
+    with path.with_name(f"{path.name}.data").open("ab") as file:
         file.write(bytes(-file.tell() % _PAGE))
-        place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+        for key, value in {"location": f"{path.name}.data", "offset": file.tell(), "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
         file.write(array.data)
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in place.items():
-        tensor.external_data.add(key=key, value=str(value))
+    return tensor

@@ -8,13 +8,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
+from workbench.measure.findings import ExportedFile
 from workbench.models.generation import Decoding
 from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.tasks import Task
 from workbench.optimizations.base import Optimization, Support, Variant
 from workbench.optimizations.onnx import export
-from workbench.optimizations.onnx.runners import Encoder, Generator
+from workbench.optimizations.onnx.generating import Generator
+from workbench.optimizations.onnx.runners import Encoder
+from workbench.optimizations.onnx.snippet import snippet
 
 
 class Onnx(Optimization):
@@ -30,24 +33,35 @@ class Onnx(Optimization):
         precision = self._precision or own
         if precision is None:
             raise Unsupported("ONNX Runtime lacks most bfloat16 operators. Choose float32, or name onnx:fp16.")
-        runner = _exported(subject, precision, decoding)
-        export.prove_file(subject.model, runner, decoding)
-        lossy = precision not in (own, "fp32")
-        fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items())
-        description = f"One {precision} file on {runner.provider}, with I/O binding. Fused operators: {fused}."
-        if isinstance(runner, Generator):
-            return Variant(lambda batch: runner.generate(**batch), lambda: description, lossy=lossy)
+        runner, size = _exported(subject, precision, decoding)
+        export.prove(subject, runner, decoding)
+        lossy, traced = (
+            precision not in (own, "fp32"),
+            not decoding and export.is_traced(subject.model.config, subject.task),
+        )
+        fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items()) or "none"
+        description = (
+            f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
+            f"with I/O binding. Fused operators: {fused}."
+        )
 
         def hidden_states(batch: Batch) -> list[Tensor]:
-            opened = _exported(subject, precision, None, every_layer=True)
+            opened, _ = _exported(subject, precision, None, every_layer=True)
             assert isinstance(opened, Encoder)
             return list(opened(**batch).values())
 
-        return Variant(lambda batch: runner(**batch), lambda: description, hidden_states, lossy)
+        run = runner.generate if isinstance(runner, Generator) else runner
+        file = ExportedFile(size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))
+        return Variant(
+            lambda batch: run(**batch), lambda: description, None if decoding or traced else hidden_states, lossy, file
+        )
 
 
-def _exported(subject: Subject, precision: str, decoding: Decoding | None, **options: bool) -> Encoder | Generator:
+def _exported(
+    subject: Subject, precision: str, decoding: Decoding | None, every_layer: bool = False
+) -> tuple[Encoder | Generator, int]:
+    """The runner, and the size on disk."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        export.write(subject.model, path, precision, decoding, **options)
-        return export.open_file(path, subject.device)
+        export.write(subject, path, precision, decoding, every_layer=every_layer)
+        return export.open_file(path, subject.device), sum(file.stat().st_size for file in path.parent.iterdir())

@@ -1,12 +1,14 @@
 """What is Whisper's own in a graph: its audio encoder, its prompt, and its rules for timestamps."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 from transformers import PreTrainedModel
 
 from workbench.models.generation import Decoding
 from workbench.models.parts import Attention, encoder_of
-from workbench.models.whisper import WhisperTokens
+from workbench.models.whisper import HOP, WhisperTokens, feature_extractor
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import Value
@@ -14,21 +16,37 @@ from workbench.optimizations.onnx.rules import BANNED
 from workbench.optimizations.onnx.search import Choose
 
 
+def log_mel(waveform: Value, mels: int, frames: int) -> Value:
+    """Whisper's features (batch, mels, frames), from (batch, samples). More than a window of samples is an error."""
+    g, extractor = waveform.graph, feature_extractor(mels)
+    size, bins = extractor.n_fft, extractor.n_fft // 2 + 1
+    silence = g.ConstantOfShape(g.sizes(waveform.size(0), frames * HOP - waveform.size(1)))  # a Pad would crop
+    signal = g.Pad(g.Concat(waveform, silence, axis=1), [0, size // 2, 0, size // 2], mode="reflect")
+    # The Fourier transform as a convolution, which every execution provider has.
+    angles = 2 * np.pi / size * np.outer(np.arange(bins), np.arange(size))
+    waves = np.concatenate([np.cos(angles), np.sin(angles)]) * np.hanning(size + 1)[:-1]
+    parts = g.Conv(signal.unsqueeze(1), waves[:, None], strides=[HOP]).part(2, 0, frames)
+    squares = parts * parts
+    energies = g.MatMul(extractor.mel_filters.T, squares.part(1, 0, bins) + squares.part(1, bins))
+    logs = g.Log(g.Max(energies, 1e-10)) / math.log(10)
+    return (g.Max(logs, g.ReduceMax(logs, [1, 2]) - 8.0) + 4.0) / 4.0
+
+
 def encode_audio(blocks: Blocks, model: PreTrainedModel, features: Value) -> Value:
-    """Float32 (batch, mels, frames) becomes (batch, frames / 2, width)."""
+    """Float32 (batch, mels, frames) becomes (batch × frames / 2, width)."""
     g, stack, x = blocks.g, encoder_of(model), features.to(blocks.kind)
     for layer in stack.convolutions:
         weights = blocks.weight(layer.weight), blocks.weight(layer.bias)
         x = blocks.activate(g.Conv(x, *weights, pads=layer.padding * 2, strides=layer.stride), "gelu")
-    x = g.Transpose(x, perm=[0, 2, 1]) + blocks.weight(stack.positions.weight)
-    rows = (-1, stack.positions.num_embeddings, stack.width)
+    x = g.Transpose(x, perm=[0, 2, 1]) + blocks.weight(stack.positions)
+    rows = (-1, model.config.max_source_positions, stack.width)
 
     def attend(_: int, block: Attention, x: Value) -> Value:
         q, k, v = (blocks.linear(x, part).reshape(*rows) for part in (block.query, block.key, block.value))
-        return g.Flatten(blocks.attention(stack.heads, q, k, v)[0], axis=2)
+        return blocks.linear(g.Flatten(blocks.attention(stack, q, k, v)[0], axis=2), block.output)
 
     *_, x = blocks.layers(stack, g.Flatten(x, axis=2), attend)
-    return x.reshape(*rows)
+    return x
 
 
 def default_prompt(decoder: Decoder, decoding: Decoding, memory: State, batch: Value, timestamps: Value) -> Value:

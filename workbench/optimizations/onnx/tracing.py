@@ -1,0 +1,97 @@
+"""Encoders beyond the anatomy table: traced by `torch.onnx.export`, then given ONNX Runtime's transformer fusions."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from workbench.errors import Unsupported, explain
+from workbench.models import samples
+from workbench.models.copies import twin
+from workbench.models.inputs import Batch, place
+from workbench.optimizations.base import Support
+from workbench.optimizations.onnx import storage
+from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
+
+
+def support(config: PreTrainedConfig) -> Support:
+    if config.is_encoder_decoder and not any("EncoderModel" in name for name in config.architectures or ()):
+        return Support(False, f"onnx exports {config.model_type} with its generating head only.")
+    if getattr(config, "quantization_config", None):
+        return Support(False, "The checkpoint is quantized. Start from its floating-point weights.")
+    return Support(True, f"This {config.model_type} is unverified: it is traced, which is slow, and then probed.")
+
+
+def example(model: PreTrainedModel, probe: bool = False) -> Batch:
+    """The probe has another batch size and length than the trace, and is long enough to pass a sliding window."""
+    longest = min(200 if probe else 9, getattr(model.config, "max_position_embeddings", 202) - 2)
+    batch = samples.random_inputs(model, [longest, 3, 5] if probe else [longest // 2, longest - 1])
+    if "input_ids" in batch and getattr(model.config, "type_vocab_size", 0) > 1:
+        batch["token_type_ids"] = batch["input_ids"] % 2
+    return place(batch, model.device, torch.float32)
+
+
+class _Float32Ends(nn.Module):
+    """The model with float32 inputs and outputs, whatever it computes in."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        output = self.model(**place(batch, self.model.device, self.model.dtype), return_dict=True)
+        return {name: value.float() for name, value in output.items() if isinstance(value, Tensor)}
+
+
+def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
+    import onnx_ir
+
+    precision, model = about["precision"], twin(model).to("cpu", torch.float32)
+    batch = example(model)
+    names = list(_Float32Ends(model)(batch))
+    axes = {0: "batch", 1: "length"} if next(iter(batch.values())).ndim == 2 else {0: "batch"}
+    try:
+        with _hushed():
+            program: Any = torch.onnx.export(
+                _Float32Ends(model.half() if precision == "fp16" else model).eval(),
+                (),
+                kwargs={"batch": batch},
+                input_names=list(batch),
+                output_names=names,
+                dynamic_shapes={"batch": dict.fromkeys(batch, axes)},
+                opset_version=storage.OPSET,
+                verbose=False,
+            )
+            graph = _fused(program.model, precision)
+    except torch.onnx.OnnxExporterError as error:
+        raise Unsupported(
+            f"torch cannot trace {type(model).__name__}. {explain(error.__cause__ or error)[:300]}"
+        ) from error
+
+    fused = Counter(node.op_type for node in graph.graph if node.domain == RUNTIME_DOMAIN)
+    graph.metadata_props.update(storage.metadata({"fused": fused, **about}))
+    size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values())
+    onnx_ir.save(graph, path, external_data=f"{path.name}.data" if size > storage.ONE_FILE_BYTES else None)
+
+
+def _fused(graph: Any, precision: str) -> Any:
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    return optimize_for_ort(graph)[0]
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter talks about its own internals."""
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
