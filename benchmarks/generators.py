@@ -1,4 +1,4 @@
-"""The exported beam search beside generate() and, where it is installed, CTranslate2. 4 beams, float32."""
+"""The exported beam search beside generate() and, where it is installed, CTranslate2. 4 beams."""
 
 import argparse
 import itertools
@@ -9,13 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from common import Times, announce, measure, target
+from common import Times, announce, measure, ratio, target
+from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 import workbench as wb
+from workbench.measure.environment import exclusive
 from workbench.models.generation import Decoding, prompt_length
 from workbench.models.inputs import Batch, prepare
 from workbench.models.loading import Subject
-from workbench.models.samples import FOLDER
+from workbench.models.samples import FOLDER, random_inputs
 
 BASELINE, PEER = "generate()", "CTranslate2"
 Search = Callable[[Batch], list[list[int]]]
@@ -87,16 +89,44 @@ def on_cpu(name: str, inputs: list, generate: dict, targets: dict[int, float]) -
     for size, least in targets.items():
         workload = prepare(subject, inputs if size > 1 else inputs[:4], size, None)
         batches = [decoding.prompted(subject.model, batch) for batch in workload.batches]
-        times = contest(f"{name}, {len(workload.labels)} inputs in batches of {size}", subject, found, batches, 60)
+        times = contest(f"{name}, {len(workload.labels)} inputs in batches of {size}", subject, found, batches, 40)
         target(times, "onnx", BASELINE, least)
         if PEER in times and decoding.whisper:
             target(times, "onnx", PEER, 1.0)
+        elif PEER in times:
+            print(f"  onnx against {PEER}: {ratio(times, 'onnx', PEER)[1]}")
+
+
+def on_cuda() -> None:
+    """whisper-base's shapes with random weights, which need no network and never end a sequence early."""
+    torch.manual_seed(0)
+    sizes = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
+    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    model = WhisperForConditionalGeneration(WhisperConfig(d_model=512, init_std=0.05, **sides)).eval()
+    for dtype in ("float32", "float16"):
+        subject = wb.load(model, device="cuda", dtype=dtype)
+        decoding = Decoding(subject.model, {"num_beams": 4, "max_new_tokens": 64})
+        with tempfile.TemporaryDirectory() as folder:
+            found = searches(subject, decoding, Path(folder))
+        for size in (1, 8, 32):
+            batch = prepare(subject, random_inputs(model, [0] * size), size, None).batches[0]
+            title = f"whisper-base shapes, {dtype}, batch {size}"
+            target(contest(title, subject, found, [decoding.prompted(subject.model, batch)], 15), "onnx", BASELINE, 3.5)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", choices=("whisper", "t5"))
     parser.add_argument("--clips", type=Path, default=FOLDER, help="a folder of audio; repeated to make 8 clips")
+    parser.add_argument("--texts", type=Path, default=FOLDER / "texts.txt", help="its first 8 lines are translated")
     arguments = parser.parse_args()
-    announce(torch.device("cpu"))
-    with torch.no_grad():
-        on_cpu("openai/whisper-tiny", wb.read_inputs(arguments.clips), {}, {1: 3.0, 8: 4.5})
+    announce(torch.device(arguments.device))
+    with exclusive(torch.device(arguments.device)):
+        if arguments.device == "cuda":
+            on_cuda()
+        if arguments.device == "cpu" and arguments.only != "t5":
+            on_cpu("openai/whisper-tiny", wb.read_inputs(arguments.clips), {}, {1: 3.0, 8: 4.5})
+        if arguments.device == "cpu" and arguments.only != "whisper":
+            texts = [f"translate English to German: {text}" for text in wb.read_inputs(arguments.texts)]
+            on_cpu("google-t5/t5-small", texts, {"max_new_tokens": 64}, {1: 2.0, 8: 2.0})

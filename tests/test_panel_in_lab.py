@@ -8,6 +8,8 @@ from lab import CHROMIUM, open_lab
 from playwright.sync_api import expect
 from small_models import whisper
 
+from workbench.models.samples import FOLDER
+
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
 expect.set_options(timeout=60_000)
 
@@ -76,7 +78,7 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     expect(page.locator(".wb-error")).to_contain_text("<script>no</script> such model is neither a folder")
 
     choose(page, bert_folder)
-    page.get_by_label("Inputs", exact=True).select_option("Paste my own")
+    page.get_by_label("Inputs", exact=True).select_option("My own")
     page.get_by_label("Your inputs").fill("<script> thanks\n\n" + "the soup was cold\n" * 300)
     page.get_by_label("Batch size").fill("1")
     press(page, "Run")
@@ -90,11 +92,41 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
 
 
+@pytest.mark.hub
+def test_uploaded_speech_with_a_banned_word(page):
+    page.get_by_label("Suggestions by task").select_option("Speech to text · Whisper tiny")
+    page.get_by_label("Inputs", exact=True).select_option("My own")
+    page.get_by_label("Your inputs").fill("")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Upload audio")
+    chooser.value.set_files(FOLDER / "directions.flac")
+    expect(page.get_by_label("Listen to")).to_have_value("directions.flac")
+    page.wait_for_function("document.querySelector('.wb-panel audio').duration > 3")
+    page.get_by_label("Language").select_option("English")
+    page.get_by_label("Words to ban", exact=True).fill("library")
+    page.get_by_label("Beams").fill("2")
+    press(page, "Run")
+
+    cells = page.locator(".wb-texts td")
+    expect(cells.nth(4)).to_have_text("✓ same", timeout=300_000)
+    expect(cells.nth(1).locator("mark").first).to_contain_text("library")
+    expect(cells.nth(3)).to_contain_text("second street")
+    expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
+    press(page, "Stop")
+    expect(page.locator(".wb-status")).to_contain_text("Stopped")
+    page.locator(".wb-file summary").click()
+    expect(page.locator(".wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
+    expect(page.locator(".wb-file pre")).to_contain_text("'ban_words': ['library']")
+    page.get_by_label("Words to ban", exact=True).fill("")
+    page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
+
+
 def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     whisper().save_pretrained(tmp_path)
     choose(page, tmp_path)
     expect(page.get_by_text("Unsupported. whisper")).to_have_count(2)
     expect(page.get_by_label("Jagged kernels")).to_be_disabled()
+    page.get_by_label("Batch size").fill("4")
     press(page, "Run")
     expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
     expect(page.locator(".wb-status")).to_have_text(re.compile("Finished"))

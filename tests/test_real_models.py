@@ -2,9 +2,13 @@
 
 import re
 
+import numpy as np
+import onnxruntime
 import pytest
 
 import workbench as wb
+from workbench.models.generation import Decoding
+from workbench.models.reading import read_audio
 from workbench.models.samples import FOLDER
 
 pytestmark = pytest.mark.hub
@@ -34,3 +38,39 @@ def test_whisper_gives_generates_tokens_and_the_spoken_words():
         "thanks that fixed it",
         "turn left at the library then take the second street on your right",
     ]
+
+
+def test_whisper_from_a_waveform_in_silence_and_with_timestamps(tmp_path):
+    subject = wb.load("openai/whisper-tiny", device="cpu")
+    speech = read_audio(FOLDER / "rain.flac", 16000)
+    waves = np.stack([speech, np.zeros_like(speech)])
+    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx", waveform=True), "cpu")
+    batch = {"input_features": subject.processor(waves, sampling_rate=16000, return_tensors="pt").input_features}
+    for settings in ({"return_timestamps": True, "ban_pattern": r"\d"}, {"language": "fr", "task": "translate"}):
+        decoding = Decoding(subject.model, {"max_new_tokens": 24, **settings}, subject.tokenizer)
+        expected = decoding.generate(subject.model, decoding.prompted(subject.model, batch))
+        assert runner.generate(waves, **decoding.asked).tolist() == expected.tolist()
+
+    too_long = np.zeros((1, 480001), np.float32)
+    with pytest.raises(ValueError, match="Split longer audio"):
+        runner.generate(too_long)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    with pytest.raises(Exception, match="ConstantOfShape"):
+        session.run(None, {"waveform": too_long})
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "printed"),
+    [
+        ("distilbert/distilgpt2", ["Thanks"], "The soup was cold."),
+        ("openai/whisper-tiny", [FOLDER / "fixed.flac"], "you"),
+        ("sentence-transformers/all-MiniLM-L6-v2", ["Thanks"], "array"),
+    ],
+)
+def test_the_snippet_runs(model, inputs, printed, tmp_path, monkeypatch, capsys):
+    generate = None if "MiniLM" in model else {"max_new_tokens": 3, "ban_words": ['it\'s "x"']}
+    file = wb.compare(model, ["onnx"], inputs, generate=generate, device="cpu")["onnx"].file
+    monkeypatch.chdir(tmp_path)
+    exec(file.snippet, {})
+    assert printed in capsys.readouterr().out
+    assert (tmp_path / "model.onnx").stat().st_size == file.size_bytes

@@ -42,8 +42,8 @@ class TokenJudge:
             output = output.get("sequences") if isinstance(output, Mapping) else output
             count = rows_in(batch) * self._returned
             if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count:
-                found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-                return Finding("mismatch", f"Expected {count} sequences of tokens, and got {found}.", Parity())
+                form = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+                return Finding("mismatch", f"Expected {count} sequences of tokens, and got {form}.", Parity())
             actual += self._generated(output, batch)
             rows += [{k: v[i // self._returned][None] for k, v in batch.items()} for i in range(count)]
 

@@ -157,7 +157,8 @@ _DISTILBERT = Anatomy(
 
 
 def _bart_attention(block: str) -> AttentionPaths:
-    return AttentionPaths(*(f"{block}.{part}_proj" for part in ("q", "k", "v", "out")), f"{block}_layer_norm")
+    query, key, value, output = (f"{block}.{part}_proj" for part in ("q", "k", "v", "out"))
+    return AttentionPaths(query, key, value, output, f"{block}_layer_norm")
 
 
 def _bart_stack(side: str, embedding_norm: bool = False, norm_first: bool = False, **changes: Any) -> StackPaths:
@@ -193,7 +194,8 @@ _WHISPER = Anatomy(
 
 
 def _t5_attention(block: str, name: str) -> AttentionPaths:
-    return AttentionPaths(*(f"{block}.{name}.{part}" for part in "qkvo"), f"{block}.layer_norm")
+    query, key, value, output = (f"{block}.{name}.{part}" for part in "qkvo")
+    return AttentionPaths(query, key, value, output, f"{block}.layer_norm")
 
 
 def _t5_stack(side: str) -> StackPaths:

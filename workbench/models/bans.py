@@ -35,7 +35,9 @@ def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Ba
         search = re.compile(pattern).search if pattern else lambda _: None
     except (re.error, TypeError) as error:
         raise BadArgument(f"ban_pattern {pattern!r} is not a regular expression: {error}.") from error
-    texts = {i: text.decode(errors="ignore").strip() for i, text in enumerate(token_bytes(tokenizer, vocabulary)) if text}
+    texts = {
+        i: text.decode(errors="ignore").strip() for i, text in enumerate(token_bytes(tokenizer, vocabulary)) if text
+    }
 
     def spellings(words: list[str]) -> list[list[int]]:
         """The tokenizer's own, and each token that is the word alone or with punctuation attached."""

@@ -9,7 +9,9 @@ from workbench.errors import BadArgument
 from workbench.models.reading import read_inputs
 from workbench.models.tasks import FEATURES, Task
 from workbench.optimizations.base import Support
+from workbench.ui.clips import Clips
 from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.search import SearchControls
 
 SUGGESTIONS = {
     "Embeddings · MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
@@ -23,13 +25,18 @@ SUGGESTIONS = {
     "Masked words · XLM-R": "FacebookAI/xlm-roberta-base",
     "Speech to text · Whisper tiny": "openai/whisper-tiny",
     "Speech to text · Whisper base": "openai/whisper-base",
+    "Text to text · FLAN-T5 small": "google/flan-t5-small",
+    "Summaries · BART large": "facebook/bart-large-cnn",
+    "Text generation · DistilGPT2": "distilbert/distilgpt2",
+    "Text generation · SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 TITLES = {"bettertransformer": "BetterTransformer", "jagged": "Jagged kernels", "onnx": "ONNX"}
+ONNX_PRECISIONS = {"same precision": "onnx", "fp32": "onnx:fp32", "fp16": "onnx:fp16", "int8 (lossy)": "onnx:int8"}
 PAIR_MARK = " | "
 _HINTS = {
     "text": "One text on each line.",
     "pairs": f"One pair on each line, such as:  Where is it?{PAIR_MARK}It is in Lisbon.",
-    "audio": "The path of an audio file, or of a folder of them, on each line.",
+    "audio": "Upload audio, or give the path of a file or a folder on each line.",
     "tensors": "This model takes tensors. Pass them to wb.compare() in a cell.",
 }
 
@@ -65,16 +72,17 @@ class Controls(widgets.VBox):
         self.device = widgets.Dropdown(options=[*gpus, "cpu"], description="Device")
         self.dtype = widgets.Dropdown(options=["auto", "float32", "float16", "bfloat16"], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
-        self.beams = widgets.BoundedIntText(4, min=1, max=16, description="Beams")
-        self.source = widgets.Dropdown(options={"Built-in sample": False, "Paste my own": True}, description="Inputs")
+        self.onnx_precision = widgets.Dropdown(options=ONNX_PRECISIONS, description="ONNX file")
+        self.search, self.clips = SearchControls(), Clips()
+        self.source = widgets.Dropdown(options={"Built-in sample": False, "My own": True}, description="Inputs")
         self.pasted = styled(widgets.Textarea(rows=5, description="Your inputs"), "wb-field", "wb-wide")
         self.cards = {name: Card(name) for name in TITLES}
 
-        settings = (self.source, self.batch_size, self.beams, self.device, self.dtype)
+        settings = (self.source, self.batch_size, self.device, self.dtype, self.onnx_precision)
         for field in (self.suggestion, self.model, *settings):
             styled(field, "wb-field")
         first = row(self.suggestion, styled(self.model, "wb-wide"))
-        super().__init__([first, row(*settings), self.pasted, row(*self.cards.values())])
+        super().__init__([first, row(*settings), self.pasted, self.clips, self.search, row(*self.cards.values())])
         styled(self, "wb-stack")
         self.suggestion.observe(self._take_suggestion, "value")
         self.model.observe(self._match_suggestion, "value")
@@ -85,7 +93,8 @@ class Controls(widgets.VBox):
     def adapt(self, task: Task) -> None:
         """Show the fields that this task has."""
         self.task, self.pasted.placeholder = task, _HINTS[task.takes]
-        show(self.beams, task.generates)
+        self.search.adapt(task)
+        self.clips.adapt(task.takes == "audio", own=self.source.value)
         show(self.pasted, self.source.value)
 
     def arguments(self) -> dict[str, Any]:
@@ -95,20 +104,21 @@ class Controls(widgets.VBox):
             usable = any(not card.chosen.disabled for card in self.cards.values())
             raise BadArgument("Tick at least one optimization." if usable else "No optimization supports this model.")
         return {
-            "optimizations": chosen,
+            "optimizations": [self.onnx_precision.value if name == "onnx" else name for name in chosen],
             "inputs": self._pasted_inputs() if self.source.value else None,
             "batch_size": self.batch_size.value,
-            "generate": {"num_beams": self.beams.value} if self.task.generates else None,
+            "generate": self.search.settings(self.task),
             "device": self.device.value,
             "dtype": self.dtype.value,
         }
 
     def _pasted_inputs(self) -> list[Any]:
         lines = [line.strip() for line in self.pasted.value.split("\n") if line.strip()]
-        if not lines:
+        uploaded = self.clips.uploaded if self.task.takes == "audio" else []
+        if not (lines or uploaded):
             raise BadArgument(f"There are no inputs yet. {_HINTS[self.task.takes]}")
         if self.task.takes == "audio":
-            return [clip for line in lines for clip in read_inputs(line)]
+            return [*uploaded, *(clip for line in lines for clip in read_inputs(line))]
         if self.task.takes != "pairs":
             return lines
         if lone := [line for line in lines if PAIR_MARK not in line]:

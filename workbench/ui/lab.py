@@ -9,6 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import staged
 
 NOTEBOOK = "workbench.ipynb"
+UPLOAD_BYTES = 2**28  # an upload is one message to the kernel, and the server's own limit is 10 MB
 
 
 def launch(options: Sequence[str]) -> None:
@@ -19,7 +20,7 @@ def launch(options: Sequence[str]) -> None:
         with staged(Path(NOTEBOOK)) as draft:
             shutil.copyfile(_installed_notebook(), draft)
     # extensions/open-panel reads this, and runs the cell that opens the panel.
-    settings = {"page_config_data": {"workbenchNotebook": NOTEBOOK}}
+    settings = {"page_config_data": {"workbenchNotebook": NOTEBOOK}, "websocket_max_message_size": UPLOAD_BYTES}
     LabApp.launch_instance(
         [f"--LabApp.default_url=/lab/tree/{NOTEBOOK}", f"--ServerApp.tornado_settings={settings}", *options]
     )

@@ -33,13 +33,14 @@ class Results(widgets.VBox):
         self._report: Report | None = None
         self._drawn: object = None
         self.verdict, self.table, self.texts = Text("wb-verdict"), widgets.HTML(), widgets.HTML()
+        self.files = widgets.HTML()
         self.timing, self.heat = Chart(figures.timing_figure(), "wb-timing"), Chart(figures.heat_figure(), "wb-heat")
         self.variant = styled(widgets.ToggleButtons(), "wb-variants")
         self._timing_title, self._parity_title = Text("wb-heading"), Text("wb-heading")
         self._timing_key, self._parity_key = Text("wb-muted"), Text("wb-muted")
         timing = (self._timing_title, self._timing_key, self.timing)
         parity = (row(self._parity_title, self.variant), self._parity_key, self.heat, self.texts)
-        super().__init__([self.verdict, *timing, *parity, self.table])
+        super().__init__([self.verdict, *timing, *parity, self.table, self.files])
         styled(self, "wb-results")
         self.variant.observe(lambda _: enqueue(self._draw_parity), "value")
         self.draw(None)
@@ -49,6 +50,7 @@ class Results(widgets.VBox):
         has_times = report and report.results[0].latency_ms is not None
         self.verdict.say(report.verdict if report and len(report.results) > 1 else "")
         self.table.value = str(views.html().results(report)) if report and has_times else ""
+        self.files.value = "".join(views.html().file(result) for result in report or () if result.file)
         if report and has_times:
             figures.fill_timing(self.timing.figure, report)
             on_cpu = report.device == "cpu"

@@ -20,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
     "relu": lambda g, x: g.Relu(x),
     "tanh": lambda g, x: g.Tanh(x),
 }
+_LEVELS, _ZERO = 127, np.uint8(128)  # of int8: the levels on each side of zero, and how zero is stored
 Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
 
 
@@ -45,8 +46,12 @@ class Blocks:
         g, bias = self.g, self.weight(layer.bias, wide)
         if self.precision != "int8" or min(layer.weight.shape) < 16:  # a few labels' worth of weights is no saving
             return g.Gemm(x, self.weight(layer.weight, wide), bias, transB=1)
-        levels = g.weight(layer.weight, "levels", lambda w: (w.float() / _steps(w)[:, None]).round().T.to(torch.int8))
-        return g.fuse("DynamicQuantizeMatMul", x, levels, g.weight(layer.weight, "steps", _steps), None, bias)
+        # Each token has its own scale, so that one outlier spoils no other token, and no result depends on the batch.
+        peaks = g.Max(g.ReduceMax(x, [1]), g.Neg(g.ReduceMin(x, [1])), 1e-12)
+        quantized = g.QuantizeLinear(x / peaks, 1 / _LEVELS, _ZERO)
+        levels, steps = self._quantized(layer.weight)
+        y = g.fuse("MatMulIntegerToFloat", quantized, levels, 1 / _LEVELS, steps, _ZERO, _ZERO) * peaks
+        return y + bias if bias else y
 
     def activate(self, x: Value, name: str) -> Value:
         if name not in ACTIVATIONS:
@@ -63,7 +68,11 @@ class Blocks:
 
     def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
         """From three (tokens,) ids."""
-        x = self.lookup(stack.words, ids)
+        if self.precision == "int8" and stack.words is not None:  # in the form of the output layer that it is tied to
+            g, (levels, steps) = self.g, self._quantized(stack.words)
+            x = g.Transpose((g.Gather(levels, ids, axis=1).to(FLOAT) - float(_ZERO)) * g.Gather(steps, ids))
+        else:
+            x = self.lookup(stack.words, ids)
         if stack.word_scale != 1:
             x *= self.real(stack.word_scale)
         if types:
@@ -139,7 +148,13 @@ class Blocks:
             inner *= up.to(FLOAT) if wide else up
         return self.linear(inner, layer.down, wide)
 
+    def _quantized(self, weight: Tensor) -> tuple[Value, Value]:
+        """(inputs, outputs) levels, and each output's step. Unsigned: signed ones saturate on x86 without VNNI."""
 
-def _steps(weight: Tensor) -> Tensor:
-    """One quantization step for each output. 64 levels a side: with more, sums saturate on x86 without VNNI."""
-    return weight.float().abs().amax(dim=1).clamp(min=1e-12) / 64
+        def steps(w: Tensor) -> Tensor:
+            return w.float().abs().amax(dim=1).clamp(min=1e-12) / _LEVELS
+
+        def levels(w: Tensor) -> Tensor:
+            return (w.float().T / steps(w)).round_().add_(int(_ZERO)).to(torch.uint8)
+
+        return self.g.weight(weight, "levels", levels), self.g.weight(weight, "steps", steps)

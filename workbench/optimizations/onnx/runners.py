@@ -74,6 +74,8 @@ class Encoder(Runner):
         first = torch.as_tensor(next(iter(feeds.values())))
         if "attention_mask" in self.inputs and "attention_mask" not in feeds:
             feeds["attention_mask"] = torch.ones_like(first)
+        if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:
+            feeds["token_type_ids"] = torch.zeros_like(first)
         if unknown := feeds.keys() - self.inputs.keys():
             raise BadArgument(f"This file has no input {unknown.pop()}. It has: {', '.join(self.inputs)}.")
         return ModelOutput(self._session.run(feeds, dict(zip(("batch", "length"), first.shape, strict=False))))

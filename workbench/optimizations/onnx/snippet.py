@@ -10,33 +10,34 @@ from workbench.models.tasks import CONTINUE
 def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:
     """Whatever a user wrote goes in through `repr`, so it stays text."""
     name, settings = repr(subject.name), f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
+    loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
+    side = ", padding_side='left'" if subject.task is CONTINUE else ""
     lines = [
         "import workbench as wb",
         f"wb.onnx.export({name}, 'model.onnx', {precision!r}{settings})",
         "",
         "# From here on, neither torch nor the workbench is needed.",
         "import numpy as np, onnxruntime",
-        "from transformers import AutoProcessor"
-        if subject.task.takes != "text" and "input_ids" not in inputs
-        else "from transformers import AutoTokenizer",
-        "session = onnxruntime.InferenceSession('model.onnx')",
+        f"from transformers import {loader}",
+        "session = onnxruntime.InferenceSession('model.onnx', providers=['CPUExecutionProvider'])",
+        f"processor = {loader}.from_pretrained({name}{side})",
     ]
     if "input_ids" in inputs:
-        side = ", padding_side='left'" if subject.task is CONTINUE else ""
         lines += [
-            f"processor = AutoTokenizer.from_pretrained({name}{side})",
             "batch = processor(['The soup was cold.'], return_tensors='np')",
             "names = {value.name for value in session.get_inputs()} & batch.keys()",
             f"feeds = {{name: batch[name].astype(np.{'int32' if decoding else 'int64'}) for name in names}}",
         ]
-    elif decoding:
+    elif "pixel_values" in inputs:
         lines += [
-            f"processor = AutoProcessor.from_pretrained({name})",
-            "audio = np.zeros(16000, np.float32)  # put yours here: mono, 16 kHz, up to 30 s",
-            "feeds = {'input_features': processor(audio, sampling_rate=16000, return_tensors='np').input_features}",
+            "image = np.zeros((480, 640, 3), np.uint8)  # put yours here",
+            "feeds = dict(processor(images=image, return_tensors='np'))",
         ]
     else:
-        lines += [f"feeds = dict(AutoProcessor.from_pretrained({name})(your_inputs, return_tensors='np'))"]
+        lines += [
+            "audio = np.zeros(16000, np.float32)  # put yours here: mono, at 16 kHz",
+            "feeds = dict(processor(audio, sampling_rate=16000, return_tensors='np'))",
+        ]
     if not decoding:
         return "\n".join([*lines, "print(session.run(None, feeds))"])
     lines.append("sequences, scores = session.run(None, feeds)")

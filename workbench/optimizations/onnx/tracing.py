@@ -1,6 +1,7 @@
 """Encoders beyond the anatomy table: traced by `torch.onnx.export`, then given ONNX Runtime's transformer fusions."""
 
 import logging
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ from workbench.models.copies import twin
 from workbench.models.inputs import Batch, place
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import storage
-from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
+from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN
 
 
 def support(config: PreTrainedConfig) -> Support:
@@ -52,6 +53,7 @@ class _Float32Ends(nn.Module):
 
 def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
     import onnx_ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     precision, model = about["precision"], twin(model).to("cpu", torch.float32)
     batch = example(model)
@@ -69,7 +71,7 @@ def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
                 opset_version=storage.OPSET,
                 verbose=False,
             )
-            graph = _fused(program.model, precision)
+            graph = optimize_for_ort(program.model)[0]
     except torch.onnx.OnnxExporterError as error:
         raise Unsupported(
             f"torch cannot trace {type(model).__name__}. {explain(error.__cause__ or error)[:300]}"
@@ -77,21 +79,31 @@ def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
 
     fused = Counter(node.op_type for node in graph.graph if node.domain == RUNTIME_DOMAIN)
     graph.metadata_props.update(storage.metadata({"fused": fused, **about}))
-    size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values())
-    onnx_ir.save(graph, path, external_data=f"{path.name}.data" if size > storage.ONE_FILE_BYTES else None)
+    size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values() if weight.const_value)
+    is_large = size > storage.ONE_FILE_BYTES
+    if precision != "int8":
+        onnx_ir.save(graph, path, external_data=f"{path.name}.data" if is_large else None)
+        return
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
-
-def _fused(graph: Any, precision: str) -> Any:
-    from onnxscript.rewriter.ort_fusions import optimize_for_ort
-
-    return optimize_for_ort(graph)[0]
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, _hushed():
+        onnx_ir.save(graph, Path(folder, "float.onnx"), external_data="float.data")
+        quantize_dynamic(
+            Path(folder, "float.onnx"),
+            path,
+            op_types_to_quantize=["MatMul", "Attention"],
+            per_channel=True,
+            weight_type=QuantType.QUInt8,
+            use_external_data_format=is_large,
+            extra_options={"DefaultTensorType": FLOAT},  # shape inference stops at the fused operators
+        )
 
 
 @contextmanager
 def _hushed() -> Iterator[None]:
     """The exporter talks about its own internals."""
     with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
-        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+        for logger in map(logging.getLogger, ("root", "torch.onnx", "onnxscript", "onnx_ir")):
             restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
