@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from workbench.measure.environment import exclusive
 from workbench.models import tasks
 from workbench.models.anatomy import ANATOMY, GENERATORS, departure
 from workbench.models.generation import Decoding, decoding_for
-from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
 from workbench.optimizations.base import Support
@@ -64,12 +64,13 @@ def export(
     decoding = decoding_for(subject, generate)
     with exclusive(subject.device), staged(path, (".onnx.data", *companions.SUFFIXES)) as draft:
         write(subject, draft, precision, decoding, interface)
-        runner = open_file(draft, torch.device("cpu"), brief=True)
-        inputs = prove(subject, runner, decoding)
-        if isinstance(runner, Generator):
-            companions.write_example(draft, *runner.exchange(**inputs, **proof.BRIEF))
-            if subject.tokenizer is not None:
-                companions.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
+        open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
+        if decoding is None:
+            proof.prove_encoder(subject, open_runner(), is_traced(subject.model.config, subject.task))
+            return
+        companions.write_example(draft, *proof.prove_generator(subject, open_runner, decoding))
+        if subject.tokenizer is not None:
+            companions.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
 
 
 def write(
@@ -103,16 +104,6 @@ def open_file(path: Path, device: torch.device, brief: bool = False) -> Encoder 
     if session.about["precision"] == "int8" and device.type == "cuda":
         raise Unsupported("ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16.")
     return Generator(session) if "settings" in session.about else Encoder(session)
-
-
-def prove(subject: Subject, runner: Encoder | Generator, decoding: Decoding | None) -> Batch:
-    """Raise `Unsupported` unless the file computes what the model does. Returns a generator's probe."""
-    if isinstance(runner, Generator):
-        assert decoding
-        return proof.prove_generator(subject, runner, decoding)
-    traced = is_traced(subject.model.config, subject.task)
-    proof.prove_encoder(subject, runner, tracing.example(subject.model, probe=True) if traced else None)
-    return {}
 
 
 def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:

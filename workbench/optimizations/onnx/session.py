@@ -65,6 +65,7 @@ class Session:
 def _open(path: Path, device: torch.device, brief: bool) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.enable_cpu_mem_arena = not brief
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next
     options.add_session_config_entry("session.disable_prepacking", str(int(brief)))

@@ -14,7 +14,7 @@ from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.tasks import Task
 from workbench.optimizations.base import Optimization, Support, Variant
-from workbench.optimizations.onnx import export
+from workbench.optimizations.onnx import export, proof
 from workbench.optimizations.onnx.generating import Generator
 from workbench.optimizations.onnx.runners import Encoder
 from workbench.optimizations.onnx.snippet import snippet
@@ -34,11 +34,12 @@ class Onnx(Optimization):
         if precision is None:
             raise Unsupported("ONNX Runtime lacks most bfloat16 operators. Choose float32, or name onnx:fp16.")
         runner, size = _exported(subject, precision, decoding)
-        export.prove(subject, runner, decoding)
-        lossy, traced = (
-            precision not in (own, "fp32"),
-            not decoding and export.is_traced(subject.model.config, subject.task),
-        )
+        lossy = precision not in (own, "fp32")
+        traced = not decoding and export.is_traced(subject.model.config, subject.task)
+        if decoding:
+            proof.prove_generator(subject, lambda: runner, decoding)
+        else:
+            proof.prove_encoder(subject, runner, traced)
         fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items()) or "none"
         description = (
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
