@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from common import Times, announce, measure, target
 from torch import nn
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, PreTrainedModel
@@ -83,6 +84,8 @@ if __name__ == "__main__":
     parser.add_argument("--texts", type=Path, default=FOLDER / "texts.txt", help="its first 32 lines are used")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     announce(torch.device(arguments.device))
     with torch.no_grad():
         on_cuda() if arguments.device == "cuda" else on_cpu(arguments.texts)

@@ -1,8 +1,11 @@
 """All three optimizations on a GPU, from configs alone."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
-from small_models import ENCODERS, assert_same, encoder, features, ragged, whisper
+from small_models import ENCODERS, GENERATORS, assert_same, encoder, features, generator, ragged, whisper
 
 import workbench as wb
 
@@ -29,13 +32,31 @@ def test_encoders(name, ran, kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_whisper(dtype):
+@pytest.mark.parametrize("kind", ["whisper", *GENERATORS])
+def test_generators(kind, dtype):
     needs_cuda_provider()
-    model = whisper()
-    inputs = {"input_features": features(model)}
-    result = wb.compare(model, ["onnx"], inputs, generate={"num_beams": 4}, device="cuda", dtype=dtype)["onnx"]
+    model = whisper() if kind == "whisper" else generator(kind)
+    result = wb.compare(model, ["onnx"], generate={"num_beams": 4}, device="cuda", dtype=dtype)["onnx"]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
     assert "CUDAExecutionProvider" in result.ran
+
+
+def test_the_cache_stays_on_the_gpu(tmp_path):
+    """The copies that ONNX Runtime places between host and device are of three axes at most, and a cache has four."""
+    needs_cuda_provider()
+    import onnxruntime
+
+    model, options = whisper(), onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(
+        wb.onnx.export(model, tmp_path / "m.onnx"), options, ["CUDAExecutionProvider"]
+    )
+    session.run(None, {"input_features": features(model).numpy()})
+    nodes = [event["args"] for event in json.loads(Path(session.end_profiling()).read_text()) if event["cat"] == "Node"]
+    assert {node["provider"] for node in nodes if node["op_name"] == "MultiHeadAttention"} == {"CUDAExecutionProvider"}
+    copied = [t for node in nodes if node["op_name"] == "MemcpyToHost" for t in node["input_type_shape"]]
+    assert not [tensor for tensor in copied if len(tensor.get("float", ())) == 4]
 
 
 def test_a_jagged_call_is_one_graph_launch_and_follows_a_move():

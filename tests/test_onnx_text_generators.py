@@ -44,6 +44,12 @@ def test_generates_tokens(pair, settings):
     assert runner.generate(**batch, **settings).tolist() == model.generate(**batch, **settings).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_compare_with_no_tokenizer(pair, dtype):
+    result = wb.compare(pair[0], ["onnx"], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)["onnx"]
+    assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
+
+
 def test_one_input_alone_and_in_a_padded_batch(pair):
     model, runner = pair
     batch, settings = (

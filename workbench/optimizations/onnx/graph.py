@@ -63,6 +63,12 @@ class Value:
     def part(self, axis: int, start: "int | Value", end: "int | Value" = 2**62) -> "Value":
         return self.graph.Slice(self, self.graph.sizes(start), self.graph.sizes(end), [axis])
 
+    def extended(self, fill: int, before: "int | Value" = 0, after: "int | Value" = 0) -> "Value":
+        """Int64 (batch, beams, length), with more tokens at either end. `Pad` has no int64 kernel on CUDA."""
+        rows, filler = self.graph.Shape(self, end=2), self.graph.constant(fill)
+        left, right = ([filler.expand(rows, count)] if count else [] for count in (before, after))
+        return self.graph.Concat(*left, self, *right, axis=2)
+
     def any(self, axis: int) -> "Value":
         """Keeps the axis."""
         return self.graph.ReduceMax(self.to(FLOAT), [axis]) > 0.0

@@ -110,7 +110,7 @@ class Rules:
     def _ban_repeated_ngrams(self, scores: Value, history: Value, size: int) -> Value:
         """Ban each token that once followed the last `size` - 1 tokens."""
         g, length = self.g, history.size(2)
-        padded = g.Pad(history, [0, 0, size - 1, 0, 0, 0], -1)  # padded[i + size - 1] is history[i]
+        padded = history.extended(-1, before=size - 1)  # padded[i + size - 1] is history[i]
         follows = history >= 0
         for offset in range(size - 1):
             follows &= padded.part(2, offset, length + offset).equals(
@@ -121,7 +121,7 @@ class Rules:
     def _ban_sequences(self, scores: Value, history: Value, sequences: Value) -> Value:
         """Ban the last token of each sequence whose other tokens end the history."""
         g, starts = self.g, sequences.part(1, 0, -1)
-        padded = g.Pad(history, g.sizes(0, 0, starts.size(1), 0, 0, 0), -1)
+        padded = history.extended(-1, before=starts.size(1))
         tail = padded.part(2, history.size(2)).unsqueeze(2)  # (batch, beams, 1, longest - 1)
         differs = (~tail.equals(starts) & (starts >= 0)).any(3).reshape(0, 0, -1)
         last = g.Gather(sequences, -1, axis=1)  # -1 in a row that stands for no sequence

@@ -93,7 +93,7 @@ class Search:
         finishing = ending & (g.count_to(count) < self.beams) & (totals > UNSET / 2)
         pool = g.Concat(state["finished_scores"], g.Where(finishing, totals / divisor, UNSET), axis=1)
         finished_scores, ranks = g.TopK(pool, self.beams, outputs=2)
-        padded = g.Pad(candidates, g.sizes(0, 0, 0, 0, 0, self.rules.max_length - length), self.pad)
+        padded = candidates.extended(self.pad, after=self.rules.max_length - length)
 
         parents, tokens = (g.GatherElements(value, running, axis=1) for value in (parents, tokens))
         return {

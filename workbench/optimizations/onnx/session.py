@@ -40,8 +40,11 @@ class Session:
     def run(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Tensor]:
         """`sizes` gives named axes. An output whose shape they settle is written straight into torch's memory."""
         binding, outputs, results = self._session.io_binding(), self._session.get_outputs(), {}
-        # Host tensors stay there, as small settings are read on the host.
-        tensors = {name: t.to(self.device) if t.is_cuda else t for name, t in self.typed(feeds).items()}
+        # Only the CPU provider can tell whether an optional input is there.
+        tensors = {
+            name: tensor.to("cpu" if self.inputs[name].endswith("optional") else self.device)
+            for name, tensor in self.typed(feeds).items()
+        }
         for name, tensor in tensors.items():
             binding.bind_input(name, *_location(tensor))
         for output in outputs:

@@ -78,10 +78,10 @@ def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt_len
         generated = history.part(2, prompt_length)
         # Fillers make the rules hold on the first two steps: the start is no timestamp, and what precedes it is one.
         at_start = generated.size(2).equals(0)
-        last = g.Pad(generated, [0, 0, 1, 0, 0, 0], 0).part(2, -1) >= first
-        before_last = g.Pad(generated, [0, 0, 2, 0, 0, 0], first).part(2, -2, -1) >= first
+        last = generated.extended(0, before=1).part(2, -1) >= first
+        before_last = generated.extended(first, before=2).part(2, -2, -1) >= first
         closes_segment = last & ~before_last
-        latest = g.ReduceMax(g.Pad(generated, [0, 0, 1, 0, 0, 0], 0), [2])  # timestamps never fall, and are the top ids
+        latest = g.ReduceMax(generated.extended(0, before=1), [2])  # timestamps never fall, and are the top ids
         earliest = g.Where(closes_segment, latest, latest + 1)
 
         banned = ids.equals(no_timestamps) | (closes_segment & (ids < end))
