@@ -45,12 +45,12 @@ class Blocks:
         """With `wide`, it takes and gives float32."""
         g, bias = self.g, self.weight(layer.bias, wide)
         if self.precision != "int8" or min(layer.weight.shape) < 16:  # a few labels' worth of weights is no saving
-            return g.Gemm(x, self.weight(layer.weight, wide), bias, transB=1)
+            return g.Gemm(x, g.packable(g.weight(layer.weight, torch.float32 if wide else self.dtype)), bias, transB=1)
         # Each token has its own scale, so that one outlier spoils no other token, and no result depends on the batch.
         peaks = g.Max(g.ReduceMax(x, [1]), g.Neg(g.ReduceMin(x, [1])), 1e-12)
         quantized = g.QuantizeLinear(x / peaks, 1 / _LEVELS, _ZERO)
         levels, steps = self._quantized(layer.weight)
-        y = g.fuse("MatMulIntegerToFloat", quantized, levels, 1 / _LEVELS, steps, _ZERO, _ZERO) * peaks
+        y = g.fuse("MatMulIntegerToFloat", quantized, g.packable(levels), 1 / _LEVELS, steps, _ZERO, _ZERO) * peaks
         return y + bias if bias else y
 
     def activate(self, x: Value, name: str) -> Value:

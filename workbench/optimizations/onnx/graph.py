@@ -83,7 +83,7 @@ class Graph:
         self.weights: dict[str, Callable[[], Tensor]] = {}  # made one at a time, as the file is written
         self.fused: dict[str, int] = {}
         self._known: dict[object, Value] = {}
-        self._count = 0
+        self._count = self._depth = 0
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
         if not operator[0].isupper():
@@ -120,6 +120,13 @@ class Graph:
             convert = make or (lambda source: source.to(form))
             self.weights[self._known[key].name] = lambda: convert(tensor.detach().cpu())
         return self._known[key]
+
+    def packable(self, matrix: Value) -> Value:
+        """ONNX Runtime repacks a product's weights for speed only if they lie at most one graph further out.
+
+        In a nested loop, a reshape that changes nothing is folded into a weight of that loop's own when the file loads.
+        """
+        return matrix.reshape(0, 0) if self._depth > 1 else matrix
 
     def sizes(self, *parts: int | Value) -> Value:
         """A shape, from ints and from values of shape (1,)."""
@@ -188,11 +195,11 @@ class Graph:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        outer, self.nodes = self.nodes, []
+        outer, self.nodes, self._depth = self.nodes, [], self._depth + 1
         try:
             yield
         finally:
-            self.nodes = outer
+            self.nodes, self._depth = outer, self._depth - 1
 
     def _body(self, name: str, inputs: list[onnx.ValueInfoProto], results: Sequence[Any]) -> onnx.GraphProto:
         own = {output for node in self.nodes for output in node.output}

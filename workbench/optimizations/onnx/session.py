@@ -72,6 +72,7 @@ def _open(path: Path, device: torch.device, brief: bool) -> ort.InferenceSession
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next
     options.add_session_config_entry("session.disable_prepacking", str(int(brief)))
+    skipped = {"ConstantFolding"} if brief else set()
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         if _CUDA not in ort.get_available_providers():
@@ -81,7 +82,7 @@ def _open(path: Path, device: torch.device, brief: bool) -> ort.InferenceSession
         ort.preload_dlls()  # the CUDA libraries that came with torch
         providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
     try:
-        session = ort.InferenceSession(path, options, providers, enable_fallback=0)
+        session = ort.InferenceSession(path, options, providers, enable_fallback=0, disabled_optimizers=skipped)
     except Exception as error:
         raise WorkbenchError(f"ONNX Runtime cannot open {path.name} on {device}. {explain(error)}") from error
     if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
