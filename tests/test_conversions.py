@@ -216,6 +216,12 @@ def test_loss_and_multiple_choice(convert):
     check(model, convert(model), {name: value[None] for name, value in batch.items()})
 
 
+def test_a_head_of_the_users_own(convert):
+    model = encoder("roberta", "TokenClassification")
+    model.classifier = torch.nn.Sequential(torch.nn.Linear(48, 5), torch.nn.Tanh())
+    check(model, convert(model), ragged(model))
+
+
 def test_refusals_name_their_cause(convert):
     class Adapter(torch.nn.Linear):
         pass

@@ -78,6 +78,13 @@ def test_language_is_detected_for_each_row_or_given(model, runner):
     assert translated.tolist() == reference(model, [41, 43, 46, 47]).tolist()
 
 
+def test_a_checkpoint_that_forces_its_language(tmp_path):
+    model = whisper()
+    model.generation_config.forced_decoder_ids = [[1, 44], [2, 46]]
+    runner = wb.onnx.load(wb.onnx.export(model, tmp_path / "model.onnx"), "cpu")
+    assert runner.generate(features(model))[:, :4].tolist() == [[41, 44, 46, 47]] * 6
+
+
 def test_english_only_with_128_mel_bins(tmp_path):
     model = whisper(multilingual=False, num_mel_bins=128)
     runner = wb.onnx.load(wb.onnx.export(model, tmp_path / "model.onnx", generate={"num_beams": 3}), "cpu")

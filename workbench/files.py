@@ -20,7 +20,7 @@ def staged(path: Path, companions: Iterable[str] = ()) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
             draft = Path(folder, path.name)
             yield draft
-            stale = [path.with_suffix(suffix) for suffix in companions if not draft.with_suffix(suffix).exists()]
+            stale = [path.with_suffix(s) for s in companions if path.exists() and not draft.with_suffix(s).exists()]
             for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):  # the draft itself last
                 file.replace(path.with_name(file.name))
             for file in stale:

@@ -1,5 +1,6 @@
 """How a model generates: one set of settings that the baseline and every variant follow."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,9 +33,9 @@ class Decoding:
         self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None, tokenizer: Any = None
     ) -> None:
         self.asked = dict(generate or {})
-        self.is_whisper = task_of(model) is TRANSCRIBE
         self._checkpoint = model.generation_config
-        known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.is_whisper else ())}
+        self.whisper = WhisperTokens.of(self._checkpoint) if task_of(model) is TRANSCRIBE else None
+        known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.whisper else ())}
         if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS}):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
 
@@ -56,8 +57,8 @@ class Decoding:
         self.positions: int | None = getattr(
             model.config, "max_target_positions", getattr(model.config, "max_position_embeddings", None)
         )
-        self.whisper = WhisperTokens.of(self._checkpoint) if self.is_whisper else None
         if self.whisper:
+            self.settings = self.whisper.forced(self._checkpoint) | self.settings
             self.whisper.prompt(self.settings)  # refuse an unknown language now
 
     @property
@@ -113,7 +114,7 @@ class Decoding:
             arguments["logits_processor"] = LogitsProcessorList(processors)
         # Whisper's own generate() counts lengths differently, strips the prompt, and repeats the best beam when asked
         # for several. A generate() that a user put in its place is theirs to be judged on.
-        if self.is_whisper and getattr(model.generate, "__qualname__", "") == "WhisperGenerationMixin.generate":
+        if self.whisper and getattr(model.generate, "__qualname__", "") == "WhisperGenerationMixin.generate":
             return GenerationMixin.generate(model.generate.__self__, **batch, **arguments)
         return model.generate(**batch, **arguments)
 
@@ -156,9 +157,9 @@ def check_search(settings: Mapping[str, Any]) -> None:
             raise BadArgument(f"{name} must be a whole number from {least[name]} up, not {settings[name]!r}.")
     if settings["num_return_sequences"] > settings["num_beams"]:
         raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
-    if not isinstance(settings["length_penalty"], int | float):
+    if not isinstance(settings["length_penalty"], int | float) or not math.isfinite(settings["length_penalty"]):
         raise BadArgument(f"length_penalty must be a number, not {settings['length_penalty']!r}.")
-    if not isinstance(settings["repetition_penalty"], float) or not settings["repetition_penalty"] > 0:
+    if not isinstance(settings["repetition_penalty"], float) or not 0 < settings["repetition_penalty"] < math.inf:
         raise BadArgument(f"repetition_penalty must be a float above 0, not {settings['repetition_penalty']!r}.")
 
 

@@ -38,6 +38,12 @@ class WhisperTokens:
             getattr(config, "max_initial_timestamp_index", None),
         )
 
+    def forced(self, config: GenerationConfig) -> dict[str, str]:
+        """The language and task that an older checkpoint fixes through `forced_decoder_ids`."""
+        forced = {token for _, token in getattr(config, "forced_decoder_ids", None) or ()}
+        tables = {"language": self.languages, "task": self.tasks}
+        return {setting: name for setting, table in tables.items() for name, token in table.items() if token in forced}
+
     def prompt(self, settings: Mapping[str, Any]) -> list[int | None]:
         """The prompt for these settings. None stands for a language that is still to be detected."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE

@@ -46,9 +46,8 @@ class Conversion(Optimization):
             raise Unsupported(f"{type(original.base_model).__name__} has a forward of its own, which may differ.")
         with exclusive(original.device):
             converted = twin(original)
-            base, head = converted.base_model, head_of(converted)
-            reads_first = task is OTHER_TEXT or bool(head and head.first_token)  # a head not in the table may
-            base.forward = PackedForward(base, self.name, self.make_engine, reads_first)
+            base = converted.base_model
+            base.forward = PackedForward(base, self.name, self.make_engine, _reads_first_position(converted))
             base.forward.engine()
             if task is FILL_MASK:
                 converted.forward = PackedVocabularyHead(converted)
@@ -57,6 +56,15 @@ class Conversion(Optimization):
             else:
                 prove(original, lambda batch: converted(**batch), probe_batch(original))
         return converted
+
+
+def _reads_first_position(model: PreTrainedModel) -> bool:
+    """A head that the table does not describe may."""
+    try:
+        head = head_of(model)
+    except Unsupported:
+        return True
+    return head.first_token if head else task_of(model) is OTHER_TEXT
 
 
 def revert(model: PreTrainedModel) -> PreTrainedModel:

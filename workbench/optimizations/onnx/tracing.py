@@ -57,9 +57,9 @@ def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
 
     precision, model = about["precision"], twin(model).to("cpu", torch.float32)
     batch = example(model)
-    names = list(_Float32Ends(model)(batch))
     axes = {0: "batch", 1: "length"} if next(iter(batch.values())).ndim == 2 else {0: "batch"}
     try:
+        names = list(_Float32Ends(model)(batch))
         with _hushed():
             program: Any = torch.onnx.export(
                 _Float32Ends(model.half() if precision == "fp16" else model).eval(),
@@ -72,7 +72,7 @@ def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
                 verbose=False,
             )
             graph = optimize_for_ort(program.model)[0]
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:
         raise Unsupported(
             f"torch cannot trace {type(model).__name__}. {explain(error.__cause__ or error)[:300]}"
         ) from error
