@@ -25,7 +25,17 @@ def spelled(tokenizer, **settings):
 
 
 def test_a_word_in_its_forms_and_never_piece_by_piece(tokenizer):
-    assert spelled(tokenizer, ban_words=["cat"]) == ({"cat", " cat", "Cat", "cat,"}, set(), {" Cat", "CAT", " CAT"})
+    assert spelled(tokenizer, ban_words=["cat"]) == (
+        {"cat", " cat", "Cat", "cat,"},
+        set(),
+        {" cat", " Cat", "CAT", " CAT"},
+    )
+
+
+def test_unusual_spellings_are_banned_too(tokenizer):
+    sequences = bans_for({"ban_words": ["cat"]}, tokenizer, len(tokenizer)).bad_words_ids
+    assert tokenizer.convert_tokens_to_ids(["Ġ", "ca", "t"]) in sequences
+    assert tokenizer.convert_tokens_to_ids(["ca", "t"]) not in sequences
 
 
 def test_first_words_skip_a_lone_space(tokenizer):

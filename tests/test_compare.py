@@ -253,6 +253,7 @@ def test_a_flipped_near_tie_is_close_and_a_wider_gap_is_not(beams, gap, status):
         ({"dtype": "int4"}, "Unknown dtype"),
         ({"inputs": []}, "no inputs"),
         ({"inputs": "a sentence"}, "put it in a list"),
+        ({"inputs": ["a \ud83d"]}, "surrogate"),
         ({"inputs": ["fine", None]}, "input 2 is None"),
         ({"inputs": {"input_ids": [[10**6]]}}, "input_ids must be from 0"),
         ({"inputs": {"pixel_values": [[1.0]]}}, "untouched model fails"),

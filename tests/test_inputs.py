@@ -31,7 +31,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
     ("name", "content", "message"),
     [
         ("two.csv", b"query,passage\nwho,me\n", "It has: query, passage"),
-        ("unquoted.csv", b"text\none, two\n", "line 2 has 2 cells"),
+        ("unquoted.csv", b"text\none, two\n", "line 2 has a cell"),
+        ("title.csv", b"My survey,\nid,text\n1,one\n", "no title"),
+        ("quotes.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "spans whole rows"),
         ("latin.txt", "café".encode("latin-1"), "Save it as UTF-8"),
         ("wide.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
         ("cut.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),

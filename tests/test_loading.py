@@ -34,6 +34,16 @@ def test_weights_that_the_checkpoint_lacks_are_noted(tmp_path):
     assert "pooler.dense.bias" in wb.load(tmp_path).notes[0]
 
 
+def test_a_head_that_the_checkpoint_lacks_is_left_out(tmp_path):
+    model = encoder()
+    model.save_pretrained(tmp_path)
+    model.config.architectures = ["BertForMaskedLM"]
+    model.config.save_pretrained(tmp_path)
+    assert wb.load(tmp_path).task.name == "feature-extraction"
+    with pytest.warns(UserWarning, match="encoder alone"):
+        wb.onnx.export(tmp_path, tmp_path / "model.onnx")
+
+
 def test_remote_code_is_not_run_unasked(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     (tmp_path / "own.py").write_text("raise SystemExit")

@@ -31,9 +31,10 @@ def pair(request, tmp_path_factory):
     "settings",
     [
         {"num_beams": 1},
-        {"num_beams": 1, "repetition_penalty": 1.5, "min_new_tokens": 6},
+        # With the pad token banned, since versions of generate() differ on whether padding counts as a repeat.
+        {"num_beams": 1, "repetition_penalty": 1.5, "min_new_tokens": 6, "suppress_tokens": [0]},
         {"num_beams": 2, "length_penalty": 0.0},
-        {"num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.3},
+        {"num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.3, "suppress_tokens": [0]},
         {"num_beams": 8, "length_penalty": 2.0, "max_new_tokens": 30},
     ],
     ids=str,

@@ -1,5 +1,7 @@
 """Text, vision and audio encoders beyond the anatomy table."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -38,7 +40,7 @@ def test_audio_through_compare_which_names_the_fusions():
     result = wb.compare(model, ["onnx"], {"input_values": torch.randn(3, 7001)}, batch_size=2)["onnx"]
     assert result.status == "match", result.reason
     assert "traced" in result.ran
-    assert "2 MultiHeadAttention" in result.ran
+    assert re.search("2 (MultiHead)?Attention", result.ran)
 
 
 def test_prophetnet_is_refused_by_name():

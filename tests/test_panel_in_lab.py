@@ -132,3 +132,12 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     expect(page.locator(".wb-status")).to_have_text(re.compile("Finished"))
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
     assert page.locator(".wb-heat").bounding_box()["height"] == 0
+
+
+def test_the_panel_and_its_chart_outlive_a_reload(page):
+    verdict = page.locator(".wb-verdict").inner_text()
+    with page.expect_response(lambda response: response.request.method == "PUT" and "ipynb" in response.url):
+        page.keyboard.press("Control+s")
+    page.reload()
+    expect(page.locator(".wb-verdict")).to_have_text(verdict)
+    expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)

@@ -74,3 +74,16 @@ def test_the_snippet_runs(model, inputs, printed, tmp_path, monkeypatch, capsys)
     exec(file.snippet, {})
     assert printed in capsys.readouterr().out
     assert (tmp_path / "model.onnx").stat().st_size == file.size_bytes
+
+
+def test_prompts_that_are_too_long_or_empty(tmp_path):
+    subject, generate = (
+        wb.load("distilbert/distilgpt2", device="cpu"),
+        {"max_new_tokens": np.int64(2), "ban_words": {"a"}},
+    )
+    report = wb.compare(subject, ["onnx"], ["word " * 1100], generate=generate)
+    assert report["onnx"].status == "match"
+    assert "truncated to 1022 tokens" in report.notes[-1]
+    assert wb.Report.load(report.save(tmp_path / "run.json")) == report
+    with pytest.raises(ValueError, match="Input 2 is empty"):
+        wb.compare(subject, ["onnx"], ["Thanks", ""])

@@ -1,6 +1,7 @@
 """ONNX export: one file that plain ONNX Runtime runs, with a generator's whole beam search inside."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def export(
     if isinstance(model, PreTrainedModel) and not task_of(model).generates:  # it needs no tokenizer
         model = loading.Subject(model.name_or_path or type(model).__name__, model)
     subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
+    for note in subject.notes:
+        warnings.warn(note, stacklevel=2)
     _export.export(subject, path, precision, generate, Interface(vocab_mask, prefix_vocab_mask, waveform))
     return path
 

@@ -1,7 +1,9 @@
 """How a model generates: one set of settings that the baseline and every variant follow."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ class Decoding:
     def __init__(
         self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None, tokenizer: Any = None
     ) -> None:
-        self.asked = dict(generate or {})
+        self.asked = plain_settings(generate or {})
         self._checkpoint = model.generation_config
         self.whisper = WhisperTokens.of(self._checkpoint) if task_of(model) is TRANSCRIBE else None
         known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.whisper else ())}
@@ -150,17 +152,45 @@ def length_limit(settings: Mapping[str, Any], prompt: int, positions: int | None
     return limit
 
 
+def plain_settings(settings: Any) -> dict[str, Any]:
+    """As JSON's own types, in which they are checked and saved: arrays and sets become lists."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, re.Pattern):
+            return value.pattern
+        return sorted(value) if isinstance(value, set | range) else value.tolist()
+
+    try:
+        return json.loads(json.dumps({**settings}, default=plain))
+    except (TypeError, AttributeError):
+        raise BadArgument(
+            f"Generation settings must be a dict of numbers, texts and lists: {settings!r:.200}."
+        ) from None
+
+
 def check_search(settings: Mapping[str, Any]) -> None:
-    least = {"num_beams": 1, "num_return_sequences": 1, "max_length": 1, "max_new_tokens": 1, "min_length": 0}
-    for name in least.keys() & settings.keys():
-        if not isinstance(settings[name], int) or settings[name] < least[name]:
-            raise BadArgument(f"{name} must be a whole number from {least[name]} up, not {settings[name]!r}.")
-    if settings["num_return_sequences"] > settings["num_beams"]:
+    def ids(value: Any) -> bool:
+        return isinstance(value, list) and all(isinstance(token, int) and token >= 0 for token in value)
+
+    rules: list[tuple[tuple[str, ...], str, Callable[[Any], object]]] = [
+        (
+            ("num_beams", "num_return_sequences", "max_length", "max_new_tokens"),
+            "a whole number from 1 up",
+            lambda value: ids([value]) and value,
+        ),
+        (("min_length", "min_new_tokens"), "a whole number from 0 up", lambda value: ids([value])),
+        (("length_penalty",), "a number", lambda value: isinstance(value, int | float) and math.isfinite(value)),
+        (("repetition_penalty",), "a float above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
+        (("suppress_tokens", "begin_suppress_tokens"), "a list of ids", ids),
+        (("bad_words_ids",), "a list of lists of ids", lambda value: isinstance(value, list) and all(map(ids, value))),
+        (("return_timestamps",), "True or False", lambda value: value in (True, False)),
+    ]
+    for names, wanted, holds in rules:
+        for name in names:
+            if settings.get(name) is not None and not holds(settings[name]):
+                raise BadArgument(f"{name} must be {wanted}, not {settings[name]!r:.100}.")
+    if settings.get("num_return_sequences", 1) > settings.get("num_beams", math.inf):
         raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
-    if not isinstance(settings["length_penalty"], int | float) or not math.isfinite(settings["length_penalty"]):
-        raise BadArgument(f"length_penalty must be a number, not {settings['length_penalty']!r}.")
-    if not isinstance(settings["repetition_penalty"], float) or not 0 < settings["repetition_penalty"] < math.inf:
-        raise BadArgument(f"repetition_penalty must be a float above 0, not {settings['repetition_penalty']!r}.")
 
 
 def as_list(tokens: int | Sequence[int] | None) -> list[int]:

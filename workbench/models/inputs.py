@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,8 +31,9 @@ class Workload:
     truncated: int = 0
 
 
-def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | None) -> Workload:
-    source = "the given inputs"
+def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int = 0) -> Workload:
+    """Where a model continues its input, a text is truncated to leave room for `new_tokens`."""
+    source = ""
     if inputs is None:
         source, inputs = samples.for_subject(subject, min(_length_limit(subject), max_length or 512))
     elif isinstance(inputs, str | os.PathLike):
@@ -45,6 +47,11 @@ def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | No
         raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
     elif not (items := list(inputs)):
         raise BadArgument("There are no inputs. Give at least one, or use the built-in sample.")
+    elif subject.task.takes == "tensors":
+        raise BadArgument(
+            f"{subject.name} takes {subject.model.main_input_name}, and only texts and Whisper's audio are prepared "
+            "for you. In Python, give inputs as the dict of tensors that its processor returns."
+        )
     elif subject.processor is None:
         raise BadArgument(
             f"{subject.name} has no tokenizer or processor. Pass one to wb.load(model, processor=...), "
@@ -53,7 +60,7 @@ def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | No
     elif subject.task.takes == "audio":
         workload = _from_audio(subject, items, batch_size, source)
     else:
-        workload = _from_texts(subject, items, batch_size, max_length, source)
+        workload = _from_texts(subject, items, batch_size, max_length, new_tokens, source)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
 
@@ -114,12 +121,16 @@ def _length_limit(subject: Subject) -> int:
     return int(min(positions, getattr(subject.tokenizer, "model_max_length", unlimited)))
 
 
-def _from_texts(subject: Subject, items: list[Any], batch_size: int, max_length: int | None, source: str) -> Workload:
+def _from_texts(
+    subject: Subject, items: list[Any], batch_size: int, max_length: int | None, new_tokens: int, source: str
+) -> Workload:
     items = [item if isinstance(item, str) else tuple(item) if isinstance(item, list) else item for item in items]
     for number, item in enumerate(items, 1):
         is_pair = isinstance(item, tuple) and len(item) == 2 and all(isinstance(part, str) for part in item)
         if not (isinstance(item, str) or is_pair):
             raise BadArgument(f"{subject.name} takes texts or pairs of texts, and input {number} is {item!r:.100}.")
+        if re.search("[\ud800-\udfff]", "".join(item)):
+            raise BadArgument(f"Input {number} holds half of a surrogate pair, as from a cut-off emoji. Remove that.")
     tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
     workload = Workload([], [item if isinstance(item, str) else " | ".join(item) for item in items], source)
     if tokenizer.pad_token is None:
@@ -129,6 +140,8 @@ def _from_texts(subject: Subject, items: list[Any], batch_size: int, max_length:
         tokenizer.padding_side = "left"
 
     limit = _length_limit(subject)
+    if subject.task is CONTINUE and new_tokens < limit:
+        limit -= new_tokens
     if max_length is not None:
         least = tokenizer.num_special_tokens_to_add(pair=True) + 1
         if not least <= max_length <= limit:
@@ -136,7 +149,12 @@ def _from_texts(subject: Subject, items: list[Any], batch_size: int, max_length:
         limit = max_length
     for start in range(0, len(items), batch_size):
         chunk = items[start : start + batch_size]
-        workload.truncated += sum(len(ids) > limit for ids in tokenizer(chunk, verbose=False)["input_ids"])
+        lengths = [len(ids) for ids in tokenizer(chunk, verbose=False)["input_ids"]]
+        if 0 in lengths:
+            raise BadArgument(
+                f"Input {start + lengths.index(0) + 1} is empty, and gives this model no token. Remove it."
+            )
+        workload.truncated += sum(length > limit for length in lengths)
         batch = tokenizer(chunk, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         workload.batches.append(dict(batch))
     if workload.truncated:

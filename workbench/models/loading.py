@@ -108,11 +108,17 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
     config = read_config(name, **options)
     remote = options["trust_remote_code"] and "AutoModel" in (getattr(config, "auto_map", None) or ())
     kind = AutoModel if remote else getattr(transformers, class_name(config) or "AutoModel")
+    notes = []
     with reading(name):
         model, info = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    missing = sorted(info["missing_keys"])
-    notes = (f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; they are random.",) if missing else ()
-    return Subject(name, model.eval(), notes=notes)
+        in_head = [key for key in info["missing_keys"] if not key.startswith(f"{model.base_model_prefix}.")]
+        if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
+            notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
+            model, info = AutoModel.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
+    if missing := sorted(info["missing_keys"]):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        notes.append(f"The checkpoint lacks {missing[0]}{more}, so random values stand in.")
+    return Subject(name, model.eval(), notes=tuple(notes))
 
 
 def _overflows(model: PreTrainedModel) -> bool:

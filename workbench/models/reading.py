@@ -87,11 +87,15 @@ def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
         raise BadArgument(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
     names = [name.strip() for name in rows.pop(min(rows), [])] if rows else []
     for line, cells in rows.items():
-        if any(cells[len(names) :]):
+        if any(cells[len(names) :]) or any(
+            not name and _has_letters(cell) for name, cell in zip(names, cells, strict=False)
+        ):
             raise BadArgument(
-                f"{path}, line {line} has {len(cells)} cells, but the first row names {len(names)}. "
-                f"Put the header first, and quote texts that hold {delimiter!r}."
+                f"{path}, line {line} has a cell that the first row gives no name. Put the header first, with no title "
+                f"above it, and quote texts that hold {delimiter!r}."
             )
+        if any("\n" in cell and "\t" in cell for cell in cells):
+            raise BadArgument(f"{path}: a quote that ends on line {line} spans whole rows. Double the quotes in texts.")
     return {line: dict(zip(names, cells, strict=False)) for line, cells in rows.items()}
 
 

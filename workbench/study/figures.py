@@ -74,8 +74,8 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
         room = [end / max(0.3, 0.96 - len(label) / 125) for end, label in zip(ends, labels, strict=True)]
         figure.layout.xaxis.range = (0, max(room, default=1.0))
         figure.layout.yaxis.update(tickvals=places, ticktext=[f"{_plain(result.name)}  " for result in rows])
-        figure.layout.yaxis.range = (max(len(rows), 4) - 0.5, -0.5)
-        figure.layout.height = 60 + 40 * max(len(rows), 4)
+        figure.layout.yaxis.range = (max(len(rows), 2) - 0.5, -0.5)
+        figure.layout.height = 60 + 40 * max(len(rows), 2)
 
 
 def heat_figure() -> go.Figure:

@@ -90,7 +90,7 @@ class Report:
         check_destination(path)
         data = {"format": FORMAT, "verdict": self.verdict, **asdict(self)}
         with staged(path) as draft:
-            draft.write_text(json.dumps(data, allow_nan=False, indent=1, default=repr) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(data, allow_nan=False, indent=1) + "\n", encoding="utf-8")
         return path
 
     @classmethod

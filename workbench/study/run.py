@@ -66,7 +66,8 @@ class Study:
             self._notes.append("The model came already converted. The baseline is its original.")
         self._subject = subject = replace(subject, model=revert(subject.model))
         self._decoding = decoding = decoding_for(subject, generate)
-        self._workload = workload = prepare(subject, inputs, batch_size, max_length)
+        new_tokens = decoding.settings.get("max_new_tokens", 0) if decoding else 0
+        self._workload = workload = prepare(subject, inputs, batch_size, max_length, new_tokens)
         self._notes += workload.notes
         if decoding:
             workload.batches = [decoding.prompted(subject.model, batch) for batch in workload.batches]
@@ -84,7 +85,7 @@ class Study:
             inputs=InputSummary(
                 workload.source, count, len(batches), min(batch_size, count), padding_share(batches), workload.truncated
             ),
-            generate=dict(generate) if generate else None,
+            generate=decoding.asked or None if decoding else None,
             results=(),
         )
         self._baseline = _Entry(Result(BASELINE, "match", "The untouched model.", parity=Parity(max_abs=0.0)))

@@ -67,10 +67,11 @@ def context(report: "Report") -> list[str]:
     inputs = report.inputs
     padding = "" if inputs.padding is None else f", {inputs.padding:.0%} padding"
     settings = "".join(f", {name}={value}" for name, value in (report.generate or {}).items())
+    source = f" from {inputs.source}" if inputs.source else ""
     rounds = len(report.results[0].rounds_ms)
     return [
         f"{report.model} · {report.task} · {report.dtype}{settings}",
-        f"{_count(inputs.count, 'input')} from {inputs.source}, in {_count(inputs.batches, 'batch')}{padding}",
+        f"{_count(inputs.count, 'input')}{source}, in {_count(inputs.batches, 'batch')}{padding}",
         f"{'CPU' if report.device == 'cpu' else 'GPU'} times, {_count(rounds, 'round')} · {report.hardware}",
     ]
 

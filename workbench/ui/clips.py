@@ -36,8 +36,12 @@ class Clips(widgets.Box):
     def _keep(self, change: Any) -> None:
         """An upload replaces the last one."""
         files = change.new
+        if not files:
+            return
         if isinstance(files, Mapping):  # ipywidgets 7
             files = [{"name": name, "content": file["content"]} for name, file in files.items()]
+        else:
+            self._upload.value = ()  # while it holds files, a reloaded page cannot restore the panel
         self.uploaded = [Path(self._folder.name, Path(file["name"]).name) for file in files]
         for path, file in zip(self.uploaded, files, strict=True):
             path.write_bytes(file["content"])

@@ -19,6 +19,10 @@ class Chart(widgets.Box):
         self.figure._config = self.figure._config | {"displayModeBar": False, "responsive": True}
         styled(self, "wb-chart", name)
 
+    def keep(self) -> None:
+        """plotly sends its changes as messages, and records the whole only when shown. A reloaded page needs that."""
+        self.figure._repr_mimebundle_()
+
     def reveal(self, visible: object) -> None:
         if visible:
             self.children = [self.figure]
@@ -53,6 +57,7 @@ class Results(widgets.VBox):
         self.files.value = "".join(views.html().file(result) for result in report or () if result.file)
         if report and has_times:
             figures.fill_timing(self.timing.figure, report)
+            self.timing.keep()
             on_cpu = report.device == "cpu"
             self._timing_title.say(f"{'CPU' if on_cpu else 'GPU'} time")
             diamonds = "" if on_cpu else ", and diamonds the time between CUDA events"
@@ -83,6 +88,7 @@ class Results(widgets.VBox):
         self.texts.value = str(views.html().texts(result)) if parity and parity.texts else ""
         if result and parity and parity.heat_map:
             figures.fill_heat(self.heat.figure, parity)
+            self.heat.keep()
             self._parity_key.say(
                 f"Relative error of {result.name} at each token of input {parity.heat_map.row + 1}, its worst, after "
                 f"each layer. Blue is within the tolerance of {parity.tolerance:.1e}; orange and red are over it."

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, bans_for
-from workbench.models.generation import WHISPER_SETTINGS, check_search, length_limit, with_start
+from workbench.models.generation import WHISPER_SETTINGS, check_search, length_limit, plain_settings, with_start
 from workbench.models.whisper import HOP, WhisperTokens
 from workbench.optimizations.onnx.rules import right_aligned
 from workbench.optimizations.onnx.runners import Runner
@@ -17,7 +18,8 @@ from workbench.optimizations.onnx.search import UNSET
 
 SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
 SEARCH_SETTINGS = (*SEARCH_INPUTS, "max_length", "max_new_tokens", "min_length", "min_new_tokens")
-_BANS = ("vocab_mask", "prefix_vocab_mask", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
+_MASKS = ("vocab_mask", "prefix_vocab_mask")
+_BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
 
 
 class Generator(Runner):
@@ -49,7 +51,10 @@ class Generator(Runner):
     def _feeds(self, given: dict[str, Any]) -> tuple[dict[str, Any], int]:
         source, mask = given.pop(next(iter(given))), given.pop("attention_mask", None)
         prompt = given.pop("decoder_input_ids", None)
+        masks = {name: self._tensor(name, given.pop(name)) for name in _MASKS if name in given}
+        given = plain_settings(given)
         bans = {name: given.pop(name) for name in _BANS if name in given}
+        check_search(bans)
         settings, is_whisper = self._settings(given), "whisper" in self._about
         feeds = self._audio_feeds(source) if is_whisper else self._text_feeds(source, mask)
         batch = len(next(iter(feeds.values())))
@@ -76,12 +81,14 @@ class Generator(Runner):
         numbers |= {name: settings[name] for name in SEARCH_INPUTS}
         numbers |= {"logits_processor": bool(settings.get("return_timestamps"))} if is_whisper else {}
         feeds |= {name: torch.tensor([value]) for name, value in numbers.items()}
-        return feeds | self._ban_feeds(bans, batch), prompt_length
+        return feeds | self._ban_feeds(bans | masks, batch), prompt_length
 
     def _settings(self, changes: dict[str, Any]) -> dict[str, Any]:
-        settings = {"do_sample": False, **self._about["settings"]}
+        settings = {**self._about["settings"], "do_sample": False, "use_cache": True}
         free = (*SEARCH_SETTINGS, *(WHISPER_SETTINGS if "whisper" in self._about else ()))
         for name, value in changes.items():
+            if name not in free and not hasattr(GenerationConfig(), name):
+                raise BadArgument(f"generate has no setting {name!r} for {self._about['model_type']}.")
             if name not in free and value != settings.get(name):
                 advice = "It never samples." if name == "do_sample" else f"Export with generate={{{name!r}: ...}}."
                 raise BadArgument(f"{name} is not an input of this file. {advice}")
@@ -91,7 +98,7 @@ class Generator(Runner):
         return settings
 
     def _audio_feeds(self, source: Any) -> dict[str, Tensor]:
-        values, (mels, frames) = torch.as_tensor(source), self._about["features"]
+        values, (mels, frames) = self._tensor("The audio", source), self._about["features"]
         if "waveform" in self.inputs:
             fits, wanted = values.ndim == 2 and values.shape[1] <= frames * HOP, f"samples up to {frames * HOP:,}"
         else:

@@ -36,8 +36,18 @@ class Runner:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._about['model_type']}, {self.precision}, {self.provider})"
 
+    @staticmethod
+    def _tensor(name: str, values: Any) -> Tensor:
+        try:
+            return torch.as_tensor(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BadArgument(
+                f"{name} must be an array of numbers, and this {type(values).__name__} is none. "
+                "Pass what the processor returns with padding on, as **batch."
+            ) from error
+
     def _checked_ids(self, name: str, values: Any) -> Tensor:
-        ids, limit = torch.as_tensor(values), self._about["vocabulary"]
+        ids, limit = self._tensor(name, values), self._about["vocabulary"]
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
             raise BadArgument(f"{name} must be whole numbers of shape (batch, length), not {tuple(ids.shape)}.")
         least, most = torch.stack(ids.aminmax()).tolist()
@@ -47,7 +57,7 @@ class Runner:
 
     def _text_feeds(self, input_ids: Any, attention_mask: Any) -> dict[str, Tensor]:
         ids = self._checked_ids("input_ids", input_ids)
-        mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask) != 0
+        mask = torch.ones_like(ids) if attention_mask is None else self._tensor("attention_mask", attention_mask) != 0
         if mask.shape != ids.shape:
             raise BadArgument(f"attention_mask is {tuple(mask.shape)}, and input_ids are {tuple(ids.shape)}.")
         if (longest := self._about.get("longest_input")) and ids.shape[1] > longest:
@@ -71,7 +81,7 @@ class Encoder(Runner):
             feeds |= self._text_feeds(feeds["input_ids"], attention_mask)
             if "token_type_ids" not in self.inputs:  # as the model itself ignores them
                 feeds.pop("token_type_ids", None)
-        first = torch.as_tensor(next(iter(feeds.values())))
+        first = self._tensor(*next(iter(feeds.items())))
         if "attention_mask" in self.inputs and "attention_mask" not in feeds:
             feeds["attention_mask"] = torch.ones_like(first)
         if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:

@@ -86,6 +86,8 @@ def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
         return
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
+    for weight in graph.graph.initializers.values():  # older quantizers transpose one, then trip over its stated shape
+        weight.shape = weight.type = None
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, _hushed():
         onnx_ir.save(graph, Path(folder, "float.onnx"), external_data="float.data")
         quantize_dynamic(
