@@ -174,6 +174,13 @@ def test_a_lossy_precision_is_close_only_over_its_floor(monkeypatch):
     assert wb.compare(encoder(), ["onnx:int8"])["onnx:int8"].status == "mismatch"
 
 
+def test_torch_compile_is_a_variant():
+    model = encoder(num_hidden_layers=1)
+    result = wb.compare(model, ["compile"], ragged(model))["compile"]
+    assert result.status == "match", result.reason
+    assert "torch.compile" in result.ran
+
+
 def test_the_ordinary_path_is_reported():
     model = encoder()
     with pytest.warns(UserWarning, match="ordinary path"):

@@ -10,28 +10,22 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: deque[Callable[[], None]] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._busy = False
 
     def submit(self, job: Callable[[], None]) -> None:
         """The job must catch its own errors."""
-        with self._changed:
+        with self._lock:
             self._jobs.append(job)
             if not self._busy:
                 self._busy = True
                 threading.Thread(target=self._work, name="workbench", daemon=True).start()
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Block until no job is left. False if the time ran out first."""
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._busy, timeout)
-
     def _work(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if not self._jobs:
                     self._busy = False
-                    self._changed.notify_all()
                     return
                 job = self._jobs.popleft()
             job()
