@@ -3,31 +3,11 @@
 from collections.abc import Callable
 
 import ipywidgets as widgets
-import plotly.graph_objects as go
 
 from workbench.study import figures, views
 from workbench.study.report import Report, Result
+from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
-
-
-class Chart(widgets.Box):
-    """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width."""
-
-    def __init__(self, figure: go.Figure, name: str) -> None:
-        super().__init__()
-        self.figure = go.FigureWidget(figure)
-        self.figure._config = self.figure._config | {"displayModeBar": False, "responsive": True}
-        styled(self, "wb-chart", name)
-
-    def keep(self) -> None:
-        """plotly sends its changes as messages, and records the whole only when shown. A reloaded page needs that."""
-        self.figure._repr_mimebundle_()
-
-    def reveal(self, visible: object) -> None:
-        if visible:
-            self.children = [self.figure]
-        # Folded, not hidden, so that it keeps following the width.
-        (self.remove_class if visible else self.add_class)("wb-folded")
 
 
 class Results(widgets.VBox):

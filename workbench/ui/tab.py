@@ -1,0 +1,85 @@
+"""What every tab of the panel has: a form, Run and Stop, and results. Callbacks only enqueue."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from workbench.errors import explain
+from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.worker import Worker
+
+REDRAW_S = 1.5
+SETTLE_S = 0.4  # after a redraw: the browser may share this CPU, and must finish before the next measurement
+
+
+class Tab(widgets.VBox):
+    """A subclass gives `work`. That runs on the worker thread, which is the only one that may draw a chart."""
+
+    def __init__(self, worker: Worker, form: widgets.Widget, results: widgets.Widget) -> None:
+        self.stopping = threading.Event()
+        self._worker, self._last_draw = worker, 0.0
+        self._status, self._error = Text("wb-status"), Text("wb-error")
+        self._run_button = widgets.Button(description="Run", icon="play", button_style="primary")
+        self._stop_button = widgets.Button(description="Stop", icon="stop", disabled=True)
+        self._progress = widgets.FloatProgress(max=1)
+        show(self._progress, False)
+        buttons = row(self._run_button, self._stop_button, self._progress, self._status)
+        super().__init__([form, buttons, self._error, results])
+        styled(self, "wb-stack", "wb-tab")
+        self._run_button.on_click(self._start)
+        self._stop_button.on_click(self._stop)
+
+    def work(self) -> None:
+        """Measure and draw, and return soon after `stopping` is set. An error is shown as a sentence."""
+        raise NotImplementedError
+
+    def enqueue(self, job: Callable[[], object]) -> None:
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:
+                self._error.say(explain(error))
+
+        self._worker.submit(guarded)
+
+    def tell(self, message: str, fraction: float) -> None:
+        self._progress.value = fraction
+        if not self.stopping.is_set():
+            self._status.say(message)
+
+    def redraw(self, draw: Callable[[], object], at_once: bool = False) -> None:
+        """Draw between two measurements, unless the last drawing is still fresh."""
+        if at_once or time.perf_counter() - self._last_draw > REDRAW_S:
+            draw()
+            self.stopping.wait(SETTLE_S)
+            self._last_draw = time.perf_counter()
+
+    def _start(self, _: object = None) -> None:
+        if self._run_button.disabled:  # a second click was already on its way
+            return
+        self._run_button.disabled, self._stop_button.disabled = True, False
+        self.stopping.clear()
+        self._progress.value = 0
+        show(self._progress, True)
+        self._status.say("Starting")
+        self.enqueue(self._run)
+
+    def _stop(self, _: object) -> None:
+        if self._run_button.disabled:
+            self.stopping.set()
+            self._stop_button.disabled = True
+            self._status.say("Stopping after this measurement")
+
+    def _run(self) -> None:
+        start, ending = time.perf_counter(), ""
+        try:
+            self._error.say("")
+            self.work()
+            outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
+            ending = f"{outcome} {time.perf_counter() - start:.0f} s"
+        finally:
+            self._status.say(ending)
+            show(self._progress, False)
+            self._run_button.disabled, self._stop_button.disabled = False, True
