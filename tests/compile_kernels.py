@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from workbench.kernels import gpu
+from workbench.kernels.sight import Sight
 
 capability = int(sys.argv[1])
 
@@ -27,8 +28,9 @@ def build(kernel, types, constants, **options):
 for name, dtype in {"*fp32": torch.float32, "*fp16": torch.float16, "*bf16": torch.bfloat16}.items():
     if dtype == torch.bfloat16 and capability < 80:
         continue
-    for width, heads in [(384, 12), (768, 12), (1024, 8)]:
-        settings = gpu.attention_settings(width, heads, dtype)
+    everything = Sight(causal=True, window=64, bias=torch.empty(8, 257))
+    for head, sight in [(64, Sight()), (64, everything), (128, everything)]:
+        settings = gpu.attention_settings(*torch.empty(2, 3, 8, head, dtype=dtype).unbind(1), sight)
         launch = {option: settings.pop(option) for option in ("num_warps", "num_stages")}
-        build(gpu._attention, [name, "*i64", name, "fp32"], settings, **launch)
+        build(gpu._attention, [*[name] * 5, "*i64", "*i64", "fp32"], settings, **launch)
     build(gpu._add_norm, [name] * 4 + ["fp32"], {"WIDTH": 768, "COLUMNS": 1024})

@@ -10,49 +10,79 @@ import pytest
 import torch
 
 from workbench.kernels import native
+from workbench.kernels.sight import Sight
 
 gpu = pytest.importorskip("workbench.kernels.gpu")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3}
-LENGTHS = [[1], [64], [130, 65, 7, 7, 1]]
 
 
 def values(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-def tiles(lengths):
+def table(lengths):
     return torch.from_numpy(gpu.tile_table(np.array(lengths))).to(DEVICE)
 
 
-@pytest.mark.parametrize("lengths", LENGTHS)
-def test_native_attention_is_softmax_within_each_segment(lengths):
-    qkv, expected = values(sum(lengths), 3 * 2 * 8), []
-    for segment in qkv.double().split(lengths):
-        q, k, v = segment.view(-1, 3, 2, 8).unbind(1)
-        weights = (torch.einsum("ihd,jhd->hij", q, k) / 8**0.5).softmax(-1)
-        expected.append(torch.einsum("hij,jhd->ihd", weights, v).flatten(1))
-    torch.testing.assert_close(native.attention(qkv, lengths, 2), torch.cat(expected).float())
+def projections(tokens, head, key_heads=2, dtype=torch.float32):
+    """Views into one product's output, as the encoder has them."""
+    return values(tokens, 2 + 2 * key_heads, head, dtype=dtype).split([2, key_heads, key_heads], dim=1)
+
+
+def arithmetic(q, k, v, lengths, columns, sight):
+    expected = []
+    for a, b, c, places in zip(*(x.split(lengths) for x in (q.double(), k.double(), v.double(), columns)), strict=True):
+        b, c = (x.repeat_interleave(a.shape[1] // x.shape[1], dim=1) for x in (b, c))
+        scores, distances = (
+            torch.einsum("ihd,jhd->hij", a, b) * (sight.scale or a.shape[2] ** -0.5),
+            places - places[:, None],
+        )
+        if sight.bias is not None:
+            scores += sight.bias[:, distances.clamp(-5, 5) + 5]
+        hidden = (distances.abs() > (sight.window or 10**6)) | ((distances > 0) & sight.causal)
+        expected.append(torch.einsum("hij,jhd->ihd", scores.masked_fill(hidden, -torch.inf).softmax(-1), c))
+    return torch.cat(expected).float()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about a tile's filler
+@pytest.mark.parametrize("holes", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "causal", "window", "bias", "all"])
+def test_attention_is_softmax_within_each_segment(kind, holes):
+    sight = {
+        "plain": Sight(),
+        "causal": Sight(causal=True),
+        "window": Sight(window=9),
+        "bias": Sight(scale=1.0, bias=values(2, 11)),
+        "all": Sight(0.2, True, 70, values(2, 11)),
+    }[kind]
+    lengths = [270, 7, 7, 1]
+    columns = torch.cat([torch.arange(n) + holes * (torch.arange(n) // (i + 2)) for i, n in enumerate(lengths)])
+    columns, (q, k, v) = columns.to(DEVICE), projections(sum(lengths), 8, key_heads=1 + holes)
+    expected, given = arithmetic(q, k, v, lengths, columns, sight), columns if holes else None
+    padded = native.PaddedSegments(lengths, given, torch.device(DEVICE))
+    for rows in (native.Segments(lengths, given), padded, gpu.Tiles(table(lengths), columns)):
+        torch.testing.assert_close(rows.attend(q, k, v, sight), expected)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("head", [8, 26, 64])
-@pytest.mark.parametrize("lengths", LENGTHS)
-def test_triton_attention(lengths, head, dtype):
-    qkv = values(sum(lengths), 3 * 2 * head, dtype=dtype)
-    expected = native.attention(qkv.float(), lengths, 2)
-    actual = gpu.attention(qkv, tiles(lengths), 2).float()
+@pytest.mark.parametrize(("lengths", "head"), [([1], 8), ([64], 64), ([130, 65, 7, 7, 1], 26)])
+def test_triton_attention_at_awkward_sizes(lengths, head, dtype):
+    qkv = projections(sum(lengths), head, dtype=dtype)
+    expected = native.Segments(lengths).attend(*(x.float() for x in qkv))
+    actual = gpu.Tiles(table(lengths)).attend(*qkv).float()
     torch.testing.assert_close(actual, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_triton_attention_keeps_nan_in_its_segment_and_skips_empty_tiles():
-    qkv = values(15, 48) * 30
+    qkv = values(15, 3, 16) * 30
     qkv[5:9] = torch.nan
-    actual = gpu.attention(qkv, torch.nn.functional.pad(tiles([5, 4, 6]), (0, 0, 0, 3)), 1)
+    actual = gpu.Tiles(torch.nn.functional.pad(table([5, 4, 6]), (0, 0, 0, 3))).attend(*qkv.split(1, dim=1))
     assert actual[5:9].isnan().all()
     rest = [*range(5), *range(9, 15)]
-    torch.testing.assert_close(actual[rest], native.attention(qkv[rest], [5, 6], 1), atol=1e-2, rtol=1e-3)
+    expected = native.Segments([5, 6]).attend(*qkv[rest].split(1, dim=1))
+    torch.testing.assert_close(actual[rest], expected, atol=1e-2, rtol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -7,57 +7,91 @@
 import math
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from workbench.kernels.sight import EVERY_KEY, Sight
+
 TILE = 64  # query rows for each program
+_LOG2_E = tl.constexpr(math.log2(math.e))  # the kernel's exponentials are base 2
 
 
 @triton.jit
 def _attention(
-    qkv,
-    tiles,
+    queries,
+    keys,
+    values,
     out,
+    bias,
+    tiles,
+    columns,
     scale,
-    WIDTH: tl.constexpr,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     HEAD: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
+    LANES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """One tile of queries, for one head, against every key of its segment, with a running softmax."""
-    tile = tiles + 3 * tl.program_id(0)
+    """One tile of queries, for one head, against the keys of its segment, with a running softmax.
+
+    GROUP query heads share a key head. WINDOW and REACH are -1 where there is no window, or no bias.
+    """
+    tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     start = tl.load(tile).to(tl.int64)
     length = tl.load(tile + 1).to(tl.int32)
     first = tl.load(tile + 2).to(tl.int32)
     if first < length:
-        columns = tl.arange(0, COLUMNS)[None, :]
-        segment = qkv + start * (3 * WIDTH) + tl.program_id(1) * HEAD
-        queries = first + tl.arange(0, QUERIES)[:, None]
-        real_queries = (queries < length) & (columns < HEAD)
-        q = tl.load(segment + queries * (3 * WIDTH) + columns, real_queries, 0.0)
+        lanes = tl.arange(0, LANES)[None, :]
+        own = first + tl.arange(0, QUERIES)
+        real_queries = (own[:, None] < length) & (lanes < HEAD)
+        q = tl.load(queries + (start + own[:, None]) * Q_STRIDE + head * HEAD + lanes, real_queries, 0.0)
+        low, high = 0, length
+        if CAUSAL:
+            high = tl.minimum(high, first + QUERIES)
+        if WINDOW >= 0:  # holes only lengthen distances, so these bounds hold with them too
+            low, high = tl.maximum(0, first - WINDOW), tl.minimum(high, first + QUERIES + WINDOW)
+        if WINDOW >= 0 or REACH >= 0:
+            own_columns = tl.load(columns + start + own, own < length, 0).to(tl.int32)
 
         peak = tl.full([QUERIES], float("-inf"), tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
-        mixed = tl.zeros([QUERIES, COLUMNS], tl.float32)
-        for block in range(0, length, KEYS):
-            keys = block + tl.arange(0, KEYS)
-            real_keys = (keys[:, None] < length) & (columns < HEAD)
-            rows = segment + keys[:, None] * (3 * WIDTH) + columns
-            k = tl.load(rows + WIDTH, real_keys, 0.0)
-            v = tl.load(rows + 2 * WIDTH, real_keys, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-            scores = tl.where(keys[None, :] < length, scores, float("-inf"))
+        mixed = tl.zeros([QUERIES, LANES], tl.float32)
+        for block in range(low, high, KEYS):
+            others = block + tl.arange(0, KEYS)
+            real_keys = (others[:, None] < length) & (lanes < HEAD)
+            rows, cells = start + others[:, None], head // GROUP * HEAD + lanes
+            k = tl.load(keys + rows * K_STRIDE + cells, real_keys, 0.0)
+            v = tl.load(values + rows * V_STRIDE + cells, real_keys, 0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+            seen = others[None, :] < length
+            if CAUSAL:
+                seen = seen & (others[None, :] <= own[:, None])
+            if WINDOW >= 0 or REACH >= 0:
+                distances = tl.load(columns + start + others, others < length, 0).to(tl.int32)[None, :]
+                distances = distances - own_columns[:, None]
+                if WINDOW >= 0:
+                    seen = seen & (tl.abs(distances) <= WINDOW)
+                if REACH >= 0:
+                    entries = head * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(distances, -REACH), REACH)
+                    scores += tl.load(bias + entries).to(tl.float32) * _LOG2_E
+            scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
+            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a window may hide a whole block
+            weights = tl.exp2(scores - shift[:, None])
+            decay = tl.exp2(peak - shift)
             total = total * decay + tl.sum(weights, 1)
             mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
             peak = new_peak
 
-        target = out + start * WIDTH + tl.program_id(1) * HEAD + queries * WIDTH + columns
+        target = out + ((start + own[:, None]) * HEADS + head) * HEAD + lanes
         tl.store(target, (mixed / total[:, None]).to(out.dtype.element_ty), real_queries)
 
 
@@ -82,31 +116,50 @@ def tile_table(lengths: np.ndarray) -> np.ndarray:
     return table
 
 
-def attention_settings(width: int, heads: int, dtype: torch.dtype) -> dict[str, int]:
-    """Block sizes that fit the 64 KiB of shared memory on a T4, for heads up to 128 wide."""
-    columns = max(16, triton.next_power_of_2(width // heads))  # tl.dot needs 16
-    small = dtype.itemsize * columns <= 128
+def attention_settings(q: Tensor, k: Tensor, v: Tensor, sight: Sight) -> dict[str, int]:
+    """The kernel's constants. Its blocks fit the 64 KiB of shared memory on a T4, for heads up to 128 wide."""
+    _, heads, head = q.shape
+    lanes = max(16, triton.next_power_of_2(head))  # tl.dot needs 16
+    small = q.dtype.itemsize * lanes <= 128
     return {
-        "WIDTH": width,
-        "HEAD": width // heads,
-        "COLUMNS": columns,
+        "Q_STRIDE": q.stride(0),
+        "K_STRIDE": k.stride(0),
+        "V_STRIDE": v.stride(0),
+        "HEADS": heads,
+        "GROUP": heads // k.shape[1],
+        "HEAD": head,
+        "CAUSAL": sight.causal,
+        "WINDOW": -1 if sight.window is None else sight.window,
+        "REACH": -1 if sight.bias is None else sight.bias.shape[1] // 2,
+        "LANES": lanes,
         "QUERIES": TILE,
         "KEYS": 64 if small else 16,
         "num_warps": 4,
-        "num_stages": 3 if small and dtype.itemsize == 2 else 2,
+        "num_stages": 3 if small and q.dtype.itemsize == 2 and sight.bias is None else 2,
     }
 
 
-def attention(qkv: Tensor, tiles: Tensor, heads: int) -> Tensor:
-    """Self-attention within each segment: (tokens, 3 × width) becomes (tokens, width).
+class Tiles:
+    """Self-attention within each segment: the twin of `native.Segments`.
 
-    `tiles` is a `tile_table`. It may end in rows of zeros, which do nothing. Tokens in no segment are left unwritten.
+    `table` is a `tile_table`. It may end in rows of zeros, which do nothing. Tokens in no segment are left unwritten.
+    `columns`, each token's column in its padded row, is needed for a window or a bias.
     """
-    width = qkv.shape[1] // 3
-    out = qkv.new_empty(len(qkv), width)
-    scale = math.log2(math.e) / math.sqrt(width // heads)  # the kernel's exponentials are base 2
-    _attention[len(tiles), heads](qkv, tiles, out, scale, **attention_settings(width, heads, qkv.dtype))
-    return out
+
+    def __init__(self, table: Tensor, columns: Tensor | None = None) -> None:
+        self._table, self._columns = table, columns
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight = EVERY_KEY) -> Tensor:
+        """(tokens, heads, head) in and out; `k` and `v` may have fewer heads."""
+        q, k, v = (x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous() for x in (q, k, v))
+        assert self._columns is not None or not sight.by_distance
+        out, scale = q.new_empty(q.shape), q.shape[2] ** -0.5 if sight.scale is None else float(sight.scale)
+        bias = q if sight.bias is None else sight.bias.contiguous()  # what is absent is never read
+        columns = self._table if self._columns is None else self._columns
+        _attention[len(self._table), q.shape[1]](
+            q, k, v, out, bias, self._table, columns, scale, **attention_settings(q, k, v, sight)
+        )
+        return out
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

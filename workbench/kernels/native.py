@@ -8,24 +8,91 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.kernels.sight import EVERY_KEY, Sight
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
 
 
-def attention(qkv: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
-    """Self-attention within each segment: (tokens, 3 × width) becomes (tokens, width).
+class Segments:
+    """Self-attention within each of some segments, none empty. One serves every layer, and keeps their masks.
 
-    Neighbouring segments of one length share a call, so sorted lengths are fastest.
+    `columns` is each token's (tokens,) column in its padded row. Leave it out where no row has holes.
     """
-    head = qkv.shape[1] // (3 * heads)
-    out = qkv.new_empty(len(qkv), heads * head)
-    start = 0
-    for length, run in itertools.groupby(lengths):
-        count = len(list(run))
-        end = start + count * length
-        q, k, v = qkv[start:end].view(count, length, 3, heads, head).permute(2, 0, 3, 1, 4)
-        out[start:end].view(count, length, heads, head).copy_(F.scaled_dot_product_attention(q, k, v).transpose(1, 2))
-        start = end
-    return out
+
+    def __init__(self, lengths: Sequence[int], columns: Tensor | None = None) -> None:
+        self.lengths, self._columns = lengths, columns
+        self._terms: dict[tuple[Sight, int], Tensor] = {}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight = EVERY_KEY) -> Tensor:
+        """(tokens, heads, head) in and out; `k` and `v` may have fewer heads.
+
+        Neighbouring segments of one length share a call, so sorted lengths are fastest.
+        """
+        out = q.new_empty(q.shape)
+        start = 0
+        for length, run in itertools.groupby(self.lengths):
+            end = start + length * len(list(run))
+            parts = [x[start:end].unflatten(0, (-1, length)).transpose(1, 2) for x in (out, q, k, v)]
+            terms = self._terms_of(sight, start, end, length, q) if sight.by_distance else None
+            if terms is None or sight.window is None:
+                parts[0].copy_(_attend(parts[1:], terms, sight))
+            else:
+                for first in range(0, length, _WINDOWED_QUERIES):
+                    own = slice(first, first + _WINDOWED_QUERIES)
+                    near = slice(max(0, first - sight.window), own.stop + sight.window)
+                    seen = [x[:, :, span] for x, span in zip(parts[1:], (own, near, near), strict=True)]
+                    parts[0][:, :, own] = _attend(seen, terms[..., own, near], sight)
+            start = end
+        return out
+
+    def _terms_of(self, sight: Sight, start: int, end: int, length: int, like: Tensor) -> Tensor:
+        key = sight, 0 if self._columns is None else start
+        if key not in self._terms:
+            if self._columns is None:  # distances are the same in every row, so the longest row's serve all
+                columns = torch.arange(max(self.lengths), device=like.device)[None]
+            else:
+                columns = self._columns[start:end].view(-1, length)
+            self._terms[key] = _score_terms(sight, columns, like.dtype)
+        return self._terms[key][..., :length, :length]
+
+
+class PaddedSegments(Segments):
+    """The same in one call, padded to the longest segment: on a GPU, a call for each length costs more."""
+
+    def __init__(self, lengths: Sequence[int], columns: Tensor | None, device: torch.device) -> None:
+        super().__init__(lengths, columns)
+        sizes, steps = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
+        self._real = (steps < sizes).to(device)
+        self._sources = (sizes.cumsum(0) - sizes + steps.minimum(sizes - 1)).to(device)  # filler repeats the last
+        self._places = (steps < sizes).flatten().nonzero()[:, 0].to(device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sight: Sight = EVERY_KEY) -> Tensor:
+        if (sight, 0) not in self._terms:
+            columns = self._sources if self._columns is None else self._columns[self._sources]
+            terms = _score_terms(sight, columns, q.dtype)
+            self._terms[sight, 0] = terms.masked_fill(~self._real[:, None, None], -torch.inf)
+        mixed = _attend([x[self._sources].transpose(1, 2) for x in (q, k, v)], self._terms[sight, 0], sight)
+        return mixed.transpose(1, 2).flatten(0, 1)[self._places]
+
+
+def _score_terms(sight: Sight, columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """From (rows, length) columns, what is added to the scores: (rows, heads or 1, length, length)."""
+    distances = columns[:, None, :] - columns[:, :, None]
+    if sight.bias is None:
+        terms = torch.zeros_like(distances, dtype=dtype)[:, None]
+    else:
+        reach = sight.bias.shape[1] // 2
+        terms = sight.bias.to(dtype)[:, distances.clamp(-reach, reach) + reach].transpose(0, 1)
+    if sight.window is not None:
+        terms.masked_fill_((distances.abs() > sight.window)[:, None], -torch.inf)
+    return terms.masked_fill_((distances > 0)[:, None], -torch.inf) if sight.causal else terms
+
+
+def _attend(qkv: Sequence[Tensor], terms: Tensor | None, sight: Sight) -> Tensor:
+    q, k, v = qkv
+    causal, grouped = sight.causal and terms is None, q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, terms, is_causal=causal, scale=sight.scale, enable_gqa=grouped)
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -34,7 +101,7 @@ def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: flo
 
 
 def uses_onednn(weight: Tensor) -> bool:
-    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

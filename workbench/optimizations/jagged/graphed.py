@@ -123,7 +123,7 @@ class GraphedEngine(PackedEngine):
         return _Graph(self._recorder.capture(run), plan, output)
 
     def _tiled_layers(self, tokens: Tensor, tiles: Tensor) -> Iterator[Tensor]:
-        return self._layers(tokens, lambda qkv: gpu.attention(qkv, tiles, self.stack.heads))
+        return self._layers(tokens, gpu.Tiles(tiles).attend)
 
     def _widen(self, x: Tensor, weights: LayerWeights) -> Tensor:
         if self._tanh_gelu:

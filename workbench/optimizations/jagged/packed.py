@@ -24,11 +24,11 @@ class PackedEngine(Engine):
         return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
 
     def layers(self, tokens: Tensor, lengths: list[int]) -> Iterator[Tensor]:
-        return self._layers(tokens, lambda qkv: native.attention(qkv, lengths, self.stack.heads))
+        return self._layers(tokens, native.Segments(lengths).attend)
 
-    def _layers(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    def _layers(self, x: Tensor, attend: Callable[..., Tensor]) -> Iterator[Tensor]:
         for weights in self.weights:
-            mixed = attend(native.linear(x, *weights.qkv))
+            mixed = attend(*native.linear(x, *weights.qkv).unflatten(1, (3, self.stack.heads, -1)).unbind(1)).flatten(1)
             x = self.add_norm(native.linear(mixed, *weights.output), x, *weights.attention_norm)
             x = self.add_norm(native.linear(self._widen(x, weights), *weights.down), x, *weights.norm)
             yield x
