@@ -1,18 +1,20 @@
 """A model's own weights, found through the anatomy table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workbench.errors import Unsupported
-from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths
+from workbench.models.anatomy import ANATOMY, AttentionPaths, Site, StackPaths
 from workbench.models.tasks import task_of
 
 T = TypeVar("T")
+_MPNET_REACH = 128  # fixed in its code
 
 
 class Dense(NamedTuple):
@@ -32,7 +34,7 @@ class Attention:
     key: Dense
     value: Dense
     output: Dense
-    norm: Norm
+    norm: Norm | None  # ModernBERT's first layer has none
     query_norm: Norm | None
     key_norm: Norm | None
 
@@ -45,6 +47,8 @@ class Layer:
     up: Dense
     down: Dense
     norm: Norm
+    kind: str | None  # its entry in the config's layer_types
+    window: int | None
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,14 @@ class Stack:
     word_scale: float
     positions: Tensor | None
     rotary: Any
-    relative_bias: Any
+    rotary_table: Tensor | None
+    rotates_values: bool
+    distance_bias: Tensor | None  # (heads, 2 × reach + 1), by the key's position minus the query's
     token_types: Tensor | None
+    languages: Tensor | None
     embedding_norm: Norm | None
     convolutions: tuple[nn.Conv1d, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # in the order that they run; a shared one appears as often as it does
     final_norm: Norm | None
     activation: str
     heads: int
@@ -96,11 +103,11 @@ class Head:
 
 
 def encoder_of(model: PreTrainedModel) -> Stack:
-    return _stack(model.base_model, ANATOMY[model.config.model_type].encoder)
+    return _stack_in(model, ANATOMY[model.config.model_type].encoder)
 
 
 def decoder_of(model: PreTrainedModel) -> Stack:
-    return _stack(model.base_model, ANATOMY[model.config.model_type].decoder)
+    return _stack_in(model, ANATOMY[model.config.model_type].decoder)
 
 
 def head_of(model: PreTrainedModel) -> Head | None:
@@ -120,47 +127,113 @@ def head_of(model: PreTrainedModel) -> Head | None:
     return Head(tuple(map(step, paths.steps)), paths.first_token, scaled, bias)
 
 
-def _stack(base: PreTrainedModel, paths: StackPaths | None) -> Stack:
-    assert paths
-    layers = tuple(
-        Layer(
-            _attention(layer, paths.attention),
-            _attention(layer, paths.cross_attention) if paths.cross_attention else None,
-            _find(layer, paths.gate, _dense),
-            _need(layer, paths.up, _dense),
-            _need(layer, paths.down, _dense),
-            _need(layer, paths.norm, _norm),
-        )
-        for layer in base.get_submodule(paths.layers)
-    )
-    if not layers:
-        raise Unsupported(f"{type(base).__name__} has no layers.")
-    scales_words = paths.words_scaled and base.config.scale_embedding
+def root_of(model: PreTrainedModel, paths: Site) -> tuple[nn.Module, PreTrainedConfig]:
+    """The module that runs a stack's layers, and the config that sizes them."""
+    root = model.base_model
+    if paths.root and not hasattr(root, paths.layers.partition(".")[0]):
+        root = getattr(root, paths.root, root)
+    return root, getattr(root, "config", model.config)
+
+
+def layer_modules(root: nn.Module, paths: Site, config: PreTrainedConfig) -> list[nn.Module]:
+    """In the order that they run."""
+    modules = _need(root, paths.layers, lambda module: list(module) if isinstance(module, nn.ModuleList) else None)
+    if paths.shared_groups:
+        steps = range(config.num_hidden_layers)
+        groups: list[Any] = [modules[int(step / (len(steps) / config.num_hidden_groups))] for step in steps]
+        modules = [layer for group in groups for layer in group.albert_layers]
+    if not modules:
+        raise Unsupported(f"{type(root).__name__} has no layers.")
+    return modules
+
+
+def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> Stack:
+    if paths.norm_first_by:
+        paths = replace(paths, norm_first=getattr(config, paths.norm_first_by))
+    modules = layer_modules(root, paths, config)
+    read = {module: _layer(_Place(root, module, index), paths, config) for index, module in enumerate(modules)}
+    layers = tuple(read[module] for module in modules)
+    scales_words = paths.words_scaled and config.scale_embedding
     return Stack(
         paths,
-        words=_find(base, paths.words, _table),
+        words=_find(root, paths.words, _table),
         word_scale=len(layers[0].norm.weight) ** 0.5 if scales_words else 1.0,
-        positions=_find(base, paths.positions, _table),
-        rotary=paths.rotary and base.get_submodule(paths.rotary),
-        relative_bias=paths.relative_bias and base.get_submodule(paths.relative_bias),
-        token_types=_find(base, paths.token_types, _table),
-        embedding_norm=_find(base, paths.embedding_norm, _norm),
-        convolutions=tuple(map(base.get_submodule, paths.convolutions)),
+        positions=_find(root, paths.positions, _table),
+        rotary=paths.rotary and root.get_submodule(paths.rotary),
+        rotary_table=_find(root, paths.rotary_table, _table),
+        rotates_values=getattr(config, "rotary_value", False),
+        distance_bias=_find(root, paths.relative_bias, _distance_bias),
+        token_types=_find(root, paths.token_types, _table),
+        languages=_find(root, paths.languages, _table),
+        embedding_norm=_find(root, paths.embedding_norm, _norm),
+        convolutions=tuple(_need(root, path, lambda module: module) for path in paths.convolutions),
         layers=layers,
-        final_norm=_find(base, paths.final_norm, _norm),
-        activation=getattr(base.config, paths.activation),
-        heads=getattr(base.config, paths.heads),
-        skipped_id=base.config.pad_token_id if paths.positions_skip_padding else None,
+        final_norm=_find(root, paths.final_norm, _norm),
+        activation=paths.activation_in(config),
+        heads=getattr(config, paths.heads),
+        skipped_id=config.pad_token_id if paths.positions_skip_padding else None,
     )
 
 
-def _attention(layer: nn.Module, paths: AttentionPaths) -> Attention:
+def _stack_in(model: PreTrainedModel, paths: StackPaths | None) -> Stack:
+    assert paths
+    root, config = root_of(model, paths)
+    return stack_of(root, paths, config)
+
+
+class _Place(NamedTuple):
+    """One layer, from which paths start."""
+
+    root: nn.Module
+    layer: nn.Module
+    number: int
+
+    def start(self, path: str) -> tuple[nn.Module, str]:
+        return (self.root, path[1:].format(self.number)) if path.startswith("/") else (self.layer, path)
+
+
+def _layer(place: _Place, paths: StackPaths, config: PreTrainedConfig) -> Layer:
+    gate = _find(place.layer, paths.gate, _dense)
+    up, down = (_need(*place.start(path), _dense) for path in (paths.up, paths.down))
+    if paths.gate == paths.up:
+        gate, up = _split(up, 2)
+    kind = config.layer_types[place.number] if paths.window else None
+    return Layer(
+        _attention(place, paths.attention),
+        _attention(place, paths.cross_attention) if paths.cross_attention else None,
+        gate,
+        up,
+        down,
+        _need(*place.start(paths.norm), _norm),
+        kind,
+        getattr(config, paths.window) if paths.window and kind == "sliding_attention" else None,
+    )
+
+
+def _attention(place: _Place, paths: AttentionPaths) -> Attention:
+    layer = place.layer
     query, key, value, output = (_need(layer, p, _dense) for p in (paths.query, paths.key, paths.value, paths.output))
     if paths.query == paths.key:
-        assert query.bias is not None
-        query, key, value = map(Dense, query.weight.chunk(3), query.bias.chunk(3))
+        query, key, value = _split(query, 3)
+    has_norm = type(getattr(layer, paths.norm, None)) is not nn.Identity
+    norm = _need(*place.start(paths.norm), _norm) if has_norm else None
     head_norms = (_find(layer, path, _norm) for path in (paths.query_norm, paths.key_norm))
-    return Attention(query, key, value, output, _need(layer, paths.norm, _norm), *head_norms)
+    return Attention(query, key, value, output, norm, *head_norms)
+
+
+def _split(dense: Dense, count: int) -> list[Dense]:
+    biases = [None] * count if dense.bias is None else dense.bias.chunk(count)
+    return list(map(Dense, dense.weight.chunk(count), biases))
+
+
+def _distance_bias(module: Any) -> Tensor:
+    """From the module's own square of biases. Past `reach`, all distances share a value."""
+    if hasattr(module, "compute_bias"):
+        reach = module.relative_attention_max_distance
+        square = module.compute_bias(reach + 1, reach + 1)[0]
+    else:
+        square = module.compute_position_bias(module.relative_attention_bias.weight.new_empty(1, _MPNET_REACH + 1))[0]
+    return torch.cat([square[:, -1, :-1], square[:, 0]], dim=1).detach()
 
 
 # These give None for any other module. A subclass, such as an adapter or a quantized layer, computes something else.
@@ -172,7 +245,7 @@ def _dense(module: Any) -> Dense | None:
 
 def _norm(module: Any) -> Norm | None:
     if type(module) is nn.LayerNorm:
-        return Norm(module.weight, module.bias, module.eps)
+        return Norm(module.weight, torch.zeros_like(module.weight) if module.bias is None else module.bias, module.eps)
     is_rms = _is_stock(module) and hasattr(module, "variance_epsilon")
     return Norm(module.weight, None, module.variance_epsilon) if is_rms else None
 

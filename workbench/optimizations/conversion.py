@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.measure.environment import exclusive
-from workbench.models.anatomy import TEXT_ENCODERS, departure
+from workbench.models.anatomy import departure
 from workbench.models.copies import twin
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -17,6 +17,8 @@ from workbench.optimizations.base import Optimization, Support, Variant, torch_v
 from workbench.optimizations.engine import Engine
 from workbench.optimizations.forward import Override, PackedForward, PackedVocabularyHead
 from workbench.optimizations.probe import probe_batch, prove
+
+TEXT_ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
 
 
 @dataclass

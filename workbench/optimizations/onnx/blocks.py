@@ -81,11 +81,9 @@ class Blocks:
             x += self.lookup(stack.positions, positions + stack.paths.first_position)
         return self.norm(x, stack.embedding_norm) if stack.embedding_norm else x
 
-    def distance_bias(self, stack: Stack, queries: Value, keys: Value) -> Value:
-        """T5's (1, heads, queries, keys) bias, from positions. Past `reach`, all distances share a value."""
-        reach = stack.relative_bias.relative_attention_max_distance
-        square = stack.relative_bias.compute_bias(reach + 1, reach + 1)[0]
-        table = torch.cat([square[:, -1, :-1], square[:, 0]], dim=1)  # (heads, distances from -reach to reach)
+    def distance_bias(self, table: Tensor, queries: Value, keys: Value) -> Value:
+        """A (1, heads, queries, keys) bias, from a stack's table and the positions."""
+        reach = table.shape[1] // 2
         distances = self.g.Clip(keys - queries.unsqueeze(1), -reach, reach)
         return self.g.Gather(self.weight(table), distances + reach, axis=1).unsqueeze(0)
 
@@ -117,6 +115,7 @@ class Blocks:
         for index, layer in enumerate(stack.layers):
             for mix, block in ((attend, layer.attention), (attend_across, layer.cross_attention)):
                 if mix and block:
+                    assert block.norm
                     x = self._residual(stack, x, block.norm, partial(mix, index, block))
             x = self._residual(stack, x, layer.norm, partial(self._feed_forward, stack, layer))
             yield self.norm(x, stack.final_norm) if stack.final_norm and layer is stack.layers[-1] else x

@@ -50,7 +50,7 @@ class Decoder:
             "tokens": prompt,
             "positions": positions,
             "bias": g.Pad(bias, [0, 0, 1, 0, 0, 0], blocks.real(blocks.hidden)),  # (batch, fed, slots + fed)
-            **({"slot_positions": g.Pad(positions, [0, 1, 0, 0])} if stack.relative_bias else {}),
+            **({"slot_positions": g.Pad(positions, [0, 1, 0, 0])} if stack.paths.relative_bias else {}),
             **{f"{name}_{index}": empty for index in range(len(stack.layers)) for name in ("key", "value")},
         }
 
@@ -80,7 +80,7 @@ class Decoder:
             "positions": (state["positions"].part(1, -1) + 1).expand(1, count),
             "bias": g.Concat(ancestry, itself.expand(tokens.size(0), 1, 1), axis=2),
         }
-        if self.stack.relative_bias:
+        if self.stack.paths.relative_bias:
             fed["slot_positions"] = g.Concat(state["slot_positions"], fed["positions"], axis=1)
         return fed
 
@@ -88,8 +88,8 @@ class Decoder:
         """Where a group of query heads shares a key head, each member of the group is one more row of queries."""
         g, blocks, stack = self.g, self.blocks, self.stack
         group, bias = stack.heads // stack.key_heads, state["bias"].unsqueeze(1)
-        if stack.relative_bias:  # such prompts have no padding, so the first row's positions serve for all
-            bias += blocks.distance_bias(stack, *(g.Gather(state[name], 0) for name in ("positions", "slot_positions")))
+        if (table := stack.distance_bias) is not None:  # such prompts have no padding, so one row's positions serve
+            bias += blocks.distance_bias(table, *(g.Gather(state[name], 0) for name in ("positions", "slot_positions")))
         if group > 1:
             bias = g.Tile(state["bias"], [1, 1, group]).reshape(0, 1, -1, state["bias"].size(2))
         rotate = self._rotation(state["positions"])

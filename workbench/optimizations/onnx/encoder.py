@@ -45,9 +45,9 @@ def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = 
     if stack.skipped_id is not None:
         counted = (~rows.ids.equals(stack.skipped_id)).to(INT64)
         positions = g.CumSum(counted, 1) * counted + stack.skipped_id
-    if stack.relative_bias:
+    if stack.distance_bias is not None:
         order = g.count_to(rows.ids.size(1))
-        bias = blocks.distance_bias(stack, order, order)
+        bias = blocks.distance_bias(stack.distance_bias, order, order)
 
     def attend(_: int, block: Attention, x: Value) -> Value:
         q, k, v = (rows.spread(blocks.linear(x, part)) for part in (block.query, block.key, block.value))

@@ -45,7 +45,10 @@ def support(config: PreTrainedConfig, task: tasks.Task) -> Support:
 
 def is_traced(config: PreTrainedConfig, task: tasks.Task) -> bool:
     """Whether an encoder is beyond the anatomy table, and so goes through `torch.onnx.export`."""
-    return config.model_type not in ANATOMY or config.model_type in GENERATORS or bool(_obstacle(config, task))
+    anatomy = ANATOMY.get(config.model_type)
+    return not (anatomy and anatomy.is_plain_encoder and not anatomy.stacks[0].languages) or bool(
+        _obstacle(config, task)
+    )
 
 
 def _obstacle(config: PreTrainedConfig, task: tasks.Task) -> str | None:

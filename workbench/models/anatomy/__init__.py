@@ -1,0 +1,47 @@
+"""Where each architecture keeps its parts. Every optimization reads this table, and nothing else names a module."""
+
+from transformers import PreTrainedConfig
+
+from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Site, StackPaths
+from workbench.models.anatomy.rows import ANATOMY
+
+__all__ = ["ANATOMY", "GENERATORS", "Anatomy", "AttentionPaths", "Site", "StackPaths", "departure", "foreign"]
+
+GENERATORS = tuple(name for name, anatomy in ANATOMY.items() if anatomy.decoder)
+
+# Settings that all rows take for granted.
+_PLAIN = {
+    "add_cross_attention": False,
+    "position_embedding_type": "absolute",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
+}
+_FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # the others change with the length
+
+
+def departure(config: PreTrainedConfig) -> str | None:
+    """How a config of a known type departs from its row of the table, if it does."""
+    anatomy = ANATOMY[config.model_type]
+    plain = _PLAIN | {"is_causal": anatomy.stacks[0].causal} | ({"is_decoder": False} if anatomy.encoder else {})
+    for name, usual in {**plain, **anatomy.assumes}.items():
+        if (value := getattr(config, name, None)) not in (None, usual):
+            return f"This {config.model_type} sets {name} to {value}, and only {usual} is covered."
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (
+        rope,
+        *(value for value in rope.values() if isinstance(value, dict)),
+    ):  # or one for each layer type
+        if (rotation := settings.get("rope_type", "default")) not in _FIXED_ROTATIONS:
+            return f"This {config.model_type} has {rotation} rotary scaling, which is not covered."
+    return foreign(config)
+
+
+def foreign(config: PreTrainedConfig) -> str | None:
+    """Why a checkpoint's layers may not be transformers' own floating-point ones."""
+    if getattr(config, "quantization_config", None):
+        return "The checkpoint is quantized. Start from its floating-point weights."
+    if any(name.startswith("AutoModel") for name in getattr(config, "auto_map", None) or ()):
+        return f"The checkpoint brings its own code, which may differ from transformers' {config.model_type}."
+    return None
