@@ -35,7 +35,7 @@ def ragged(model, lengths=(5, 17, 1, 17, 9), width=None, left=False, seed=1):
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
     mask = mask.flip(1) if left else mask
     ids = torch.randint(4, 40, mask.shape, generator=torch.Generator().manual_seed(seed))
-    batch = {"input_ids": ids.where(mask, model.config.pad_token_id or 0), "attention_mask": mask.long()}
+    batch = {"input_ids": ids.where(mask, getattr(model.config, "pad_token_id", 0) or 0), "attention_mask": mask.long()}
     return {name: value.to(model.device) for name, value in batch.items()}
 
 
@@ -43,10 +43,15 @@ def assert_same(actual, expected, mask=None, tolerance=2e-5):
     """At real positions. Written apart from the library's own parity, which it is used to check."""
     assert list(actual.keys()) == list(expected.keys())
     for name, want in expected.items():
+        if isinstance(want, dict):
+            assert_same(actual[name], want, mask, tolerance)
+            continue
         pairs = zip(actual[name], want, strict=True) if isinstance(want, tuple) else [(actual[name], want)]
         for got, want in pairs:
+            if not isinstance(want, torch.Tensor):  # a cache
+                continue
             assert got.shape == want.shape
-            if mask is not None and (want.ndim == 3 or name.endswith("_logits")):
+            if mask is not None and want.shape[:2] == mask.shape and (want.ndim == 3 or name.endswith("_logits")):
                 got, want = got[mask != 0], want[mask != 0]
             torch.testing.assert_close(got.float(), want.float(), atol=tolerance, rtol=tolerance)
 

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from small_models import ENCODERS, HEADS, assert_same, encoder, ragged, whisper
+from small_models import ENCODERS, HEADS, assert_same, encoder, ragged, shaken
 
 import workbench as wb
 
@@ -216,6 +216,30 @@ def test_loss_and_multiple_choice(convert):
     check(model, convert(model), {name: value[None] for name, value in batch.items()})
 
 
+@pytest.mark.parametrize("head", ["MaskedLM", "QuestionAnswering"])
+def test_a_loss_that_counts_padding_takes_the_ordinary_path(convert, head):
+    model = encoder(head=head)
+    batch, first = ragged(model), torch.zeros(5, dtype=torch.long)
+    batch |= (
+        {"labels": batch["input_ids"]} if head == "MaskedLM" else {"start_positions": first, "end_positions": first}
+    )
+    with pytest.warns(UserWarning, match="the loss"):
+        assert_same(convert(model)(**batch), model(**batch))
+
+
+class MeanOfAll(transformers.BertForTokenClassification):
+    def forward(self, **batch):
+        return {"logits": super().forward(**batch).logits.mean(dim=1)}
+
+
+def test_a_head_that_averages_the_padding_too_takes_the_ordinary_path(convert):
+    model = shaken(MeanOfAll(encoder().config))
+    converted = convert(model)
+    check(model, converted, ragged(model, (6, 6)))
+    with pytest.warns(UserWarning, match="reads padded positions"):
+        check(model, converted, ragged(model))
+
+
 def test_a_head_of_the_users_own(convert):
     model = encoder("roberta", "TokenClassification")
     model.classifier = torch.nn.Sequential(torch.nn.Linear(48, 5), torch.nn.Tanh())
@@ -230,7 +254,6 @@ def test_refusals_name_their_cause(convert):
     adapted.encoder.layer[0].attention.self.query = Adapter(48, 48)
     hooked.encoder.layer[1].register_forward_hook(lambda module, args, output: output * 1.01)
     causes = {
-        "whisper": whisper(),
         "is_decoder": encoder(is_decoder=True),
         "relative_key": encoder(position_embedding_type="relative_key"),
         "Adapter": adapted,

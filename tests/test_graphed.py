@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from architectures import build, inputs_for
 from small_models import assert_same, encoder, ragged
 
-from workbench.optimizations.conversion import Conversion
+import workbench as wb
+from workbench.optimizations.conversion import fast_paths
 
 graphed = pytest.importorskip("workbench.optimizations.jagged.graphed")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -26,10 +28,11 @@ class Rerun:
 def substitute(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(graphed, "Recorder", Rerun)
-    return Conversion("jagged", graphed.GraphedEngine, "").apply
+    monkeypatch.setattr("workbench.optimizations.jagged.make_engine", graphed.GraphedEngine)
+    return wb.jagged.substitute
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_replays_give_each_calls_own_result(substitute, kind):
     model = encoder(kind, num_hidden_layers=1).to(DEVICE)
     converted = substitute(model)
@@ -38,7 +41,16 @@ def test_replays_give_each_calls_own_result(substitute, kind):
     for batch, output in zip(batches, outputs, strict=True):
         assert_same(output, model(**batch), batch["attention_mask"])
         assert not output.last_hidden_state[batch["attention_mask"] == 0].any()
-    assert set(converted.forward.engine()._graphs) == {(32, 4), (32, 2), (96, 4)}
+    assert {key[:2] for key in converted.forward.engine()._graphs} == {(32, 4), (32, 2), (96, 4)}
+
+
+@pytest.mark.parametrize("kind", ["mpnet", "modernbert", "roformer", "t5", "qwen3", "mbart"])
+def test_biases_windows_rotations_and_given_states(substitute, kind):
+    model = build(kind).to(DEVICE)
+    converted, batch = substitute(model), inputs_for(model, "holes")
+    options = {"use_cache": False} if kind == "qwen3" else {}
+    assert_same(converted(**batch, **options), model(**batch, **options), batch["attention_mask"])
+    assert fast_paths(converted)[0].engine()._graphs
 
 
 def test_hidden_states_and_half_precision(substitute):
@@ -55,7 +67,7 @@ def test_the_least_recently_used_graph_goes(substitute, monkeypatch):
     converted = substitute(model)
     for length in (5, 40, 5, 70):
         converted(**ragged(model, [length]))
-    assert list(converted.forward.engine()._graphs) == [(32, 1), (96, 2)]
+    assert [key[:2] for key in converted.forward.engine()._graphs] == [(32, 1), (96, 2)]
 
 
 def test_buckets_waste_little_and_are_few():

@@ -3,10 +3,13 @@ import pytest
 import soundfile
 import torch
 import transformers
+from architectures import build
+from PIL import Image
 from small_models import encoder, ragged, whisper
 
 import workbench as wb
 from workbench.models.inputs import padding_share, prepare, sorted_by_length
+from workbench.models.reading import read_image
 
 TEXTS = ['Café, "hot"', "two; three"]
 
@@ -79,3 +82,41 @@ def test_sorting_keeps_every_token():
     assert [batch["attention_mask"].sum(1).tolist() for batch in ordered] == [[9, 8], [2, 1]]
     assert torch.equal(ordered[0]["input_ids"][0], batches[0]["input_ids"][1])
     assert padding_share(ordered) == pytest.approx(2 / 22)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "RGBA", "CMYK", "I;16", "1"])
+def test_images_of_any_mode(mode, tmp_path):
+    stripes = np.tile(np.array([0, 255], np.uint8), (6, 4))
+    image = (
+        Image.fromarray(stripes.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(stripes).convert(mode)
+    )
+    image.save(tmp_path / "a.tiff")
+    assert np.array_equal(read_image(tmp_path / "a.tiff", "a"), np.dstack([stripes] * 3))
+
+
+def test_a_folder_of_images_and_what_is_not_one(tmp_path):
+    upright = Image.linear_gradient("L").resize((20, 30))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # as a phone held upright saves it
+    upright.save(tmp_path / "a.png")
+    upright.rotate(90, expand=True).save(tmp_path / "b.png", exif=exif)
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    subject = wb.load(build("vit", "ImageClassification"), processor)
+    first, second = prepare(subject, tmp_path, 8, None).batches[0]["pixel_values"]
+    assert torch.equal(first, second)
+    report = wb.compare(subject, ["bettertransformer", "jagged"], [tmp_path / "a.png", upright, np.asarray(upright)])
+    assert report["bettertransformer"].parity.agreement.text == "same label on 3 of 3 inputs"
+    assert "no padding to drop" in report["jagged"].reason
+
+    (tmp_path / "c.png").write_text("not a picture")
+    for bad, cause in {tmp_path / "c.png": "c.png is not an image", "a cat": "not a file"}.items():
+        with pytest.raises(ValueError, match=cause):
+            wb.compare(subject, inputs=[bad])
+
+
+def test_ragged_clips_for_a_speech_encoder():
+    subject = wb.load(build("hubert", "CTC"), transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True))
+    clips = [np.random.default_rng(0).standard_normal(n, np.float32) for n in (6400, 3200, 5)]
+    for result in wb.compare(subject, ["bettertransformer", "jagged"], clips).results[1:]:
+        assert result.status == "match", result.reason
+        assert result.parity.agreement.text == "same letter on 35 of 35 frames"

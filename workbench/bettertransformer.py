@@ -1,13 +1,51 @@
 """BetterTransformer: encoder layers as PyTorch's fused layer, on nested tensors."""
 
+import warnings
+from typing import Any
+
 from transformers import PreTrainedModel
 
+from workbench.models.copies import model_in
+from workbench.optimizations import conversion
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
-from workbench.optimizations.conversion import revert
+from workbench.optimizations.bettertransformer.torchtext import from_torchtext, from_torchtext_encoder
+from workbench.optimizations.conversion import Model, describe, revert
 
-__all__ = ["convert", "revert"]
+__all__ = ["BetterTransformer", "convert", "describe", "from_torchtext", "from_torchtext_encoder", "revert"]
 
 
-def convert(model: PreTrainedModel) -> PreTrainedModel:
-    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`."""
-    return BETTERTRANSFORMER.apply(model)
+def convert(model: Model) -> Model:
+    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
+
+    `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
+    """
+    converted = BETTERTRANSFORMER.apply(model)
+    if not conversion.fast_paths(converted):
+        warnings.warn(f"bettertransformer: {describe(converted)}", stacklevel=2)
+    return converted
+
+
+class BetterTransformer:
+    """Optimum's interface."""
+
+    @staticmethod
+    def transform(
+        model: PreTrainedModel,
+        keep_original_model: bool = False,
+        max_memory: Any = None,
+        offload_dir: Any = None,
+        **_: Any,
+    ) -> PreTrainedModel:
+        """As in Optimum, `model` itself is converted unless it is to be kept. Nothing is reloaded or offloaded."""
+        converted = convert(model)
+        if not keep_original_model:
+            BETTERTRANSFORMER.install(conversion.strip(model_in(model)))
+            for proven, own in zip(conversion.fast_paths(converted), conversion.fast_paths(model), strict=True):
+                own.reads = proven.reads
+            converted = model
+        converted.use_bettertransformer = True
+        return converted.train(model.training)
+
+    @staticmethod
+    def reverse(bt_model: PreTrainedModel) -> PreTrainedModel:
+        return revert(bt_model).train(bt_model.training)

@@ -1,13 +1,14 @@
-"""Jagged substitution: encoders on packed tokens, with no work spent on padding."""
+"""Jagged substitution: layers on packed tokens, with no work spent on padding."""
 
-from transformers import PreTrainedModel
-
-from workbench.optimizations.conversion import revert
+from workbench.optimizations.conversion import Model, describe, revert
 from workbench.optimizations.jagged import JAGGED
 
-__all__ = ["revert", "substitute"]
+__all__ = ["describe", "revert", "substitute"]
 
 
-def substitute(model: PreTrainedModel) -> PreTrainedModel:
-    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`."""
+def substitute(model: Model) -> Model:
+    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
+
+    `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
+    """
     return JAGGED.apply(model)

@@ -35,7 +35,7 @@ def export(
     """
     path = Path(path).expanduser()
     if isinstance(model, PreTrainedModel) and not task_of(model).generates:  # it needs no tokenizer
-        model = loading.Subject(model.name_or_path or type(model).__name__, model)
+        model = loading.wrap(model)
     subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)

@@ -76,6 +76,12 @@ class PaddedSegments(Segments):
         return mixed.transpose(1, 2).flatten(0, 1)[self._places]
 
 
+def segments_on(device: torch.device, lengths: Sequence[int], columns: Tensor | None) -> Segments:
+    """Whichever of the two suits the device."""
+    unpadded = device.type == "cpu" or min(lengths) == max(lengths)
+    return Segments(lengths, columns) if unpadded else PaddedSegments(lengths, columns, device)
+
+
 def _score_terms(sight: Sight, columns: Tensor, dtype: torch.dtype) -> Tensor:
     """From (rows, length) columns, what is added to the scores: (rows, heads or 1, length, length)."""
     distances = columns[:, None, :] - columns[:, :, None]

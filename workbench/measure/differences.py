@@ -26,22 +26,29 @@ class Vectors:
 Outputs: TypeAlias = dict[str, Vectors]
 
 
-def real_outputs(output: Any, mask: Tensor | None, names: Sequence[str] = ()) -> Outputs:
-    """Whatever a model returned, by name. A bare tensor or a tuple takes `names` in order."""
+def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
+    """The tensors that a model returned. A bare tensor or a tuple takes `names` in order."""
     if not isinstance(output, Mapping):
         values = output if isinstance(output, tuple | list) else [output]
         output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
-    return {
-        name: real_vectors(value, mask, per_token=name in ("start_logits", "end_logits"))
-        for name, value in output.items()
-        if isinstance(value, Tensor) and value.ndim
-    }
+    return {name: value for name, value in output.items() if isinstance(value, Tensor) and value.ndim}
 
 
-def real_vectors(value: Tensor, mask: Tensor | None, per_token: bool = False) -> Vectors:
-    if mask is not None and value.shape[:2] == mask.shape and (per_token or value.ndim > 2):
+def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor]) -> Outputs:
+    """A matrix is one vector a row, but for the logits that have one value for each token."""
+
+    def per_token(name: str, value: Tensor) -> bool:
+        return value.ndim > 2 or name in ("start_logits", "end_logits")
+
+    return {name: real_vectors(value, masks if per_token(name, value) else ()) for name, value in output.items()}
+
+
+def real_vectors(value: Tensor, masks: Sequence[Tensor]) -> Vectors:
+    """The first of `masks` that fits tells the real positions."""
+    mask = next((mask for mask in masks if mask.shape == value.shape[:2]), None)
+    if mask is not None:
         values, rows = value[mask.to(value.device)], mask.nonzero()[:, 0].cpu()
-    elif mask is None and value.ndim == 3:
+    elif value.ndim == 3:
         values, rows = value.flatten(0, 1).clone(), torch.arange(len(value)).repeat_interleave(value.shape[1])
     else:
         values, rows = value.clone(), torch.arange(len(value))

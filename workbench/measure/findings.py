@@ -60,6 +60,7 @@ class Parity:
     heat_map: HeatMap | None = None
     texts: tuple[TextPair, ...] | None = None
     word_error_rate: float | None = None  # of the variant's texts against the original's
+    ranking: Agreement | None = None  # of embedders and rerankers: whether the top results keep their order
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,25 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.measure.agreement import agreement, answers, lossy_floor
-from workbench.measure.differences import Differences, Outputs, finite, real_outputs, tolerance_for
+from workbench.measure.agreement import agreement, answers, lossy_floor, top_order
+from workbench.measure.differences import Differences, Outputs, finite, named, real_outputs, tolerance_for
 from workbench.measure.findings import Finding, Parity
 from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
-from workbench.models.inputs import Batch, copied, place, rows_in, token_mask
+from workbench.models.inputs import Batch, copied, place, rows_in
 from workbench.models.loading import Subject
+from workbench.models.positions import masks_of, same_draws, token_mask
+from workbench.models.sentences import EMBEDDING
 
 Run: TypeAlias = Callable[[Batch], Any]
 KEPT_BYTES = 2**30  # of reference outputs; later batches are computed again for each variant
@@ -29,16 +34,20 @@ class Overflow(WorkbenchError):
 class OutputJudge:
     """Holds variants to the original's outputs, computed in float32, on a fixed list of batches."""
 
-    def __init__(self, subject: Subject, batches: Sequence[Batch], baseline: Run) -> None:
-        self._subject, self._batches = subject, batches
+    def __init__(
+        self, subject: Subject, batches: Sequence[Batch], baseline: Run, queries: Sequence[str] | None = None
+    ) -> None:
+        """`queries` tells which inputs of a reranker compete."""
+        self._subject, self._batches, self._queries = subject, batches, queries
+        self._masks = [self._call(partial(masks_of, subject.model), batch) for batch in batches]
         self._half = subject.dtype.itemsize < 4
         self._exact = moved(subject.model, subject.device, torch.float32) if self._half else subject.model
         self._first_rows = [0, *itertools.accumulate(rows_in(batch) for batch in batches)]
         self._kept: dict[int, Outputs] = {}
 
         own, room = Differences(), KEPT_BYTES
-        for index, batch in enumerate(batches):
-            outputs = real_outputs(baseline(batch), token_mask(batch))
+        for index in range(len(batches)):
+            outputs = self._outputs(baseline, index)
             expected = self._expected(index) if self._half else outputs
             own.add(expected, outputs, self._first_rows[index])
             if own.fault:
@@ -53,15 +62,16 @@ class OutputJudge:
     def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
         """Run every batch. `hidden_states` serves a separate run that places the differences."""
         task, differences, pairs = self._subject.task, Differences(), []
-        for index, batch in enumerate(self._batches):
+        for index in range(len(self._batches)):
             expected = self._expected(index)
-            actual = real_outputs(run(batch), token_mask(batch), list(expected))
+            actual = self._outputs(run, index, [name for name in expected if name != EMBEDDING])
             if differences.add(expected, actual, self._first_rows[index]):
                 pairs.append((answers(task, expected), answers(task, actual)))
         answered = [(want, got) for want, got in pairs if want is not None and got is not None]
-        agreed = None
+        agreed = ranking = None
         if len(answered) == len(self._batches):
-            agreed = agreement(task, *(torch.cat(side) for side in zip(*answered, strict=True)))
+            want, got = (torch.cat(side) for side in zip(*answered, strict=True))
+            agreed, ranking = agreement(task, want, got), top_order(task, want, got, self._queries)
 
         worst = differences.worst()
         if not worst:
@@ -69,7 +79,7 @@ class OutputJudge:
         name = max(worst, key=lambda name: worst[name][0] / self._tolerances[name])
         (error, row), tolerance = worst[name], self._tolerances[name]
         within = error <= tolerance and not differences.fault
-        parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed)
+        parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed, ranking=ranking)
         if hidden_states:
             parity = self._with_layers(parity, hidden_states, row, whole_batch=not within)
 
@@ -89,8 +99,20 @@ class OutputJudge:
     def _expected(self, index: int) -> Outputs:
         if index in self._kept:
             return self._kept[index]
-        batch = self._batches[index]
-        return real_outputs(self._exact(**self._for_exact(batch)), token_mask(batch))
+        return self._outputs(lambda batch: self._exact(**self._for_exact(batch)), index)
+
+    def _outputs(self, run: Run, index: int, names: Sequence[str] = ()) -> Outputs:
+        """With an embedder's final embedding, which is made here for a variant that ends at the hidden states."""
+        output, masks = named(self._call(run, self._batches[index]), names), self._masks[index]
+        pooling, hidden = self._subject.sentences.pooling, output.get("last_hidden_state")
+        if pooling and EMBEDDING not in output and hidden is not None:
+            with suppress(RuntimeError):  # a changed shape, which the differences will name
+                output[EMBEDDING] = pooling(hidden, masks[0])
+        return real_outputs(output, masks)
+
+    def _call(self, run: Run, batch: Batch) -> Any:
+        with same_draws(self._subject.model):
+            return run(batch)
 
     def _for_exact(self, batch: Batch) -> Batch:
         return place(batch, self._exact.device, self._exact.dtype)
@@ -104,16 +126,21 @@ class OutputJudge:
             rows = list(dict.fromkeys([row, int(mask.sum(dim=1).argmax())]))
             batch, row = {name: value[rows] for name, value in batch.items()}, 0
 
-        expected = hidden_states_of(self._exact)(self._for_exact(batch))
+        expected = self._call(hidden_states_of(self._exact), self._for_exact(batch))
         if not expected:
             return parity
+        everywhere = torch.ones(expected[0].shape[:2], dtype=torch.bool, device=expected[0].device)
+        masks = self._call(partial(masks_of, self._subject.model), batch)
+        mask = next((mask for mask in masks if mask.shape == everywhere.shape), everywhere)
         try:
-            errors = layer_errors(expected, hidden_states(copied(batch)), batch)
+            errors = layer_errors(expected, self._call(hidden_states, copied(batch)), mask)
         except Exception:  # a user's model need not take output_hidden_states; its status does not rest on this
             return parity
         if errors is None or not errors.numel():
             return parity
-        own = layer_errors(expected, hidden_states_of(self._subject.model)(batch), batch) if self._half else errors
+        own: Tensor | None = errors
+        if self._half:
+            own = layer_errors(expected, self._call(hidden_states_of(self._subject.model), batch), mask)
         assert own is not None
         peaks = errors.amax(dim=1).tolist()
         limits = [tolerance_for(self._subject.dtype, peak) for peak in own.amax(dim=1).tolist()]
@@ -122,5 +149,5 @@ class OutputJudge:
             parity,
             layers=tuple(finite(peak) for peak in peaks[1:]),
             first_bad_layer=bad[0] if bad else None,
-            heat_map=heat_map(errors, batch, row, number, self._subject.tokenizer),
+            heat_map=heat_map(errors, mask, batch, row, number, self._subject.tokenizer),
         )

@@ -1,21 +1,47 @@
 """Copies of a model that leave the original alone and cost no memory."""
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from workbench.errors import BadArgument
 
-def twin(model: PreTrainedModel) -> PreTrainedModel:
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def model_in(holder: object) -> PreTrainedModel:
+    """A transformers model itself, or the one inside a module such as a `SentenceTransformer`."""
+    if isinstance(holder, PreTrainedModel):
+        return holder
+    inner = [m for m in holder.modules() if isinstance(m, PreTrainedModel)] if isinstance(holder, nn.Module) else []
+    if not inner:
+        raise BadArgument(
+            f"Expected a transformers model, and got {type(holder).__name__}. For a Hub id, pass wb.load(id).model."
+        )
+    if set(inner) - set(inner[0].modules()):
+        raise BadArgument(f"This {type(holder).__name__} holds several transformers models. Pass one of them.")
+    return inner[0]
+
+
+def with_model(holder: Module, change: Callable[[PreTrainedModel], PreTrainedModel]) -> Module:
+    """`change` makes a new model from a transformers model. A module that holds one is copied around the result."""
+    inner = model_in(holder)
+    return change(inner) if inner is holder else twin(holder, {id(inner): change(inner)})
+
+
+def twin(model: Module, stand_ins: dict[int, Any] | None = None) -> Module:
     """An eval-mode copy with its own config, modules and `Parameter`s, over the same weight storage.
 
     Ties and state-dict keys are kept. `.to()` and `load_state_dict` on the twin do not reach the original.
+    `stand_ins` replaces parts, by their `id`.
     """
     with torch.inference_mode(False):
         shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference()) for p in model.parameters()}
-        result = copy.deepcopy(model, shared)
+        result: Any = copy.deepcopy(model, shared | (stand_ins or {}))
     for module in result.modules():
         if module._parameters and not getattr(module, "_unshares_on_load", False):
             module._unshares_on_load = True

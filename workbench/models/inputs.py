@@ -1,6 +1,7 @@
 """From a user's inputs to batches of tensors on the model's device."""
 
 import copy
+import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,12 @@ from workbench.errors import BadArgument
 from workbench.models import samples
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
-from workbench.models.reading import read_audio, read_inputs
-from workbench.models.tasks import CONTINUE
+from workbench.models.positions import token_mask
+from workbench.models.reading import read_audio, read_image, read_inputs
+from workbench.models.tasks import CONTINUE, vocabulary_size
 
 Batch: TypeAlias = dict[str, Tensor]
+WINDOW_S = 30  # attention is quadratic in the length of a clip
 
 
 @dataclass
@@ -29,13 +32,14 @@ class Workload:
     source: str
     notes: list[str] = field(default_factory=list)
     truncated: int = 0
+    queries: list[str] | None = None  # of pairs, the first text of each
 
 
 def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int = 0) -> Workload:
     """Where a model continues its input, a text is truncated to leave room for `new_tokens`."""
     source = ""
     if inputs is None:
-        source, inputs = samples.for_subject(subject, min(_length_limit(subject), max_length or 512))
+        source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
     elif isinstance(inputs, str | os.PathLike):
         source, inputs = Path(inputs).name, read_inputs(inputs)
     elif isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and inputs.ndim == 1:
@@ -49,8 +53,8 @@ def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | No
         raise BadArgument("There are no inputs. Give at least one, or use the built-in sample.")
     elif subject.task.takes == "tensors":
         raise BadArgument(
-            f"{subject.name} takes {subject.model.main_input_name}, and only texts and Whisper's audio are prepared "
-            "for you. In Python, give inputs as the dict of tensors that its processor returns."
+            f"{subject.name} takes more than texts, audio or images alone. "
+            "In Python, give inputs as the dict of tensors that its processor returns."
         )
     elif subject.processor is None:
         raise BadArgument(
@@ -59,6 +63,8 @@ def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | No
         )
     elif subject.task.takes == "audio":
         workload = _from_audio(subject, items, batch_size, source)
+    elif subject.task.takes == "images":
+        workload = _from_images(subject, items, batch_size, source)
     else:
         workload = _from_texts(subject, items, batch_size, max_length, new_tokens, source)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
@@ -76,17 +82,6 @@ def copied(batch: Batch) -> Batch:
 
 def rows_in(batch: Batch) -> int:
     return len(next(iter(batch.values())))
-
-
-def token_mask(batch: Batch) -> Tensor | None:
-    """(batch, length), true at real tokens. None where the inputs are not sequences of tokens."""
-    tokens = batch.get("input_ids", batch.get("inputs_embeds"))
-    if tokens is None:
-        return None
-    mask = batch.get("attention_mask")
-    if mask is None or mask.ndim != 2:
-        return torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    return mask != 0
 
 
 def padding_share(batches: Sequence[Batch]) -> float | None:
@@ -112,10 +107,11 @@ def sorted_by_length(batches: Sequence[Batch]) -> list[Batch] | None:
     ]
 
 
-def _length_limit(subject: Subject) -> int:
+def longest_input(subject: Subject) -> int:
+    """In tokens."""
     config = subject.model.config
     unlimited = 2**31
-    positions = getattr(config, "max_position_embeddings", None) or unlimited
+    positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or unlimited
     if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder and anatomy.encoder.positions_skip_padding:
         positions -= config.pad_token_id + 1
     return int(min(positions, getattr(subject.tokenizer, "model_max_length", unlimited)))
@@ -133,20 +129,24 @@ def _from_texts(
             raise BadArgument(f"Input {number} holds half of a surrogate pair, as from a cut-off emoji. Remove that.")
     tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
     workload = Workload([], [item if isinstance(item, str) else " | ".join(item) for item in items], source)
+    if all(isinstance(item, tuple) for item in items):
+        workload.queries = [item[0] for item in items]
+    if subject.sentences.lower_case:
+        items = [item.lower() if isinstance(item, str) else tuple(map(str.lower, item)) for item in items]
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
         workload.notes.append(f"The tokenizer has no pad token, so {tokenizer.pad_token} pads.")
     if subject.task is CONTINUE:
         tokenizer.padding_side = "left"
 
-    limit = _length_limit(subject)
+    limit = longest_input(subject)
     if subject.task is CONTINUE and new_tokens < limit:
         limit -= new_tokens
     if max_length is not None:
         least = tokenizer.num_special_tokens_to_add(pair=True) + 1
         if not least <= max_length <= limit:
             raise BadArgument(f"max_length must be from {least} to {limit} for {subject.name}, not {max_length}.")
-        limit = max_length
+    limit = max_length or min(limit, subject.sentences.longest or limit)
     for start in range(0, len(items), batch_size):
         chunk = items[start : start + batch_size]
         lengths = [len(ids) for ids in tokenizer(chunk, verbose=False)["input_ids"]]
@@ -163,8 +163,8 @@ def _from_texts(
 
 
 def _from_audio(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
-    extractor = subject.processor.feature_extractor
-    rate, window = extractor.sampling_rate, extractor.n_samples
+    extractor, fixed = getattr(subject.processor, "feature_extractor", subject.processor), subject.task.generates
+    rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
     workload = Workload([], [], source)
     windows = []
     for number, item in enumerate(items, 1):
@@ -175,13 +175,28 @@ def _from_audio(subject: Subject, items: list[Any], batch_size: int, source: str
         if wave.ndim != 1 or wave.dtype.kind != "f" or not len(wave) or not np.isfinite(wave).all():
             raise BadArgument(f"{label} is not audio: expected a file, or a row of finite float samples at {rate} Hz.")
         for start in range(0, len(wave), window):
-            windows.append(wave[start : start + window])
+            piece = wave[start : start + window]
+            windows.append(np.pad(piece, (0, max(0, rate // 10 - len(piece)))))  # a convolution needs some samples
             workload.labels.append(label if len(wave) <= window else f"{label} from {start // rate} s")
     if len(windows) > len(items):
         workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.")
     for start in range(0, len(windows), batch_size):
-        features = extractor(windows[start : start + batch_size], sampling_rate=rate, return_tensors="pt")
-        workload.batches.append({"input_features": features["input_features"]})
+        options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
+        features = extractor(windows[start : start + batch_size], **options)
+        workload.batches.append({"input_features": features["input_features"]} if fixed else dict(features))
+    return workload
+
+
+def _from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
+    names = [
+        Path(item).name if isinstance(item, str | os.PathLike) else f"image {i}" for i, item in enumerate(items, 1)
+    ]
+    workload = Workload([], names, source)
+    taken = inspect.signature(subject.model.forward).parameters
+    for start in range(0, len(items), batch_size):
+        pictures = [read_image(items[i], names[i]) for i in range(start, min(start + batch_size, len(items)))]
+        tensors = subject.processor(images=pictures, return_tensors="pt")
+        workload.batches.append({name: value for name, value in tensors.items() if name in taken})
     return workload
 
 
@@ -195,10 +210,10 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
         shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in tensors.items()) or "none"
         raise BadArgument(f"Input tensors must be (rows, ...), with the same rows. They are: {shapes}.")
     if (ids := tensors.get("input_ids")) is not None:
-        vocabulary = subject.model.get_input_embeddings().num_embeddings
+        vocabulary = vocabulary_size(subject.model)
         if not ids.numel() or ids.min() < 0 or ids.max() >= vocabulary:  # on CUDA a bad id poisons the process
             raise BadArgument(f"input_ids must be from 0 to {vocabulary - 1} for {subject.name}.")
-        if ids.shape[-1] > (limit := _length_limit(subject)):
+        if ids.shape[-1] > (limit := longest_input(subject)):
             raise BadArgument(f"input_ids are {ids.shape[-1]} wide, and {subject.name} takes {limit} tokens at most.")
     batches = [{k: v[i : i + batch_size] for k, v in tensors.items()} for i in range(0, count, batch_size)]
     return Workload(batches, [f"row {i}" for i in range(count)], source)

@@ -1,19 +1,30 @@
 """From what a user names to a model that is ready to measure."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 import transformers
-from transformers import AutoModel, AutoProcessor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from torch import nn
+from transformers import (
+    AutoFeatureExtractor,
+    AutoImageProcessor,
+    AutoModel,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from workbench.errors import BadArgument
-from workbench.models.copies import moved
+from workbench.models import sentences
+from workbench.models.copies import model_in, moved
 from workbench.models.devices import choose_device, choose_dtype, dtype_name
 from workbench.models.hub import read_config, reading
-from workbench.models.tasks import Task, class_name, task_of
+from workbench.models.sentences import Sentences
+from workbench.models.tasks import FEATURES, RANK, SPELL, TRANSCRIBE, Task, class_name, encoder_name, task_of
 
 OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
 
@@ -26,6 +37,7 @@ class Subject:
     model: PreTrainedModel
     processor: Any = None
     notes: tuple[str, ...] = ()  # what a reader of the results should know about how it was loaded
+    sentences: Sentences = field(default_factory=Sentences)
 
     @property
     def task(self) -> Task:
@@ -47,7 +59,7 @@ class Subject:
         return f"Subject({self.name}, {self.task.name}, {self.device}, {dtype_name(self.dtype)})"
 
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | PreTrainedModel | Subject"
+ModelLike: TypeAlias = "str | os.PathLike[str] | nn.Module | Subject"
 
 
 def load(
@@ -58,16 +70,15 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Subject:
-    """Load a Hub id or a folder, or wrap a model that is already loaded.
+    """Load a Hub id or a folder, or wrap a transformers model, a `SentenceTransformer` or a `CrossEncoder`.
 
     `device="auto"` is CUDA if present, and `dtype="auto"` is float16 there and float32 on a CPU. A loaded model keeps
     its own device and dtype, and an explicit value copies it.
     """
-    if isinstance(model, PreTrainedModel):
-        name = model.name_or_path
-        if processor is None and name:
-            processor = _read_processor(name, task_of(model), revision=revision, trust_remote_code=trust_remote_code)
-        model = Subject(name or type(model).__name__, model)
+    if isinstance(model, nn.Module):
+        model = wrap(model, revision)
+        if processor is None and model.processor is None and (name := model.model.name_or_path):
+            processor = _read_processor(name, model.task, revision=revision, trust_remote_code=trust_remote_code)
     if isinstance(model, Subject):
         if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
             raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
@@ -85,17 +96,43 @@ def load(
         subject = replace(subject, model=subject.model.to(place), notes=(*subject.notes, OVERFLOW_NOTE))
     if processor is None:
         processor = _read_processor(subject.name, subject.task, **options)
-    return replace(subject, processor=processor)
+    return _with_sentences(replace(subject, processor=processor), subject.name, revision)
+
+
+def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
+    """A loaded model as it is. No tokenizer is read."""
+    model = model_in(holder)
+    subject = Subject(model.name_or_path or type(model).__name__, model)
+    if model is holder:
+        return _with_sentences(subject, subject.model.name_or_path, revision)
+    if not hasattr(holder, "tokenizer"):
+        raise BadArgument(f"A {type(holder).__name__} cannot be measured. Pass the transformers model inside it.")
+    found = sentences.of_object(holder)
+    return replace(subject, processor=holder.tokenizer, sentences=found, notes=found.notes)
 
 
 def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, Task]:
     """A model's config and task, with no download of weights."""
     if isinstance(model, Subject):
         model = model.model
-    if isinstance(model, PreTrainedModel):
-        return model.config, task_of(model)
-    config = model if isinstance(model, PreTrainedConfig) else read_config(_name(model))
+    if isinstance(model, nn.Module):
+        return model_in(model).config, task_of(model_in(model))
+    config = model if isinstance(model, PreTrainedConfig) else _read_config(_name(model))
     return config, task_of(config)
+
+
+def _read_config(name: str, **options: Any) -> PreTrainedConfig:
+    config = read_config(name, **options)
+    if sentences.pools(name, options.get("revision")):  # its config may still name the head that it was trained with
+        config.architectures = [encoder_name(config) or "AutoModel"]
+    return config
+
+
+def _with_sentences(subject: Subject, name: str, revision: str | None) -> Subject:
+    if not name or subject.task not in (FEATURES, RANK):
+        return subject
+    found = sentences.of_checkpoint(name, revision)
+    return replace(subject, sentences=found, notes=(*subject.notes, *found.notes))
 
 
 def _name(model: object) -> str:
@@ -105,7 +142,7 @@ def _name(model: object) -> str:
 
 
 def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
-    config = read_config(name, **options)
+    config = _read_config(name, **options)
     remote = options["trust_remote_code"] and "AutoModel" in (getattr(config, "auto_map", None) or ())
     kind = AutoModel if remote else getattr(transformers, class_name(config) or "AutoModel")
     notes = []
@@ -122,7 +159,7 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
 
 
 def _overflows(model: PreTrainedModel) -> bool:
-    if model.main_input_name != "input_ids":
+    if task_of(model).takes not in ("text", "pairs"):
         return False
     with torch.no_grad():
         output = model(**{name: value.to(model.device) for name, value in model.dummy_inputs.items()})
@@ -131,8 +168,13 @@ def _overflows(model: PreTrainedModel) -> bool:
 
 def _read_processor(name: str, task: Task, **options: Any) -> Any:
     """None where there is none: such a model takes tensors."""
-    files = ("preprocessor_config.json", "processor_config.json") if task.takes == "audio" else ("token*", "vocab*")
+    is_text = task.takes in ("text", "pairs")
+    files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")
     if task.takes == "tensors" or (Path(name).is_dir() and not any(any(Path(name).glob(file)) for file in files)):
         return None
+    has_tokenizer = task is TRANSCRIBE or (
+        task is SPELL and (not Path(name).is_dir() or Path(name, "vocab.json").exists())
+    )
+    others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
     with reading(name):
-        return (AutoProcessor if task.takes == "audio" else AutoTokenizer).from_pretrained(name, **options)
+        return (AutoTokenizer if is_text else others).from_pretrained(name, **options)

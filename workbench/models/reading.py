@@ -1,4 +1,4 @@
-"""Reading users' files: texts, tables and audio."""
+"""Reading users' files: texts, tables, audio and images."""
 
 import csv
 import io
@@ -12,13 +12,15 @@ import numpy as np
 from workbench.errors import BadArgument
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+_MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
 
 
 def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str | None = None) -> list[Any]:
     """The inputs in a file or folder, as a list that `compare` takes.
 
     A text file gives one input a line. A table (.csv, .tsv, .jsonl) gives its column `text`, or pairs of `text` and
-    `pair`. An audio file, or a folder of them, gives paths.
+    `pair`. An audio or image file, or a folder of them, gives paths.
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
@@ -29,10 +31,10 @@ def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str
     if (text or pair) and not is_table:
         raise BadArgument(f"{path} has no columns to choose from. Tables are .csv, .tsv and .jsonl files.")
     if path.is_dir():
-        inputs = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in AUDIO_SUFFIXES)
+        inputs = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _MEDIA_SUFFIXES)
         if not inputs:
-            raise BadArgument(f"The folder {path} holds no audio files. For texts, name one file.")
-    elif suffix in AUDIO_SUFFIXES:
+            raise BadArgument(f"The folder {path} holds no audio or image files. For texts, name one file.")
+    elif suffix in _MEDIA_SUFFIXES:
         inputs = [path]
     elif is_table:
         inputs = _columns(path, _csv_rows(path) if suffix.endswith("sv") else _json_rows(path), text, pair)
@@ -58,6 +60,27 @@ def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
     except soundfile.LibsndfileError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.error_string} Save it as WAV or FLAC.") from error
     return soxr.resample(samples.mean(axis=1), own_rate, rate)
+
+
+def read_image(image: Any, name: str) -> Any:
+    """An upright RGB picture, from a file, a Pillow image, or a (height, width, channels) array of bytes."""
+    from PIL import Image, ImageOps
+
+    if isinstance(image, str | os.PathLike) and not Path(image).expanduser().is_file():
+        raise BadArgument(f"This model takes images, and {str(image)[:200]!r} is not a file.")
+    try:
+        if isinstance(image, str | os.PathLike):
+            image = Image.open(io.BytesIO(Path(image).expanduser().read_bytes()))
+        elif not isinstance(image, Image.Image):
+            image = Image.fromarray(np.asarray(image))
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):  # converting would clip these to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    except Image.UnidentifiedImageError as error:
+        raise BadArgument(f"{name} is not an image that Pillow reads. Save it as PNG or JPEG.") from error
+    except (OSError, TypeError, ValueError, IndexError, Image.DecompressionBombError) as error:
+        raise BadArgument(f"Cannot read {name} as an image: {error}") from error
 
 
 def _text(path: Path) -> str:

@@ -1,88 +1,141 @@
-"""Converting a text encoder to run without its padding, proving the result, and going back."""
+"""Converting a model to run without its padding, proving the result, and going back."""
 
+import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported
+from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
-from workbench.models.anatomy import departure
-from workbench.models.copies import twin
+from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.copies import twin, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.parts import Stack, head_of
-from workbench.models.tasks import FILL_MASK, OTHER_TEXT, Task, task_of
-from workbench.optimizations.base import Optimization, Support, Variant, torch_variant
+from workbench.models.parts import Stack, root_of, stack_of
+from workbench.models.tasks import task_of
+from workbench.optimizations.base import Optimization, Variant, torch_variant
 from workbench.optimizations.engine import Engine
-from workbench.optimizations.forward import Override, PackedForward, PackedVocabularyHead
-from workbench.optimizations.probe import probe_batch, prove
+from workbench.optimizations.heads import TaskForward
+from workbench.optimizations.layered import LayeredForward
+from workbench.optimizations.override import FastPath, Override, Reads
+from workbench.optimizations.probe import Probe
+from workbench.optimizations.whole import WholeForward
 
-TEXT_ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
+Model = TypeVar("Model", bound=nn.Module)
+SWITCH = "_attention_switch"
 
 
-@dataclass
+@dataclass(frozen=True)
+class Switch:
+    """Kept on a model whose conversion only chose another of transformers' attention functions."""
+
+    before: str
+    text: str
+
+
 class Conversion(Optimization):
-    name: str
-    make_engine: Callable[[Stack], Engine]
-    summary: str
-
-    def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        if config.model_type not in TEXT_ENCODERS:
-            kind = "generates tokens" if task.generates else "is unverified"
-            covered = ", ".join(TEXT_ENCODERS)
-            return Support(False, f"{config.model_type} {kind}; {self.name} covers the text encoders {covered}.")
-        reason = departure(config)
-        return Support(not reason, reason or self.summary)
+    @abstractmethod
+    def install(self, model: PreTrainedModel) -> None:
+        """Give a supported model its fast paths, in place."""
 
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
         model = self.apply(subject.model)
-        return torch_variant(model, decoding, model.base_model.forward.describe)
+        return torch_variant(model, decoding, partial(describe, model))
 
-    def apply(self, model: PreTrainedModel) -> PreTrainedModel:
+    def apply(self, model: Model) -> Model:
+        return with_model(model, self._converted)
+
+    def _converted(self, model: PreTrainedModel) -> PreTrainedModel:
         original = revert(model)
-        task = task_of(original)
-        if not (support := self.support(original.config, task)):
+        if not (support := self.support(original.config, task_of(original))):
             raise Unsupported(support.reason)
-        if not type(original.base_model).forward.__module__.startswith("transformers."):
-            raise Unsupported(f"{type(original.base_model).__name__} has a forward of its own, which may differ.")
         with exclusive(original.device):
             converted = twin(original)
-            base = converted.base_model
-            base.forward = PackedForward(base, self.name, self.make_engine, _reads_first_position(converted))
-            base.forward.engine()
-            if task is FILL_MASK:
-                converted.forward = PackedVocabularyHead(converted)
-            if "MultipleChoice" in type(converted).__name__:  # its inputs are (batch, choices, length)
-                prove(original.base_model, lambda batch: base(**batch), probe_batch(original))
-            else:
-                prove(original, lambda batch: converted(**batch), probe_batch(original))
+            self.install(converted)
+            _prove(original, converted)
         return converted
 
+    def pack_stacks(self, model: PreTrainedModel, stacks: list[StackPaths], make: Callable[[Stack], Engine]) -> None:
+        whole = ANATOMY[model.config.model_type].is_plain_encoder
+        for paths in stacks:
+            self.pack(model, paths, partial(_engine, make), WholeForward if whole else LayeredForward)
 
-def _reads_first_position(model: PreTrainedModel) -> bool:
-    """A head that the table does not describe may."""
-    try:
-        head = head_of(model)
-    except Unsupported:
-        return True
-    return head.first_token if head else task_of(model) is OTHER_TEXT
+    def pack(
+        self, model: PreTrainedModel, site: Site, build: Callable[..., Any], kind: type[FastPath] = LayeredForward
+    ) -> None:
+        root, config = root_of(model, site)
+        if not type(root).forward.__module__.startswith("transformers."):
+            raise Unsupported(f"{type(root).__name__} has a forward of its own, which may differ.")
+        root.forward = forward = kind(root, site, config, self.name, build)
+        forward.engine()
+        if model is not model.base_model and site.padding == "tokens" and not model.config.is_encoder_decoder:
+            model.forward = TaskForward(model)
 
 
-def revert(model: PreTrainedModel) -> PreTrainedModel:
+def _engine(make: Callable[[Stack], Engine], root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> Engine:
+    return make(stack_of(root, paths, config))
+
+
+def _prove(original: PreTrainedModel, converted: PreTrainedModel) -> None:
+    """First the stacks; then find out how much padding the head reads, by which assumption makes it agree."""
+    if not (paths := fast_paths(converted)):  # transformers' own attention was chosen, and nothing else
+        return
+    stacks, whole = Probe.all_for(original)
+
+    def assume(reads: Reads) -> None:
+        for path in paths:
+            path.reads = reads
+
+    pooled = getattr(original.base_model, "pooler", None) is not None or any(path.site.pools for path in paths)
+    least = Reads.FIRST if pooled else Reads.NONE
+    with warnings.catch_warnings(action="ignore"):
+        assume(least)
+        stacks.require(converted)
+        if unexpected := [reason for path in paths for reason in path.detours if reason != Reads.FIRST.value]:
+            raise Unsupported(f"The probe could not take the fast path, because {unexpected[0]}.")
+        for reads in list(Reads)[list(Reads).index(least) :]:
+            assume(reads)
+            if all(probe and probe.passes(converted) for probe in whole):
+                break
+    for path in paths:
+        path.detours.clear()
+
+
+def revert(model: Model) -> Model:
     """A plain transformers model with the same weights. `model` itself is left as it is."""
-    if not isinstance(model, PreTrainedModel):
-        raise BadArgument(
-            f"Expected a transformers model, and got {type(model).__name__}. For a Hub id, pass wb.load(id).model."
-        )
-    plain = twin(model)
-    for module in (plain, plain.base_model):
+    return with_model(model, lambda inner: strip(twin(inner)))
+
+
+def strip(model: PreTrainedModel) -> PreTrainedModel:
+    """Undo a conversion in place."""
+    for module in model.modules():
         if isinstance(vars(module).get("forward"), Override):
             del module.forward
-    return plain
+    if switch := vars(model).pop(SWITCH, None):
+        model.set_attn_implementation(switch.before)
+    vars(model).pop("use_bettertransformer", None)
+    return model
 
 
-def packed_forward(model: object) -> PackedForward | None:
-    """The fast path of a converted model."""
-    forward = model.base_model.forward if isinstance(model, PreTrainedModel) else None
-    return forward if isinstance(forward, PackedForward) else None
+def fast_paths(model: nn.Module) -> list[FastPath]:
+    return [forward for module in model.modules() if isinstance(forward := vars(module).get("forward"), FastPath)]
+
+
+def describe(model: object) -> str:
+    """What a converted model runs, and why any call has taken the ordinary path. Empty for any other model."""
+    if not isinstance(model, nn.Module):
+        return ""
+    paths = fast_paths(model)
+    texts = [f"{path.site.root}: {path.describe()}" if paths[1:] else path.describe() for path in paths]
+    for module in model.modules():
+        if switch := vars(module).get(SWITCH):
+            texts.append(switch.text)
+    if paths and (whole := next(m for m in model.modules() if isinstance(m, PreTrainedModel))).can_generate():
+        cached = "Only the prompt is packed; later steps run as usual."
+        texts.append("The decoder runs as usual." if whole.config.is_encoder_decoder else cached)
+    return " ".join(texts)

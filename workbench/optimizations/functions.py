@@ -8,7 +8,7 @@ from workbench.errors import BadArgument
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, Variant, torch_variant
-from workbench.optimizations.conversion import packed_forward
+from workbench.optimizations.conversion import describe
 
 
 class Function(Optimization):
@@ -20,6 +20,5 @@ class Function(Optimization):
         model = self.function(copy.deepcopy(subject.model))
         if not callable(model):
             raise BadArgument(f"{self.name} returned {type(model).__name__}. It must return the model to measure.")
-        forward = packed_forward(model)
         summary = f"The {type(model).__name__} that {self.name} returned."
-        return torch_variant(model, decoding, lambda: f"{summary} {forward.describe()}" if forward else summary)
+        return torch_variant(model, decoding, lambda: f"{summary} {describe(model)}".strip())

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument
 from workbench.measure.environment import exclusive
@@ -53,7 +52,7 @@ def compare(
     try:
         return study(load(model, device=device, dtype=dtype))
     except Overflow:
-        if dtype != "auto" or isinstance(model, Subject | PreTrainedModel):
+        if dtype != "auto" or isinstance(model, Subject | torch.nn.Module):
             raise
         subject = load(model, device=device, dtype="float32")
         return study(replace(subject, notes=(*subject.notes, OVERFLOW_NOTE)))

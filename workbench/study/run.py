@@ -25,7 +25,7 @@ from workbench.models.generation import decoding_for
 from workbench.models.inputs import Batch, copied, padding_share, prepare, sorted_by_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, torch_variant
-from workbench.optimizations.conversion import packed_forward, revert
+from workbench.optimizations.conversion import describe, revert
 from workbench.study.report import BASELINE, InputSummary, Report, Result
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
@@ -62,13 +62,17 @@ class Study:
         stop: threading.Event,
     ) -> None:
         self._watch, self._stop, self._notes = watch, stop, list(subject.notes)
-        if packed_forward(subject.model):
+        if describe(subject.model):
             self._notes.append("The model came already converted. The baseline is its original.")
         self._subject = subject = replace(subject, model=revert(subject.model))
+        if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
+            subject.model.config.use_cache = False  # nothing would read it
         self._decoding = decoding = decoding_for(subject, generate)
         new_tokens = decoding.settings.get("max_new_tokens", 0) if decoding else 0
         self._workload = workload = prepare(subject, inputs, batch_size, max_length, new_tokens)
         self._notes += workload.notes
+        if pooling := subject.sentences.pooling:
+            self._notes.append(f"Parity covers the final embedding: {pooling}.")
         if decoding:
             workload.batches = [decoding.prompted(subject.model, batch) for batch in workload.batches]
             self._notes += decoding.notes
@@ -117,7 +121,7 @@ class Study:
             judge: OutputJudge | TokenJudge = (
                 TokenJudge(subject, self._workload, checked, self._decoding)
                 if self._decoding
-                else OutputJudge(subject, batches, checked)
+                else OutputJudge(subject, batches, checked, self._workload.queries)
             )
         except WorkbenchError:
             raise

@@ -56,11 +56,9 @@ def cells(report: "Report", result: "Result") -> tuple[str, str, str, str, str]:
 
 
 def details(result: "Result") -> str:
-    agreement = result.parity.agreement
-    agreed = f"{agreement.text[0].upper()}{agreement.text[1:]}." if agreement else ""
-    return " ".join(
-        part for part in (result.reason, "" if agreed[1:-1] in result.reason else agreed, result.ran) if part
-    )
+    measures = [found.text for found in (result.parity.agreement, result.parity.ranking) if found]
+    agreed = [f"{text[0].upper()}{text[1:]}." for text in measures if text[1:] not in result.reason]
+    return " ".join(part for part in (result.reason, *agreed, result.ran) if part)
 
 
 def context(report: "Report") -> list[str]:

@@ -16,6 +16,7 @@ from workbench.ui.search import SearchControls
 SUGGESTIONS = {
     "Embeddings · MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
     "Embeddings · E5 small": "intfloat/e5-small-v2",
+    "Embeddings · MPNet base": "sentence-transformers/all-mpnet-base-v2",
     "Sentiment · DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "Reranking · MiniLM-L6": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "Named entities · BERT": "dslim/bert-base-NER",
@@ -23,8 +24,11 @@ SUGGESTIONS = {
     "Masked words · BERT": "google-bert/bert-base-uncased",
     "Masked words · RoBERTa": "FacebookAI/roberta-base",
     "Masked words · XLM-R": "FacebookAI/xlm-roberta-base",
+    "Masked words · ModernBERT": "answerdotai/ModernBERT-base",
     "Speech to text · Whisper tiny": "openai/whisper-tiny",
     "Speech to text · Whisper base": "openai/whisper-base",
+    "Speech to text · wav2vec 2.0": "facebook/wav2vec2-base-960h",
+    "Images · ViT base": "google/vit-base-patch16-224",
     "Text to text · FLAN-T5 small": "google/flan-t5-small",
     "Summaries · BART large": "facebook/bart-large-cnn",
     "Text generation · DistilGPT2": "distilbert/distilgpt2",
@@ -37,6 +41,7 @@ _HINTS = {
     "text": "One text on each line.",
     "pairs": f"One pair on each line, such as:  Where is it?{PAIR_MARK}It is in Lisbon.",
     "audio": "Upload audio, or give the path of a file or a folder on each line.",
+    "images": "Give the path of an image or a folder on each line.",
     "tensors": "This model takes tensors. Pass them to wb.compare() in a cell.",
 }
 
@@ -117,7 +122,7 @@ class Controls(widgets.VBox):
         uploaded = self.clips.uploaded if self.task.takes == "audio" else []
         if not (lines or uploaded):
             raise BadArgument(f"There are no inputs yet. {_HINTS[self.task.takes]}")
-        if self.task.takes == "audio":
+        if self.task.takes in ("audio", "images"):
             return [*uploaded, *(clip for line in lines for clip in read_inputs(line))]
         if self.task.takes != "pairs":
             return lines

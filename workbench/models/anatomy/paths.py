@@ -31,6 +31,7 @@ class Site:
     # or nothing, since every input has the same length.
     padding: Literal["tokens", "frames", "joined", "none"] = "tokens"
     ignores_mask: bool = False
+    pools: bool = False  # whether the root may read position 0 for a pooled output, though it has no `pooler`
     sequence_first: bool = False  # whether layers take (length, batch, width)
     shared_groups: bool = False  # whether `layers` holds groups of layers, each run several times, as ALBERT's does
     stepwise: bool = False  # whether the root changes the hidden states between layers

@@ -162,7 +162,7 @@ _CLIP_VISION = replace(
     attention=_attention("self_attn", _PROJECTIONS, "layer_norm1"),
     norm="layer_norm2",
 )
-_CLIP_TEXT = replace(_CLIP_VISION, root="text_model", padding="tokens", causal=True)
+_CLIP_TEXT = replace(_CLIP_VISION, root="text_model", padding="tokens", causal=True, pools=True)
 
 _WAV2VEC2 = Anatomy(
     StackPaths(

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
 from workbench.models.reading import read_inputs
-from workbench.models.tasks import CONTINUE, task_of
+from workbench.models.tasks import CONTINUE, takes_text_and_image, task_of
 
 FOLDER = Path(__file__).parent
 
@@ -24,36 +24,66 @@ def for_subject(subject: Subject, longest: int) -> tuple[str, Any]:
         return "random tensors", random_inputs(subject.model, [max(1, longest * 2 // (2 + i)) for i in range(rows)])
     if takes == "audio":
         return "the built-in sample", read_inputs(FOLDER)
+    if takes == "images":
+        return "the built-in sample", _pictures()
     if takes == "pairs":
         return "the built-in sample", read_inputs(FOLDER / "pairs.tsv", text="question", pair="passage")
     texts = read_inputs(FOLDER / "texts.txt")
     return "the built-in sample", texts[:4] if subject.task.generates else texts
 
 
-def random_inputs(model: PreTrainedModel, lengths: list[int]) -> dict[str, Tensor]:
+def random_inputs(model: PreTrainedModel, lengths: list[int], always_masked: bool = False) -> dict[str, Tensor]:
     """Seeded inputs with a row for each length, which counts tokens, or for a waveform fiftieths of a second."""
     config, name, rows = model.config, model.main_input_name, len(lengths)
+    if takes_text_and_image(type(model)):
+        text = random_tokens(getattr(config, "text_config", config), lengths)
+        return text | {"pixel_values": _noise(rows, *_image_shape(getattr(config, "vision_config", config)))}
     if name == "input_ids":
         return random_tokens(config, lengths, left=task_of(model) is CONTINUE)
-    shape: tuple[int, ...]
     if name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        shape = (rows, getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size)))
-    elif name == "input_features" and hasattr(config, "max_source_positions"):
-        shape = (rows, config.num_mel_bins, 2 * config.max_source_positions)
-    elif name == "input_values" and hasattr(config, "conv_stride"):
-        shape = (rows, 320 * (max(lengths) + 1))
-    else:
+        return {name: _noise(rows, *_image_shape(getattr(config, "vision_config", config)))}
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return {name: _noise(rows, config.num_mel_bins, 2 * config.max_source_positions)}
+    if name != "input_values" or not hasattr(config, "conv_stride"):
         raise BadArgument(f"There is no built-in sample for {type(model).__name__}. Give inputs as a dict of tensors.")
-    batch = {name: torch.randn(shape, generator=torch.Generator().manual_seed(0))}
-    if getattr(config, "feat_extract_norm", None) == "layer":  # the other speech encoders are trained with no mask
-        batch["attention_mask"] = (torch.arange(shape[1]) < 320 * (torch.tensor(lengths)[:, None] + 1)).long()
+    ends = 320 * (torch.tensor(lengths)[:, None] + 1)
+    batch = {name: _noise(rows, int(ends.max()))}
+    if always_masked or getattr(config, "feat_extract_norm", None) == "layer":  # the others are trained with no mask
+        batch["attention_mask"] = (torch.arange(int(ends.max())) < ends).long()
     return batch
 
 
 def random_tokens(config: PreTrainedConfig, lengths: list[int], left: bool = False) -> dict[str, Tensor]:
     """Seeded rows of these lengths, padded on the right or the left."""
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    mask = mask.flip(1) if left else mask
-    ids = torch.randint(config.vocab_size, mask.shape, generator=torch.Generator().manual_seed(0))
-    return {"input_ids": ids.where(mask, getattr(config, "pad_token_id", None) or 0), "attention_mask": mask.long()}
+    vocabulary = getattr(config, "src_vocab_size", None) or config.vocab_size
+    ids = torch.randint(vocabulary, mask.shape, generator=torch.Generator().manual_seed(0))
+    is_clip, end = config.model_type == "clip_text_model", getattr(config, "eos_token_id", -1)
+    if isinstance(end, int) and (is_clip or (config.is_encoder_decoder and 0 <= end < vocabulary)):
+        # Their heads pool at the one end token of each row.
+        end = end if not is_clip or 2 < end < vocabulary else vocabulary - 1  # older CLIP configs mean the largest id
+        ids[ids == end] = end - 1 if end else 1
+        ids[torch.arange(len(lengths)), torch.tensor(lengths) - 1] = end
+    ids = ids.where(mask, getattr(config, "pad_token_id", None) or 0)
+    if left:
+        ids, mask = torch.stack([row.roll(len(row) - n) for row, n in zip(ids, lengths, strict=True)]), mask.flip(1)
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _image_shape(config: PreTrainedConfig) -> tuple[int, ...]:
+    size = getattr(config, "image_size", 224)
+    return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
+
+
+def _pictures() -> list[Any]:
+    """Views of the Mandelbrot set, ever closer, which have edges and textures at every scale."""
+    from PIL import Image, ImageOps
+
+    x, y, colours = -0.7436, 0.1318, ("navy", "darkgreen", "maroon", "indigo")
+    views = [(x - 2**-i, y - 2**-i, x + 2**-i, y + 2**-i) for i in range(8)]
+    greys = [ImageOps.equalize(Image.effect_mandelbrot((256, 256), view, 200)) for view in views]
+    return [ImageOps.colorize(grey, colours[i % 4], "gold") for i, grey in enumerate(greys)]

@@ -9,84 +9,93 @@ import warnings
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.models.anatomy import StackPaths
 from workbench.models.parts import Stack
-from workbench.optimizations.engine import Engine, LayerWeights
+from workbench.optimizations.engine import CPU_GROUP_TOKENS, Engine, Group, bias_of
 from workbench.optimizations.packing import Packing
 
 # On a CPU the operator pads its attention to the longest row, so rows of like length go through together.
-CPU_GROUP_TOKENS = 2048
 CPU_GROUP_SHARE = 0.6
+
+
+def lacks(paths: StackPaths, activation: str) -> list[str]:
+    """What a stack has that the operator, on nested tensors, does not."""
+    used = {
+        activation: activation not in ("gelu", "relu"),
+        "rotary positions": paths.rotary_table,
+        "causal attention": paths.causal,
+    }
+    return [name for name, is_used in used.items() if is_used]
 
 
 class FusedEngine(Engine):
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
         self._tanh_gelu = stack.activation == "gelu" and self.device.type == "cuda"  # the operator's form there
-        self._unfused_because = None
-        if stack.activation not in ("gelu", "relu"):
-            self._unfused_because = f"the fused layer lacks {stack.activation}"
-        elif self._tanh_gelu and self.dtype.itemsize >= 4:
-            self._unfused_because = "on CUDA the fused layer's GELU is the tanh form, which is too far off for float32"
-        elif any(layer.attention_norm[2] != layer.norm[2] for layer in self.weights):
-            self._unfused_because = "the fused layer takes one epsilon for both norms"
+        self._unfused_because = self._obstacle()
+        self._arguments = [] if self._unfused_because else list(map(self._arguments_of, range(len(self.qkv))))
         with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
             torch.nested.nested_tensor([torch.zeros(1)])
 
     def describe(self) -> str:
-        layers = f"{len(self.weights)} of {len(self.weights)} layers"
+        layers = f"{len(self.qkv)} of {len(self.qkv)} layers"
         if self._unfused_because:
-            return f"{layers} with fused attention on nested tensors; the rest is unfused, as {self._unfused_because}."
+            return (
+                f"{layers} with one product for query, key and value, and PyTorch's fused attention, around the "
+                f"model's own functions, as {self._unfused_because}."
+            )
         gelu = ", with tanh GELU" if self._tanh_gelu else ""
+        if self.stack.paths.padding == "none":
+            return f"{layers} as PyTorch's fused encoder layer{gelu}. There is no padding to drop."
         grouped = ", rows grouped by length" if self.device.type == "cpu" else ""
         return f"{layers} as PyTorch's fused encoder layer on nested tensors{grouped}{gelu}."
 
-    def groups(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:
-        if self.device.type == "cpu":
+    def spans(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:
+        if self.device.type == "cpu" and not self._unfused_because:
             return packing.groups(CPU_GROUP_TOKENS, CPU_GROUP_SHARE)
-        return packing.groups(sys.maxsize)
+        return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
 
-    def layers(self, tokens: Tensor, lengths: list[int]) -> Iterator[Tensor]:
-        nested = _nest(tokens, lengths)
-        for weights in self.weights:
-            if self._unfused_because:
-                nested = _nest(self._with_fused_attention(nested, weights), lengths)
-            else:
-                nested = self._fused(nested, weights)
-            yield nested.values().view(tokens.shape)
+    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
+        if self._unfused_because:
+            return super().layer(x, index, group, kept)
+        lengths, arguments = group.lengths, self._arguments[index]
+        if lengths[0] == lengths[-1]:
+            return torch._transformer_encoder_layer_fwd(x.unflatten(0, (-1, lengths[0])), *arguments).flatten(0, 1)
+        if "nesting" not in group.memo:
+            sizes = torch.tensor([(length, x.shape[1]) for length in lengths], device="cpu")
+            group.memo["nesting"] = sizes, *torch._nested_compute_contiguous_strides_offsets(sizes)
+        nested = torch._nested_view_from_buffer(x.view(-1), *group.memo["nesting"])
+        return torch._transformer_encoder_layer_fwd(nested, *arguments).values().view(x.shape)
 
-    def _fused(self, nested: Tensor, weights: LayerWeights) -> Tensor:
-        use_gelu, norm_first, eps = self.stack.activation == "gelu", False, weights.norm[2]
-        return torch._transformer_encoder_layer_fwd(
-            nested,
-            self.stack.width,
-            self.stack.heads,
-            *weights.qkv,
-            *weights.output,
-            use_gelu,
-            norm_first,
-            eps,
-            *weights.attention_norm[:2],
-            *weights.norm[:2],
-            *weights.up,
-            *weights.down,
+    def _obstacle(self) -> str | None:
+        stack = self.stack
+        if missing := lacks(stack.paths, stack.activation):
+            return f"the fused layer lacks {' and '.join(missing)}"
+        if self._tanh_gelu and self.dtype.itemsize >= 4:
+            return "on CUDA the fused layer's GELU is the tanh form, which is too far off for float32"
+        if any(not layer.attention.norm or layer.attention.norm.eps != layer.norm.eps for layer in stack.layers):
+            return "the fused layer takes one epsilon for both norms"
+        if stack.heads * stack.head_width != stack.width:
+            return "the fused layer needs heads that add up to the width"
+        return None
+
+    def _arguments_of(self, index: int) -> tuple:
+        stack, layer = self.stack, self.stack.layers[index]
+        assert layer.attention.norm
+        qkv, output, up, down = (
+            (dense.weight, bias_of(dense)) for dense in (self.qkv[index], layer.attention.output, layer.up, layer.down)
         )
-
-    def _with_fused_attention(self, nested: Tensor, weights: LayerWeights) -> Tensor:
-        width = self.stack.width
-        mixed, _ = torch._native_multi_head_attention(
-            nested, nested, nested, width, self.stack.heads, *weights.qkv, *weights.output, need_weights=False
+        settings = stack.activation == "gelu", stack.paths.norm_first, layer.norm.eps
+        return (
+            stack.width,
+            stack.heads,
+            *qkv,
+            *output,
+            *settings,
+            *layer.attention.norm[:2],
+            *layer.norm[:2],
+            *up,
+            *down,
         )
-        x = self.add_norm(mixed.values().view(-1, width), nested.values().view(-1, width), *weights.attention_norm)
-        return self.add_norm(F.linear(self.activate(F.linear(x, *weights.up)), *weights.down), x, *weights.norm)
-
-
-def _nest(tokens: Tensor, lengths: list[int]) -> Tensor:
-    """View (tokens, width) as a strided nested tensor, with no copy."""
-    width = tokens.shape[1]
-    sizes = torch.tensor([(length, width) for length in lengths], device="cpu")
-    return torch._nested_view_from_buffer(
-        tokens.view(-1), sizes, *torch._nested_compute_contiguous_strides_offsets(sizes)
-    )

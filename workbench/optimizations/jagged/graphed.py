@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from workbench.kernels import gpu
-from workbench.models.parts import Stack
-from workbench.optimizations.engine import LayerWeights
-from workbench.optimizations.jagged.packed import PackedEngine
-from workbench.optimizations.packing import Packing, unpack
+from workbench.models.parts import Dense, Stack
+from workbench.optimizations.engine import TANH_GELUS, Engine, Group
+from workbench.optimizations.packing import COLUMN, FIELDS, PLACE, Packing, unpack
 
 MOST_GRAPHS = 64
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
@@ -58,75 +57,88 @@ class Recorder:
 class _Graph:
     replay: Callable[[], None]
     plan: Tensor  # its input: a packing's table, then the tile table, both padded with zeros
-    output: Tensor  # (tokens, width)
+    tokens: Tensor  # (tokens, width): its output, and before that the hidden states or embeddings that it was given
 
 
-class GraphedEngine(PackedEngine):
+class GraphedEngine(Engine):
     add_norm = staticmethod(gpu.add_norm)
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
-        self._tanh_gelu = stack.activation == "gelu" and self.dtype.itemsize < 4
+        first = stack.layers[0]
+        takes_gelu = (first.gate or first.up).bias is not None  # as an epilogue of the product, in its tanh form
+        self._swaps_gelu = takes_gelu and stack.activation == "gelu" and self.dtype.itemsize < 4
+        self._gelu_in_product = self._swaps_gelu or (takes_gelu and stack.activation in TANH_GELUS)
         self._recorder = Recorder(self.device)
-        self._graphs: OrderedDict[tuple[int, int], _Graph] = OrderedDict()
-        self._output = torch.empty(0, stack.width, dtype=self.dtype, device=self.device)
+        self._graphs: OrderedDict[tuple[int, int, bool, bool], _Graph] = OrderedDict()
+        self._buffer = first.down.weight.new_empty(0, stack.width)
         self._lock = threading.Lock()
 
     def describe(self) -> str:
-        gelu = ", and tanh GELU inside the matrix product" if self._tanh_gelu else ""
+        norm = "" if self.stack.paths.norm_first else " and residual-plus-norm"
+        gelu = ", and tanh GELU inside the matrix product" if self._swaps_gelu else ""
         return (
-            f"{len(self.weights)} of {len(self.weights)} layers on packed tokens, with Triton kernels for attention "
-            f"and residual-plus-norm{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph."
+            f"{len(self.qkv)} of {len(self.qkv)} layers on packed tokens, by the tuned path, with Triton for attention"
+            f"{norm}{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph, unless a cache or every "
+            "layer's output is asked for."
         )
 
-    def layers(self, tokens: Tensor, lengths: list[int]) -> Iterator[Tensor]:
-        return self._tiled_layers(tokens, torch.from_numpy(gpu.tile_table(np.array(lengths))).to(self.device))
+    def groups(self, packing: Packing) -> Iterator[Group]:
+        table, tiles = (torch.from_numpy(a).to(self.device) for a in (packing.table, gpu.tile_table(packing.lengths)))
+        yield _group(table, tiles)
 
-    def encode(self, packing: Packing, embeds: Tensor | None, every_layer: bool) -> list[Tensor]:
-        count = packing.table.shape[1]
-        with torch.cuda.device_of(self._output):  # Triton launches on the current device
-            if every_layer or embeds is not None or count > MOST_GRAPHED_TOKENS:
-                return super().encode(packing, embeds, every_layer)
+    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
+        with torch.cuda.device_of(x):  # Triton launches on the current device
+            return super().layer(x, index, group, kept)
+
+    def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
+        count = packing.count
+        with torch.cuda.device_of(self._buffer):
+            if every_layer or count > MOST_GRAPHED_TOKENS:
+                return super().encode(packing, given, embed, every_layer)
             tiles = gpu.tile_table(packing.lengths)
             size, tile_count = bucket(count), 1 << (len(tiles) - 1).bit_length()
-            plan = np.zeros(4 * size + 3 * tile_count, np.int64)
-            plan[: 4 * size].reshape(4, size)[:, :count] = packing.table
-            plan[4 * size : 4 * size + tiles.size] = tiles.ravel()
+            split = len(FIELDS) * size
+            plan = np.zeros(split + 3 * tile_count, np.int64)
+            plan[:split].reshape(-1, size)[:, :count] = packing.table
+            plan[split : split + tiles.size] = tiles.ravel()
             with self._lock:
                 self._recorder.take_turn()
-                graph = self._graph(size, tile_count)
+                graph = self._graph((size, tile_count, given is not None, embed))
                 graph.plan.copy_(torch.from_numpy(plan))
+                places, tokens = graph.plan[PLACE * size :][:count], graph.tokens[:count]
+                if given is not None:
+                    torch.index_select(given.flatten(0, 1).to(tokens.dtype), 0, places, out=tokens)
                 graph.replay()
-                return [unpack(graph.output[:count], graph.plan[:count], packing.shape)]
+                return [unpack(tokens, places, packing.shape)]
 
-    def _graph(self, size: int, tile_count: int) -> _Graph:
-        key = size, tile_count
+    def widen(self, x: Tensor, dense: Dense) -> Tensor:
+        if self._gelu_in_product and dense.bias is not None:
+            return torch._addmm_activation(dense.bias, x, dense.weight.t(), use_gelu=True)
+        return super().widen(x, dense)
+
+    def _graph(self, key: tuple[int, int, bool, bool]) -> _Graph:
         if key not in self._graphs:
             with torch.inference_mode(False), torch.no_grad():  # the buffers outlive this call's mode
-                self._graphs[key] = self._capture(size, tile_count)
+                self._graphs[key] = self._capture(*key)
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
-    def _capture(self, size: int, tile_count: int) -> _Graph:
-        if len(self._output) < size:  # graphs share output buffers, which double, so all add up to twice the largest
-            self._output = self._output.new_empty(1 << (size - 1).bit_length(), self.stack.width)
-        output = self._output[:size]
-        plan = torch.zeros(4 * size + 3 * tile_count, dtype=torch.int64, device=self.device)
-        table, tiles = plan[: 4 * size].view(4, size), plan[4 * size :].view(tile_count, 3)
+    def _capture(self, size: int, tile_count: int, is_given: bool, embed: bool) -> _Graph:
+        if len(self._buffer) < size:  # graphs share buffers, which double, so all add up to twice the largest
+            self._buffer = self._buffer.new_zeros(1 << (size - 1).bit_length(), self.stack.width)
+        tokens, split = self._buffer[:size], len(FIELDS) * size
+        plan = torch.zeros(split + 3 * tile_count, dtype=torch.int64, device=self.device)
 
         def run() -> None:
             # Filler tokens are in no tile. What they hold, NaN included, stays in their own rows.
-            output.copy_(deque(self._tiled_layers(self.embed(table), tiles), maxlen=1)[0])
+            group = _group(plan[:split].view(-1, size), plan[split:].view(tile_count, 3))
+            tokens.copy_(deque(self.states(group, tokens if is_given else None, embed), maxlen=1)[0])
 
-        return _Graph(self._recorder.capture(run), plan, output)
+        return _Graph(self._recorder.capture(run), plan, tokens)
 
-    def _tiled_layers(self, tokens: Tensor, tiles: Tensor) -> Iterator[Tensor]:
-        return self._layers(tokens, gpu.Tiles(tiles).attend)
 
-    def _widen(self, x: Tensor, weights: LayerWeights) -> Tensor:
-        if self._tanh_gelu:
-            weight, bias = weights.up
-            return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
-        return super()._widen(x, weights)
+def _group(table: Tensor, tiles: Tensor) -> Group:
+    return Group(table, [], gpu.Tiles(tiles, table[COLUMN]).attend)

@@ -4,8 +4,10 @@ from transformers import PreTrainedModel
 
 from workbench.models import tasks
 from workbench.models.parts import Attention, Stack, encoder_of, head_of
+from workbench.models.sentences import Pooling
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Value
+from workbench.optimizations.onnx.pooling import add_embedding
 
 ROWS = ("batch", "length")
 
@@ -58,7 +60,7 @@ def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = 
     return [x, *blocks.layers(stack, x, attend)]
 
 
-def encoder_graph(model: PreTrainedModel, precision: str, every_layer: bool = False) -> Graph:
+def encoder_graph(model: PreTrainedModel, precision: str, pooling: Pooling | None, every_layer: bool = False) -> Graph:
     """The model with its head. With `every_layer`, the outputs are its hidden states instead."""
     g, stack, head, task = Graph(), encoder_of(model), head_of(model), tasks.task_of(model)
     blocks, types = Blocks(g, precision), None
@@ -69,7 +71,10 @@ def encoder_graph(model: PreTrainedModel, precision: str, every_layer: bool = Fa
 
     shown = {f"hidden_state_{index}": state for index, state in enumerate(states)} if every_layer else {}
     for name, state in (shown or ({"last_hidden_state": states[-1]} if task is tasks.FEATURES else {})).items():
-        g.output(name, rows.spread_with_zeros(state.to(FLOAT)), FLOAT, (*ROWS, stack.width))
+        hidden = rows.spread_with_zeros(state.to(FLOAT))
+        g.output(name, hidden, FLOAT, (*ROWS, stack.width))
+        if pooling and not every_layer:
+            add_embedding(pooling, hidden, rows.real, stack.width)
     if head is None or every_layer:
         return g
     if head.first_token:

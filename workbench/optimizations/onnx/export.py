@@ -31,7 +31,7 @@ from workbench.optimizations.onnx.storage import save
 
 def support(config: PreTrainedConfig, task: tasks.Task) -> Support:
     if not task.generates and is_traced(config, task):
-        return tracing.support(config)
+        return tracing.support(config, task)
     if not task.generates:
         return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
     if config.model_type == "prophetnet":
@@ -93,13 +93,16 @@ def write(
         raise Unsupported(supported.reason)
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision}
     if model.main_input_name == "input_ids":
-        about["vocabulary"] = model.get_input_embeddings().num_embeddings
+        about["vocabulary"] = tasks.vocabulary_size(model)
+    if pooling := subject.sentences.pooling:
+        about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
     if decoding:
         save(generator_graph(model, decoding, precision, interface), path, about | _about_search(subject, decoding))
     elif is_traced(config, subject.task):
-        tracing.write(model, path, about)
+        tracing.write(model, pooling, path, about)
     else:
-        save(encoder_graph(model, precision, every_layer), path, about | {"longest_input": encoder_of(model).longest})
+        graph = encoder_graph(model, precision, pooling, every_layer)
+        save(graph, path, about | {"longest_input": encoder_of(model).longest})
 
 
 def open_file(path: Path, device: torch.device, brief: bool = False) -> Encoder | Generator:

@@ -1,6 +1,7 @@
 """Proving an exported file against its model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ _BRIEF: dict[str, Any] = {
 def prove_encoder(subject: Subject, runner: Any, traced: bool) -> None:
     exact = moved(subject.model, subject.device, torch.float32)
     batch = tracing.example(exact, probe=True) if traced else probe.probe_batch(exact)
-    probe.prove(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
+    probe.prove(replace(subject, model=exact), lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 
 
 def prove_generator(subject: Subject, open_runner: Callable[[], Any], decoding: Decoding) -> tuple[Batch, Batch]:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
+from workbench.models.sentences import EMBEDDING
 from workbench.models.tasks import CONTINUE
 
 
@@ -12,6 +13,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     name, settings = repr(subject.name), f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
     loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
     side = ", padding_side='left'" if subject.task is CONTINUE else ""
+    limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
     lines = [
         "import workbench as wb",
         f"wb.onnx.export({name}, 'model.onnx', {precision!r}{settings})",
@@ -24,7 +26,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     ]
     if "input_ids" in inputs:
         lines += [
-            "batch = processor(['The soup was cold.'], return_tensors='np')",
+            f"batch = processor(['The soup was cold.']{limit}, return_tensors='np')",
             "names = {value.name for value in session.get_inputs()} & batch.keys()",
             f"feeds = {{name: batch[name].astype(np.{'int32' if decoding else 'int64'}) for name in names}}",
         ]
@@ -38,6 +40,8 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
             "audio = np.zeros(16000, np.float32)  # put yours here: mono, at 16 kHz",
             "feeds = dict(processor(audio, sampling_rate=16000, return_tensors='np'))",
         ]
+    if subject.sentences.pooling:
+        return "\n".join([*lines, f"print(session.run([{EMBEDDING!r}], feeds))"])
     if not decoding:
         return "\n".join([*lines, "print(session.run(None, feeds))"])
     lines.append("sequences, scores = session.run(None, feeds)")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -17,12 +18,17 @@ from workbench.errors import Unsupported, explain
 from workbench.models import samples
 from workbench.models.copies import twin
 from workbench.models.inputs import Batch, place
+from workbench.models.sentences import EMBEDDING, Pooling
+from workbench.models.tasks import Task, class_name, takes_text_and_image
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN
 
 
-def support(config: PreTrainedConfig) -> Support:
+def support(config: PreTrainedConfig, task: Task) -> Support:
+    kind = getattr(transformers, class_name(config) or "PreTrainedModel")
+    if takes_text_and_image(kind) or (config.sub_configs and task.takes != "images"):
+        return Support(False, f"{config.model_type} joins several models or kinds of input. Export one of its parts.")
     if config.is_encoder_decoder and not any("EncoderModel" in name for name in config.architectures or ()):
         return Support(False, f"onnx exports {config.model_type} with its generating head only.")
     if getattr(config, "quantization_config", None):
@@ -34,7 +40,7 @@ def example(model: PreTrainedModel, probe: bool = False) -> Batch:
     """The probe has another batch size and length than the trace, and is long enough to pass a sliding window."""
     longest = min(200 if probe else 9, getattr(model.config, "max_position_embeddings", 202) - 2)
     batch = samples.random_inputs(model, [longest, 3, 5] if probe else [longest // 2, longest - 1])
-    if "input_ids" in batch and getattr(model.config, "type_vocab_size", 0) > 1:
+    if "input_ids" in batch and (getattr(model.config, "type_vocab_size", 0) or 0) > 1:
         batch["token_type_ids"] = batch["input_ids"] % 2
     return place(batch, model.device, torch.float32)
 
@@ -42,27 +48,30 @@ def example(model: PreTrainedModel, probe: bool = False) -> Batch:
 class _Float32Ends(nn.Module):
     """The model with float32 inputs and outputs, whatever it computes in."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, pooling: Pooling | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.pooling = model, pooling
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         output = self.model(**place(batch, self.model.device, self.model.dtype), return_dict=True)
-        return {name: value.float() for name, value in output.items() if isinstance(value, Tensor)}
+        tensors = {name: value.float() for name, value in output.items() if isinstance(value, Tensor)}
+        if self.pooling:
+            tensors[EMBEDDING] = self.pooling(tensors["last_hidden_state"], batch["attention_mask"])
+        return tensors
 
 
-def write(model: PreTrainedModel, path: Path, about: Mapping[str, Any]) -> None:
+def write(model: PreTrainedModel, pooling: Pooling | None, path: Path, about: Mapping[str, Any]) -> None:
     import onnx_ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     precision, model = about["precision"], twin(model).to("cpu", torch.float32)
-    batch = example(model)
+    model.config.use_cache, batch = False, example(model)
     axes = {0: "batch", 1: "length"} if next(iter(batch.values())).ndim == 2 else {0: "batch"}
     try:
-        names = list(_Float32Ends(model)(batch))
+        names = list(_Float32Ends(model, pooling)(batch))
         with _hushed():
             program: Any = torch.onnx.export(
-                _Float32Ends(model.half() if precision == "fp16" else model).eval(),
+                _Float32Ends(model.half() if precision == "fp16" else model, pooling).eval(),
                 (),
                 kwargs={"batch": batch},
                 input_names=list(batch),
