@@ -271,3 +271,17 @@ def test_bad_arguments(bert_folder, arguments, message):
     with pytest.raises(ValueError, match=message) as caught:
         wb.compare(bert_folder, **arguments)
     assert isinstance(caught.value, wb.WorkbenchError)
+
+
+@pytest.mark.parametrize("amplified", [False, True])
+def test_the_float32_tolerance_widens_only_for_a_model_that_amplifies_rounding(amplified):
+    model = encoder(head="TokenClassification", num_labels=32)
+    if amplified:  # a sum that cancels, as in wav2vec2-base-960h
+        model.bert.encoder.layer[-1].output.dense.bias += 9000
+
+    def nudged(copy):
+        copy.classifier.weight *= 1.0004
+        return copy
+
+    result = wb.compare(model, [nudged], ragged(model))["nudged"]
+    assert (result.status, "float64" in result.reason) == (("match", True) if amplified else ("mismatch", False))

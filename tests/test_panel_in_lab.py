@@ -124,7 +124,8 @@ def test_uploaded_speech_with_a_banned_word(page):
 def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     whisper().save_pretrained(tmp_path)
     choose(page, tmp_path)
-    expect(page.get_by_text("Unsupported. whisper")).to_have_count(2)
+    expect(page.get_by_text("Unsupported. whisper")).to_have_count(1)
+    page.get_by_label("BetterTransformer").uncheck()
     expect(page.get_by_label("Jagged kernels")).to_be_disabled()
     page.get_by_label("Batch size").fill("4")
     press(page, "Run")

@@ -13,7 +13,16 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.measure.agreement import agreement, answers, lossy_floor, top_order
-from workbench.measure.differences import Differences, Outputs, finite, named, real_outputs, tolerance_for
+from workbench.measure.differences import (
+    FLOAT32_TOLERANCE,
+    HALF_FACTOR,
+    Differences,
+    Outputs,
+    finite,
+    named,
+    real_outputs,
+    tolerance_for,
+)
 from workbench.measure.findings import Finding, Parity
 from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
 from workbench.models.copies import moved
@@ -24,6 +33,7 @@ from workbench.models.positions import masks_of, same_draws, token_mask
 from workbench.models.sentences import EMBEDDING
 
 Run: TypeAlias = Callable[[Batch], Any]
+MOST_WIDENING = 10  # of the float32 tolerance; a swapped GELU is off by twice that
 KEPT_BYTES = 2**30  # of reference outputs; later batches are computed again for each variant
 
 
@@ -78,13 +88,16 @@ class OutputJudge:
             return Finding("mismatch", f"{differences.fault}.", Parity())
         name = max(worst, key=lambda name: worst[name][0] / self._tolerances[name])
         (error, row), tolerance = worst[name], self._tolerances[name]
+        widened = ""
+        if not self._half and tolerance < error <= MOST_WIDENING * tolerance and (own := self._own_error(row, name)):
+            tolerance, widened = HALF_FACTOR * own, f" The original itself is {own:.1e} off its float64 result here."
         within = error <= tolerance and not differences.fault
         parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed, ranking=ranking)
         if hidden_states:
             parity = self._with_layers(parity, hidden_states, row, whole_batch=not within)
 
         if within:
-            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.", parity)
+            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.{widened}", parity)
         if lossy and agreed and not differences.fault:
             floor = lossy_floor(agreed)
             side = "over" if agreed.value >= floor else "under"
@@ -95,6 +108,15 @@ class OutputJudge:
         )
         where = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
         return Finding("mismatch", f"{cause}.{where}", parity)
+
+    def _own_error(self, number: int, name: str) -> float | None:
+        """A few models amplify rounding so much that float32 cannot hold the fixed tolerance. None for the others."""
+        index, model = bisect.bisect_right(self._first_rows, number) - 1, self._subject.model
+        wide, own = moved(model, model.device, torch.float64), Differences()
+        exact = self._outputs(lambda batch: wide(**place(batch, wide.device, wide.dtype)), index)
+        own.add(exact, self._expected(index), 0)
+        error = own.worst()[name][0]
+        return error if HALF_FACTOR * error > FLOAT32_TOLERANCE else None
 
     def _expected(self, index: int) -> Outputs:
         if index in self._kept:

@@ -152,7 +152,9 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
         if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
             notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
             model, info = AutoModel.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    if missing := sorted(info["missing_keys"]):
+    if missing := sorted(
+        key for key in info["missing_keys"] if "masked_spec_embed" not in key
+    ):  # only training reads it
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         notes.append(f"The checkpoint lacks {missing[0]}{more}, so random values stand in.")
     return Subject(name, model.eval(), notes=tuple(notes))

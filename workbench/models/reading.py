@@ -16,11 +16,26 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".ti
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
 
 
-def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str | None = None) -> list[Any]:
+class Labelled(list[Any]):
+    """Inputs that carry the right answer for each, as `labels`."""
+
+    def __init__(self, inputs: list[Any], labels: list[str]) -> None:
+        super().__init__(inputs)
+        self.labels = labels
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return Labelled(part, self.labels[index]) if isinstance(index, slice) else part
+
+
+def read_inputs(
+    path: str | os.PathLike[str], text: str | None = None, pair: str | None = None, label: str | None = None
+) -> list[Any]:
     """The inputs in a file or folder, as a list that `compare` takes.
 
     A text file gives one input a line. A table (.csv, .tsv, .jsonl) gives its column `text`, or pairs of `text` and
-    `pair`. An audio or image file, or a folder of them, gives paths.
+    `pair`; `label` is its column of right answers. An audio or image file, a folder of them, or a column of their
+    names, gives paths.
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
@@ -28,7 +43,7 @@ def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str
     inputs: list[Any]
     if not path.exists():
         raise BadArgument(f"{path} does not exist. To measure a text, put it in a list.")
-    if (text or pair) and not is_table:
+    if (text or pair or label) and not is_table:
         raise BadArgument(f"{path} has no columns to choose from. Tables are .csv, .tsv and .jsonl files.")
     if path.is_dir():
         inputs = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _MEDIA_SUFFIXES)
@@ -37,7 +52,7 @@ def read_inputs(path: str | os.PathLike[str], text: str | None = None, pair: str
     elif suffix in _MEDIA_SUFFIXES:
         inputs = [path]
     elif is_table:
-        inputs = _columns(path, _csv_rows(path) if suffix.endswith("sv") else _json_rows(path), text, pair)
+        inputs = _columns(path, _csv_rows(path) if suffix.endswith("sv") else _json_rows(path), text, pair, label)
     elif suffix == ".json":
         raise BadArgument(f"{path} is JSON. Save it as JSON Lines (.jsonl), with one object a line.")
     else:
@@ -134,23 +149,34 @@ def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
     return rows
 
 
-def _columns(path: Path, rows: dict[int, dict[str, Any]], text: str | None, pair: str | None) -> list[Any]:
+def _columns(
+    path: Path, rows: dict[int, dict[str, Any]], text: str | None, pair: str | None, label: str | None
+) -> list[Any]:
     if not rows:
         return []
     names = list(dict.fromkeys(name for row in rows.values() for name in row if name))
     if text is None:
-        worded = [name for name in names if name != pair and any(_has_letters(row.get(name)) for row in rows.values())]
+        worded = [
+            name
+            for name in names
+            if name not in (pair, label) and any(_has_letters(row.get(name)) for row in rows.values())
+        ]
         if len(worded) != 1:
             raise BadArgument(f"Choose the column of {path} with text= or --text. It has: {', '.join(names)}.")
         text = worded[0]
     chosen = [text] if pair is None else [text, pair]
-    for name in chosen:
+    for name in (*chosen, *([label] if label else [])):
         if name not in names:
             raise BadArgument(f"{path} has no column {name!r}. It has: {', '.join(names)}.")
         for line, row in rows.items():
-            if not isinstance(row.get(name), str):
+            if not isinstance(row.get(name), str if name in chosen else str | int | float):
                 raise BadArgument(f"{path}, line {line} has no text in the column {name!r}.")
-    return [row[text].strip() if pair is None else (row[text].strip(), row[pair].strip()) for row in rows.values()]
+    inputs: list[Any] = [
+        row[text].strip() if pair is None else (row[text].strip(), row[pair].strip()) for row in rows.values()
+    ]
+    if pair is None and all(name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
+        inputs = [path.parent / name for name in inputs]
+    return Labelled(inputs, [str(row[label]).strip() for row in rows.values()]) if label else inputs
 
 
 def _has_letters(value: object) -> bool:

@@ -1,17 +1,24 @@
 """The form: what to run, and on what."""
 
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ipywidgets as widgets
 import torch
 
 from workbench.errors import BadArgument
+from workbench.models.loading import ModelLike, config_of, load
 from workbench.models.reading import read_inputs
 from workbench.models.tasks import FEATURES, Task
 from workbench.optimizations.base import Support
+from workbench.study.catalog import check
 from workbench.ui.clips import Clips
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.search import SearchControls
+from workbench.ui.worker import Worker
 
 SUGGESTIONS = {
     "Embeddings · MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
@@ -67,11 +74,22 @@ class Card(widgets.VBox):
 
 
 class Controls(widgets.VBox):
-    def __init__(self, model: str) -> None:
+    """Shared by the Compare and Sweep tabs. `on_change` lists functions to call when any setting changes."""
+
+    def __init__(self, worker: Worker, model: "ModelLike | None") -> None:
+        self.on_change: list[Callable[[], None]] = []
+        self._loaded: dict[str, ModelLike] = {}  # a model that came as an object, by the name that the box shows
+        self._checked: str | None = None
+        if model is None or isinstance(model, str | os.PathLike):
+            name = os.fspath(model or next(iter(SUGGESTIONS.values())))
+        else:
+            subject = load(model)
+            name = f"{subject.name} (loaded)"
+            self._loaded[name] = subject
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         self.task: Task = FEATURES
         self.model = widgets.Text(
-            model, description="Model", placeholder="A Hub id or a folder", continuous_update=False
+            name, description="Model", placeholder="A Hub id or a folder", continuous_update=False
         )
         self.suggestion = widgets.Dropdown(options={"Choose…": "", **SUGGESTIONS}, description="Suggestions by task")
         self.device = widgets.Dropdown(options=[*gpus, "cpu"], description="Device")
@@ -94,6 +112,38 @@ class Controls(widgets.VBox):
         self.source.observe(lambda _: self.adapt(self.task), "value")
         self._match_suggestion()
         self.adapt(self.task)
+        if self._loaded:
+            self.device.value = str(subject.device)
+        self.model.observe(lambda _: worker.submit(self._try_check), "value")
+        worker.submit(self._try_check)
+
+    def fetch(self, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
+        """The model in the box, ready for `compare`. Only the worker thread calls this."""
+        return self._check()
+
+    def _try_check(self) -> None:
+        with suppress(Exception):  # the cards say so, and Run gives the cause
+            self._check()
+
+    def _check(self) -> ModelLike:
+        """Show which optimizations support the model in the box, and return that model."""
+        name = self.model.value
+        model = self._loaded.get(name, name)
+        if name != self._checked:
+            self._checked = None
+            for card in self.cards.values():
+                card.tell("Reading the model's config…")
+            try:
+                config, task = config_of(model)
+            except Exception:
+                for card in self.cards.values():
+                    card.tell("Waiting for a model that can be read.")
+                raise
+            for optimization, support in check(model if name in self._loaded else config).items():
+                self.cards[optimization].tell(support)
+            self.adapt(task)
+            self._checked = name
+        return model
 
     def adapt(self, task: Task) -> None:
         """Show the fields that this task has."""

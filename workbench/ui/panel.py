@@ -11,7 +11,8 @@ from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.study.report import Report
 from workbench.ui.compare_tab import CompareTab
-from workbench.ui.parts import Text, row, styled
+from workbench.ui.controls import Controls
+from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
 
@@ -24,7 +25,8 @@ class Workbench(widgets.VBox):
 
     def __init__(self, model: "ModelLike | None" = None) -> None:
         self._worker = Worker()
-        self._compare = CompareTab(self._worker, model)
+        self._controls = Controls(self._worker, model)
+        self._compare = CompareTab(self._worker, self._controls)
         self._tabs: dict[str, Tab] = {"Compare": self._compare}
         self._hardware = Text("wb-muted")
         bar = styled(widgets.ToggleButtons(options=[*self._tabs, *LATER_TABS]), "wb-tabs")
@@ -32,12 +34,18 @@ class Workbench(widgets.VBox):
         css = resources.files(__package__).joinpath("panel.css").read_text()
         style = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style")
         super().__init__(
-            [style, row(Text("wb-title", text="Optimization workbench"), self._hardware), bar, self._pages]
+            [
+                style,
+                row(Text("wb-title", text="Optimization workbench"), self._hardware),
+                bar,
+                self._controls,
+                self._pages,
+            ]
         )
         styled(self, "wb-panel", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
         bar.observe(lambda change: self._open(change.new), "value")
-        self._compare.controls.device.observe(self._name_hardware, "value")
+        self._controls.device.observe(self._name_hardware, "value")
         self._name_hardware()
 
     @property
@@ -51,10 +59,11 @@ class Workbench(widgets.VBox):
         if name not in self._tabs:
             self._tabs[name] = LATER_TABS[name](self._worker)
             self._pages.children = tuple(self._tabs.values())
+        show(self._controls, name == "Compare")
         for title, tab in self._tabs.items():
             (tab.remove_class if title == name else tab.add_class)("wb-folded")
 
     def _name_hardware(self, _: object = None) -> None:
-        device = choose_device(self._compare.controls.device.value)
+        device = choose_device(self._controls.device.value)
         why = "These" if torch.cuda.is_available() else "No GPU here, so these"
         self._hardware.say(hardware(device) + (f". {why} are CPU times." if device.type == "cpu" else ""))
