@@ -1,6 +1,7 @@
 """The optimizations by name, and which of them apply to a model."""
 
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from typing import Any, TypeAlias
 
 from transformers import PreTrainedConfig
@@ -14,6 +15,7 @@ from workbench.optimizations.functions import Function
 from workbench.optimizations.jagged import JAGGED
 from workbench.optimizations.onnx.blocks import PRECISIONS
 from workbench.optimizations.onnx.variant import Onnx
+from workbench.optimizations.plugins import GROUP, Chosen, Plugin
 from workbench.study.report import BASELINE
 
 Choice: TypeAlias = str | Callable[[Any], Any]
@@ -24,10 +26,21 @@ _BY_NAME = {
 }
 
 
+def plugins() -> dict[str, Optimization]:
+    """The installed plug-ins by name; none is imported yet. One whose name is taken is named `package:name`."""
+    found: dict[str, Optimization] = {}
+    for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: (entry.name, entry.value)):
+        taken = entry.name in (BASELINE, *_BY_NAME, *found)
+        name = f"{entry.dist.name if entry.dist else entry.module}:{entry.name}" if taken else entry.name
+        found[name] = Plugin(name, entry)
+    return found
+
+
 def check(model: "ModelLike | PreTrainedConfig") -> dict[str, Support]:
-    """Which optimizations support a model, and why not. It reads the config, and downloads no weights."""
+    """Which optimizations and plug-ins support a model, and why not. It reads the config, and downloads no weights."""
     config, task = config_of(model)
-    return {name: _BY_NAME[name].support(config, task) for name in DEFAULT}
+    offered = {name: _BY_NAME[name] for name in DEFAULT} | plugins()
+    return {name: optimization.support(config, task) for name, optimization in offered.items()}
 
 
 def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization]:
@@ -36,16 +49,22 @@ def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization
         choices = [choices]
     chosen: dict[str, Optimization] = {}
     for choice in DEFAULT if choices is None else choices:
-        optimization = (
-            _BY_NAME.get(choice) if isinstance(choice, str) else Function(choice) if callable(choice) else None
-        )
-        if optimization is None:
-            raise BadArgument(
-                f"Unknown optimization {choice!r}. Choose from {', '.join(_BY_NAME)}, or give a function."
-            )
+        optimization = _find(choice)
         name, number = optimization.name, 1
         while name in chosen or name == BASELINE:
             number += 1
             name = f"{optimization.name} {number}"
         chosen[name] = optimization
     return chosen
+
+
+def _find(choice: Choice) -> Optimization:
+    if callable(choice):
+        return Function(choice)
+    if isinstance(choice, str) and choice in _BY_NAME:
+        return _BY_NAME[choice]
+    installed = plugins()
+    if isinstance(choice, str) and choice in installed:
+        return Chosen(installed[choice])
+    names = ", ".join([*_BY_NAME, *installed])
+    raise BadArgument(f"Unknown optimization {choice!r}. Choose from {names}, or give a function.")
