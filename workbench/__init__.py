@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench import bettertransformer, jagged, onnx
+    from workbench import bettertransformer, jagged, kernels, onnx
     from workbench.models.loading import load
     from workbench.models.reading import read_inputs
     from workbench.study.catalog import check
@@ -22,6 +22,7 @@ __all__ = [
     "check",
     "compare",
     "jagged",
+    "kernels",
     "load",
     "onnx",
     "read_inputs",

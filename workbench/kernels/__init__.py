@@ -1,1 +1,24 @@
-"""Operators on packed tokens. `native` is plain PyTorch; `gpu` holds their Triton twins and imports Triton."""
+"""Operators on jagged tensors: values of shape (rows, width), cut into segments by offsets of shape (segments + 1,).
+
+Each has a plain PyTorch twin in `reference`, a Numba kernel in `cpu` and a Triton kernel in `cuda`; the last two load
+on first use. `native` and `gpu` hold the packed encoder's own operators.
+"""
+
+from workbench.kernels import reference
+from workbench.kernels.operators import (
+    dense_to_jagged,
+    jagged_jagged_bmm,
+    jagged_softmax,
+    jagged_to_padded_dense,
+)
+from workbench.kernels.pooling import AttentionPooling, PaddedAttentionPooling
+
+__all__ = [
+    "AttentionPooling",
+    "PaddedAttentionPooling",
+    "dense_to_jagged",
+    "jagged_jagged_bmm",
+    "jagged_softmax",
+    "jagged_to_padded_dense",
+    "reference",
+]
