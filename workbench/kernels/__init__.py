@@ -7,6 +7,7 @@ on first use. `native` and `gpu` hold the packed encoder's own operators.
 from workbench.kernels import reference
 from workbench.kernels.operators import (
     dense_to_jagged,
+    jagged_attention,
     jagged_jagged_bmm,
     jagged_softmax,
     jagged_to_padded_dense,
@@ -17,6 +18,7 @@ __all__ = [
     "AttentionPooling",
     "PaddedAttentionPooling",
     "dense_to_jagged",
+    "jagged_attention",
     "jagged_jagged_bmm",
     "jagged_softmax",
     "jagged_to_padded_dense",

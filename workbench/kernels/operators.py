@@ -38,7 +38,7 @@ def jagged_to_padded_dense(
     _expect(offsets, "(rows, ...)", FLOATS + INTEGERS, values=values)
     if max_length is None:
         raise BadArgument("Padding needs a max_length. To cut nothing, pass int(offsets.diff().max()).")
-    if not values.is_floating_point() and not (math.isfinite(padding_value) and padding_value == int(padding_value)):
+    if not _holds(values.dtype, padding_value):
         raise BadArgument(f"{values.dtype} values cannot be padded with {padding_value}.")
     length = _size("max_length", max_length)
     return _like(ops.jagged_to_padded_dense(_flat(values, 1), offsets, length, padding_value, check), values, 1)
@@ -113,6 +113,13 @@ def _expect(offsets: Tensor | None, shape: str, dtypes: tuple[torch.dtype, ...] 
         raise BadArgument(f"The jagged operators run on the CPU and on CUDA, not on {offsets.device}.")
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         raise BadArgument(f"One dtype is needed, but {', '.join(f'{n} is {t.dtype}' for n, t in tensors.items())}.")
+
+
+def _holds(dtype: torch.dtype, number: float) -> bool:
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(number) < math.inf
+    # An operator's number is a float64, which is whole up to 2⁵³.
+    return abs(number) <= min(torch.iinfo(dtype).max, 2**53) and number == int(number)
 
 
 def _kind(given: object) -> str:

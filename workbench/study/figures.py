@@ -21,8 +21,8 @@ COLOURS = {
 OTHER_COLOUR = "#cc79a7"
 LEAST_ERROR = -8  # the heat map's floor, as a power of ten
 MOST_TICKS = 56
-_GRID = "rgba(128, 128, 128, 0.2)"
-_LAYOUT = {
+GRID = "rgba(128, 128, 128, 0.2)"
+LAYOUT = {
     "template": "none",
     "paper_bgcolor": "rgba(0, 0, 0, 0)",
     "plot_bgcolor": "rgba(0, 0, 0, 0)",
@@ -31,7 +31,7 @@ _LAYOUT = {
     "showlegend": False,
     "autosize": True,
 }
-_AXIS = {"automargin": True, "fixedrange": True, "zeroline": False}
+AXIS = {"automargin": True, "fixedrange": True, "zeroline": False}
 
 
 def timing_figure() -> go.Figure:
@@ -41,9 +41,9 @@ def timing_figure() -> go.Figure:
         go.Scatter(name="device", mode="markers", hoverinfo="text"),
         go.Scatter(name="labels", mode="text", textposition="middle right", hoverinfo="skip", cliponaxis=False),
     ]
-    xaxis = {**_AXIS, "title": "Milliseconds per batch (shorter is faster)", "gridcolor": _GRID}
-    yaxis = {**_AXIS, "showgrid": False, "tickmode": "array", "ticksuffix": " "}
-    return go.Figure(traces, {**_LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 220})
+    xaxis = {**AXIS, "title": "Milliseconds per batch (shorter is faster)", "gridcolor": GRID}
+    yaxis = {**AXIS, "showgrid": False, "tickmode": "array", "ticksuffix": " "}
+    return go.Figure(traces, {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 220})
 
 
 def fill_timing(figure: go.Figure, report: Report) -> None:
@@ -81,9 +81,9 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
 def heat_figure() -> go.Figure:
     trace = go.Heatmap(zmin=LEAST_ERROR, zmax=0, ygap=1, hovertemplate="%{text}<extra></extra>")
     trace.colorbar = {"thickness": 12, "outlinewidth": 0, "ypad": 0}
-    xaxis = {**_AXIS, "tickmode": "array", "tickangle": -60, "showgrid": False, "tickfont": {"size": 11}}
-    yaxis = {**_AXIS, "tickmode": "array", "showgrid": False}
-    return go.Figure([trace], {**_LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 260})
+    xaxis = {**AXIS, "tickmode": "array", "tickangle": -60, "showgrid": False, "tickfont": {"size": 11}}
+    yaxis = {**AXIS, "tickmode": "array", "showgrid": False}
+    return go.Figure([trace], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 260})
 
 
 def fill_heat(figure: go.Figure, parity: Parity) -> None:

@@ -12,12 +12,13 @@ from workbench.models.loading import ModelLike
 from workbench.study.report import Report
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
+from workbench.ui.kernel_tab import KernelTab
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
 
 # Each is built when it is first opened, since a chart carries megabytes of script.
-LATER_TABS: dict[str, Callable[[Worker], Tab]] = {}
+LATER_TABS: dict[str, Callable[[Worker], Tab]] = {"Kernel": KernelTab}
 
 
 class Workbench(widgets.VBox):

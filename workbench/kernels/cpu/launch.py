@@ -1,17 +1,10 @@
-"""Compiling a kernel, handing it tensors, and sharing its segments among threads.
-
-Numba's own threading layers are not used. Starting its OpenMP layer overwrites torch's thread count, and that layer
-ends a forked process, such as a data loader's worker; its portable layer ends the process if two threads call at once.
-"""
+"""Compiling a kernel, and handing it tensors."""
 
 import ctypes
 import functools
-import itertools
 import mmap
-import os
 import platform
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -19,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-GRAIN = 2**18  # values; fewer take less time than waking a thread
-SHARES = 4  # for each thread, so that one that starts late holds nobody up
+from workbench.kernels.cpu.threads import share_out
+
 HUGE_PAGE = 2**21
-_STORED_AS = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+_STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 # Every processor with AVX2 converts float16. On an older x86, LLVM would call a helper that Numba does not link.
 _HAS_FLOAT16 = platform.machine() in ("arm64", "aarch64") or torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -64,7 +57,7 @@ def compute(
     if dtype == torch.float16 and not _HAS_FLOAT16:
         return compute(function, [x.float() for x in inputs], shape, offsets, scratch, *sizes).half()
     out = allocate(dtype, *shape)
-    arrays = [x.detach().contiguous().view(_STORED_AS[dtype]).numpy().ravel() for x in (*inputs, out)]
+    arrays = [_flat(x.contiguous()) for x in (*inputs, out)]
 
     def run(*share: Any) -> None:
         function(*share, *arrays, *map(_scratch, scratch), *sizes)
@@ -74,39 +67,14 @@ def compute(
     return out
 
 
-def share_out(run: Callable[[int, int, np.ndarray], None], offsets: Tensor, values: int, even: bool = False) -> None:
-    """Call `run(first, last, edges)` on ranges of segments with like numbers of rows, or if `even`, of segments."""
-    edges = np.ascontiguousarray(offsets.numpy(), np.int64)
-    segments, threads = len(edges) - 1, min(torch.get_num_threads(), values // GRAIN)
-    if threads < 2 or segments < 2:
-        return run(0, segments, edges)
-    marks = np.arange(1, threads * SHARES) / (threads * SHARES)
-    cuts = marks * segments if even else edges[:-1].searchsorted((marks * edges[-1]).astype(np.int64))
-    shares = iter(list(itertools.pairwise(sorted({0, *map(int, cuts), segments}))))
-
-    def work() -> None:
-        for first, last in shares:
-            run(first, last, edges)
-
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
-    try:
-        work()
-    finally:
-        for started in [future for future in helpers if not future.cancel()]:
-            started.result()
-    return None
+def _flat(tensor: Tensor) -> np.ndarray:
+    return (tensor if tensor.itemsize == 4 else tensor.view(_STORED_AS[tensor.dtype])).numpy(force=True).ravel()
 
 
 def _scratch(size: int) -> np.ndarray:
     """Zeros that start on a cache line."""
     space = np.zeros(size + 16, np.float32)
     return space[-space.ctypes.data % 64 // 4 :]
-
-
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork inherits no threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "workbench-kernel")
 
 
 @functools.cache

@@ -185,6 +185,17 @@ def maximum(_, a, b):
     return _VECTOR(a, b), build
 
 
+@intrinsic(prefer_literal=True)
+def swap(_, vector, distance):
+    """Exchange each lane with the one `distance` away, which is a constant power of two."""
+
+    def build(context, builder, signature, arguments):
+        partners = _WORDS([lane ^ distance.literal_value for lane in range(LANES)])
+        return builder.shuffle_vector(arguments[0], arguments[0], partners)
+
+    return _VECTOR(vector, distance), build
+
+
 @intrinsic
 def exp(_, vector):
     """eˣ for x ≤ 0, to about 2 units in the last place. It keeps NaN, and is 0 where float32 would be subnormal."""

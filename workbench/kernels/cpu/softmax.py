@@ -11,13 +11,24 @@ from numpy import ndarray
 from torch import Tensor
 
 from workbench.kernels.cpu.launch import bounds, compute, helper, kernel
-from workbench.kernels.cpu.simd import LANES, exp, fma, get, load, maximum, prefetch, put, splat, store
+from workbench.kernels.cpu.simd import LANES, exp, fma, get, load, maximum, prefetch, put, splat, store, swap
 
 SUMMED_APART = 512  # spans; one running float32 sum would drift over a million rows
 
 
 @helper
 def _fold(places: ndarray, used: int, width: int, largest: bool) -> None:
+    if width < LANES and LANES % width == 0:  # the span is one vector, which folds in registers
+        v = get(places, 0)
+        v = maximum(v, swap(v, 8)) if largest else v + swap(v, 8)
+        if width <= 4:
+            v = maximum(v, swap(v, 4)) if largest else v + swap(v, 4)
+        if width <= 2:
+            v = maximum(v, swap(v, 2)) if largest else v + swap(v, 2)
+        if width == 1:
+            v = maximum(v, swap(v, 1)) if largest else v + swap(v, 1)
+        put(places, 0, v)
+        return
     for column in range(width if used > width else 0):
         folded = places[column]
         for place in range(column + width, used, width):

@@ -73,7 +73,7 @@ def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor, max_length: int | N
     out = x.new_empty(segments, m, n)
     if out.numel():
         down, across = 1 if m <= 2 else _side(m, 64), _side(n, 64)
-        step = _side(rows // segments, 32 if down > 1 and x.itemsize == 4 else ROWS)
+        step = _side(rows // segments, ROWS if down == 1 else 16)  # on a T4, a deeper tl.dot spills registers
         grid = (segments * cdiv(m, down) * cdiv(n, across),)
         tensors = x.contiguous(), y.contiguous(), out, offsets.contiguous()
         _jagged_jagged[grid](*tensors, rows, rows if max_length is None else max_length, m, n, down, across, step)
@@ -88,5 +88,5 @@ def jagged_dense_bmm(x: Tensor, dense: Tensor, offsets: Tensor, max_length: int 
         grid = ((rows // step + segments) * cdiv(n, across),)
         tensors = x.contiguous(), dense.contiguous(), out, offsets.contiguous()
         sizes = rows, segments, rows if max_length is None else max_length, segments.bit_length()
-        _jagged_dense[grid](*tensors, *sizes, m, n, _side(m, 32), across, step)
+        _jagged_dense[grid](*tensors, *sizes, m, n, 16, across, step)
     return out

@@ -153,7 +153,7 @@ def _run(x: Tensor, y: Tensor, offsets: Tensor, max_length: int | None, backward
 
     # Half again the mean length holds most segments. 32 lanes make whole memory transactions, and a thread has 32 values.
     down = min(256, max(16, power_of_2(3 * rows // (2 * segments))))
-    lanes = min(max(32, 4096 // down), 4 * power_of_2(width))
+    lanes = min(max(32, 2048 // down), 4 * power_of_2(width))
     grid = (cdiv(segments * width, lanes),)
     _whole[grid](*tensors, *sizes, width, down, lanes, backward, num_warps=max(1, down * lanes // 1024))
     if splits:

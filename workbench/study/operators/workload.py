@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.errors import BadArgument
 
-MOST_SEGMENTS = 2**20
+LARGEST = 2**20  # of any size
 # Each gives relative lengths, which are then scaled to the mean.
 DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
     "log-normal": lambda random, count: random.lognormal(0, 0.8, count),
@@ -36,8 +36,8 @@ class Workload:
 
     def __post_init__(self) -> None:
         for name in ("segments", "mean_length", "width", "heads"):
-            if not (isinstance(value := getattr(self, name), int) and 1 <= value <= MOST_SEGMENTS):
-                raise BadArgument(f"{name} must be a whole number from 1 to {MOST_SEGMENTS:,}, not {value!r}.")
+            if not (isinstance(value := getattr(self, name), int) and 1 <= value <= LARGEST):
+                raise BadArgument(f"{name} must be a whole number from 1 to {LARGEST:,}, not {value!r}.")
         if self.distribution not in DISTRIBUTIONS:
             raise BadArgument(f"Unknown distribution {self.distribution!r}. Choose {', '.join(DISTRIBUTIONS)}.")
         if self.longest is not None and self.longest < self.mean_length:

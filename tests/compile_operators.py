@@ -1,0 +1,47 @@
+"""Compile what the jagged operators would launch on one GPU, with none present.
+
+Prints each kernel's name, shared memory in bytes, and number of 128-bit loads. The launchers themselves run, so the
+tiles and the argument types are those of a real call.
+"""
+
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from workbench.kernels import cuda
+
+capability = int(sys.argv[1])
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+)
+
+
+def build(kernel, grid, *arguments, **options):
+    compiled = kernel.warmup(*arguments, grid=grid, **options)
+    loads = [line for line in compiled.asm["ptx"].splitlines() if "ld.global.v4" in line or "cp.async.c" in line]
+    print(kernel.__name__, compiled.metadata.shared, len(loads))
+    return compiled
+
+
+triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
+
+if __name__ == "__main__":
+    # The widest tiles, in float32 where shared memory is scarce, and in bfloat16, which the interpreter cannot multiply.
+    dtype = torch.float32 if capability < 80 else torch.bfloat16
+    x, offsets = torch.empty(4096, 64, dtype=dtype), torch.zeros(33, dtype=torch.int32)
+    if capability < 80:
+        cuda.jagged_softmax(x, offsets)
+    else:
+        cuda.jagged_softmax_backward(x, x, torch.zeros(257, dtype=torch.int64))
+    dense = cuda.jagged_to_padded_dense(x, offsets, 64)
+    cuda.jagged_jagged_bmm(x, x, offsets)
+    cuda.jagged_dense_bmm(x, dense, offsets)
+    cuda.segments.tile_table(offsets, len(x), 64)

@@ -1,0 +1,86 @@
+"""The Kernel tab: one jagged operator beside its peers, on lengths of your choosing."""
+
+from functools import partial
+
+import ipywidgets as widgets
+import torch
+
+from workbench.models.devices import choose_device, choose_dtype
+from workbench.study.operators import figures, views
+from workbench.study.operators.contests import CONTESTS, WITH_HEADS
+from workbench.study.operators.report import OperatorReport
+from workbench.study.operators.run import compare_operator
+from workbench.study.operators.workload import DISTRIBUTIONS, LARGEST, Workload
+from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.results import Chart
+from workbench.ui.tab import Tab
+from workbench.ui.worker import Worker
+
+BUDGET_S = 12.0
+
+
+class KernelTab(Tab):
+    def __init__(self, worker: Worker) -> None:
+        number = partial(widgets.BoundedIntText, min=1, max=LARGEST)
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        self._fields = fields = {
+            "operator": widgets.Dropdown(options=list(CONTESTS), description="Operator"),
+            "width": number(128, description="Width"),
+            "heads": number(4, description="Heads"),
+            "dtype": widgets.Dropdown(options=["float32", "float16", "bfloat16"], description="Data type"),
+            "device": widgets.Dropdown(options=[*gpus, "cpu"], description="Run on"),
+            "distribution": widgets.Dropdown(options=list(DISTRIBUTIONS), description="Length distribution"),
+            "segments": number(4096 if gpus else 256, description="Segments"),
+            "mean_length": number(128, description="Mean length"),
+        }
+        boxes = [styled(field, "wb-field") for field in fields.values()]
+        styled(fields["operator"], "wb-wide")
+        self._padding, self._lengths = Text("wb-muted"), Chart(figures.lengths_figure(), "wb-lengths")
+        form = styled(widgets.VBox([row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
+
+        self._verdict, self._title, self._key = Text("wb-verdict"), Text("wb-heading"), Text("wb-muted")
+        self._bandwidth, self._table = Chart(figures.bandwidth_figure(), "wb-bandwidth"), widgets.HTML()
+        results = widgets.VBox([self._verdict, self._title, self._key, self._bandwidth, self._table])
+        super().__init__(worker, form, styled(results, "wb-results"))
+        styled(self, "wb-kernel")
+
+        for name in ("distribution", "segments", "mean_length"):
+            fields[name].observe(lambda _: self.enqueue(self._draw_lengths), "value")
+        fields["operator"].observe(self._offer_heads, "value")
+        self._offer_heads()
+        self.enqueue(self._draw_lengths)
+
+    def work(self) -> None:
+        self._draw(None)
+        report = compare_operator(self._workload(), self._watch, self.stopping, BUDGET_S)
+        self._draw(report if report.copy.ms else None)
+
+    def _workload(self) -> Workload:
+        chosen = {name: field.value for name, field in self._fields.items()}
+        device = choose_device(chosen.pop("device"))
+        return Workload(dtype=choose_dtype(chosen.pop("dtype"), device), device=device, **chosen)
+
+    def _offer_heads(self, _: object = None) -> None:
+        show(self._fields["heads"], self._fields["operator"].value in WITH_HEADS)
+
+    def _watch(self, message: str, fraction: float, report: OperatorReport | None) -> None:
+        self.tell(message, fraction)
+        if report:
+            self.redraw(partial(self._draw, report))
+
+    def _draw_lengths(self) -> None:
+        workload = self._workload()
+        self._padding.say(views.padding(workload))
+        figures.fill_lengths(self._lengths.figure, workload)
+        self._lengths.keep()
+        self._lengths.reveal(True)
+
+    def _draw(self, report: OperatorReport | None) -> None:
+        self._verdict.say(report.verdict if report else "")
+        self._title.say("Bandwidth" if report else "")
+        self._key.say("The copy moves as many bytes between buffers that already exist." if report else "")
+        self._table.value = views.table(report) if report else ""
+        if report:
+            figures.fill_bandwidth(self._bandwidth.figure, report)
+            self._bandwidth.keep()
+        self._bandwidth.reveal(report)
