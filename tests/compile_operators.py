@@ -34,7 +34,7 @@ def build(kernel, grid, *arguments, **options):
 triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
 
 if __name__ == "__main__":
-    # The widest tiles, in float32 where shared memory is scarce, and in bfloat16, which the interpreter cannot multiply.
+    # The widest tiles: float32 where shared memory is scarce, else bfloat16, which the interpreter cannot multiply.
     dtype = torch.float32 if capability < 80 else torch.bfloat16
     x, offsets = torch.empty(4096, 64, dtype=dtype), torch.zeros(33, dtype=torch.int32)
     if capability < 80:

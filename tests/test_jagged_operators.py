@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
@@ -153,6 +153,7 @@ def test_ids_are_padded_exactly(device):
 
 
 @seeded(10)
+@example(lengths=[3, 1, 0, 2, 1, 3, 2], causal=True, scale=None, dtype=torch.float32)  # sorted, on a CPU
 @given(lengths=LENGTHS, causal=st.booleans(), scale=st.sampled_from([None, 0.1]), dtype=st.sampled_from(DTYPES))
 def test_attention(device, lengths, causal, scale, dtype):
     if usable(dtype, device, products=True):
@@ -211,7 +212,10 @@ def test_many_segments_and_one_of_a_million_rows(where):
         torch.testing.assert_close(weights, dense.double().softmax(1).float().view_as(x), atol=0, rtol=1e-5)
         assert torch.equal(kernels.jagged_to_padded_dense(x, cuts, length), dense)
         assert torch.equal(kernels.dense_to_jagged(dense, cuts), x)
-        same(kernels.jagged_jagged_bmm(weights[:, :1], x, cuts), weights.view_as(dense)[..., :1].mT.double() @ dense.double())
+        same(
+            kernels.jagged_jagged_bmm(weights[:, :1], x, cuts),
+            weights.view_as(dense)[..., :1].mT.double() @ dense.double(),
+        )
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -408,7 +412,9 @@ def test_torch_compile_has_no_graph_break_and_still_checks():
 
 @pytest.mark.parametrize("limit", [None, 3])
 def test_pooling_replaces_its_padded_twin(device, limit):
-    jagged, padded = (kind(5, 2, limit).to(device) for kind in (kernels.AttentionPooling, kernels.PaddedAttentionPooling))
+    jagged, padded = (
+        kind(5, 2, limit).to(device) for kind in (kernels.AttentionPooling, kernels.PaddedAttentionPooling)
+    )
     jagged.load_state_dict(padded.state_dict())
     x, cuts = values(9, 5, device=device), edges([2, 0, 7], device)
     mask = torch.arange(8, device=device) < cuts.diff()[:, None]

@@ -142,3 +142,22 @@ def test_the_panel_and_its_chart_outlive_a_reload(page):
     page.reload()
     expect(page.locator(".wb-verdict")).to_have_text(verdict)
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
+
+
+def test_the_kernel_tab_from_lengths_to_bandwidth(page):
+    press(page, "Kernel")
+    tab = page.locator(".wb-kernel")
+    tab.get_by_label("Run on").select_option("cpu")
+    tab.get_by_label("Length distribution").select_option("a few long")
+    for label, value in (("Segments", "20"), ("Mean length", "31")):
+        tab.get_by_label(label).fill(value)
+        tab.get_by_label(label).press("Enter")
+    expect(tab).to_contain_text("of 240, they would be 4,800: 87% padding")
+    expect(tab.locator(".wb-lengths .js-fill").first).to_be_visible()
+    tab.get_by_role("button", name="Run").click()
+    expect(tab.locator(".wb-verdict")).to_contain_text("jagged_softmax matches the reference")
+    expect(tab.locator(".wb-bandwidth g.ytick")).to_contain_text(
+        ["workbench", "padded PyTorch", "torch.nested", "copy"]
+    )
+    assert drawn(page, "bandwidth", "plot._fullLayout.width") > 0.9 * tab.bounding_box()["width"]
+    press(page, "Compare")

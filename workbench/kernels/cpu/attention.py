@@ -1,16 +1,27 @@
 """The packed encoder's attention, from offsets."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from workbench.kernels.native import Segments
 from workbench.kernels.sight import Sight
 
+CALL_VALUES = 2**13  # moving this many values into order and back costs about as much as a call
+
 
 def jagged_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool = False, scale: float | None = None
 ) -> Tensor:
+    """Neighbours of one length share a call, so many small segments are first sorted by length."""
     if not q.numel():
         return q.new_empty(q.shape)
     lengths = np.diff(np.maximum.accumulate(offsets.numpy().clip(0, len(q))))
-    return Segments(lengths[lengths > 0].tolist()).attend(q, k, v, Sight(causal=causal, scale=scale))
+    lengths, sight = lengths[lengths > 0], Sight(causal=causal, scale=scale)
+    calls_saved = 1 + np.count_nonzero(np.diff(lengths)) - len(np.unique(lengths))
+    if calls_saved * CALL_VALUES < q.numel():
+        return Segments(lengths.tolist()).attend(q, k, v, sight)
+    order = torch.from_numpy(lengths.repeat(lengths).argsort(kind="stable"))
+    q_sorted, k_sorted, v_sorted = (x.index_select(0, order) for x in (q, k, v))
+    mixed = Segments(np.sort(lengths).tolist()).attend(q_sorted, k_sorted, v_sorted, sight)
+    return q.new_empty(q.shape).index_copy_(0, order, mixed)

@@ -52,7 +52,7 @@ def allocate(dtype: torch.dtype, *shape: int) -> Tensor:
 def compute(
     function: Any, inputs: list[Tensor], shape: tuple[int, ...], offsets: Tensor, scratch: list[int], *sizes: int
 ) -> Tensor:
-    """Run `function(first, last, edges, *inputs, out, *scratch, *sizes)`, with float32 scratch arrays of those sizes."""
+    """Run `function(first, last, edges, *inputs, out, *scratch, *sizes)`, with scratch arrays of float32 zeros."""
     dtype = inputs[0].dtype
     if dtype == torch.float16 and not _HAS_FLOAT16:
         return compute(function, [x.float() for x in inputs], shape, offsets, scratch, *sizes).half()

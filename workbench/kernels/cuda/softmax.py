@@ -25,7 +25,9 @@ SHORTEST_CHUNK = 512  # rows
 def _tile(base, at, count, WIDTH: tl.constexpr, ROWS: tl.constexpr):
     """The places of a tile of rows from `at` on, and which of them come before row `count`."""
     down = tl.arange(0, ROWS)[:, None]
-    return base + at * WIDTH + down.to(tl.int64) * WIDTH, down < tl.minimum(tl.maximum(count - at, 0), ROWS).to(tl.int32)
+    return base + at * WIDTH + down.to(tl.int64) * WIDTH, down < tl.minimum(tl.maximum(count - at, 0), ROWS).to(
+        tl.int32
+    )
 
 
 @triton.jit
@@ -46,7 +48,9 @@ def _raise(a, peak, total):
 
 
 @triton.jit
-def _gather(x, y, base, first, last, kept, peak, total, WIDTH: tl.constexpr, ROWS: tl.constexpr, BACKWARD: tl.constexpr):
+def _gather(
+    x, y, base, first, last, kept, peak, total, WIDTH: tl.constexpr, ROWS: tl.constexpr, BACKWARD: tl.constexpr
+):
     for at in range(first, last, ROWS):
         places, real = _tile(base, at, kept, WIDTH, ROWS)
         a, b = _read(x, y, places, real, BACKWARD)
@@ -151,7 +155,7 @@ def _run(x: Tensor, y: Tensor, offsets: Tensor, max_length: int | None, backward
     tensors = x, y, out, offsets.contiguous()
     sizes = rows, segments, rows if max_length is None else min(rows, max_length), chunk if splits else rows
 
-    # Half again the mean length holds most segments. 32 lanes make whole memory transactions, and a thread has 32 values.
+    # Half again the mean length holds most segments. 32 lanes fill a memory transaction. A thread has 32 values.
     down = min(256, max(16, power_of_2(3 * rows // (2 * segments))))
     lanes = min(max(32, 2048 // down), 4 * power_of_2(width))
     grid = (cdiv(segments * width, lanes),)

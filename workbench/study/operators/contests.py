@@ -95,7 +95,9 @@ def _product(data: Data) -> Contest:
         NESTED: lambda: partial(torch.matmul, data.nested(x).transpose(1, 2), data.nested(y)),
         FBGEMM: lambda: partial(_fbgemm("jagged_jagged_bmm"), x, y, offsets, data.workload.length),
     }
-    return Contest(x.numel() + y.numel(), lambda: reference.jagged_jagged_bmm(x.double(), y.double(), offsets), entrants)
+    return Contest(
+        x.numel() + y.numel(), lambda: reference.jagged_jagged_bmm(x.double(), y.double(), offsets), entrants
+    )
 
 
 def _pooling(data: Data) -> Contest:

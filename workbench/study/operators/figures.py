@@ -16,7 +16,9 @@ def lengths_figure() -> go.Figure:
     """The padded batch as a rectangle, and under the sorted lengths the part of it that is real."""
     style = {"mode": "lines", "line": {"width": 0, "shape": "hv"}}
     traces = [
-        go.Scatter(name="real rows", fill="tozeroy", fillcolor=_OURS, hovertemplate="%{y:,} rows<extra></extra>", **style),
+        go.Scatter(
+            name="real rows", fill="tozeroy", fillcolor=_OURS, hovertemplate="%{y:,} rows<extra></extra>", **style
+        ),
         go.Scatter(name="padding", fill="tonexty", fillcolor="rgba(140, 147, 157, 0.3)", hoverinfo="skip", **style),
     ]
     xaxis = {**AXIS, "title": "Segments, longest first", "showgrid": False, "tickformat": ","}

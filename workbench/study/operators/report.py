@@ -46,7 +46,9 @@ class OperatorReport:
         if not (median and interval) or peer is self.entries[0]:
             return ""
         low, high = interval
-        return f"{NO_DIFFERENCE} ({low:.2f}–{high:.2f}×)" if low <= 1 <= high else f"{median:.2f}× ({low:.2f}–{high:.2f}×)"
+        return (
+            f"{NO_DIFFERENCE} ({low:.2f}–{high:.2f}×)" if low <= 1 <= high else f"{median:.2f}× ({low:.2f}–{high:.2f}×)"
+        )
 
     @property
     def verdict(self) -> str:
