@@ -62,5 +62,7 @@ class OperatorReport:
             lead = self.lead(best)
             how = f"shows {lead} from" if lead.startswith(NO_DIFFERENCE) else f"runs at {lead} the speed of"
             clauses.append(f"{where} {how} its fastest peer, {best.name}")
-        share = f" It reaches {self.copy.ms / ours.ms:.0%} of a copy's bandwidth." if self.copy.ms and ours.ms else ""
+        share = ""
+        if self.copy.ms and ours.ms and name != "jagged_attention":  # which arithmetic limits, not memory
+            share = f" It reaches {self.copy.ms / ours.ms:.0%} of a copy's bandwidth."
         return f"{'' if self.complete else 'So far, '}{', and '.join(clauses)}.{share}"
