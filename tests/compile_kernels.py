@@ -30,7 +30,7 @@ for name, dtype in {"*fp32": torch.float32, "*fp16": torch.float16, "*bf16": tor
         continue
     everything = Sight(causal=True, window=64, bias=torch.empty(8, 257))
     for head, sight in [(64, Sight()), (64, everything), (128, everything)]:
-        settings = gpu.attention_settings(*torch.empty(2, 3, 8, head, dtype=dtype).unbind(1), sight)
+        settings = gpu.attention_settings(*torch.empty(2, 3, 8, head, dtype=dtype).unbind(1), sight, capability < 80)
         launch = {option: settings.pop(option) for option in ("num_warps", "num_stages")}
         build(gpu._attention, [*[name] * 5, "*i64", "*i64", "fp32"], settings, **launch)
     build(gpu._add_norm, [name] * 4 + ["fp32"], {"WIDTH": 768, "COLUMNS": 1024})

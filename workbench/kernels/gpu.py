@@ -7,6 +7,7 @@
 import math
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -116,11 +117,13 @@ def tile_table(lengths: np.ndarray) -> np.ndarray:
     return table
 
 
-def attention_settings(q: Tensor, k: Tensor, v: Tensor, sight: Sight) -> dict[str, int]:
+def attention_settings(q: Tensor, k: Tensor, v: Tensor, sight: Sight, before_ampere: bool) -> dict[str, int]:
     """The kernel's constants. Its blocks fit the 64 KiB of shared memory on a T4, for heads up to 128 wide."""
     _, heads, head = q.shape
     lanes = max(16, triton.next_power_of_2(head))  # tl.dot needs 16
-    small = q.dtype.itemsize * lanes <= 128
+    # In float32, and on any GPU before Ampere, tl.dot uses no tensor cores, and large blocks would spill registers.
+    tensor_cores = q.dtype.itemsize == 2 and not before_ampere
+    small = tensor_cores and lanes <= 64
     return {
         "Q_STRIDE": q.stride(0),
         "K_STRIDE": k.stride(0),
@@ -134,8 +137,8 @@ def attention_settings(q: Tensor, k: Tensor, v: Tensor, sight: Sight) -> dict[st
         "LANES": lanes,
         "QUERIES": TILE,
         "KEYS": 64 if small else 16,
-        "num_warps": 4,
-        "num_stages": 3 if small and q.dtype.itemsize == 2 and sight.bias is None else 2,
+        "num_warps": 4 if tensor_cores else 8,
+        "num_stages": 3 if small and sight.bias is None else 2,
     }
 
 
@@ -156,9 +159,8 @@ class Tiles:
         out, scale = q.new_empty(q.shape), q.shape[2] ** -0.5 if sight.scale is None else float(sight.scale)
         bias = q if sight.bias is None else sight.bias.contiguous()  # what is absent is never read
         columns = self._table if self._columns is None else self._columns
-        _attention[len(self._table), q.shape[1]](
-            q, k, v, out, bias, self._table, columns, scale, **attention_settings(q, k, v, sight)
-        )
+        settings = attention_settings(q, k, v, sight, q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0))
+        _attention[len(self._table), q.shape[1]](q, k, v, out, bias, self._table, columns, scale, **settings)
         return out
 
 
