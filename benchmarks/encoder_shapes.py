@@ -64,7 +64,7 @@ def changing_shapes(model: BertModel, count: int) -> None:
     held = []
     for _ in range(3):
         stream(batches)
-        held.append(torch.cuda.memory_reserved() / 1e6 if model.device.type == "cuda" else 0)
+        held.append(torch.cuda.memory_reserved() / 1e6)
     times = {"fixed": [], "changing": []}
     for _ in range(6):
         times["fixed"].append(sum(map(fixed_ms, batches)))

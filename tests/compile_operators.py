@@ -1,10 +1,9 @@
-"""Compile what the jagged operators would launch on one GPU, with none present.
+"""Compile what the jagged operators would launch on sm_75 and sm_90, with no GPU present.
 
-Prints each kernel's name, shared memory in bytes, and number of 128-bit loads. The launchers themselves run, so the
+Prints each kernel's GPU, name, shared bytes and count of wide loads. The launchers themselves run, so the
 tiles and the argument types are those of a real call.
 """
 
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,11 +13,10 @@ from triton.backends.compiler import GPUTarget
 
 from workbench.kernels import cuda
 
-capability = int(sys.argv[1])
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: capability,
         get_current_stream=lambda _: 0,
     )
 )
@@ -27,13 +25,12 @@ triton.runtime.driver.set_active(
 def build(kernel, grid, *arguments, **options):
     compiled = kernel.warmup(*arguments, grid=grid, **options)
     loads = [line for line in compiled.asm["ptx"].splitlines() if "ld.global.v4" in line or "cp.async.c" in line]
-    print(kernel.__name__, compiled.metadata.shared, len(loads))
-    return compiled
+    print(capability, kernel.__name__, compiled.metadata.shared, len(loads))
 
 
 triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
 
-if __name__ == "__main__":
+for capability in (75, 90):
     # The widest tiles: float32 where shared memory is scarce, else bfloat16, which the interpreter cannot multiply.
     dtype = torch.float32 if capability < 80 else torch.bfloat16
     x, offsets = torch.empty(4096, 64, dtype=dtype), torch.zeros(33, dtype=torch.int32)

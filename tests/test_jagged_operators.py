@@ -113,7 +113,8 @@ def test_the_other_references_by_hand():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@seeded(12)
+@seeded(8)
+@example(lengths=[70, 0, 5, 17], columns=(2, 2), limit=20)
 @given(lengths=LENGTHS, columns=st.sampled_from([(), (1,), (2,), (3,), (8,), (2, 2), (37,), (64,)]), limit=LIMITS)
 def test_softmax(device, dtype, lengths, columns, limit):
     if usable(dtype, device):
@@ -122,7 +123,8 @@ def test_softmax(device, dtype, lengths, columns, limit):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@seeded(8)
+@seeded(5)
+@example(lengths=[49, 0, 5], m=6, n=70, limit=None)
 @given(lengths=LENGTHS, m=st.sampled_from([1, 2, 6, 33]), n=st.sampled_from([1, 16, 70]), limit=LIMITS)
 def test_bmm(device, dtype, lengths, m, n, limit):
     if usable(dtype, device, products=True):
@@ -442,14 +444,13 @@ def test_numba_from_several_threads_at_once(two_threads, monkeypatch, openmp):
         threads.share_out(lambda *_: 1 / 0, cuts, 440)
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (90, 227 * 1024)])
-def test_kernels_compile_with_wide_loads_within_shared_memory(capability, shared_bytes):
+def test_kernels_compile_with_wide_loads_within_shared_memory():
     pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_operators.py"), str(capability)]
+    command = [sys.executable, Path(__file__).with_name("compile_operators.py")]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    built = [line.split() for line in result.stdout.splitlines()]
-    names = {"_whole", "_split", "_move", "_jagged_jagged", "_jagged_dense", "_tile_table"}
-    assert {name for name, _, _ in built} == names
-    assert all(int(shared) <= shared_bytes for _, shared, _ in built), built
-    assert all(int(loads) for name, _, loads in built if name != "_tile_table"), built
+    built, shared_bytes = [line.split() for line in result.stdout.splitlines()], {"75": 64 * 1024, "90": 227 * 1024}
+    names = ("_whole", "_split", "_move", "_jagged_jagged", "_jagged_dense", "_tile_table")
+    assert {(gpu, name) for gpu, name, _, _ in built} == {(gpu, name) for gpu in shared_bytes for name in names}
+    assert all(int(shared) <= shared_bytes[gpu] for gpu, _, shared, _ in built), built
+    assert all(int(loads) for _, name, _, loads in built if name != "_tile_table"), built
