@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench import bettertransformer, jagged, kernels, onnx
+    from workbench import bettertransformer, jagged, kernels, onnx, tensorizer
     from workbench.models.loading import load
     from workbench.models.reading import read_inputs
     from workbench.study.catalog import check
@@ -26,6 +26,7 @@ __all__ = [
     "load",
     "onnx",
     "read_inputs",
+    "tensorizer",
 ]
 
 # torch and transformers take seconds to import, so each name is loaded on first use.

@@ -53,14 +53,15 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
     check.set_defaults(run=_check)
 
-    export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX file")
-    export.add_argument("file", type=Path, metavar="FILE")
+    export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX or TorchScript file")
+    export.add_argument("file", type=Path, metavar="FILE", help="FILE.onnx, or FILE.pt with the tokenizer inside")
     export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
     export.add_argument("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
     export.add_argument(
         "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
     )
     export.add_argument("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
+    export.add_argument("--no-head", action="store_true", help="make FILE.pt give hidden states, not logits")
     export.set_defaults(run=_export)
     return parser
 
@@ -107,8 +108,12 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
+    if arguments.file.suffix.lower() == ".pt":
+        return _export_script(arguments)
     if arguments.file.suffix.lower() != ".onnx":
-        raise BadArgument(f"export writes ONNX, so {arguments.file} must end in .onnx.")
+        raise BadArgument(f"{arguments.file} must end in .onnx, or in .pt for TorchScript.")
+    if arguments.no_head:
+        raise BadArgument("--no-head is for a .pt file.")
     path = wb.onnx.export(
         arguments.model,
         arguments.file,
@@ -119,6 +124,24 @@ def _export(arguments: argparse.Namespace) -> int:
         waveform=arguments.waveform,
     )
     print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB, {arguments.precision}). It passed its probe.")
+    return 0
+
+
+def _export_script(arguments: argparse.Namespace) -> int:
+    usual = {
+        "precision": "fp32",
+        "beams": None,
+        "no_vocab_mask": False,
+        "no_prefix_vocab_mask": False,
+        "waveform": False,
+    }
+    if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
+        raise BadArgument(f"--{given[0].replace('_', '-')} is for an .onnx file. A .pt file is an encoder in float32.")
+    if not arguments.file.expanduser().parent.is_dir():  # say so before the download
+        raise BadArgument(f"Cannot write {arguments.file}: there is no such folder.")
+    joined = wb.tensorizer.join(arguments.model, head=not arguments.no_head)
+    path = wb.tensorizer.save(joined, arguments.file)
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB). {joined.describe()} It passed its probe.")
     return 0
 
 

@@ -1,0 +1,124 @@
+"""Joining a tensorizer to its model, and writing either to a file."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from workbench.errors import BadArgument, Unsupported
+from workbench.files import staged
+from workbench.measure.differences import FLOAT32_TOLERANCE, Differences, real_outputs
+from workbench.measure.environment import exclusive
+from workbench.models import loading
+from workbench.models.anatomy import ANATOMY, departure
+from workbench.models.loading import ModelLike
+from workbench.models.parts import Dense, Head, Stack, encoder_of, head_of
+from workbench.models.tasks import ANSWER, CLASSIFY, FEATURES, RANK, task_of
+from workbench.optimizations.conversion import revert
+from workbench.tensorizer import torchscript
+from workbench.tensorizer.building import Source
+from workbench.tensorizer.encoder import TextModel
+from workbench.tensorizer.proof import PROBE
+
+CPU = torch.device("cpu")
+# Post-norm encoders over a learned table of positions, whose tokenizers script.
+JOINABLE = ("xlm", *(name for name, anatomy in ANATOMY.items() if anatomy.encoder == ANATOMY["xlm-roberta"].encoder))
+
+
+def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = True) -> Any:
+    """One scripted module, in float32 on the CPU, from what `tensorize` takes to the model's logits.
+
+    It gives the last hidden states if the model has no task head, or `head` is False. `tensorizer` defaults to
+    `script(model)`.
+    """
+    torchscript.require()
+    config, _ = loading.config_of(model)
+    if config.model_type not in JOINABLE:
+        raise Unsupported(f"A tensorizer can be joined to {', '.join(JOINABLE)}, and not to {config.model_type}.")
+    if reason := departure(config):
+        raise Unsupported(reason)
+    source = None
+    if tensorizer is None:
+        source = Source.of(model)
+        tensorizer = source.script()
+    elif not all(hasattr(tensorizer, name) for name in ("tensorize", "max_length", "largest_id")):
+        raise BadArgument(f"Expected an XLMTensorizer or the result of script(), and got {type(tensorizer).__name__}.")
+    if isinstance(model, nn.Module):  # it needs no tokenizer
+        model = loading.wrap(model)
+    subject = loading.load(model, source and source.hub, device=CPU, dtype=torch.float32)
+    for note in subject.notes:
+        warnings.warn(note, stacklevel=2)
+
+    with exclusive(CPU), torch.inference_mode(False), torch.no_grad():
+        original = revert(subject.model)
+        original = original if head else original.base_model
+        stack = encoder_of(original)
+        _check_fit(tensorizer, stack)
+        joined = torchscript.compiled(TextModel(tensorizer, stack, _head(original)))
+        _prove(joined, original)
+    return joined
+
+
+def save(module: nn.Module, path: str | os.PathLike[str]) -> Path:
+    """`torch.jit.save`, but an older file stays as it is until the new one is whole."""
+    torchscript.require()
+    path = Path(path).expanduser()
+    with staged(path) as draft:
+        torchscript.write(torchscript.compiled(module), draft)
+    return path
+
+
+def _head(model: PreTrainedModel) -> Head | None:
+    if task_of(model) is FEATURES:
+        return None
+    if model.config.model_type == "xlm" and task_of(model) in (CLASSIFY, RANK):  # its config shapes this head
+        summary, activation = model.sequence_summary, model.config.summary_activation
+        if summary.summary_type == "first" and type(summary.summary) is nn.Linear:
+            dense = Dense(summary.summary.weight, summary.summary.bias)
+            return Head((dense, activation) if activation else (dense,), first_token=True, scaled=False, bias=None)
+    elif head := head_of(model):
+        return head
+    raise Unsupported(f"This {type(model).__name__}'s head is not covered. Leave it out with head=False, or --no-head.")
+
+
+def _check_fit(tensorizer: Any, stack: Stack) -> None:
+    assert stack.words is not None and stack.longest
+    if tensorizer.max_length > stack.longest:
+        raise BadArgument(f"max_length is {tensorizer.max_length}, and the model has {stack.longest} positions.")
+    if tensorizer.largest_id >= len(stack.words):
+        raise BadArgument(
+            f"The tensorizer gives ids up to {tensorizer.largest_id}, and the model has {len(stack.words)} embeddings."
+        )
+    languages = stack.languages
+    for name, number in tensorizer.languages.items():
+        if languages is not None and number >= len(languages):
+            raise BadArgument(f"The language {name} has the id {number}, and the model has {len(languages)} languages.")
+
+
+def _prove(joined: Any, model: PreTrainedModel) -> None:
+    """On a ragged batch, against transformers' model on the tensorizer's own tensors."""
+    tensorizer = joined.tensorizer
+    rows = [["Yes"], [PROBE[0], "No"][: 2 if tensorizer.max_length >= 4 else 1], [""], [PROBE[0][:30]]]
+    names = list(tensorizer.languages) or ["en"]
+    call: dict[str, Any] = {"languages": [[names[-i % len(names)] for i in range(len(row))] for row in rows]}
+    if joined.input_type() == "text":
+        call["texts"] = rows
+    else:
+        call["tokens"] = [[text.split() for text in row] for row in rows]
+
+    ids, mask, languages, _ = tensorizer(**call)
+    extra = {"langs": languages} if joined.embeddings.reads_languages else {}
+    outputs = model(input_ids=ids, attention_mask=mask, return_dict=False, **extra)
+    expected = torch.stack(outputs[:2], dim=-1) if task_of(model) is ANSWER else outputs[0]
+    with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
+        actual = joined(**call)
+    differences = Differences()
+    want, got = (real_outputs({"its output": output}, [mask.bool()]) for output in (expected, actual))
+    differences.add(want, got, 0)
+    if differences.fault or (error := differences.worst()["its output"][0]) > FLOAT32_TOLERANCE:
+        cause = differences.fault or f"its output is off by {error:.1e}, over the {FLOAT32_TOLERANCE:.1e} allowed"
+        raise Unsupported(f"The joined module differs from the model on a probe: {cause}.")
