@@ -7,6 +7,7 @@ import pytest
 from lab import CHROMIUM, open_lab
 from playwright.sync_api import expect
 from small_models import whisper
+from small_tokenizers import model_for, xlm
 
 from workbench.models.samples import FOLDER
 
@@ -160,4 +161,23 @@ def test_the_kernel_tab_from_lengths_to_bandwidth(page):
         ["workbench", "padded PyTorch", "torch.nested", "copy"]
     )
     assert drawn(page, "bandwidth", "plot._fullLayout.width") > 0.9 * tab.bounding_box()["width"]
+
+
+def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path):
+    hub = xlm(tmp_path)
+    for part in (hub, model_for("xlm", hub).config):
+        part.save_pretrained(tmp_path)
+    press(page, "Tensorizer")
+    tab = page.locator(".wb-tab", has=page.get_by_label("Tokenizer of"))
+    tab.get_by_label("Tokenizer of").fill(str(tmp_path))
+    tab.get_by_label("Sentences.").fill("a <b> | a")
+    tab.get_by_label("Language of second").select_option("fr")
+    tab.get_by_role("button", name="Run").click()
+    expect(tab.locator(".wb-verdict")).to_contain_text("All 8 ids are the Hub tokenizer's. The batch takes")
+    expect(tab.locator(".wb-sentences bdi")).to_have_text(["a <b>", "a"])
+    expect(tab.locator(".wb-language")).to_have_text(list("11111122"))
+    expect(tab.locator("mark")).to_have_count(0)
+
+    tab.get_by_label("Layout").select_option("PyText's XLM")
+    expect(tab.locator(".wb-piece mark")).to_have_text(["</s>", "<s>", "</s>", "–"])
     press(page, "Compare")

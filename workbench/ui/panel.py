@@ -15,10 +15,11 @@ from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab
+from workbench.ui.tensorizer_tab import TensorizerTab
 from workbench.ui.worker import Worker
 
 # Each is built when it is first opened, since a chart carries megabytes of script.
-LATER_TABS: dict[str, Callable[[Worker], Tab]] = {"Kernel": KernelTab}
+LATER_TABS: dict[str, Callable[[Worker], Tab]] = {"Kernel": KernelTab, "Tensorizer": TensorizerTab}
 
 
 class Workbench(widgets.VBox):
