@@ -189,9 +189,9 @@ def test_the_ordinary_path_is_reported():
 
 
 def test_a_type_outside_the_table_still_takes_functions():
-    model = encoder("electra")
-    assert all("electra is unverified" in support.reason for support in wb.check(model).values())
-    assert [support.ok for support in wb.check(model).values()] == [False, False, True]
+    model, names = encoder("deberta-v2"), ("bettertransformer", "jagged", "onnx")
+    assert all("deberta-v2 is unverified" in wb.check(model)[name].reason for name in names)
+    assert [wb.check(model)[name].ok for name in names] == [False, False, True]
     report = wb.compare(model.train(), ["jagged", lambda model: model])
     assert [result.status for result in report.results[1:]] == ["unsupported", "match"]
     assert model.training

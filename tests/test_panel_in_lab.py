@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 from lab import CHROMIUM, open_lab
@@ -71,6 +72,41 @@ def test_a_hub_model_from_run_to_charts(page):
     page.wait_for_function(
         "old => document.querySelector('.wb-heat .hm image').getAttribute('href') !== old", arg=before
     )
+
+
+@pytest.mark.hub
+def test_drilling_down_then_code_runs_and_staleness(page, tmp_path):
+    image = page.locator(".wb-heat .hm image")
+    image.scroll_into_view_if_needed()
+    box = image.bounding_box()
+    page.mouse.move(box["x"] + 3, box["y"] + box["height"] - 9)
+    page.mouse.click(box["x"] + 2, box["y"] + box["height"] - 8, delay=100)
+    expect(page.locator(".wb-cell")).to_contain_text("Token 1 after embeddings")
+    expect(page.locator(".wb-cell mark")).to_have_text("[CLS]")
+    expect(page.locator(".wb-tradeoff .scatterlayer .point")).to_have_count(3)
+    expect(page.locator(".wb-profiles > div")).to_have_count(4)
+
+    press(page, "Code")
+    expect(page.locator(".wb-code", has_text="wb.compare(")).to_contain_text("all-MiniLM-L6-v2")
+    press(page, "Runs")
+    page.get_by_label("Save run A as").fill(str(tmp_path / "run.html"))
+    press(page, "Save")
+    expect(page.get_by_text("Saved /")).to_be_visible()
+    assert "all-MiniLM-L6-v2" in (tmp_path / "run.html").read_text(encoding="utf-8")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Load JSON")
+    chooser.value.set_files(Path(__file__).with_name("format_1.json"))
+    expect(page.get_by_label("Run A", exact=True).locator("option")).to_have_count(2)
+    page.get_by_label("Run B").select_option(index=2)
+    expect(page.locator(".wb-overlay .barlayer .point")).to_have_count(6)
+
+    press(page, "Compare")
+    expect(page.get_by_text("A setting has changed")).to_be_hidden()
+    page.get_by_label("Batch size", exact=True).fill("8")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("A setting has changed")).to_be_visible()
+    press(page, "Free memory")
+    expect(page.get_by_role("button", name="freed 90.9 MB")).to_be_visible()
 
 
 def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_folder):
@@ -181,3 +217,19 @@ def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path)
     tab.get_by_label("Layout").select_option("PyText's XLM")
     expect(tab.locator(".wb-piece mark")).to_have_text(["</s>", "<s>", "</s>", "–"])
     press(page, "Compare")
+
+
+def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
+    press(page, "Sweep")
+    choose(page, bert_folder)
+    tab = page.locator(".wb-tab", has=page.get_by_label("Batch sizes"))
+    for label, values in {"Batch sizes": "1, 4", "Lengths in tokens": "16", "Padding in %": "0, 50"}.items():
+        tab.get_by_label(label).fill(values)
+    tab.get_by_role("button", name="Run").click()
+    expect(tab.locator(".wb-verdict")).to_contain_text("so far")
+    tab.get_by_label("Curves pass through").select_option("batch 1, length 16, 0% padding")
+    expect(tab.locator(".wb-verdict")).to_contain_text("Of 4 points,")
+    expect(tab.locator(".wb-verdict")).to_contain_text("Parity holds at every point")
+    expect(tab.locator(".wb-sweep")).to_contain_text("Padding (at batch 1, length 16)")
+    expect(tab.locator(".heatmap-label")).to_have_count(4)
+    expect(tab.locator(".wb-table tr")).to_have_count(5)

@@ -1,8 +1,12 @@
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from lab import CHROMIUM, QUIET
+from playwright.sync_api import expect, sync_playwright
 
 import workbench as wb
 from workbench.study import figures
@@ -72,8 +76,60 @@ def timed(name, low, high, status="match"):
         ([timed("a", 0.4, 0.6)], None, "a is slower"),
         ([timed("a", 2.9, 3.1)], timed("sorted", 2.4, 2.6), "alone gives 2.50×, most of that gain"),
         ([timed("a", 2.9, 3.1)], timed("sorted", 1.1, 1.3), "keeps parity."),
+        ([timed("a", 0.4, 0.6)], None, "Nothing helps on this CPU"),
         ([Result("a", "unsupported", ""), Result("b", "unsupported", "")], None, "a and b do not support"),
     ],
 )
 def test_verdicts(report, variants, sorting, verdict):
     assert verdict in replace(report, results=(report["baseline"], *variants), sorted_baseline=sorting).verdict
+
+
+def test_the_verdict_says_what_repays_a_conversion_and_who_ties(report):
+    baseline = replace(report["baseline"], latency_ms=100.0, first_call_ms=120.0)
+    best = replace(timed("a", 3.9, 4.1), conversion_s=1.2, first_call_ms=420.0, rounds_ms=(25.0, 26.0, 24.0))
+    near, far = (replace(timed(n, 3, 3.2), rounds_ms=r) for n, r in {"b": (26, 25, 25), "c": (33, 34, 32)}.items())
+    verdict = replace(report, results=(baseline, best, near, far), sorted_baseline=None).verdict
+    assert "b is not measurably slower" in verdict
+    assert "repaid after 20 calls" in verdict  # (1200 + 300) ms at 75 ms a call
+
+
+@pytest.mark.parametrize(
+    ("padding", "products", "causes"),
+    [(0.05, 0.3, ["little padding"]), (0.6, 0.9, ["matrix products"]), (None, 0.9, ["no padding", "matrix products"])],
+)
+def test_the_verdict_says_why_nothing_helps(report, padding, products, causes):
+    results = replace(report["baseline"], product_share=products), timed("a", 0.98, 1.02)
+    verdict = replace(report, results=results, inputs=replace(report.inputs, padding=padding)).verdict
+    assert [cause for cause in ("little padding", "no padding", "matrix products") if cause in verdict] == causes
+
+
+def test_a_report_from_before_budgets_and_profiles_loads_and_overlays(report, tmp_path):
+    old = wb.Report.load(Path(__file__).with_name("format_1.json"))
+    assert old["jagged"].status == "match" and old["jagged"].speedup and old["jagged"].p95_ms is None
+    figure = figures.overlay_figure()
+    figures.fill_overlay(figure, report, old)
+    assert len(figure.data[1].x) == len(old.results)
+    assert "jagged" in old.save(tmp_path / "old.html").read_text(encoding="utf-8")
+
+
+def test_a_cell_shows_it_without_scripts_or_styles(report):
+    html = report._repr_html_()
+    assert "<table" in html and "p95" in html and not re.search("<(script|style|iframe)", html)
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+def test_the_page_opens_offline_and_keeps_text_as_text(report, tmp_path):
+    path, requests, errors = report.save(tmp_path / "run.html"), [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_context(offline=True).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(path.as_uri())
+        expect(page.locator("h1")).to_have_text(HOSTILE)
+        expect(page.locator(".wb-verdict")).to_have_text(report.verdict)
+        expect(page.locator(".barlayer .point")).to_have_count(4)
+        expect(page.locator(".wb-chart").first.locator("g.ytick").last).to_have_text(HOSTILE)
+        expect(page.locator(".hm image")).to_have_count(2)
+        for part in (report.hardware, f"torch {report.versions['torch']}", "2 inputs", "Where the time goes"):
+            expect(page.locator("body")).to_contain_text(part)
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [path.as_uri()] and not errors

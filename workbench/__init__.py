@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from workbench.study.catalog import check
     from workbench.study.compare import compare
     from workbench.study.report import Report
+    from workbench.study.sweep import sweep
     from workbench.ui.panel import Workbench
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "load",
     "onnx",
     "read_inputs",
+    "sweep",
     "tensorizer",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "compare": "study.compare",
     "load": "models.loading",
     "read_inputs": "models.reading",
+    "sweep": "study.sweep",
 }
 
 

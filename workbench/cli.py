@@ -41,13 +41,18 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser("compare", parents=[model, beams], help="check parity and speed of optimizations")
     compare.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
-    compare.add_argument("--inputs", metavar="PATH", help="texts, a table, or audio (default: the built-in sample)")
+    compare.add_argument(
+        "--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)"
+    )
     compare.add_argument("--text", metavar="COLUMN", help="the table's column of texts")
     compare.add_argument("--pair", metavar="COLUMN", help="the table's column of second texts")
+    compare.add_argument("--label", metavar="COLUMN", help="the table's column of right answers")
+    compare.add_argument("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
     compare.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     compare.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     compare.add_argument("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
     compare.add_argument("--json", type=Path, metavar="FILE", help="save the report")
+    compare.add_argument("--html", type=Path, metavar="FILE", help="save the report as one page that opens offline")
     compare.set_defaults(run=_compare)
 
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
@@ -76,13 +81,14 @@ def _lab(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     from workbench.study.report import check_destination
 
-    if arguments.json:
-        check_destination(arguments.json)
-    inputs = arguments.inputs
-    if arguments.text or arguments.pair:
+    files = {path: suffix for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")) if path}
+    for path, suffix in files.items():
+        check_destination(path.expanduser(), [suffix])
+    inputs, columns = arguments.inputs, (arguments.text, arguments.pair, arguments.label)
+    if any(columns):
         if not inputs:
-            raise BadArgument("--text and --pair name columns of a table. Give the table with --inputs.")
-        inputs = wb.read_inputs(inputs, arguments.text, arguments.pair)
+            raise BadArgument("--text, --pair and --label name columns of a table. Give the table with --inputs.")
+        inputs = wb.read_inputs(inputs, *columns)
     report = wb.compare(
         arguments.model,
         None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
@@ -91,13 +97,14 @@ def _compare(arguments: argparse.Namespace) -> int:
         generate=_generate(arguments),
         device=arguments.device,
         dtype=arguments.dtype,
-        watch=_show_progress,
+        budget_ms=arguments.budget_ms,
+        watch=_ProgressLine(),
     )
     if sys.stderr.isatty():
         print("\r\033[K", end="", file=sys.stderr, flush=True)
     print(report)
-    if arguments.json:
-        report.save(arguments.json)
+    for path in files:
+        report.save(path)
     return int(any(result.status in ("mismatch", "failed") for result in report))
 
 
@@ -149,6 +156,15 @@ def _generate(arguments: argparse.Namespace) -> dict[str, int] | None:
     return None if arguments.beams is None else {"num_beams": arguments.beams}
 
 
-def _show_progress(progress: "Progress") -> None:
-    line = f"{progress.fraction:4.0%} {progress.message}"
-    print(f"\r\033[K{line}" if sys.stderr.isatty() else f"{line}\n", end="", file=sys.stderr, flush=True)
+class _ProgressLine:
+    """A terminal's one line is rewritten. A log gets a line for each new message."""
+
+    _last = ""
+
+    def __call__(self, progress: "Progress") -> None:
+        line = f"{progress.fraction:4.0%} {progress.message}"
+        if sys.stderr.isatty():
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+        elif progress.message != self._last:
+            print(line, file=sys.stderr, flush=True)
+        self._last = progress.message

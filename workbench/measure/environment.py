@@ -3,7 +3,7 @@
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +27,18 @@ def exclusive(device: torch.device, threads: int | None = None) -> Iterator[None
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         yield
+
+
+@contextmanager
+def turn(stop: threading.Event, waiting: Callable[[], None]) -> Iterator[bool]:
+    """Hold the lock of `exclusive` through several runs. Yields False if `stop` was set while another held it."""
+    while not (held := _LOCK.acquire(timeout=0.1)) and not stop.is_set():
+        waiting()
+    try:
+        yield held
+    finally:
+        if held:
+            _LOCK.release()
 
 
 @contextmanager

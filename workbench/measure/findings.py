@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
+BudgetAnswer: TypeAlias = Literal["meets", "misses", "too few samples"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,23 @@ class HeatMap:
     row: int
     tokens: tuple[str, ...]
     errors: tuple[tuple[float | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class WorstInput:
+    row: int
+    label: str
+    error: float | None  # the largest relative error of its outputs
+
+
+@dataclass(frozen=True)
+class Change:
+    """An input whose label, span or transcript is not the original's."""
+
+    row: int
+    label: str
+    expected: str
+    actual: str
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,43 @@ class Parity:
     texts: tuple[TextPair, ...] | None = None
     word_error_rate: float | None = None  # of the variant's texts against the original's
     ranking: Agreement | None = None  # of embedders and rerankers: whether the top results keep their order
+    worst: tuple[WorstInput, ...] = ()  # worst first
+    later_heat_maps: tuple[HeatMap, ...] = ()  # of the next worst inputs
+    changed: tuple[Change, ...] = ()
+
+    @property
+    def heat_maps(self) -> tuple[HeatMap, ...]:
+        return (self.heat_map, *self.later_heat_maps) if self.heat_map else ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """Against a user's labels."""
+
+    measure: str
+    value: float
+    change: float  # from the baseline's
+
+
+@dataclass(frozen=True)
+class Budget:
+    answer: BudgetAnswer
+    p95_ms: float | None  # from raw inputs to outputs
+    samples: int
+    late: int  # how many of them passed the budget
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    share: float  # of the time in all operators
+
+
+@dataclass(frozen=True)
+class Profile:
+    operators: tuple[Operator, ...]
+    product_share: float  # of matrix products and convolutions
+    peak_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -75,3 +130,4 @@ class Finding:
     status: Status
     reason: str
     parity: Parity
+    answers: list[str] | None = None  # for each input, in words

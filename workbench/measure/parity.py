@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.measure.agreement import agreement, answers, lossy_floor, top_order
+from workbench.measure.answers import in_words
 from workbench.measure.differences import (
     FLOAT32_TOLERANCE,
     HALF_FACTOR,
@@ -23,7 +25,7 @@ from workbench.measure.differences import (
     real_outputs,
     tolerance_for,
 )
-from workbench.measure.findings import Finding, Parity
+from workbench.measure.findings import Finding, HeatMap, Parity, WorstInput
 from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
@@ -34,6 +36,7 @@ from workbench.models.sentences import EMBEDDING
 
 Run: TypeAlias = Callable[[Batch], Any]
 MOST_WIDENING = 10  # of the float32 tolerance; a swapped GELU is off by twice that
+WORST_INPUTS, HEAT_MAPS = 8, 3
 KEPT_BYTES = 2**30  # of reference outputs; later batches are computed again for each variant
 
 
@@ -45,10 +48,16 @@ class OutputJudge:
     """Holds variants to the original's outputs, computed in float32, on a fixed list of batches."""
 
     def __init__(
-        self, subject: Subject, batches: Sequence[Batch], baseline: Run, queries: Sequence[str] | None = None
+        self,
+        subject: Subject,
+        batches: Sequence[Batch],
+        baseline: Run,
+        queries: Sequence[str] | None = None,
+        labels: Sequence[str] | None = None,
     ) -> None:
-        """`queries` tells which inputs of a reranker compete."""
-        self._subject, self._batches, self._queries = subject, batches, queries
+        """`queries` tells which inputs of a reranker compete. With `labels`, findings name inputs and give answers."""
+        self._subject, self._batches, self._queries, self._labels = subject, batches, queries, labels
+        self.answers: list[str] | None = [] if labels else None  # the original's
         self._masks = [self._call(partial(masks_of, subject.model), batch) for batch in batches]
         self._half = subject.dtype.itemsize < 4
         self._exact = moved(subject.model, subject.device, torch.float32) if self._half else subject.model
@@ -63,6 +72,7 @@ class OutputJudge:
             if own.fault:
                 advice = "Use float32." if self._half else "Check its weights and the inputs."
                 raise Overflow(f"In {dtype_name(subject.dtype)}, the untouched model's {own.fault}. {advice}")
+            self.answers = self._with_words(self.answers, index, outputs)
             if (room := room - sum(vectors.values.nbytes for vectors in expected.values())) >= 0:
                 self._kept[index] = expected
         self._tolerances = {name: tolerance_for(subject.dtype, error) for name, (error, _) in own.worst().items()}
@@ -72,11 +82,15 @@ class OutputJudge:
     def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
         """Run every batch. `hidden_states` serves a separate run that places the differences."""
         task, differences, pairs = self._subject.task, Differences(), []
+        words: list[str] | None = [] if self._labels else None
         for index in range(len(self._batches)):
             expected = self._expected(index)
             actual = self._outputs(run, index, [name for name in expected if name != EMBEDDING])
             if differences.add(expected, actual, self._first_rows[index]):
                 pairs.append((answers(task, expected), answers(task, actual)))
+                words = self._with_words(words, index, actual)
+            else:
+                words = None
         answered = [(want, got) for want, got in pairs if want is not None and got is not None]
         agreed = ranking = None
         if len(answered) == len(self._batches):
@@ -93,21 +107,31 @@ class OutputJudge:
             tolerance, widened = HALF_FACTOR * own, f" The original itself is {own:.1e} off its float64 result here."
         within = error <= tolerance and not differences.fault
         parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed, ranking=ranking)
+        rows = differences.worst_rows(name, WORST_INPUTS)
+        if labels := self._labels:
+            parity = replace(parity, worst=tuple(WorstInput(row, labels[row][:200], finite(e)) for row, e in rows))
         if hidden_states:
-            parity = self._with_layers(parity, hidden_states, row, whole_batch=not within)
+            parity = self._with_layers(parity, hidden_states, [row for row, _ in rows[:HEAT_MAPS]], not within)
 
         if within:
-            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.{widened}", parity)
+            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.{widened}", parity, words)
         if lossy and agreed and not differences.fault:
             floor = lossy_floor(agreed)
             side = "over" if agreed.value >= floor else "under"
             reason = f"Lossy precision: {agreed.text}, {side} the floor of {floor}."
-            return Finding("close" if side == "over" else "mismatch", reason, parity)
+            return Finding("close" if side == "over" else "mismatch", reason, parity, words)
         cause = (
             differences.fault or f"{name} is off by {error:.1e} on input {row + 1}, over the {tolerance:.1e} allowed"
         )
         where = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
-        return Finding("mismatch", f"{cause}.{where}", parity)
+        return Finding("mismatch", f"{cause}.{where}", parity, words)
+
+    def _with_words(self, so_far: list[str] | None, index: int, outputs: Outputs) -> list[str] | None:
+        more = None if so_far is None else in_words(self._subject, self._batches[index], outputs)
+        if so_far is None or more is None:
+            return None
+        so_far += more
+        return so_far
 
     def _own_error(self, number: int, name: str) -> float | None:
         """A few models amplify rounding so much that float32 cannot hold the fixed tolerance. None for the others."""
@@ -139,37 +163,43 @@ class OutputJudge:
     def _for_exact(self, batch: Batch) -> Batch:
         return place(batch, self._exact.device, self._exact.dtype)
 
-    def _with_layers(self, parity: Parity, hidden_states: HiddenStates, number: int, whole_batch: bool) -> Parity:
-        """Look inside on the worst input: with its whole batch if that failed, else with its longest neighbour."""
-        index = bisect.bisect_right(self._first_rows, number) - 1
-        batch, row = self._batches[index], number - self._first_rows[index]
-        mask = token_mask(batch)
-        if not whole_batch and mask is not None:
-            rows = list(dict.fromkeys([row, int(mask.sum(dim=1).argmax())]))
-            batch, row = {name: value[rows] for name, value in batch.items()}, 0
+    def _with_layers(self, parity: Parity, hidden_states: HiddenStates, numbers: list[int], failed: bool) -> Parity:
+        """Look inside on the worst inputs. If the first failed, its whole batch is run, as that may be the cause."""
+        by_batch, maps = defaultdict(list), dict[int, HeatMap]()
+        for number in numbers:
+            by_batch[bisect.bisect_right(self._first_rows, number) - 1].append(number)
+        for index, together in by_batch.items():
+            batch, rows = self._batches[index], [number - self._first_rows[index] for number in together]
+            if maps or not failed:
+                tokens = token_mask(batch)
+                kept = list(dict.fromkeys([*rows, rows[0] if tokens is None else int(tokens.sum(dim=1).argmax())]))
+                batch, rows = {name: value[kept] for name, value in batch.items()}, list(range(len(rows)))
+            if not (found := self._look_inside(batch, hidden_states)):
+                break
+            errors, limits, mask = found
+            if not maps:
+                peaks = errors.amax(dim=1).tolist()
+                bad = [max(0, i - 1) for i, (peak, limit) in enumerate(zip(peaks, limits, strict=True)) if peak > limit]
+                parity = replace(parity, layers=tuple(map(finite, peaks[1:])), first_bad_layer=bad[0] if bad else None)
+            for row, number in zip(rows, together, strict=True):
+                maps[number] = heat_map(errors, mask, batch, row, number, self._subject.tokenizer)
+        ordered = [maps[number] for number in numbers if number in maps]
+        return replace(parity, heat_map=next(iter(ordered), None), later_heat_maps=tuple(ordered[1:]))
 
-        expected = self._call(hidden_states_of(self._exact), self._for_exact(batch))
+    def _look_inside(self, batch: Batch, hidden_states: HiddenStates) -> tuple[Tensor, list[float], Tensor] | None:
+        """The errors after each layer, each layer's tolerance, and the mask of the positions that they are for."""
+        model, expected = self._subject.model, self._call(hidden_states_of(self._exact), self._for_exact(batch))
         if not expected:
-            return parity
+            return None
         everywhere = torch.ones(expected[0].shape[:2], dtype=torch.bool, device=expected[0].device)
-        masks = self._call(partial(masks_of, self._subject.model), batch)
+        masks = self._call(partial(masks_of, model), batch)
         mask = next((mask for mask in masks if mask.shape == everywhere.shape), everywhere)
         try:
             errors = layer_errors(expected, self._call(hidden_states, copied(batch)), mask)
         except Exception:  # a user's model need not take output_hidden_states; its status does not rest on this
-            return parity
+            return None
         if errors is None or not errors.numel():
-            return parity
-        own: Tensor | None = errors
-        if self._half:
-            own = layer_errors(expected, self._call(hidden_states_of(self._subject.model), batch), mask)
+            return None
+        own = layer_errors(expected, self._call(hidden_states_of(model), batch), mask) if self._half else errors
         assert own is not None
-        peaks = errors.amax(dim=1).tolist()
-        limits = [tolerance_for(self._subject.dtype, peak) for peak in own.amax(dim=1).tolist()]
-        bad = [max(0, i - 1) for i, (peak, limit) in enumerate(zip(peaks, limits, strict=True)) if peak > limit]
-        return replace(
-            parity,
-            layers=tuple(finite(peak) for peak in peaks[1:]),
-            first_bad_layer=bad[0] if bad else None,
-            heat_map=heat_map(errors, mask, batch, row, number, self._subject.tokenizer),
-        )
+        return errors, [tolerance_for(self._subject.dtype, peak) for peak in own.amax(dim=1).tolist()], mask

@@ -3,6 +3,7 @@
 import gc
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,20 +46,22 @@ class Lane:
     repeats: int = 1
     wall_ms: list[float] = field(default_factory=list)
     device_ms: list[float] = field(default_factory=list)
+    calls_ms: list[float] = field(default_factory=list)  # of every single call in a round
     error: Exception | None = None
 
-    def sample(self, device: torch.device, pause: Callable[[], None]) -> tuple[float, float | None]:
+    def sample(self, device: torch.device, pause: Callable[[], None]) -> tuple[list[float], list[float]]:
+        """Each call's time, by the clock and between CUDA events."""
         wall, events = [], []
         for call in list(self.calls) * self.repeats:
             pause()
             wall_ms, device_ms = timed(call, device)[1:]
             wall.append(wall_ms)
             events += [] if device_ms is None else [device_ms]
-        return sum(wall) / len(wall), sum(events) / len(events) if events else None
+        return wall, events
 
     def warm_up(self, device: torch.device, pause: Callable[[], None] = lambda: None) -> float:
         """Run every call once, and learn how many passes make a sample. Returns the time for each call."""
-        call_ms = self.sample(device, pause)[0]
+        call_ms = statistics.fmean(self.sample(device, pause)[0])
         self.repeats = math.ceil(SAMPLE_S * 1e3 / (call_ms * len(self.calls)))
         return call_ms
 
@@ -84,9 +87,10 @@ def race(
                 if lane is lanes[0]:
                     raise
                 lane.error = error
-        for lane, wall_ms, device_ms in samples:
-            lane.wall_ms.append(wall_ms)
-            lane.device_ms += [] if device_ms is None else [device_ms]
+        for lane, wall, events in samples:
+            lane.calls_ms += wall
+            lane.wall_ms.append(statistics.fmean(wall))
+            lane.device_ms += [statistics.fmean(events)] if events else []
 
         spent = (time.perf_counter() - start) / budget_s if budget_s else 1.0
         intervals = [speedup(lanes[0].wall_ms, lane.wall_ms)[1] for lane in lanes[1:] if lane.error is None]

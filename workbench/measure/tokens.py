@@ -1,8 +1,8 @@
 """Whether a variant of a generator gives the original's tokens, and why not."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.measure.agreement import LOSSY_FLOOR
+from workbench.measure.answers import word_error_rate
 from workbench.measure.differences import HALF_FACTOR
 from workbench.measure.findings import Agreement, Divergence, Finding, Parity, TextPair
 from workbench.measure.layers import HiddenStates
@@ -30,6 +31,7 @@ class TokenJudge:
         self._subject, self._workload, self._decoding = subject, workload, decoding
         self._returned = decoding.settings["num_return_sequences"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
+        self.answers: list[str] | None = [self._text(tokens) for tokens in self._expected[:: self._returned]]
         self._without_bans: list[str | None] = [None] * len(self._expected)
         if free := decoding.without_bans(subject.model):
             outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
@@ -60,20 +62,23 @@ class TokenJudge:
 
         same = sum(pair.same for pair in texts)
         summary = f"same tokens on {same} of {len(texts)} sequences"
-        word_errors = 0.0 if same == len(texts) else _word_error_rate(texts)
+        word_errors = (
+            0.0 if same == len(texts) else word_error_rate(*zip(*((p.expected, p.actual) for p in texts), strict=True))
+        )
         summary += "" if same == len(texts) else f", word error rate {word_errors:.1%}"
         agreed = Agreement("same tokens", same / len(texts), summary)
         parity = Parity(agreement=agreed, texts=tuple(texts), word_error_rate=word_errors)
+        found_as = partial(Finding, parity=parity, answers=[pair.actual for pair in texts[:: self._returned]])
         if same == len(texts):
-            return Finding("match", "Every token is the original's.", parity)
+            return found_as("match", "Every token is the original's.")
         if not faults:
-            return Finding("close", f"Near-ties flipped on {len(texts) - same} of {len(texts)} sequences.", parity)
+            return found_as("close", f"Near-ties flipped on {len(texts) - same} of {len(texts)} sequences.")
         if lossy:
             close = word_errors <= 1 - LOSSY_FLOOR
             side = "within" if close else "over"
             reason = f"Lossy precision: word error rate {word_errors:.1%}, {side} the {1 - LOSSY_FLOOR:.0%} allowed."
-            return Finding("close" if close else "mismatch", reason, parity)
-        return Finding("mismatch", faults[0], parity)
+            return found_as("close" if close else "mismatch", reason)
+        return found_as("mismatch", faults[0])
 
     def _generated(self, sequences: Tensor, batch: Batch) -> list[list[int]]:
         """Each row after its prompt, up to and with its end token."""
@@ -115,11 +120,3 @@ class TokenJudge:
         if token is None:
             return "nothing"
         return f"{tokenizer.decode([token])!r} ({token})" if tokenizer and token >= 0 else str(token)
-
-
-def _word_error_rate(texts: Sequence[TextPair]) -> float:
-    """Of the variant's texts against the original's, ignoring case and punctuation."""
-    import jiwer
-
-    plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveWhiteSpace(True)])
-    return float(jiwer.wer(plain([pair.expected for pair in texts]), plain([pair.actual for pair in texts])))

@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -33,6 +33,15 @@ class Workload:
     notes: list[str] = field(default_factory=list)
     truncated: int = 0
     queries: list[str] | None = None  # of pairs, the first text of each
+    owners: list[int] | None = None  # for each row, the input that it is a part of, where inputs were split
+    keys: list[Hashable] = field(default_factory=list)  # equal for rows that are the same
+    is_raw: bool = True  # whether `encode` starts from texts, samples or pictures
+    encode: Callable[[Sequence[int]], Batch] = field(init=False)  # any rows as one batch, on the host
+
+    def fill(self, encode: Callable[[Sequence[int]], Batch], batch_size: int) -> "Workload":
+        self.encode, rows = encode, range(len(self.labels))
+        self.batches = [encode(rows[start : start + batch_size]) for start in rows[::batch_size]]
+        return self
 
 
 def prepare(subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int = 0) -> Workload:
@@ -155,18 +164,21 @@ def _from_texts(
                 f"Input {start + lengths.index(0) + 1} is empty, and gives this model no token. Remove it."
             )
         workload.truncated += sum(length > limit for length in lengths)
-        batch = tokenizer(chunk, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        workload.batches.append(dict(batch))
     if workload.truncated:
         workload.notes.append(f"{workload.truncated} of {len(items)} inputs were truncated to {limit} tokens.")
-    return workload
+    workload.keys = items
+
+    def encode(rows: Sequence[int]) -> Batch:
+        chosen = [items[row] for row in rows]
+        return dict(tokenizer(chosen, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
+
+    return workload.fill(encode, batch_size)
 
 
 def _from_audio(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
     extractor, fixed = getattr(subject.processor, "feature_extractor", subject.processor), subject.task.generates
     rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
-    workload = Workload([], [], source)
-    windows = []
+    workload, windows, owners = Workload([], [], source), [], []
     for number, item in enumerate(items, 1):
         if isinstance(item, str | os.PathLike):
             label, wave = Path(item).name, read_audio(item, rate)
@@ -177,27 +189,31 @@ def _from_audio(subject: Subject, items: list[Any], batch_size: int, source: str
         for start in range(0, len(wave), window):
             piece = wave[start : start + window]
             windows.append(np.pad(piece, (0, max(0, rate // 10 - len(piece)))))  # a convolution needs some samples
+            owners.append(number - 1)
             workload.labels.append(label if len(wave) <= window else f"{label} from {start // rate} s")
     if len(windows) > len(items):
         workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.")
-    for start in range(0, len(windows), batch_size):
-        options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
-        features = extractor(windows[start : start + batch_size], **options)
-        workload.batches.append({"input_features": features["input_features"]} if fixed else dict(features))
-    return workload
+    workload.owners, workload.keys = owners, [hash(piece.tobytes()) for piece in windows]
+    options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
+
+    def encode(rows: Sequence[int]) -> Batch:
+        features = extractor([windows[row] for row in rows], **options)
+        return {"input_features": features["input_features"]} if fixed else dict(features)
+
+    return workload.fill(encode, batch_size)
 
 
 def _from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
-    names = [
-        Path(item).name if isinstance(item, str | os.PathLike) else f"image {i}" for i, item in enumerate(items, 1)
-    ]
-    workload = Workload([], names, source)
+    is_file = [isinstance(item, str | os.PathLike) for item in items]
+    names = [Path(item).name if is_file[row] else f"image {row + 1}" for row, item in enumerate(items)]
+    keys: list[Hashable] = [item if is_file[row] else id(item) for row, item in enumerate(items)]
     taken = inspect.signature(subject.model.forward).parameters
-    for start in range(0, len(items), batch_size):
-        pictures = [read_image(items[i], names[i]) for i in range(start, min(start + batch_size, len(items)))]
-        tensors = subject.processor(images=pictures, return_tensors="pt")
-        workload.batches.append({name: value for name, value in tensors.items() if name in taken})
-    return workload
+
+    def encode(rows: Sequence[int]) -> Batch:
+        tensors = subject.processor(images=[read_image(items[row], names[row]) for row in rows], return_tensors="pt")
+        return {name: value for name, value in tensors.items() if name in taken}
+
+    return Workload([], names, source, keys=keys).fill(encode, batch_size)
 
 
 def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, source: str) -> Workload:
@@ -215,5 +231,7 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
             raise BadArgument(f"input_ids must be from 0 to {vocabulary - 1} for {subject.name}.")
         if ids.shape[-1] > (limit := longest_input(subject)):
             raise BadArgument(f"input_ids are {ids.shape[-1]} wide, and {subject.name} takes {limit} tokens at most.")
-    batches = [{k: v[i : i + batch_size] for k, v in tensors.items()} for i in range(0, count, batch_size)]
-    return Workload(batches, [f"row {i}" for i in range(count)], source)
+    workload = Workload([], [f"row {row + 1}" for row in range(count)], source, is_raw=False)
+    first = next(iter(tensors.values())).detach().cpu().contiguous().view(torch.uint8).numpy()
+    workload.keys = [hash(row.tobytes()) for row in first]
+    return workload.fill(lambda rows: {name: value[list(rows)] for name, value in tensors.items()}, batch_size)

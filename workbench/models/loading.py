@@ -38,6 +38,7 @@ class Subject:
     processor: Any = None
     notes: tuple[str, ...] = ()  # what a reader of the results should know about how it was loaded
     sentences: Sentences = field(default_factory=Sentences)
+    origin: str | None = None  # the Hub id or folder that gives this very model again, if it came from one
 
     @property
     def task(self) -> Task:
@@ -94,9 +95,12 @@ def load(
     if dtype == "auto" and subject.dtype == torch.float16 and _overflows(subject.model):
         subject = _read_model(subject.name, torch.float32, **options)
         subject = replace(subject, model=subject.model.to(place), notes=(*subject.notes, OVERFLOW_NOTE))
+    origin = None
+    if processor is None and not revision and not trust_remote_code:
+        origin = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
     if processor is None:
         processor = _read_processor(subject.name, subject.task, **options)
-    return _with_sentences(replace(subject, processor=processor), subject.name, revision)
+    return _with_sentences(replace(subject, processor=processor, origin=origin), subject.name, revision)
 
 
 def wrap(holder: nn.Module, revision: str | None = None) -> Subject:

@@ -7,10 +7,11 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from workbench.measure.findings import ExportedFile
+from workbench.measure.findings import ExportedFile, Profile
 from workbench.measure.layers import HiddenStates, hidden_states_of
 from workbench.measure.parity import Run
 from workbench.models.generation import Decoding
+from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.tasks import Task
 
@@ -33,10 +34,20 @@ class Variant:
     hidden_states: HiddenStates | None = None
     lossy: bool = False
     file: ExportedFile | None = None
+    profile: Callable[[Batch], Profile] | None = None  # where torch's profiler cannot see inside
 
 
 class Optimization(ABC):
     name: str
+
+    @property
+    def reference(self) -> str:
+        """How Python code names it to `compare`."""
+        return repr(self.name)
+
+    @abstractmethod
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        """The modules to import, and an expression that makes the optimized model from `subject`."""
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         """Whether it applies, from the config alone."""

@@ -18,7 +18,14 @@ class Compile(Optimization):
             return Support(False, "compile covers one forward pass, not generate().")
         return Support(True, "Compiles the forward pass with torch.compile, which is slow to start.")
 
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        return ("torch",), f"torch.compile(subject.model, mode={_mode(subject)!r})"
+
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
-        mode = "reduce-overhead" if subject.device.type == "cuda" else "default"
+        mode = _mode(subject)
         model = torch.compile(twin(subject.model), mode=mode)
         return Variant(lambda batch: model(**batch), lambda: f"torch.compile, in its {mode} mode.")
+
+
+def _mode(subject: Subject) -> str:
+    return "reduce-overhead" if subject.device.type == "cuda" else "default"

@@ -39,9 +39,14 @@ class Switch:
 
 
 class Conversion(Optimization):
+    verb: str  # the name of its public function
+
     @abstractmethod
     def install(self, model: PreTrainedModel) -> None:
         """Give a supported model its fast paths, in place."""
+
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        return (), f"wb.{self.name}.{self.verb}(subject.model)"
 
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
         model = self.apply(subject.model)

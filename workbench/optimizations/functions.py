@@ -16,6 +16,14 @@ class Function(Optimization):
         self.function = function
         self.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
+    @property
+    def reference(self) -> str:
+        is_plain = self.name.isidentifier() and not hasattr(self.function, "func")
+        return self.name if is_plain else "your_function"
+
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        return (), f"{self.reference}(subject.model)"
+
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
         model = self.function(copy.deepcopy(subject.model))
         if not callable(model):

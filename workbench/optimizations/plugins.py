@@ -37,6 +37,9 @@ class Plugin(Optimization):
             return Support(False, str(error))
         return Support(True, self._summary(module))
 
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        return (self._entry.module,), f"{self._entry.value.replace(':', '.')}.optimize(subject.model)"
+
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
         module = self._module()
         if refusal := self._refusal(module, subject.model.config):
@@ -83,6 +86,9 @@ class Chosen(Optimization):
 
     def __init__(self, plugin: Optimization) -> None:
         self.name, self._plugin = plugin.name, plugin
+
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        return self._plugin.code(subject, decoding)
 
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
         return self._plugin.build(subject, decoding)

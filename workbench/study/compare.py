@@ -1,20 +1,18 @@
 """The one call behind the panel, the command line and scripts."""
 
-import gc
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from workbench.errors import BadArgument
-from workbench.measure.environment import exclusive
-from workbench.measure.parity import Overflow
-from workbench.models.loading import OVERFLOW_NOTE, ModelLike, Subject, load
+from workbench.models.loading import ModelLike
 from workbench.study.catalog import Choice, resolve
 from workbench.study.report import Report
-from workbench.study.run import Progress, Study
+from workbench.study.run import Progress, Settings, Study
+from workbench.study.trial import check_counts, with_subject
 
 
 def compare(
@@ -28,6 +26,7 @@ def compare(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     threads: int | None = None,
+    budget_ms: float | None = None,
     watch: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Report:
@@ -35,27 +34,17 @@ def compare(
 
     `optimizations` lists names, or functions that take a copy of the model and return the model to measure.
     `inputs` is a list, a file, a folder or a dict of tensors; None is the task's built-in sample.
+    `budget_ms` is a limit on the 95th percentile of one batch's latency, from raw inputs to outputs.
     `watch` is told of each step, with the report so far. Setting `stop` ends the run at the next measurement, and the
     report holds what was measured.
     """
     chosen = resolve(optimizations)
-    for name, value in {"batch_size": batch_size, "max_length": max_length, "threads": threads}.items():
-        if not (isinstance(value, int) and value >= 1) and (value is not None or name == "batch_size"):
-            raise BadArgument(f"{name} must be a whole number from 1 up, not {value!r}.")
-    watch, stop = watch or (lambda _: None), stop or threading.Event()
-
-    def study(subject: Subject) -> Report:
-        with exclusive(subject.device, threads):
-            return Study(subject, inputs, batch_size, max_length, generate, watch, stop).run(chosen)
-
-    watch(Progress("Loading the model", 0.0, None))
-    try:
-        return study(load(model, device=device, dtype=dtype))
-    except Overflow:
-        if dtype != "auto" or isinstance(model, Subject | torch.nn.Module):
-            raise
-        subject = load(model, device=device, dtype="float32")
-        return study(replace(subject, notes=(*subject.notes, OVERFLOW_NOTE)))
-    finally:
-        gc.collect()  # a converted model refers to itself, so only this frees its memory
-        torch.cuda.empty_cache()
+    check_counts(batch_size=batch_size, max_length=max_length, threads=threads)
+    if budget_ms is not None and not (isinstance(budget_ms, int | float) and 0 < budget_ms < math.inf):
+        raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget_ms!r}.")
+    settings = Settings(batch_size, max_length, generate, threads, budget_ms and float(budget_ms))
+    tell, stop = watch or (lambda _: None), stop or threading.Event()
+    tell(Progress("Loading the model", 0.0, None))
+    return with_subject(
+        model, device, dtype, threads, lambda subject: Study(subject, chosen, inputs, settings, tell, stop).run()
+    )

@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import staged
-from workbench.measure.findings import ExportedFile, Parity, Status
+from workbench.measure.findings import Budget, ExportedFile, Operator, Parity, Score, Status
 from workbench.study import verdict, views
 
 FORMAT = 1
@@ -34,6 +36,15 @@ class Result:
     first_call_ms: float | None = None
     parity: Parity = field(default_factory=Parity)
     file: ExportedFile | None = None
+    p50_ms: float | None = None  # over single calls
+    p95_ms: float | None = None
+    throughput: float | None = None  # inputs a second
+    peak_bytes: int | None = None  # that one call takes, beyond the weights
+    operators: tuple[Operator, ...] = ()
+    product_share: float | None = None
+    score: Score | None = None
+    budget: Budget | None = None
+    code: str = ""  # Python that applies it
 
     @property
     def kept_parity(self) -> bool:
@@ -67,12 +78,11 @@ class Report:
     sorted_baseline: Result | None = None  # the untouched model on batches sorted by length; only its time is taken
     notes: tuple[str, ...] = ()
     complete: bool = True  # False while the run goes on, and if it was stopped
+    budget_ms: float | None = None
+    code: str = ""  # Python that repeats the run
 
     def __getitem__(self, name: str) -> Result:
-        for result in self.results:
-            if result.name == name:
-                return result
-        raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in self)}.")
+        return result_named(self.results, name)
 
     def __iter__(self) -> Iterator[Result]:
         return iter(self.results)
@@ -82,15 +92,24 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """The findings in one sentence."""
-        return verdict.sentence(self)
+        """The findings in a few sentences."""
+        return verdict.of_report(self)
+
+    @property
+    def winner(self) -> Result | None:
+        """The fastest variant that kept parity, if any is surely faster than the baseline."""
+        return verdict.winner(self.results)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """As JSON that `load` reads, or as one HTML page that opens offline."""
         path = Path(path).expanduser()
         check_destination(path)
-        data = {"format": FORMAT, "verdict": self.verdict, **asdict(self)}
+        if path.suffix.lower() == ".json":
+            text = json.dumps({"format": FORMAT, "verdict": self.verdict, **asdict(self)}, allow_nan=False) + "\n"
+        else:
+            text = import_module("workbench.study.page").as_page(self)
         with staged(path) as draft:
-            draft.write_text(json.dumps(data, allow_nan=False, indent=1) + "\n", encoding="utf-8")
+            draft.write_text(text, encoding="utf-8", errors="replace")
         return path
 
     @classmethod
@@ -120,8 +139,17 @@ class Report:
         return views.as_html(self)
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() != ".json":
-        raise BadArgument(f"A report is saved as JSON, so {path} must end in .json.")
+def result_named(results: Sequence[Result], name: str) -> Result:
+    for result in results:
+        if result.name == name:
+            return result
+    raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in results)}.")
+
+
+def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", ".htm")) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise BadArgument(f"{path} must end in {' or '.join(suffixes[:2])}.")
+    if path.suffix.lower() != ".json" and not find_spec("plotly"):
+        raise WorkbenchError("An HTML report needs plotly. Install it, or save JSON and make the page elsewhere.")
     if not path.parent.is_dir():
         raise BadArgument(f"Cannot write {path}: the folder {path.parent} does not exist.")

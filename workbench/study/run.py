@@ -1,4 +1,4 @@
-"""One comparison, step by step: the baseline, then each variant's parity, then timing in rounds."""
+"""One comparison, step by step: the baseline, each variant's parity, timing in rounds, a budget, and profiles."""
 
 import statistics
 import threading
@@ -13,20 +13,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
+from workbench.errors import explain
 from workbench.measure import environment
+from workbench.measure.answers import Scorer, changes
 from workbench.measure.findings import Parity
-from workbench.measure.intervals import median_interval, speedup
-from workbench.measure.parity import OutputJudge, Run
+from workbench.measure.parity import Run
+from workbench.measure.profile import torch_profile
+from workbench.measure.tail import against_budget
 from workbench.measure.timing import Lane, race, timed
-from workbench.measure.tokens import TokenJudge
 from workbench.models.devices import dtype_name
-from workbench.models.generation import decoding_for
-from workbench.models.inputs import Batch, copied, padding_share, prepare, sorted_by_length
+from workbench.models.inputs import Batch, copied, padding_share, prepare, rows_in, sorted_by_length
 from workbench.models.loading import Subject
-from workbench.optimizations.base import Optimization, torch_variant
-from workbench.optimizations.conversion import describe, revert
+from workbench.optimizations.base import Optimization, Variant, torch_variant
+from workbench.study import code
+from workbench.study.budget import serve
 from workbench.study.report import BASELINE, InputSummary, Report, Result
+from workbench.study.trial import Judge, Stopped, failure, judge_for, pause_for, untouched, with_times
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
@@ -40,44 +42,66 @@ class Progress:
     report: Report | None
 
 
-class _Stopped(BaseException):
-    """Not an Exception, so that nothing takes it for a variant's failure."""
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    max_length: int | None
+    generate: Mapping[str, Any] | None
+    threads: int | None
+    budget_ms: float | None
 
 
 @dataclass
 class _Entry:
     result: Result
     lane: Lane | None = None
+    variant: Variant | None = None
+
+
+class _Pass:
+    """The calls that check parity, with their times, and on CUDA the most memory that one took."""
+
+    def __init__(self, run: Run, device: torch.device, pause: Callable[[], None]) -> None:
+        self._run, self._device, self._pause = run, device, pause
+        self.times: list[float] = []
+        self.peak_bytes = 0
+
+    def __call__(self, batch: Batch) -> Any:
+        self._pause()
+        call, on_gpu, before = partial(self._run, copied(batch)), self._device.type == "cuda", 0
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self._device)
+            before = torch.cuda.memory_allocated(self._device)
+        output, wall_ms, _ = timed(call, self._device)
+        if on_gpu:  # here, since a CUDA graph takes its memory on the first call only
+            self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(self._device) - before)
+        self.times.append(wall_ms)
+        return output
 
 
 class Study:
     def __init__(
         self,
         subject: Subject,
+        chosen: Mapping[str, Optimization],
         inputs: Any,
-        batch_size: int,
-        max_length: int | None,
-        generate: Mapping[str, Any] | None,
+        settings: Settings,
         watch: Callable[[Progress], None],
         stop: threading.Event,
     ) -> None:
-        self._watch, self._stop, self._notes = watch, stop, list(subject.notes)
-        if describe(subject.model):
-            self._notes.append("The model came already converted. The baseline is its original.")
-        self._subject = subject = replace(subject, model=revert(subject.model))
-        if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
-            subject.model.config.use_cache = False  # nothing would read it
-        self._decoding = decoding = decoding_for(subject, generate)
+        subject, decoding = untouched(subject, settings.generate)
+        self._subject, self._decoding, self._chosen, self._settings = subject, decoding, chosen, settings
+        self._watch, self._pause = watch, pause_for(stop)
         new_tokens = decoding.settings.get("max_new_tokens", 0) if decoding else 0
-        self._workload = workload = prepare(subject, inputs, batch_size, max_length, new_tokens)
-        self._notes += workload.notes
-        if pooling := subject.sentences.pooling:
-            self._notes.append(f"Parity covers the final embedding: {pooling}.")
+        self._workload = workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens)
+        self._notes = [*subject.notes, *workload.notes]
         if decoding:
             workload.batches = [decoding.prompted(subject.model, batch) for batch in workload.batches]
-            self._notes += decoding.notes
+        labels = getattr(inputs, "labels", None) if isinstance(inputs, list) else None
+        self._scorer = None if labels is None else Scorer(subject, workload, labels)
 
-        count, batches = len(workload.labels), workload.batches
+        count, batches, generate = len(workload.labels), workload.batches, decoding.asked or None if decoding else None
+        size = min(settings.batch_size, count)
         self._blank = Report(
             model=subject.name,
             task=subject.task.name,
@@ -86,59 +110,59 @@ class Study:
             hardware=environment.hardware(subject.device),
             versions=environment.versions(),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            inputs=InputSummary(
-                workload.source, count, len(batches), min(batch_size, count), padding_share(batches), workload.truncated
-            ),
-            generate=decoding.asked or None if decoding else None,
+            inputs=InputSummary(workload.source, count, len(batches), size, padding_share(batches), workload.truncated),
+            generate=generate,
             results=(),
+            budget_ms=settings.budget_ms,
+            code=code.repeating(subject, chosen, inputs, vars(replace(settings, generate=generate))),
         )
         self._baseline = _Entry(Result(BASELINE, "match", "The untouched model.", parity=Parity(max_abs=0.0)))
         self._sorted: _Entry | None = None
         self._variants: list[_Entry] = []
         self._timed = list(range(len(batches)))  # which batches a round takes
 
-    def run(self, chosen: Mapping[str, Optimization]) -> Report:
-        with suppress(_Stopped):
+    def run(self) -> Report:
+        with suppress(Stopped):
             self._watch(Progress("Running the untouched model", 0.05, None))
             judge = self._run_baseline()
-            for index, (name, optimization) in enumerate(chosen.items()):
-                self._tell(f"Building and checking {name}", 0.15 + 0.3 * index / len(chosen))
+            for index, (name, optimization) in enumerate(self._chosen.items()):
+                self._tell(f"Building and checking {name}", 0.15 + 0.3 * index / len(self._chosen))
                 self._variants.append(self._run_variant(name, optimization, judge))
             self._tell("Timing", 0.45)
             self._add_sorted_baseline()
             lanes = [entry.lane for entry in (self._baseline, self._sorted, *self._variants) if entry and entry.lane]
+            span = 0.25 if self._settings.budget_ms else 0.5
             for number, share in enumerate(race(lanes, self._subject.device, pause=self._pause), 1):
-                self._tell(f"Timing: round {number} done", 0.45 + 0.55 * share)
+                self._tell(f"Timing: round {number} done", 0.45 + span * share)
+            if self._settings.budget_ms:
+                self._hold_to_budget(self._settings.budget_ms)
+            self._profile()
             return self._report(complete=True)
         self._notes.append("The run was stopped early.")
         return self._report(complete=False)
 
-    def _run_baseline(self) -> OutputJudge | TokenJudge:
-        subject, batches, times = self._subject, self._workload.batches, list[float]()
-        run = torch_variant(subject.model, self._decoding, str).run
-        checked = partial(self._call, run, times)
-        try:
-            judge: OutputJudge | TokenJudge = (
-                TokenJudge(subject, self._workload, checked, self._decoding)
-                if self._decoding
-                else OutputJudge(subject, batches, checked, self._workload.queries)
-            )
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            raise BadArgument(f"The untouched model fails on these inputs. {explain(error)}") from error
+    def _run_baseline(self) -> Judge:
+        subject, batches = self._subject, self._workload.batches
+        variant = torch_variant(subject.model, self._decoding, str)
+        checked = _Pass(variant.run, subject.device, self._pause)
+        judge = judge_for(subject, self._workload, self._decoding, checked)
 
-        fitting = max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(times)))
+        fitting = max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(checked.times)))
         if fitting < len(batches):
             self._timed = ((np.arange(fitting) + 0.5) * len(batches) / fitting).astype(int).tolist()
             self._notes.append(f"Parity covers all {len(batches)} batches, and timing {fitting} evenly spaced ones.")
-        attention = subject.model.config._attn_implementation
-        result = replace(self._baseline.result, ran=f"It runs as transformers does, with {attention} attention.")
-        self._baseline = self._entered(result, run, times)
+        if self._scorer and judge.answers is None:
+            self._notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
+        result = replace(
+            self._baseline.result,
+            ran=f"It runs as transformers does, with {subject.model.config._attn_implementation} attention.",
+            score=self._scorer.score(judge.answers) if self._scorer and judge.answers else None,
+        )
+        self._baseline = self._entered(result, variant, checked)
         return judge
 
-    def _run_variant(self, name: str, optimization: Optimization, judge: OutputJudge | TokenJudge) -> _Entry:
-        subject, times = self._subject, list[float]()
+    def _run_variant(self, name: str, optimization: Optimization, judge: Judge) -> _Entry:
+        subject = self._subject
         self._pause()
         if not (support := optimization.support(subject.model.config, subject.task)):
             return _Entry(Result(name, "unsupported", support.reason))
@@ -146,22 +170,38 @@ class Study:
             start = time.perf_counter()
             variant = optimization.build(subject, self._decoding)
             conversion_s = time.perf_counter() - start
-            finding = judge.judge(partial(self._call, variant.run, times), variant.hidden_states, variant.lossy)
+            checked = _Pass(variant.run, subject.device, self._pause)
+            finding = judge.judge(checked, variant.hidden_states, variant.lossy)
+            parity, score = finding.parity, None
+            if finding.answers and judge.answers:
+                if not self._decoding:  # a generator's texts are all listed
+                    parity = replace(parity, changed=changes(self._workload, judge.answers, finding.answers))
+                score = self._scorer.score(finding.answers, self._baseline.result.score) if self._scorer else None
             result = Result(
                 name,
                 finding.status,
                 finding.reason,
                 variant.describe(),
                 conversion_s=conversion_s,
-                parity=finding.parity,
+                parity=parity,
                 file=variant.file,
+                score=score,
+                code=code.applying(optimization, subject, self._decoding),
             )
-            return self._entered(result, variant.run, times)
-        except Unsupported as error:
-            return _Entry(Result(name, "unsupported", explain(error)))
+            return self._entered(result, variant, checked)
         except Exception as error:
-            torch.cuda.empty_cache()
-            return _Entry(Result(name, "failed", explain(error)))
+            return _Entry(failure(name, error))
+
+    def _entered(self, result: Result, variant: Variant, checked: _Pass) -> _Entry:
+        """Give a checked variant its lane, and a first estimate of its time."""
+        batches, times = self._workload.batches, checked.times
+        lane = Lane([partial(variant.run, copied(batches[index])) for index in self._timed])
+        if self._subject.device.type == "cpu" and len(times) == len(batches) and min(times) > WARM_MS:
+            estimate = statistics.mean(times[index] for index in self._timed)
+        else:
+            estimate = lane.warm_up(self._subject.device, self._pause)
+        peak = None if variant.profile else checked.peak_bytes or None  # torch cannot see another runtime's memory
+        return _Entry(replace(result, first_call_ms=times[0], latency_ms=estimate, peak_bytes=peak), lane, variant)
 
     def _add_sorted_baseline(self) -> None:
         batches = None if self._decoding else sorted_by_length([self._workload.batches[i] for i in self._timed])
@@ -175,51 +215,59 @@ class Study:
             )
             self._sorted = _Entry(result, lane)
 
-    def _call(self, run: Run, times: list[float], batch: Batch) -> Any:
-        """One call of the pass that checks parity."""
-        self._pause()
-        output, wall_ms, _ = timed(partial(run, copied(batch)), self._subject.device)
-        times.append(wall_ms)
-        return output
+    def _running(self) -> list[tuple[_Entry, Variant, Lane]]:
+        entries = (self._baseline, *self._variants)
+        return [(e, e.variant, e.lane) for e in entries if e.variant and e.lane and not e.lane.error]
 
-    def _entered(self, result: Result, run: Run, times: list[float]) -> _Entry:
-        """Give a checked variant its lane, and a first estimate of its time."""
-        lane = Lane([partial(run, copied(self._workload.batches[index])) for index in self._timed])
-        if self._subject.device.type == "cpu" and len(times) == len(self._workload.batches) and min(times) > WARM_MS:
-            estimate = statistics.mean(times[index] for index in self._timed)
-        else:
-            estimate = lane.warm_up(self._subject.device, self._pause)
-        return _Entry(replace(result, first_call_ms=times[0], latency_ms=estimate), lane)
+    def _hold_to_budget(self, budget_ms: float) -> None:
+        def guarded(run: Run, lane: Lane, batch: Batch) -> None:
+            try:
+                run(batch)
+            except Exception as error:
+                lane.error = error
 
-    def _pause(self) -> None:
-        if self._stop.is_set():
-            raise _Stopped
+        running, size = self._running(), self._settings.batch_size
+        runs = {entry.result.name: partial(guarded, variant.run, lane) for entry, variant, lane in running}
+        if not self._workload.is_raw:
+            self._notes.append("The inputs came as tensors, so the budget does not count preparing them.")
+        for entry, _, _ in running:
+            entry.result = replace(entry.result, budget=against_budget([], budget_ms))
+        for share, samples in serve(self._subject, self._workload, self._decoding, size, runs, budget_ms, self._pause):
+            for entry, _, _ in running:
+                entry.result = replace(entry.result, budget=against_budget(samples[entry.result.name], budget_ms))
+            self._tell("Timing each distinct batch once, for the budget", 0.7 + 0.25 * share)
+
+    def _profile(self) -> None:
+        largest = max(self._workload.batches, key=lambda batch: sum(value.numel() for value in batch.values()))
+        self._tell("Profiling", 0.95)
+        for entry, variant, _ in self._running():
+            self._pause()
+            try:
+                call = partial(variant.run, copied(largest))
+                found = variant.profile(largest) if variant.profile else torch_profile(call, self._subject.device)
+            except Exception as error:  # as when the user's own profiler is on
+                self._notes.append(f"{entry.result.name} could not be profiled. {explain(error)}")
+                continue
+            entry.result = replace(
+                entry.result,
+                operators=found.operators,
+                product_share=found.product_share,
+                peak_bytes=entry.result.peak_bytes or found.peak_bytes,
+            )
 
     def _tell(self, message: str, fraction: float) -> None:
         self._watch(Progress(message, fraction, self._report(complete=False)))
 
     def _report(self, complete: bool) -> Report:
+        rows = statistics.mean(rows_in(self._workload.batches[index]) for index in self._timed)
+
+        def timed_result(entry: _Entry) -> Result:
+            return with_times(entry.result, entry.lane, self._baseline.lane, rows)
+
         return replace(
             self._blank,
-            results=tuple(self._with_times(entry) for entry in (self._baseline, *self._variants)),
-            sorted_baseline=self._with_times(self._sorted) if self._sorted else None,
+            results=tuple(map(timed_result, (self._baseline, *self._variants))),
+            sorted_baseline=timed_result(self._sorted) if self._sorted else None,
             notes=tuple(self._notes),
             complete=complete,
-        )
-
-    def _with_times(self, entry: _Entry) -> Result:
-        lane, baseline = entry.lane, self._baseline.lane
-        if lane and lane.error:
-            return Result(entry.result.name, "failed", f"While it was being timed: {explain(lane.error)}")
-        if not (lane and baseline and lane.wall_ms):
-            return entry.result
-        ratio, interval = (1.0, (1.0, 1.0)) if lane is baseline else speedup(baseline.wall_ms, lane.wall_ms)
-        return replace(
-            entry.result,
-            speedup=ratio,
-            speedup_interval=interval,
-            latency_ms=statistics.median(lane.wall_ms),
-            latency_interval_ms=median_interval(lane.wall_ms),
-            device_ms=statistics.median(lane.device_ms) if lane.device_ms else None,
-            rounds_ms=tuple(lane.wall_ms),
         )

@@ -1,11 +1,20 @@
 """A report's findings in words."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from workbench.measure.intervals import speedup
+from workbench.measure.tail import FEWEST_TO_MEET
+
 if TYPE_CHECKING:
+    from workbench.study.curves import Curves
     from workbench.study.report import Report, Result
 
 NO_DIFFERENCE = "no measurable difference"
+LITTLE_PADDING = 0.2
+MOSTLY_PRODUCTS = 0.6
 
 
 def direction(result: "Result") -> int | None:
@@ -14,6 +23,20 @@ def direction(result: "Result") -> int | None:
         return None
     low, high = result.speedup_interval
     return 1 if low > 1 else -1 if high < 1 else 0
+
+
+def winner(results: Sequence["Result"]) -> "Result | None":
+    faster = [result for result in results if result.kept_parity and direction(result) == 1]
+    return max(faster, key=lambda result: result.speedup or 0, default=None)
+
+
+def repaid_after(baseline: "Result", result: "Result") -> int | None:
+    """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
+    if direction(result) != 1 or not (result.speedup and baseline.latency_ms and result.conversion_s is not None):
+        return None
+    saved_ms = baseline.latency_ms * (1 - 1 / result.speedup)
+    slow_start_ms = max(0.0, (result.first_call_ms or 0) - (baseline.first_call_ms or 0))
+    return max(1, math.ceil((1e3 * result.conversion_s + slow_start_ms) / saved_ms))
 
 
 def speed(result: "Result") -> str:
@@ -27,50 +50,119 @@ def speed(result: "Result") -> str:
     return f"{result.speedup:.2f}× ({low:.2f}–{high:.2f}×)"
 
 
-def sentence(report: "Report") -> str:
-    variants = report.results[1:]
+def score(result: "Result") -> str:
+    if not result.score:
+        return ""
+    change = f" ({100 * result.score.change:+.1f} points)" if result.score.change else ""
+    return f"{result.score.value:.1%}{change}"
+
+
+def of_report(report: "Report") -> str:
+    variants, best = report.results[1:], report.winner
     kept = [result for result in variants if result.kept_parity]
     timed = [result for result in kept if direction(result) is not None]
-    faster = [result for result in timed if direction(result) == 1]
     where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
 
-    if faster:
-        best = max(faster, key=lambda result: result.speedup or 0)
+    if best:
         same = "keeps parity" if best.status == "match" else "stays close to the original, though not identical"
-        clauses = [f"{best.name} runs at {speed(best)} the speed of transformers {where} and {same}"]
-        clauses += _sorting(report, best)
+        sentences = [f"{best.name} runs at {speed(best)} the speed of transformers {where} and {same}"]
+        sentences += _about_the_winner(report, best)
     elif timed:
         level, slower = ([result for result in timed if direction(result) == way] for way in (0, -1))
-        clauses = [f"{_names(level, 'makes', 'make')} {NO_DIFFERENCE} {where}"] if level else []
-        clauses += [f"{_names(slower, 'is', 'are')} slower than transformers {where}"] if slower else []
+        clauses = [f"{_names(level, 'makes', 'make')} {NO_DIFFERENCE}"] if level else []
+        clauses += [f"{_names(slower, 'is', 'are')} slower than transformers"] if slower else []
+        sentences = [
+            f"Nothing {'helps' if report.complete else 'has helped'} {where}: {'; '.join(clauses)}",
+            *_why(report, level),
+        ]
     elif kept:
-        clauses = [f"{_names(kept, 'keeps', 'keep')} parity, with too few timing rounds to tell the speed"]
+        sentences = [f"{_names(kept, 'keeps', 'keep')} parity, with too few timing rounds to tell the speed"]
     else:
-        clauses = []
+        sentences = []
 
     if wrong := [result for result in variants if result.status == "mismatch"]:
-        clauses.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
+        sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
     if failed := [result for result in variants if result.status == "failed"]:
-        clauses.append(_names(failed, "failed", "failed"))
-    if not clauses:
-        clauses = [
-            f"{_names(list(variants), 'does', 'do')} not support this model" if variants else "only the baseline ran"
+        sentences.append(_names(failed, "failed", "failed"))
+    if not sentences:
+        sentences = [
+            f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"
         ]
-    return f"{'' if report.complete else 'So far, '}{'; '.join(clauses)}."
+    return f"{'' if report.complete else 'So far: '}{'. '.join([*sentences, *_budget(report)])}."
 
 
-def _sorting(report: "Report", best: "Result") -> list[str]:
-    """Say so if sorting alone saves over half the time that the winner saves."""
-    alone = report.sorted_baseline
-    if not (alone and alone.speedup and best.speedup and direction(alone) == 1):
-        return []
-    share = (1 - 1 / alone.speedup) / (1 - 1 / best.speedup)
-    gain = "all" if share >= 1 else "most"
-    return (
-        [f"sorting the inputs by length alone gives {alone.speedup:.2f}×, {gain} of that gain"] if share > 0.5 else []
+def of_sweep(curves: "Curves") -> str:
+    total, wins = len(curves.points), Counter(point.winner for point in curves)
+    if not total:
+        return "No point was measured."
+    unfit, unbeaten = wins.pop(None, 0), wins.pop("baseline", 0)
+    clauses = [f"{name} is fastest at {count}" for name, count in wins.most_common()]
+    clauses += [f"nothing surely beats transformers at {unbeaten}"] if unbeaten else []
+    clauses += [f"the untouched model fails at {unfit}"] if unfit else []
+    text = (
+        f"Of {total} {'point' if total == 1 else 'points'}{'' if curves.complete else ' so far'}, {'; '.join(clauses)}."
     )
+    faults = Counter((r.name, r.status) for point in curves for r in point.results[1:] if not r.kept_parity)
+    for (name, status), count in faults.items():
+        text += f" {name} {'loses parity' if status == 'mismatch' else 'fails'} at {count}."
+    return text if faults or unfit else f"{text} Parity holds at every point."
 
 
-def _names(results: list["Result"], one: str, many: str) -> str:
+def _about_the_winner(report: "Report", best: "Result") -> list[str]:
+    sentences, alone = [], report.sorted_baseline
+    if rivals := [result for result in report.results[1:] if result is not best and _ties(result, best)]:
+        sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
+    if calls := repaid_after(report.results[0], best):
+        sentences.append(
+            f"Converting takes {best.conversion_s:.2g} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
+        )
+    if best.score:
+        moved = f"goes from {score(report.results[0])} to" if best.score.change else "stays at"
+        sentences.append(f"The {best.score.measure} {moved} {best.score.value:.1%}")
+    if alone and alone.speedup and best.speedup and direction(alone) == 1:
+        share = (1 - 1 / alone.speedup) / (1 - 1 / best.speedup)  # of the time that the winner saves
+        if share > 0.5:
+            gain = "all" if share >= 1 else "most"
+            sentences.append(f"Sorting the inputs by length alone gives {alone.speedup:.2f}×, {gain} of that gain")
+    return sentences
+
+
+def _ties(result: "Result", best: "Result") -> bool:
+    if not (result.kept_parity and result.rounds_ms) or len(result.rounds_ms) != len(best.rounds_ms):
+        return False
+    interval = speedup(result.rounds_ms, best.rounds_ms)[1]
+    return bool(interval and interval[0] <= 1 and direction(result) == 1)
+
+
+def _why(report: "Report", level: list["Result"]) -> list[str]:
+    padding, products = report.inputs.padding, report.results[0].product_share
+    causes = []
+    if padding is None or padding < LITTLE_PADDING:
+        causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
+    if products and products >= MOSTLY_PRODUCTS:
+        causes.append(f"the baseline is already bound by matrix products ({products:.0%} of its time)")
+    if any(
+        result.speedup_interval and result.speedup_interval[1] > 1.5 * result.speedup_interval[0] for result in level
+    ):
+        causes.append("the timings are too spread out to show a small gain")
+    return [f"Here {', and '.join(causes)}"] if causes else []
+
+
+def _budget(report: "Report") -> list[str]:
+    held = [(result, result.budget) for result in report if result.budget and result.kept_parity]
+    if not held:
+        return []
+    clauses = []
+    for answer, verbs in (("meets", ("meets", "meet")), ("misses", ("misses", "miss"))):
+        if group := [result for result, budget in held if budget.answer == answer]:
+            clauses.append(f"{_names(group, *verbs)} it")
+    if unsure := [(result, budget) for result, budget in held if budget.answer == "too few samples"]:
+        count, who = unsure[0][1].samples, _names([result for result, _ in unsure], "has", "have")
+        need = f"meeting it takes {FEWEST_TO_MEET}" if count < FEWEST_TO_MEET else "the p95 is close to it"
+        clauses.append(f"{who} too few samples ({count} distinct full batches, and {need})")
+    return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"]
+
+
+def _names(results: Sequence["Result"], one: str, many: str) -> str:
     *others, last = (result.name for result in results)
     return f"{', '.join(others)} and {last} {many}" if others else f"{last} {one}"

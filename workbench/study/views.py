@@ -2,39 +2,55 @@
 
 import difflib
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from workbench.study import verdict
+from workbench.study.palette import colour
 
 if TYPE_CHECKING:
+    from workbench.study.curves import Curves
     from workbench.study.report import Report, Result
 
 MARKS = {"match": "✓", "close": "≈", "mismatch": "✕", "failed": "✕", "unsupported": "–"}
+SHOWN_CHANGES = 5
 
 
 def as_text(report: "Report") -> str:
-    table = [("variant", "status", "per batch", "speed-up", "conversion", "first call")]
-    table += [(result.name, *cells(report, result)) for result in timed_rows(report)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    titles, rows = table(report)
     lines = [report.verdict, "", *context(report), ""]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += _aligned(
+        [["Variant", "Parity", *titles], *([result.name, status, *cells] for result, status, cells in rows)]
+    )
     lines += ["", *(f"{result.name}: {details(result)}" for result in report.results[1:])]
+    for result in report:
+        changed = result.parity.changed[:SHOWN_CHANGES]
+        lines += [f"{result.name} changes input {c.row + 1} from {c.expected!r} to {c.actual!r}." for c in changed]
+    lines += [f"Time in {result.name}: {operators(result)}." for result in report if result.operators]
     lines += [f"Note: {note}" for note in report.notes]
     return "\n".join(lines).rstrip()
+
+
+def sweep_as_text(curves: "Curves") -> str:
+    return "\n".join([curves.verdict, "", *_aligned(sweep_table(curves)), *(f"Note: {note}" for note in curves.notes)])
 
 
 def as_html(report: "Report") -> str:
     return str(html().report(report))
 
 
+def templates() -> Any:
+    import jinja2
+
+    return jinja2.Environment(loader=jinja2.PackageLoader("workbench.study", "."), autoescape=True)
+
+
 @functools.cache
 def html() -> Any:
     """The macros of views.html.j2."""
-    import jinja2
-
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("workbench.study", "."), autoescape=True)
-    environment.globals |= {f.__name__: f for f in (cells, context, details, marked_words, timed_rows)}
-    return environment.get_template("views.html.j2").make_module({"marks": MARKS})
+    environment = templates()
+    environment.globals |= {f.__name__: f for f in (context, details, marked_words, sweep_table, table)}
+    return environment.get_template("views.html.j2").make_module({"marks": MARKS, "colour": colour})
 
 
 def timed_rows(report: "Report") -> list["Result"]:
@@ -42,17 +58,59 @@ def timed_rows(report: "Report") -> list["Result"]:
     return [baseline, *([report.sorted_baseline] if report.sorted_baseline else []), *variants]
 
 
-def cells(report: "Report", result: "Result") -> tuple[str, str, str, str, str]:
-    """Its status, latency, speed-up, conversion time and first call."""
-    is_baseline = result is report.results[0]
-    device = "" if result.device_ms is None else f" (device {duration(result.device_ms)})"
-    return (
-        "" if is_baseline or result is report.sorted_baseline else result.status,
-        duration(result.latency_ms) + device,
-        "" if is_baseline else verdict.speed(result),
-        duration(result.conversion_s and result.conversion_s * 1e3),
-        duration(result.first_call_ms),
-    )
+def table(report: "Report") -> tuple[list[str], list[tuple["Result", str, list[str]]]]:
+    """The titles of the columns that have something; and for each result, its status and its cells."""
+    rows, baseline = timed_rows(report), report.results[0]
+    columns: dict[str, Callable[[Result], str]] = {
+        "Per batch": lambda r: duration(r.latency_ms) + (f" (device {duration(r.device_ms)})" if r.device_ms else ""),
+        "Speed-up": lambda r: "" if r is baseline else verdict.speed(r).replace(verdict.NO_DIFFERENCE, "level"),
+        "p50": lambda r: duration(r.p50_ms),
+        "p95": lambda r: duration(r.p95_ms),
+        "Inputs/s": lambda r: "" if r.throughput is None else number(r.throughput),
+        "Peak memory": lambda r: size(r.peak_bytes),
+        "Conversion": lambda r: duration(r.conversion_s and r.conversion_s * 1e3),
+        "First call": lambda r: duration(r.first_call_ms),
+        "File": lambda r: size(r.file.size_bytes if r.file else None),
+        baseline.score.measure.capitalize() if baseline.score else "": verdict.score,
+        f"Budget of {report.budget_ms or 0:g} ms": _budget,
+    }
+    cells = {title: list(map(cell, rows)) for title, cell in columns.items()}
+    kept = {title: column for title, column in cells.items() if any(column)}
+    statuses = ["" if result is baseline or result is report.sorted_baseline else result.status for result in rows]
+    return list(kept), [(result, statuses[i], [column[i] for column in kept.values()]) for i, result in enumerate(rows)]
+
+
+def sweep_table(curves: "Curves") -> list[list[str]]:
+    """With its titles as the first row."""
+    names = list(dict.fromkeys(result.name for point in curves for result in point))
+    rows = [["Batch size", "Length", "Padding", *names, "Fastest"]]
+    for point in sorted(curves, key=lambda point: point.shape):
+        cells = {result.name: point_cell(result) for result in point}
+        padding = "" if point.real_padding is None else f"{point.real_padding:.0%}"
+        rows.append(
+            [
+                str(point.batch_size),
+                str(point.length or ""),
+                padding,
+                *(cells.get(n, "") for n in names),
+                point.winner or "",
+            ]
+        )
+    return rows
+
+
+def point_cell(result: "Result") -> str:
+    if result.latency_ms is None:
+        return f"{MARKS[result.status]} {result.reason}"
+    if result.name == "baseline":
+        return duration(result.latency_ms)
+    speed = f"{result.speedup:.2f}×" if verdict.direction(result) else "level"
+    parity = MARKS[result.status] if result.status == "match" else f"{MARKS[result.status]} {result.status}"
+    return f"{duration(result.latency_ms)} · {speed} {parity}"
+
+
+def operators(result: "Result") -> str:
+    return ", ".join(f"{operator.name} {operator.share:.0%}" for operator in result.operators[:4])
 
 
 def details(result: "Result") -> str:
@@ -80,11 +138,34 @@ def duration(ms: float | None) -> str:
     return f"{ms / 1e3:.2f} s" if ms >= 999.5 else f"{ms:.3g} ms"
 
 
+def size(count: int | None) -> str:
+    if count is None:
+        return ""
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e5 else (1e3, "kB")
+    return f"{number(count / unit)} {name}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+
+
 def marked_words(text: str, other: str) -> list[tuple[str, bool]]:
     """The text in runs of words, each with whether the other text lacks it."""
     words = text.split(" ")
     edits = difflib.SequenceMatcher(None, words, other.split(" "), autojunk=False).get_opcodes()
     return [(" ".join(words[start:end]), kind != "equal") for kind, start, end, _, _ in edits if end > start]
+
+
+def _budget(result: "Result") -> str:
+    budget = result.budget
+    if budget is None or budget.p95_ms is None:
+        return budget.answer if budget else ""
+    return f"{budget.answer} (p95 {duration(budget.p95_ms)}, n={budget.samples})"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _count(number: int, noun: str) -> str:

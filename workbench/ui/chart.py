@@ -1,4 +1,8 @@
-"""A live plotly figure. plotly takes no locks, so only the worker thread changes one."""
+"""A live plotly figure. plotly takes no locks, so only one thread changes each."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
@@ -7,13 +11,33 @@ from workbench.ui.parts import styled
 
 
 class Chart(widgets.Box):
-    """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width."""
+    """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width.
 
-    def __init__(self, figure: go.Figure, name: str) -> None:
+    A figure carries megabytes of script, so `source` may be a function, called when the figure is first needed.
+    `on_click` gets the x and y of a click on the figure's last trace.
+    """
+
+    def __init__(
+        self, source: go.Figure | Callable[[], go.Figure], name: str, on_click: Callable[[Any, Any], None] | None = None
+    ) -> None:
         super().__init__()
-        self.figure = go.FigureWidget(figure)
-        self.figure._config = self.figure._config | {"displayModeBar": False, "responsive": True}
+        self._source, self._on_click = source, on_click
         styled(self, "wb-chart", name)
+
+    @cached_property
+    def figure(self) -> go.FigureWidget:
+        figure = go.FigureWidget(self._source() if callable(self._source) else self._source)
+        figure._config = figure._config | {"displayModeBar": False, "responsive": True}
+        if on_click := self._on_click:
+            figure.data[-1].on_click(lambda trace, points, _: points.xs and on_click(points.xs[0], points.ys[0]))
+        return figure
+
+    def fill(self, fill: Callable[..., None], *data: Any) -> None:
+        """Fill the figure and show it; or fold it away, if the first of `data` is None."""
+        if data[0] is not None:
+            fill(self.figure, *data)
+            self.keep()
+        self.reveal(data[0] is not None)
 
     def keep(self) -> None:
         """plotly sends its changes as messages, and records the whole only when shown. A reloaded page needs that."""

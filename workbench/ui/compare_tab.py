@@ -1,5 +1,6 @@
 """The Compare tab: one model, its optimizations, and parity and timing as they are measured."""
 
+from collections.abc import Callable
 from functools import partial
 
 import ipywidgets as widgets
@@ -7,26 +8,27 @@ import ipywidgets as widgets
 from workbench.study.compare import compare
 from workbench.study.report import Report
 from workbench.study.run import Progress
-from workbench.ui.controls import Controls
+from workbench.ui.model_tab import Bench, ModelTab
+from workbench.ui.parts import show
 from workbench.ui.results import Results
-from workbench.ui.tab import Tab
-from workbench.ui.worker import Worker
 
 
-class CompareTab(Tab):
-    def __init__(self, worker: Worker, controls: Controls) -> None:
+class CompareTab(ModelTab):
+    def __init__(self, bench: Bench, on_report: Callable[[Report], None]) -> None:
         self.report: Report | None = None
-        self._controls, self._results = controls, Results(self.enqueue)
-        super().__init__(worker, widgets.Box(), self._results)
+        self._results, self._on_report, no_form = Results(bench.painter), on_report, widgets.Box()
+        show(no_form, False)
+        super().__init__(bench, no_form, self._results)
 
     def work(self) -> None:
-        model, arguments = self._controls.fetch(self.tell, self.stopping), self._controls.arguments()
-        self._results.draw(None)
-        self.report = compare(model, **arguments, watch=self._watch, stop=self.stopping)
-        self._results.draw(self.report)
+        run = partial(compare, watch=self._watch, stop=self.stopping)
+        self.report = report = self.run_with(run, partial(self._results.draw, None))
+        self.paint(partial(self._results.draw, report))
+        self.paint(partial(self._on_report, report))
 
     def _watch(self, progress: Progress) -> None:
         self.tell(progress.message, progress.fraction)
         if report := progress.report:
             self.report = report
-            self.redraw(partial(self._results.draw, report), at_once=not report.results[0].rounds_ms)
+            draw = partial(self.paint, partial(self._results.draw, report))
+            self.redraw(draw, at_once=not report.results[0].rounds_ms)

@@ -1,7 +1,8 @@
-"""The workbench panel: a title, and the tabs, which share one worker thread."""
+"""The workbench panel: a title, and the tabs, which share one thread that measures."""
 
+import sys
 from collections.abc import Callable
-from importlib import resources
+from importlib import import_module, resources
 
 import ipywidgets as widgets
 import torch
@@ -9,63 +10,95 @@ import torch
 from workbench.measure.environment import hardware
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
+from workbench.study import views
 from workbench.study.report import Report
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
+from workbench.ui.model_tab import Bench
 from workbench.ui.parts import Text, row, show, styled
-from workbench.ui.tab import Tab
+from workbench.ui.runs_tab import RunsTab
+from workbench.ui.sweep_tab import SweepTab
 from workbench.ui.tensorizer_tab import TensorizerTab
 from workbench.ui.worker import Worker
 
-# Each is built when it is first opened, since a chart carries megabytes of script.
-LATER_TABS: dict[str, Callable[[Worker], Tab]] = {"Kernel": KernelTab, "Tensorizer": TensorizerTab}
+_SHEETS = (("workbench.study", "results.css"), ("workbench.ui", "panel.css"))
 
 
 class Workbench(widgets.VBox):
     """Pick a model, run its optimizations, and watch parity and timing fill in. `report` holds the last run's."""
 
     def __init__(self, model: "ModelLike | None" = None) -> None:
-        self._worker = Worker()
-        self._controls = Controls(self._worker, model)
-        self._compare = CompareTab(self._worker, self._controls)
-        self._tabs: dict[str, Tab] = {"Compare": self._compare}
-        self._hardware = Text("wb-muted")
-        bar = styled(widgets.ToggleButtons(options=[*self._tabs, *LATER_TABS]), "wb-tabs")
-        self._pages = widgets.VBox([self._compare])
-        css = resources.files(__package__).joinpath("panel.css").read_text()
-        style = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style")
+        if "google.colab" in sys.modules:  # without this, Colab draws no plotly widget
+            import_module("google.colab.output").enable_custom_widget_manager()
+        worker = Worker()
+        self._bench = bench = Bench(worker, Controls(worker, model))
+        self._compare, self._runs = CompareTab(bench, self._keep), RunsTab(bench.painter)
+        self._code = widgets.HTML(
+            '<p class="wb-muted">After a comparison, this has the code that applies its winner.</p>'
+        )
+        self._makers: dict[str, Callable[[], widgets.Widget]] = {  # a tab is built when it is first opened
+            "Compare": lambda: self._compare,
+            "Sweep": lambda: SweepTab(bench),
+            "Code": lambda: self._code,
+            "Runs": lambda: self._runs,
+            "Kernel": lambda: KernelTab(worker),
+            "Tensorizer": lambda: TensorizerTab(worker),
+        }
+        self._tabs: dict[str, widgets.Widget] = {}
+        self._hardware, self._pages = Text("wb-muted"), widgets.VBox()
+        self._free = styled(
+            widgets.Button(description="Free memory", tooltip="Unload the model that is kept between runs"), "wb-free"
+        )
+        self._bar = styled(widgets.ToggleButtons(options=list(self._makers)), "wb-tabs")
+        css = "".join(resources.files(package).joinpath(name).read_text() for package, name in _SHEETS)
+        title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
         super().__init__(
-            [
-                style,
-                row(Text("wb-title", text="Optimization workbench"), self._hardware),
-                bar,
-                self._controls,
-                self._pages,
-            ]
+            [styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), title, self._bar, bench.controls, self._pages]
         )
         styled(self, "wb-panel", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
-        bar.observe(lambda change: self._open(change.new), "value")
-        self._controls.device.observe(self._name_hardware, "value")
+        self._bar.observe(lambda change: self._open(change.new), "value")
+        self._free.on_click(self._ask_to_free)
+        bench.controls.device.observe(self._name_hardware, "value")
         self._name_hardware()
+        self._open("Compare")
 
     @property
     def report(self) -> Report | None:
         return self._compare.report
+
+    @property
+    def reports(self) -> tuple[Report, ...]:
+        """Every comparison so far, and those loaded in the Runs tab, oldest first."""
+        return tuple(self._runs.reports)
 
     def __repr__(self) -> str:
         return "Workbench (run this cell in JupyterLab to see the panel)"
 
     def _open(self, name: str) -> None:
         if name not in self._tabs:
-            self._tabs[name] = LATER_TABS[name](self._worker)
+            self._tabs[name] = self._makers[name]()
             self._pages.children = tuple(self._tabs.values())
-        show(self._controls, name == "Compare")
+        show(self._bench.controls, name in ("Compare", "Sweep"))
         for title, tab in self._tabs.items():
             (tab.remove_class if title == name else tab.add_class)("wb-folded")
 
+    def _keep(self, report: Report) -> None:
+        self._runs.add(report)
+        self._code.value = str(views.html().code(report))
+        self._free.description = "Free memory"
+
+    def _ask_to_free(self, _: object) -> None:
+        def free() -> None:
+            held = self._bench.shelf.held_bytes
+            self._bench.shelf.clear()
+            self._free.description = f"Free memory ({f'freed {views.size(held)}' if held else 'none was held'})"
+
+        self._free.description = "Freeing memory, after any run…"
+        self._bench.worker.submit(free)
+
     def _name_hardware(self, _: object = None) -> None:
-        device = choose_device(self._controls.device.value)
+        device = choose_device(self._bench.controls.device.value)
         why = "These" if torch.cuda.is_available() else "No GPU here, so these"
         self._hardware.say(hardware(device) + (f". {why} are CPU times." if device.type == "cpu" else ""))

@@ -1,5 +1,6 @@
 """Small pieces of layout, styled by panel.css."""
 
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -18,6 +19,14 @@ def show(widget: widgets.DOMWidget, visible: object) -> None:
 
 def row(*children: widgets.Widget) -> widgets.Box:
     return styled(widgets.Box(children), "wb-row")
+
+
+def offer(field: Any, options: Sequence[tuple[str, Any]]) -> None:
+    """Give a field these labels and values. Its choice stays if it can, and is otherwise the first."""
+    if tuple(options) != tuple(field.options):
+        values, chosen = [value for _, value in options], field.value
+        field.options = tuple(options)
+        field.value = chosen if chosen in values else next(iter(values), None)
 
 
 class Text(widgets.HTML):

@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 import ipywidgets as widgets
 
 from workbench.errors import explain
+from workbench.measure.environment import turn
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.worker import Worker
 
@@ -15,7 +17,7 @@ SETTLE_S = 0.4  # after a redraw: the browser may share this CPU, and must finis
 
 
 class Tab(widgets.VBox):
-    """A subclass gives `work`. That runs on the worker thread, which is the only one that may draw a chart."""
+    """A subclass gives `work`. That runs on the worker thread, alone in the process."""
 
     def __init__(self, worker: Worker, form: widgets.Widget, results: widgets.Widget) -> None:
         self.stopping = threading.Event()
@@ -76,7 +78,9 @@ class Tab(widgets.VBox):
         start, ending = time.perf_counter(), ""
         try:
             self._error.say("")
-            self.work()
+            with turn(self.stopping, partial(self.tell, "Waiting for another run in this kernel to end", 0.0)) as alone:
+                if alone:
+                    self.work()
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
             ending = f"{outcome} {time.perf_counter() - start:.0f} s"
         finally:

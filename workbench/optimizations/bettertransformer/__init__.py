@@ -31,7 +31,7 @@ SDPA_TYPES = (
 
 
 class BetterTransformer(Conversion):
-    name = "bettertransformer"
+    name, verb = "bettertransformer", "convert"
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         kind = config.model_type

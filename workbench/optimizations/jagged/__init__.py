@@ -14,7 +14,7 @@ from workbench.optimizations.jagged import general
 
 
 class Jagged(Conversion):
-    name = "jagged"
+    name, verb = "jagged", "substitute"
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         kind, anatomy = config.model_type, ANATOMY.get(config.model_type)

@@ -105,8 +105,8 @@ def write(
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
 
 
-def open_file(path: Path, device: torch.device, brief: bool = False) -> Encoder | Generator:
-    session = Session(path, device, brief)
+def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
+    session = Session(path, device, brief, trace)
     if session.about["precision"] == "int8" and device.type == "cuda":
         raise Unsupported("ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16.")
     return Generator(session) if "settings" in session.about else Encoder(session)

@@ -42,11 +42,11 @@ class Generator(Runner):
     def exchange(self, **arguments: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The file's own inputs and outputs for a call of `generate`, for those who call it from another language."""
         feeds, _ = self._feeds(self._named(None, arguments))
-        return self._session.typed(feeds), self._run(feeds)
+        return self.session.typed(feeds), self._run(feeds)
 
     def _run(self, feeds: dict[str, Any]) -> dict[str, Tensor]:
         sizes = {"returned": int(feeds["num_return_sequences"]), "max_length": int(feeds["max_length"])}
-        return self._session.run(feeds, {"batch": len(next(iter(feeds.values()))), **sizes})
+        return self.session.run(feeds, {"batch": len(next(iter(feeds.values()))), **sizes})
 
     def _feeds(self, given: dict[str, Any]) -> tuple[dict[str, Any], int]:
         source, mask = given.pop(next(iter(given))), given.pop("attention_mask", None)

@@ -12,12 +12,12 @@ from workbench.optimizations.onnx.session import Session
 
 class Runner:
     def __init__(self, session: Session) -> None:
-        self._session, self._about = session, session.about
+        self.session, self._about = session, session.about
 
     @property
     def provider(self) -> str:
         """The execution provider that really runs the file."""
-        return self._session.provider
+        return self.session.provider
 
     @property
     def precision(self) -> str:
@@ -31,7 +31,7 @@ class Runner:
     @property
     def inputs(self) -> dict[str, str]:
         """The file's inputs, with their types and shapes."""
-        return self._session.inputs
+        return self.session.inputs
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._about['model_type']}, {self.precision}, {self.provider})"
@@ -88,4 +88,4 @@ class Encoder(Runner):
             feeds["token_type_ids"] = torch.zeros_like(first)
         if unknown := feeds.keys() - self.inputs.keys():
             raise BadArgument(f"This file has no input {unknown.pop()}. It has: {', '.join(self.inputs)}.")
-        return ModelOutput(self._session.run(feeds, dict(zip(("batch", "length"), first.shape, strict=False))))
+        return ModelOutput(self.session.run(feeds, dict(zip(("batch", "length"), first.shape, strict=False))))

@@ -19,11 +19,14 @@ _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "
 
 
 class Session:
-    def __init__(self, path: Path, device: torch.device, brief: bool = False) -> None:
-        """A `brief` session is for a call or two: it does not repack the weights, which takes time and memory."""
+    def __init__(self, path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> None:
+        """A `brief` session is for a call or two: it does not repack the weights, which takes time and memory.
+
+        With `trace`, it is profiled into a file whose name starts so.
+        """
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.device, self._session = device, _open(path, device, brief)
+        self.device, self._session = device, _open(path, device, brief, trace)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
@@ -32,7 +35,11 @@ class Session:
             raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
         self.provider: str = self._session.get_providers()[0]
         self._dtypes = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
+        self._optional = {value.name for value in self._session.get_inputs() if value.type.startswith("optional")}
         self.inputs = {value.name: _described(value) for value in self._session.get_inputs()}
+
+    def end_trace(self) -> Path:
+        return Path(self._session.end_profiling())
 
     def typed(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         return {name: torch.as_tensor(value, dtype=self._dtypes[name]).contiguous() for name, value in feeds.items()}
@@ -42,7 +49,7 @@ class Session:
         binding, outputs, results = self._session.io_binding(), self._session.get_outputs(), {}
         # Only the CPU provider can tell whether an optional input is there.
         tensors = {
-            name: tensor.to("cpu" if self.inputs[name].endswith("optional") else self.device)
+            name: tensor.to("cpu" if name in self._optional else self.device)
             for name, tensor in self.typed(feeds).items()
         }
         for name, tensor in tensors.items():
@@ -65,9 +72,11 @@ class Session:
         }
 
 
-def _open(path: Path, device: torch.device, brief: bool) -> ort.InferenceSession:
+def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
     options.enable_cpu_mem_arena = not brief
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next

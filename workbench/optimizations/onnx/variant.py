@@ -1,14 +1,19 @@
 """ONNX as a variant in a study."""
 
+import functools
+import shutil
 import tempfile
+import weakref
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
-from workbench.measure.findings import ExportedFile
+from workbench.measure.findings import ExportedFile, Profile
+from workbench.measure.profile import onnx_profile
 from workbench.models.generation import Decoding
 from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
@@ -19,6 +24,8 @@ from workbench.optimizations.onnx.generating import Generator
 from workbench.optimizations.onnx.runners import Encoder
 from workbench.optimizations.onnx.snippet import snippet
 
+_OWN = {torch.float32: "fp32", torch.float16: "fp16"}
+
 
 class Onnx(Optimization):
     def __init__(self, precision: str | None = None) -> None:
@@ -28,12 +35,18 @@ class Onnx(Optimization):
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         return export.support(config, task)
 
+    def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
+        settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
+        written = f"wb.onnx.export(subject, 'model.onnx', {self._precision or _OWN[subject.dtype]!r}{settings})"
+        return (), f"wb.onnx.load({written}, {str(subject.device)!r})"
+
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
-        own = {torch.float32: "fp32", torch.float16: "fp16"}.get(subject.dtype)
+        own = _OWN.get(subject.dtype)
         precision = self._precision or own
         if precision is None:
             raise Unsupported("ONNX Runtime lacks most bfloat16 operators. Choose float32, or name onnx:fp16.")
-        runner, size = _exported(subject, precision, decoding)
+        draft = _Draft(subject, precision, decoding)
+        runner = draft.open()
         lossy = precision not in (own, "fp32")
         traced = not decoding and export.is_traced(subject.model.config, subject.task)
         if decoding:
@@ -47,22 +60,32 @@ class Onnx(Optimization):
         )
 
         def hidden_states(batch: Batch) -> list[Tensor]:
-            opened, _ = _exported(subject, precision, None, every_layer=True)
-            assert isinstance(opened, Encoder)
-            return list(opened(**batch).values())
+            return list(_call(every_layer().open(brief=True), batch).values())
 
-        run = runner.generate if isinstance(runner, Generator) else runner
-        file = ExportedFile(size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))
-        return Variant(
-            lambda batch: run(**batch), lambda: description, None if decoding or traced else hidden_states, lossy, file
-        )
+        def profile(batch: Batch) -> Profile:
+            traced_runner = draft.open(trace=draft.path.with_name("trace"))
+            _call(traced_runner, batch)
+            return onnx_profile(traced_runner.session.end_trace())
+
+        every_layer = functools.cache(lambda: _Draft(subject, precision, None, every_layer=True))
+        file = ExportedFile(draft.size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))
+        layers = None if decoding or traced else hidden_states
+        return Variant(functools.partial(_call, runner), lambda: description, layers, lossy, file, profile)
 
 
-def _exported(
-    subject: Subject, precision: str, decoding: Decoding | None, every_layer: bool = False
-) -> tuple[Encoder | Generator, int]:
-    """The runner, and the size on disk."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        export.write(subject, path, precision, decoding, every_layer=every_layer)
-        return export.open_file(path, subject.device), sum(file.stat().st_size for file in path.parent.iterdir())
+class _Draft:
+    """An exported file, which is deleted with this object."""
+
+    def __init__(self, subject: Subject, precision: str, decoding: Decoding | None, every_layer: bool = False) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="workbench-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.path, self._device = folder / "model.onnx", subject.device
+        export.write(subject, self.path, precision, decoding, every_layer=every_layer)
+        self.size = sum(file.stat().st_size for file in folder.iterdir())
+
+    def open(self, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
+        return export.open_file(self.path, self._device, brief, trace)
+
+
+def _call(runner: Encoder | Generator, batch: Batch) -> Any:
+    return runner.generate(**batch) if isinstance(runner, Generator) else runner(**batch)

@@ -4,12 +4,13 @@ import numpy as np
 import plotly.graph_objects as go
 
 from workbench.study import views
-from workbench.study.figures import AXIS, COLOURS, GRID, LAYOUT
+from workbench.study.figures import AXIS, GRID, LAYOUT
 from workbench.study.operators.report import OperatorReport
 from workbench.study.operators.workload import Workload
+from workbench.study.palette import colour
 
 MOST_STEPS = 400
-_OURS, _PEER, _COPY = COLOURS["jagged"], COLOURS["baseline"], "#d55e00"
+_OURS, _PEER, _COPY = colour("jagged"), colour("baseline"), "#d55e00"
 
 
 def lengths_figure() -> go.Figure:

@@ -1,0 +1,50 @@
+"""The last model that was loaded, kept between runs."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from workbench.measure.parity import Overflow
+from workbench.models.loading import ModelLike, Subject, load
+
+T = TypeVar("T")
+
+
+class Shelf:
+    def __init__(self) -> None:
+        self._key: object = None
+        self._subject: Subject | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._subject.model.parameters()) if self._subject else 0
+
+    def use(self, model: ModelLike, device: str, dtype: str, work: Callable[[ModelLike], T]) -> T:
+        try:
+            return work(self._take(model, device, dtype))
+        except Overflow:
+            if dtype != "auto" or self._subject is None:
+                raise
+        self.clear()
+        return work(model)  # by its name, which leaves a run free to fall back to float32
+
+    def _take(self, model: ModelLike, device: str, dtype: str) -> ModelLike:
+        """A folder that has changed is loaded again."""
+        if not isinstance(model, str):
+            self.clear()
+            return model
+        folder = Path(model).expanduser()
+        files = {file: file.stat() for file in folder.rglob("*") if file.is_file()} if folder.is_dir() else {}
+        key = model, device, dtype, {file: (stat.st_mtime_ns, stat.st_size) for file, stat in files.items()}
+        if self._subject is None or key != self._key:
+            self.clear()
+            self._subject, self._key = load(model, device=device, dtype=dtype), key
+        return self._subject
+
+    def clear(self) -> None:
+        self._subject = None
+        gc.collect()
+        torch.cuda.empty_cache()

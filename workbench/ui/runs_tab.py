@@ -1,0 +1,94 @@
+"""The Runs tab: earlier runs and saved ones, any two of them overlaid, and saving one."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.errors import BadArgument, explain
+from workbench.study import figures, views
+from workbench.study.report import Report
+from workbench.ui.chart import Chart
+from workbench.ui.parts import Text, offer, row, show, styled
+from workbench.ui.worker import Worker
+
+
+class RunsTab(widgets.VBox):
+    """Only `painter` draws, and adds a run."""
+
+    def __init__(self, painter: Worker) -> None:
+        self.reports: list[Report] = []
+        self._painter = painter
+        self._first = styled(widgets.Select(description="Run A", rows=5), "wb-field", "wb-wide")
+        self._second = styled(widgets.Select(description="Run B, to overlay", rows=5), "wb-field", "wb-wide")
+        self._upload = widgets.FileUpload(accept=".json", multiple=True, description="Load JSON")
+        self._name = styled(widgets.Text("run.html", description="Save run A as (.html or .json)"), "wb-field")
+        self._save = widgets.Button(description="Save", icon="save")
+        self._status, self._error, self._tables = Text("wb-status"), Text("wb-error"), widgets.HTML()
+        self._chart = Chart(figures.overlay_figure, "wb-overlay")
+        files = styled(row(self._name, self._save, self._upload), "wb-bottom")
+        self._lists = row(self._first, self._second)
+        super().__init__([self._lists, files, self._status, self._error, self._chart, self._tables])
+        styled(self, "wb-stack", "wb-tab")
+        for field in (self._first, self._second):
+            field.observe(lambda _: self._enqueue(self._draw), "value")
+        self._upload.observe(self._take_upload, "value")
+        self._save.on_click(lambda _: self._enqueue(self._write))
+        self._draw()
+
+    def add(self, report: Report) -> None:
+        self.reports.append(report)
+        names = [(_title(number, run), number) for number, run in enumerate(self.reports)][::-1]
+        offer(self._first, names)
+        offer(self._second, [("None", -1), *names])
+        self._first.value = names[0][1]
+
+    def _enqueue(self, job: Callable[[], None]) -> None:
+        def report(done: Any) -> None:
+            if error := done.exception():
+                self._error.say(explain(error))
+
+        self._painter.submit(job).add_done_callback(report)
+
+    def _draw(self) -> None:
+        self._save.disabled = not self.reports
+        show(self._lists, self.reports)
+        self._status.say("" if self.reports else "Each comparison is listed here. Load saved runs to overlay them.")
+        chosen = [self.reports[field.value] for field in (self._first, self._second) if field.value not in (None, -1)]
+        self._chart.fill(figures.fill_overlay, *(chosen if chosen[1:] else [None]))
+        self._tables.value = str(views.html().runs(chosen))
+
+    def _take_upload(self, change: Any) -> None:
+        files = change.new
+        if isinstance(files, Mapping):  # ipywidgets 7
+            files = [{"name": name, "content": file["content"]} for name, file in files.items()]
+        elif files:
+            self._upload.value = ()  # while it holds files, a reloaded page cannot restore the panel
+        if files:
+            self._error.say("")
+        for file in files:
+            self._enqueue(partial(self._read, Path(file["name"]).name, bytes(file["content"])))
+
+    def _read(self, name: str, content: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, name).write_bytes(content)
+            try:
+                self.add(Report.load(Path(folder, name)))
+            except BadArgument as error:
+                raise BadArgument(str(error).replace(str(Path(folder, name)), name)) from error
+
+    def _write(self) -> None:
+        self._error.say("")
+        path = Path(self._name.value.strip()).expanduser()
+        if path.is_file():
+            raise BadArgument(f"{path} is already there, and is left as it is. Choose another name.")
+        self._status.say(f"Saved {self.reports[self._first.value].save(path).absolute()}")
+
+
+def _title(number: int, report: Report) -> str:
+    parts = (report.model.rpartition("/")[2], f"batch {report.inputs.batch_size}", report.dtype, report.hardware)
+    when = report.created[:16].replace("T", " ") + ("" if report.complete else " · stopped")
+    return f"{number + 1}. {' · '.join(parts)} · {when}"
