@@ -19,7 +19,7 @@ def test_compare(bert_folder, tmp_path, capsys):
 
 
 def test_a_failed_variant_exits_1(bert_folder, monkeypatch):
-    monkeypatch.setattr("workbench.kernels.native.attention", lambda *_: 1 / 0)
+    monkeypatch.setattr("workbench.kernels.native.Segments.attend", lambda *_: 1 / 0)
     assert main(["compare", bert_folder, "--only", "jagged", "--device", "cpu"]) == 1
 
 

@@ -273,15 +273,33 @@ def test_bad_arguments(bert_folder, arguments, message):
     assert isinstance(caught.value, wb.WorkbenchError)
 
 
-@pytest.mark.parametrize("amplified", [False, True])
-def test_the_float32_tolerance_widens_only_for_a_model_that_amplifies_rounding(amplified):
+class Cliff(torch.nn.Module):
+    """Amplifies the rounding of one token's product hundreds of times, as ModernBERT does to a token now and then."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        logits = self.inner(x)
+        logits[-1, 2] += 0.01 * torch.sin(5e4 * logits[-1, 2])
+        return logits
+
+
+@pytest.mark.parametrize(
+    ("place", "size", "status"), [(2, 3e-4, "match"), (2, 2e-3, "close"), (2, 0.1, "mismatch"), (1, 3e-4, "mismatch")]
+)
+def test_an_error_is_excused_only_where_the_original_is_itself_unstable(place, size, status):
     model = encoder(head="TokenClassification", num_labels=32)
-    if amplified:  # a sum that cancels, as in wav2vec2-base-960h
-        model.bert.encoder.layer[-1].output.dense.bias += 9000
+    model.classifier = Cliff(model.classifier)
 
     def nudged(copy):
-        copy.classifier.weight *= 1.0004
-        return copy
+        def run(**batch):
+            output = copy(**batch)
+            output.logits[-1, place] *= 1 + size
+            return output
+
+        return run
 
     result = wb.compare(model, [nudged], ragged(model))["nudged"]
-    assert (result.status, "float64" in result.reason) == (("match", True) if amplified else ("mismatch", False))
+    assert result.status == status, result.reason

@@ -146,7 +146,7 @@ def test_every_variant_has_its_figures_and_leaves_no_file(bert_folder, tmp_path,
 def test_the_code_applies_each_variant_and_repeats_the_run(generates, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder, tokenizer = tmp_path / 'it\'s "here"', word_tokenizer()
-    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names = ["input_ids", "attention_mask"]
     tokenizer.save_pretrained(folder)
     build(*(("bart", "Seq2SeqLM") if generates else ("bert",)), vocab_size=len(tokenizer)).save_pretrained(folder)
     settings = {"num_beams": 2, "max_new_tokens": 3} if generates else None

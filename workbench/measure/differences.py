@@ -103,22 +103,23 @@ class Differences:
 
     def worst(self) -> dict[str, tuple[float, int]]:
         """For each output, its largest relative error, and the row that has it."""
-        found = {name: self._errors(name) for name in self._seen}
-        return {name: (float(errors.max()), int(rows[errors.argmax()])) for name, (errors, rows) in found.items()}
+        found = {name: self.errors(name) for name in self._seen}
+        return {name: (float(errors.max()), int(rows[errors.argmax()])) for name, (errors, _, rows) in found.items()}
 
     def worst_rows(self, name: str, count: int) -> list[tuple[int, float]]:
         """The rows with the largest errors in one output, worst first."""
-        errors, rows = self._errors(name)
+        errors, _, rows = self.errors(name)
         present, places = rows.unique(return_inverse=True)
         peaks = errors.new_zeros(len(present)).scatter_reduce_(0, places, errors, "amax")
         order = peaks.argsort(descending=True, stable=True)[:count]
         return list(zip(present[order].tolist(), peaks[order].tolist(), strict=True))
 
-    def _errors(self, name: str) -> tuple[Tensor, Tensor]:
+    def errors(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """For each vector of one output: its relative error, the norm that this is relative to, and its row."""
         distances, norms, rows = (torch.cat(part) for part in zip(*self._seen[name], strict=True))
         if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
             norms = norms.maximum(norms.square().mean().sqrt())
-        return _ratio(distances, norms), rows
+        return _ratio(distances, norms), norms, rows
 
 
 def _ratio(distances: Tensor, norms: Tensor) -> Tensor:

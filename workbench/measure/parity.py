@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ from workbench.measure.differences import (
 )
 from workbench.measure.findings import Finding, HeatMap, Parity, WorstInput
 from workbench.measure.layers import HiddenStates, heat_map, hidden_states_of, layer_errors
+from workbench.measure.stability import wobble
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.inputs import Batch, copied, place, rows_in
@@ -35,7 +37,10 @@ from workbench.models.positions import masks_of, same_draws, token_mask
 from workbench.models.sentences import EMBEDDING
 
 Run: TypeAlias = Callable[[Batch], Any]
-MOST_WIDENING = 10  # of the float32 tolerance; a swapped GELU is off by twice that
+# Where rounding alone moves a vector of the original by UNSTABLE, a variant may be off by MOST_EXCESS times that and
+# still be close. A true fault shows at stable vectors too.
+UNSTABLE, MOST_EXCESS = FLOAT32_TOLERANCE / 4, 30
+MOST_UNSTABLE = 64  # inputs
 WORST_INPUTS, HEAT_MAPS = 8, 3
 KEPT_BYTES = 2**30  # of reference outputs; later batches are computed again for each variant
 
@@ -102,10 +107,9 @@ class OutputJudge:
             return Finding("mismatch", f"{differences.fault}.", Parity())
         name = max(worst, key=lambda name: worst[name][0] / self._tolerances[name])
         (error, row), tolerance = worst[name], self._tolerances[name]
-        widened = ""
-        if not self._half and tolerance < error <= MOST_WIDENING * tolerance and (own := self._own_error(row, name)):
-            tolerance, widened = HALF_FACTOR * own, f" The original itself is {own:.1e} off its float64 result here."
-        within = error <= tolerance and not differences.fault
+        fine = not differences.fault
+        excess = self._excess(differences) if fine and error > tolerance and not (self._half or lossy) else math.inf
+        within = fine and (error <= tolerance or excess <= HALF_FACTOR)
         parity = Parity(finite(differences.max_abs), finite(error), tolerance, agreed, ranking=ranking)
         rows = differences.worst_rows(name, WORST_INPUTS)
         if labels := self._labels:
@@ -113,8 +117,14 @@ class OutputJudge:
         if hidden_states:
             parity = self._with_layers(parity, hidden_states, [row for row, _ in rows[:HEAT_MAPS]], not within)
 
-        if within:
-            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.{widened}", parity, words)
+        if fine and error <= tolerance:
+            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.", parity, words)
+        if excess <= MOST_EXCESS:
+            reason = (
+                f"Relative error {error:.1e} on input {row + 1}. It passes {tolerance:.1e} only where the original is "
+                f"itself unstable, and is at most {excess:.1f} times what rounding alone does to the original there."
+            )
+            return Finding("match" if within else "close", reason, parity, words)
         if lossy and agreed and not differences.fault:
             floor = lossy_floor(agreed)
             side = "over" if agreed.value >= floor else "under"
@@ -133,14 +143,32 @@ class OutputJudge:
         so_far += more
         return so_far
 
-    def _own_error(self, number: int, name: str) -> float | None:
-        """A few models amplify rounding so much that float32 cannot hold the fixed tolerance. None for the others."""
-        index, model = bisect.bisect_right(self._first_rows, number) - 1, self._subject.model
-        wide, own = moved(model, model.device, torch.float64), Differences()
-        exact = self._outputs(lambda batch: wide(**place(batch, wide.device, wide.dtype)), index)
-        own.add(exact, self._expected(index), 0)
-        error = own.worst()[name][0]
-        return error if HALF_FACTOR * error > FLOAT32_TOLERANCE else None
+    def _excess(self, differences: Differences) -> float:
+        """The errors over the tolerance, as a multiple of the original's wobble. Infinite at a stable vector."""
+        found = {name: differences.errors(name) for name in differences.worst()}
+        over = sorted({row for errors, _, rows in found.values() for row in rows[errors > FLOAT32_TOLERANCE].tolist()})
+        if len(over) > MOST_UNSTABLE or any(
+            len(e) > 1 and e.median() > FLOAT32_TOLERANCE for e, _, _ in found.values()
+        ):
+            return math.inf
+        model, excess = self._subject.model, 0.0
+        for number in over:
+            index = bisect.bisect_right(self._first_rows, number) - 1
+            one = [number - self._first_rows[index]]
+            batch, masks = {k: v[one] for k, v in self._batches[index].items()}, [m[one] for m in self._masks[index]]
+            moves = wobble(model, partial(self._outputs_of, batch, masks))
+            for name, (errors, norms, rows) in found.items():
+                errors, norms = errors[rows == number], norms[rows == number]
+                if len(errors) != len(moves[name]):
+                    return math.inf
+                own = (moves[name] / norms)[errors > FLOAT32_TOLERANCE]
+                if (own < UNSTABLE).any():
+                    return math.inf
+                excess = max(excess, *(errors[errors > FLOAT32_TOLERANCE] / own).tolist(), 0.0)
+        return excess
+
+    def _outputs_of(self, batch: Batch, masks: list[Tensor], model: Any) -> Outputs:
+        return self._real(self._call(lambda batch: model(**batch), batch), masks)
 
     def _expected(self, index: int) -> Outputs:
         if index in self._kept:
@@ -148,8 +176,11 @@ class OutputJudge:
         return self._outputs(lambda batch: self._exact(**self._for_exact(batch)), index)
 
     def _outputs(self, run: Run, index: int, names: Sequence[str] = ()) -> Outputs:
+        return self._real(self._call(run, self._batches[index]), self._masks[index], names)
+
+    def _real(self, returned: Any, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
         """With an embedder's final embedding, which is made here for a variant that ends at the hidden states."""
-        output, masks = named(self._call(run, self._batches[index]), names), self._masks[index]
+        output = named(returned, names)
         pooling, hidden = self._subject.sentences.pooling, output.get("last_hidden_state")
         if pooling and EMBEDDING not in output and hidden is not None:
             with suppress(RuntimeError):  # a changed shape, which the differences will name

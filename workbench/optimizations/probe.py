@@ -41,7 +41,7 @@ def prove(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = 
     finding = OutputJudge(subject, [batch], lambda batch: subject.model(**batch)).judge(run)
     parity = finding.parity
     excused = lossy_error and parity.max_abs is not None and (parity.max_rel or 0) <= lossy_error
-    if finding.status != "match" and not excused:
+    if finding.status == "mismatch" and not excused:
         raise Unsupported(_DIFFERS + finding.reason)
 
 
@@ -80,9 +80,9 @@ class Probe:
             return base, [None]
 
     def passes(self, converted: PreTrainedModel) -> bool:
-        return self._judge.judge(lambda batch: self._part(converted)(**batch)).status == "match"
+        return self._judge.judge(lambda batch: self._part(converted)(**batch)).status != "mismatch"
 
     def require(self, converted: PreTrainedModel) -> None:
         finding = self._judge.judge(lambda batch: self._part(converted)(**batch))
-        if finding.status != "match":
+        if finding.status == "mismatch":
             raise Unsupported(_DIFFERS + finding.reason)
