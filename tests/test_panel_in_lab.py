@@ -230,6 +230,6 @@ def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
     tab.get_by_label("Curves pass through").select_option("batch 1, length 16, 0% padding")
     expect(tab.locator(".wb-verdict")).to_contain_text("Of 4 points,")
     expect(tab.locator(".wb-verdict")).to_contain_text("Parity holds at every point")
-    expect(tab.locator(".wb-sweep")).to_contain_text("Padding (at batch 1, length 16)")
+    expect(tab.locator(".wb-sweep")).to_contain_text("at batch 1, length 16")
     expect(tab.locator(".heatmap-label")).to_have_count(4)
     expect(tab.locator(".wb-table tr")).to_have_count(5)

@@ -76,7 +76,7 @@ def timed(name, low, high, status="match"):
         ([timed("a", 0.4, 0.6)], None, "a is slower"),
         ([timed("a", 2.9, 3.1)], timed("sorted", 2.4, 2.6), "alone gives 2.50×, most of that gain"),
         ([timed("a", 2.9, 3.1)], timed("sorted", 1.1, 1.3), "keeps parity."),
-        ([timed("a", 0.4, 0.6)], None, "Nothing helps on this CPU"),
+        ([timed("a", 0.4, 0.6)], None, "Nothing measurably helps on this CPU"),
         ([Result("a", "unsupported", ""), Result("b", "unsupported", "")], None, "a and b do not support"),
     ],
 )

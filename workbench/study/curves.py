@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from html import escape
 from importlib import import_module
 from typing import Any
 
@@ -71,4 +72,10 @@ class Curves:
         figure = figures.sweep_figure()
         figures.fill_sweep(figure, self)
         display({"application/vnd.plotly.v1+json": figures.for_a_cell(figure), "text/plain": self.verdict}, raw=True)
-        display({"text/html": str(views.html().sweep(self)), "text/plain": repr(self)}, raw=True)
+        display(
+            {
+                "text/html": f"<p><strong>{escape(self.verdict)}</strong></p>{views.html().sweep(self)}",
+                "text/plain": repr(self),
+            },
+            raw=True,
+        )

@@ -64,7 +64,7 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
         device.hovertext = [f"{views.duration(ms)} between CUDA events" for ms, _ in on_device]
         text.update(x=[end + 0.015 * widest for end in ends], y=places, text=labels)
         # Leave room for each label: on a laptop, a character is about a hundredth of the axis.
-        room = [end / max(0.3, 0.96 - len(label) / 125) for end, label in zip(ends, labels, strict=True)]
+        room = [end / max(0.3, 0.96 - len(label) / 100) for end, label in zip(ends, labels, strict=True)]
         figure.layout.xaxis.range = (0, max(room, default=1.0))
         figure.layout.yaxis.update(tickvals=places, ticktext=[f"{plain(result.name)}  " for result in rows])
         figure.layout.yaxis.range = (max(len(rows), 2) - 0.5, -0.5)
@@ -205,7 +205,8 @@ def _with_throughput(report: Report, result: Result) -> Result:
 
 
 def _guide(text: str, end: str) -> dict[str, Any]:
-    return {"text": f" {text} ", "textposition": end, "yanchor": "bottom", "font": {"color": "#8c939d", "size": 11}}
+    place = {"textposition": end, "textangle": 0, "xanchor": "left", "yanchor": "top" if end == "end" else "bottom"}
+    return {"text": f" {text} ", **place, "font": {"color": "#8c939d", "size": 11}}
 
 
 def _label(result: Result) -> str:

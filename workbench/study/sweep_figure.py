@@ -44,7 +44,7 @@ def fill_sweep(figure: go.Figure, curves: Curves, through: Shape | None = None) 
     names = list(dict.fromkeys(result.name for point in curves for result in point))[:MOST_LINES]
     rows = map_rows(curves)
     map_px = _ROW_PX * len(rows)
-    height = _CURVES_PX + 100 + map_px
+    height = _CURVES_PX + 70 + map_px
     with figure.batch_update():
         for level, (measure, unit) in enumerate(_MEASURES.items()):
             top = 1 - level * (_CURVES_PX / 2) / height
@@ -62,7 +62,7 @@ def fill_sweep(figure: go.Figure, curves: Curves, through: Shape | None = None) 
                     continue
                 left, step = swept.index(axis) * 1.05 / len(swept), 1.05 / len(swept)
                 held = ", ".join(_said(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None)
-                title = f"{_TITLES[axis]}{f' (at {held})' if held else ''}" if level else ""
+                title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
                 ticks = [f"{value:.0%}" if axis == 2 else str(value) for value in values[axis]]
                 x.update(domain=(left, left + step - 0.05), title={"text": title, "font": {"size": 12}, "standoff": 6})
                 x.update(type="linear" if axis == 2 else "log", tickvals=values[axis], ticktext=ticks)
@@ -70,7 +70,7 @@ def fill_sweep(figure: go.Figure, curves: Curves, through: Shape | None = None) 
                 y.title = {"text": unit if axis == swept[0] else "", "font": {"size": 12}, "standoff": 4}
         _fill_map(figure, curves, values[0], rows, through)
         figure.layout[f"yaxis{_PANELS + 1}"].domain = (0, map_px / height)
-        figure.layout.height = height + 60
+        figure.layout.height = height + 30
 
 
 def map_rows(curves: Curves) -> list[Shape]:
@@ -107,11 +107,11 @@ def _fill_line(trace: go.Scatter, name: str, points: list[Point], axis: int, mea
 
 def _fill_map(figure: go.Figure, curves: Curves, sizes: list[int], rows: list[Shape], through: Shape) -> None:
     points: dict[Shape, Point] = {point.shape: point for point in curves}
-    winners = sorted({point.winner or "" for point in curves}) or [""]
+    winners = ["", *sorted({point.winner for point in curves if point.winner})]  # the first stands for no result
     grid = [[points.get((size, *row)) for size in sizes] for row in rows]
     bands = [((i + edge) / len(winners), _pale(name)) for i, name in enumerate(winners) for edge in (0, 1)]
     figure.data[-1].update(
-        z=[[point and winners.index(point.winner or "") for point in row] for row in grid],
+        z=[[winners.index(point.winner or "") if point else 0 for point in row] for row in grid],
         text=[[_cell(point) if point else "" for point in row] for row in grid],
         hovertext=[
             ["<br>".join(plain(f"{r.name}: {views.point_cell(r)}") for r in point or ()) for point in row]
@@ -145,7 +145,7 @@ def _cell(point: Point) -> str:
 
 def _pale(name: str) -> str:
     red, green, blue = bytes.fromhex(colour(name or "baseline")[1:])
-    return f"rgba({red}, {green}, {blue}, 0.35)"
+    return f"rgba({red}, {green}, {blue}, {0.35 if name else 0.06})"
 
 
 def _said(axis: int, value: Any) -> str:

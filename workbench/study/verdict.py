@@ -72,7 +72,7 @@ def of_report(report: "Report") -> str:
         clauses = [f"{_names(level, 'makes', 'make')} {NO_DIFFERENCE}"] if level else []
         clauses += [f"{_names(slower, 'is', 'are')} slower than transformers"] if slower else []
         sentences = [
-            f"Nothing {'helps' if report.complete else 'has helped'} {where}: {'; '.join(clauses)}",
+            f"Nothing measurably helps {where}: {'; '.join(clauses)}",
             *_why(report, level),
         ]
     elif kept:

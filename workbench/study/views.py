@@ -14,14 +14,16 @@ if TYPE_CHECKING:
 
 MARKS = {"match": "✓", "close": "≈", "mismatch": "✕", "failed": "✕", "unsupported": "–"}
 SHOWN_CHANGES = 5
+Table = tuple[list[str], list[tuple["Result", list[str]]]]  # titles, and each result with its cells
 
 
 def as_text(report: "Report") -> str:
-    titles, rows = table(report)
-    lines = [report.verdict, "", *context(report), ""]
-    lines += _aligned(
-        [["Variant", "Parity", *titles], *([result.name, status, *cells] for result, status, cells in rows)]
-    )
+    lines = [report.verdict, "", *context(report)]
+    for titles, rows in tables(report):
+        lines += [
+            "",
+            *_aligned([["Variant", *titles], *([result.name, *cells] for result, cells in rows if any(cells))]),
+        ]
     lines += ["", *(f"{result.name}: {details(result)}" for result in report.results[1:])]
     for result in report:
         changed = result.parity.changed[:SHOWN_CHANGES]
@@ -49,8 +51,8 @@ def templates() -> Any:
 def html() -> Any:
     """The macros of views.html.j2."""
     environment = templates()
-    environment.globals |= {f.__name__: f for f in (context, details, marked_words, sweep_table, table)}
-    return environment.get_template("views.html.j2").make_module({"marks": MARKS, "colour": colour})
+    environment.globals |= {f.__name__: f for f in (context, details, marked_words, sweep_table, tables)}
+    return environment.get_template("views.html.j2").make_module({"colour": colour})
 
 
 def timed_rows(report: "Report") -> list["Result"]:
@@ -58,12 +60,22 @@ def timed_rows(report: "Report") -> list["Result"]:
     return [baseline, *([report.sorted_baseline] if report.sorted_baseline else []), *variants]
 
 
-def table(report: "Report") -> tuple[list[str], list[tuple["Result", str, list[str]]]]:
-    """The titles of the columns that have something; and for each result, its status and its cells."""
+def tables(report: "Report") -> tuple[Table, Table]:
+    """The findings, and the figures beside them. A column that has nothing is left out."""
     rows, baseline = timed_rows(report), report.results[0]
-    columns: dict[str, Callable[[Result], str]] = {
+
+    def table(columns: dict[str, Callable[["Result"], str]]) -> Table:
+        cells = {title: found for title, cell in columns.items() if any(found := list(map(cell, rows)))}
+        return list(cells), [(result, [column[i] for column in cells.values()]) for i, result in enumerate(rows)]
+
+    findings: dict[str, Callable[[Result], str]] = {
+        "Parity": lambda r: "" if r is baseline or r is report.sorted_baseline else f"{MARKS[r.status]} {r.status}",
         "Per batch": lambda r: duration(r.latency_ms) + (f" (device {duration(r.device_ms)})" if r.device_ms else ""),
-        "Speed-up": lambda r: "" if r is baseline else verdict.speed(r).replace(verdict.NO_DIFFERENCE, "level"),
+        "Speed-up": lambda r: "" if r is baseline else verdict.speed(r),
+        baseline.score.measure.capitalize() if baseline.score else "": verdict.score,
+        f"Budget of {report.budget_ms or 0:g} ms": _budget,
+    }
+    figures: dict[str, Callable[[Result], str]] = {
         "p50": lambda r: duration(r.p50_ms),
         "p95": lambda r: duration(r.p95_ms),
         "Inputs/s": lambda r: "" if r.throughput is None else number(r.throughput),
@@ -71,13 +83,8 @@ def table(report: "Report") -> tuple[list[str], list[tuple["Result", str, list[s
         "Conversion": lambda r: duration(r.conversion_s and r.conversion_s * 1e3),
         "First call": lambda r: duration(r.first_call_ms),
         "File": lambda r: size(r.file.size_bytes if r.file else None),
-        baseline.score.measure.capitalize() if baseline.score else "": verdict.score,
-        f"Budget of {report.budget_ms or 0:g} ms": _budget,
     }
-    cells = {title: list(map(cell, rows)) for title, cell in columns.items()}
-    kept = {title: column for title, column in cells.items() if any(column)}
-    statuses = ["" if result is baseline or result is report.sorted_baseline else result.status for result in rows]
-    return list(kept), [(result, statuses[i], [column[i] for column in kept.values()]) for i, result in enumerate(rows)]
+    return table(findings), table(figures)
 
 
 def sweep_table(curves: "Curves") -> list[list[str]]:
@@ -141,7 +148,7 @@ def duration(ms: float | None) -> str:
 def size(count: int | None) -> str:
     if count is None:
         return ""
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e5 else (1e3, "kB")
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{number(count / unit)} {name}"
 
 

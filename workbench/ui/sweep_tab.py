@@ -29,7 +29,7 @@ class SweepTab(ModelTab):
         self._verdict, self._key, self._table = Text("wb-verdict"), Text("wb-muted"), widgets.HTML()
         self._through = styled(widgets.Dropdown(description="Curves pass through"), "wb-field")
         self._chart = Chart(sweep_figure.sweep_figure, "wb-sweep", self._click)
-        self._head = styled(row(styled(self._key, "wb-wide"), self._through), "wb-bottom")
+        self._head = styled(row(styled(self._key, "wb-wide"), styled(self._through, "wb-wide")), "wb-bottom")
         results = styled(widgets.VBox([self._verdict, self._head, self._chart, self._table]), "wb-stack")
         super().__init__(bench, row(*self._axes.values()), results)
         for field in self._axes.values():
