@@ -15,9 +15,10 @@ from transformers import WhisperConfig, WhisperForConditionalGeneration
 import workbench as wb
 from workbench.measure.environment import exclusive
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import Batch, prepare
+from workbench.models.inputs import prepare
 from workbench.models.loading import Subject
 from workbench.models.samples import FOLDER, random_inputs
+from workbench.models.workload import Batch
 
 BASELINE, PEER = "generate()", "CTranslate2"
 Search = Callable[[Batch], list[list[int]]]

@@ -38,7 +38,7 @@ def check(name: str) -> None:
     model, sample = subject.model, for_subject(subject, 512)[1]
     longest = 96 if subject.task.takes in ("text", "pairs") else None
     workload = prepare(subject, sample[: 8 if longest else 2], 8, longest)
-    judge = OutputJudge(subject, workload.batches, lambda batch: model(**batch), workload.queries)
+    judge = OutputJudge(subject, workload.batches, lambda batch: model(**batch), workload)
     weights = sum(weight.nbytes for weight in model.parameters())
     for how, convert in {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagged.substitute}.items():
         if not wb.check(model)[how]:

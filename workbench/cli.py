@@ -1,4 +1,4 @@
-"""The command line. It exits 0, 1 if a variant mismatched or failed, and 2 on bad input."""
+"""The command line. It exits 0, 1 on a mismatch, a failed variant or a broken install, and 2 on bad input."""
 
 import argparse
 import sys
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--pair", metavar="COLUMN", help="the table's column of second texts")
     compare.add_argument("--label", metavar="COLUMN", help="the table's column of right answers")
     compare.add_argument("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
+    compare.add_argument("--sample", default="auto", metavar="N", help="how many inputs to check, or all")
     compare.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     compare.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     compare.add_argument("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
@@ -57,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
     check.set_defaults(run=_check)
+
+    commands.add_parser("doctor", help="say what loads on this machine, and what to mend").set_defaults(run=_doctor)
 
     export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX or TorchScript file")
     export.add_argument("file", type=Path, metavar="FILE", help="FILE.onnx, or FILE.pt with the tokenizer inside")
@@ -98,6 +101,7 @@ def _compare(arguments: argparse.Namespace) -> int:
         device=arguments.device,
         dtype=arguments.dtype,
         budget_ms=arguments.budget_ms,
+        sample=int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample,
         watch=_ProgressLine(),
     )
     if sys.stderr.isatty():
@@ -112,6 +116,16 @@ def _check(arguments: argparse.Namespace) -> int:
     for name, support in wb.check(arguments.model).items():
         print(f"{name}: {'supported' if support else 'unsupported'}. {support.reason}")
     return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from workbench.doctor import examine
+
+    broken = False
+    for line in examine():
+        print(line, flush=True)
+        broken = broken or bool(line.cure)
+    return int(broken)
 
 
 def _export(arguments: argparse.Namespace) -> int:

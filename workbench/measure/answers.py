@@ -9,9 +9,9 @@ from workbench.errors import BadArgument
 from workbench.measure.differences import Outputs, Vectors
 from workbench.measure.findings import Change, Score
 from workbench.models import tasks
-from workbench.models.inputs import Batch, Workload
 from workbench.models.loading import Subject
 from workbench.models.positions import token_mask
+from workbench.models.workload import Batch, Workload
 
 MOST_CHANGES = 50
 WORD_ERRORS = "word error rate"
@@ -47,8 +47,11 @@ def in_words(subject: Subject, batch: Batch, outputs: Outputs) -> list[str] | No
 
 
 def changes(workload: Workload, expected: Sequence[str], actual: Sequence[str]) -> tuple[Change, ...]:
-    rows = [row for row, (want, got) in enumerate(zip(expected, actual, strict=True)) if want != got]
-    return tuple(Change(row, workload.labels[row][:200], expected[row], actual[row]) for row in rows[:MOST_CHANGES])
+    rows = [row for row, (want, got) in enumerate(zip(expected, actual, strict=False)) if want != got]
+    return tuple(
+        Change(workload.number(row), workload.labels[row][:200], expected[row][:500], actual[row][:500])
+        for row in rows[:MOST_CHANGES]
+    )
 
 
 class Scorer:
@@ -56,8 +59,9 @@ class Scorer:
 
     def __init__(self, subject: Subject, workload: Workload, labels: Sequence[str]) -> None:
         task, self._owners = subject.task, workload.owners or range(len(workload.labels))
-        if len(labels) != (count := len(set(self._owners))):
-            raise BadArgument(f"There are {len(labels)} labels for {count} inputs. Read the file again after a change.")
+        if len(labels) != workload.given:
+            raise BadArgument(f"There are {len(labels)} labels for {workload.given} inputs. Read the file again.")
+        labels = [labels[number] for number in workload.sample]
         self._by_words = task.generates or task is tasks.SPELL
         if not (self._by_words or task in (*_ONE_LABEL, tasks.RANK, tasks.ANSWER)):
             raise BadArgument(f"Labels cannot be scored for {task.name}. Leave out the label column.")

@@ -23,6 +23,7 @@ class HeatMap:
     row: int
     tokens: tuple[str, ...]
     errors: tuple[tuple[float | None, ...], ...]
+    first: int = 0  # the place of the first of these tokens, where a long input is cut to those around its worst
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from workbench.measure.differences import finite
 from workbench.measure.findings import Divergence
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import Batch
+from workbench.models.workload import Batch
 
 TIE = 1e-4  # in log-probability
 

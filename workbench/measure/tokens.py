@@ -1,7 +1,7 @@
 """Whether a variant of a generator gives the original's tokens, and why not."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,12 +15,14 @@ from workbench.measure.differences import HALF_FACTOR
 from workbench.measure.findings import Agreement, Divergence, Finding, Parity, TextPair
 from workbench.measure.layers import HiddenStates
 from workbench.measure.margins import TIE, diverge, token_scores
-from workbench.measure.parity import Run
+from workbench.measure.reference import Run
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import Batch, Workload, place, rows_in
+from workbench.models.inputs import place, rows_in
 from workbench.models.loading import Subject
+from workbench.models.workload import Batch, Workload
 
+MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
 
 
@@ -56,7 +58,11 @@ class TokenJudge:
                 tie = self._tie(rows[index], want)
                 found = diverge(self._subject.model, self._decoding, rows[index], want, got, tie)
                 explanation = self._explain(found)
-                faults += [] if found.is_tie else [f"Input {index // self._returned + 1}: {explanation}"]
+                faults += (
+                    []
+                    if found.is_tie
+                    else [f"Input {self._workload.number(index // self._returned) + 1}: {explanation}"]
+                )
             sides = self._text(want), self._text(got)
             texts.append(TextPair(label, *sides, want == got, explanation, found, self._without_bans[index]))
 
@@ -67,7 +73,7 @@ class TokenJudge:
         )
         summary += "" if same == len(texts) else f", word error rate {word_errors:.1%}"
         agreed = Agreement("same tokens", same / len(texts), summary)
-        parity = Parity(agreement=agreed, texts=tuple(texts), word_error_rate=word_errors)
+        parity = Parity(agreement=agreed, texts=_shown(texts), word_error_rate=word_errors)
         found_as = partial(Finding, parity=parity, answers=[pair.actual for pair in texts[:: self._returned]])
         if same == len(texts):
             return found_as("match", "Every token is the original's.")
@@ -120,3 +126,11 @@ class TokenJudge:
         if token is None:
             return "nothing"
         return f"{tokenizer.decode([token])!r} ({token})" if tokenizer and token >= 0 else str(token)
+
+
+def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:
+    """All of them in their order; or if they are too many, as many as fit, with those that differ first."""
+    ordered = sorted(texts, key=lambda pair: pair.same)[:MOST_TEXTS]
+    sizes = itertools.accumulate(len(p.label + p.expected + p.actual + (p.without_bans or "")) for p in ordered)
+    count = max(1, sum(size <= MOST_TEXT_CHARACTERS for size in sizes))
+    return tuple(texts if count == len(texts) else ordered[:count])

@@ -12,10 +12,11 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, bans_for
-from workbench.models.inputs import Batch, rows_in
+from workbench.models.inputs import rows_in
 from workbench.models.loading import Subject
 from workbench.models.tasks import TRANSCRIBE, task_of
 from workbench.models.whisper import WhisperTokens
+from workbench.models.workload import Batch
 
 WHISPER_SETTINGS = ("language", "task", "return_timestamps")
 _DEFAULTS = {

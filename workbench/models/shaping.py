@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.models.inputs import Batch, Workload, place
+from workbench.models.inputs import place
 from workbench.models.loading import Subject
 from workbench.models.positions import token_mask
 from workbench.models.tasks import CONTINUE
+from workbench.models.workload import Batch, Workload
 
 
 class Shaper:

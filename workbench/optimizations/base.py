@@ -9,11 +9,11 @@ from transformers import PreTrainedConfig
 
 from workbench.measure.findings import ExportedFile, Profile
 from workbench.measure.layers import HiddenStates, hidden_states_of
-from workbench.measure.parity import Run
+from workbench.measure.reference import Run
 from workbench.models.generation import Decoding
-from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.tasks import Task
+from workbench.models.workload import Batch
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Variant:
 
 class Optimization(ABC):
     name: str
+    memory = (1.0, 1.0)  # as multiples of the weights: what its variant holds, and the most while it is built
 
     @property
     def reference(self) -> str:

@@ -11,7 +11,7 @@ from workbench.optimizations.base import Optimization, Support, Variant
 
 
 class Compile(Optimization):
-    name = "compile"
+    name, memory = "compile", (0.1, 0.1)
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         if task.generates:

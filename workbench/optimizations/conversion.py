@@ -39,6 +39,7 @@ class Switch:
 
 
 class Conversion(Optimization):
+    memory = (0.3, 0.3)
     verb: str  # the name of its public function
 
     @abstractmethod

@@ -6,12 +6,15 @@ from operator import attrgetter, methodcaller
 from transformers import PreTrainedModel
 
 from workbench.errors import Unsupported
-from workbench.measure.parity import OutputJudge, Run
+from workbench.measure.parity import OutputJudge
+from workbench.measure.reference import Run
 from workbench.models.anatomy import ANATOMY
-from workbench.models.inputs import Batch, longest_input, place
+from workbench.models.inputs import place
 from workbench.models.loading import Subject
 from workbench.models.samples import random_inputs, random_tokens
 from workbench.models.tasks import task_of
+from workbench.models.texts import longest_input
+from workbench.models.workload import Batch
 
 _LENGTH = 13
 

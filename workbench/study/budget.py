@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from workbench.measure.parity import Run
+from workbench.measure.reference import Run
 from workbench.measure.tail import FEWEST_TO_MEET, chance_of_at_most
 from workbench.measure.timing import timed
 from workbench.models.generation import Decoding
-from workbench.models.inputs import Batch, Workload, place
+from workbench.models.inputs import place
 from workbench.models.loading import Subject
+from workbench.models.workload import Batch, Workload
 
 MOST_SAMPLES = 300
 ENOUGH_S = 60.0  # after which it ends, once a budget could have been met

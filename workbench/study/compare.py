@@ -1,6 +1,7 @@
 """The one call behind the panel, the command line and scripts."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 
 from workbench.errors import BadArgument
 from workbench.models.loading import ModelLike
+from workbench.models.sampling import Sample
 from workbench.study.catalog import Choice, resolve
 from workbench.study.report import Report
+from workbench.study.room import plan
 from workbench.study.run import Progress, Settings, Study
 from workbench.study.trial import check_counts, with_subject
 
@@ -27,6 +30,7 @@ def compare(
     dtype: str | torch.dtype = "auto",
     threads: int | None = None,
     budget_ms: float | None = None,
+    sample: Sample = "auto",
     watch: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Report:
@@ -35,6 +39,7 @@ def compare(
     `optimizations` lists names, or functions that take a copy of the model and return the model to measure.
     `inputs` is a list, a file, a folder or a dict of tensors; None is the task's built-in sample.
     `budget_ms` is a limit on the 95th percentile of one batch's latency, from raw inputs to outputs.
+    `sample` is how many inputs to check: a number, "all", or "auto" for 1,000 texts or 100 costlier inputs.
     `watch` is told of each step, with the report so far. Setting `stop` ends the run at the next measurement, and the
     report holds what was measured.
     """
@@ -42,9 +47,15 @@ def compare(
     check_counts(batch_size=batch_size, max_length=max_length, threads=threads)
     if budget_ms is not None and not (isinstance(budget_ms, int | float) and 0 < budget_ms < math.inf):
         raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget_ms!r}.")
-    settings = Settings(batch_size, max_length, generate, threads, budget_ms and float(budget_ms))
-    tell, stop = watch or (lambda _: None), stop or threading.Event()
+    settings = Settings(batch_size, max_length, generate, threads, budget_ms and float(budget_ms), sample)
+    tell, stop = watch or _warn_of_long_runs, stop or threading.Event()
     tell(Progress("Loading the model", 0.0, None))
+    room = plan(model, chosen, device, dtype)
     return with_subject(
-        model, device, dtype, threads, lambda subject: Study(subject, chosen, inputs, settings, tell, stop).run()
+        model, device, dtype, threads, lambda subject: Study(subject, chosen, inputs, settings, room, tell, stop).run()
     )
+
+
+def _warn_of_long_runs(progress: Progress) -> None:
+    if progress.is_estimate:
+        print(f"workbench: {progress.message}", file=sys.stderr, flush=True)

@@ -59,6 +59,7 @@ class InputSummary:
     batch_size: int
     padding: float | None  # the share of positions
     truncated: int
+    given: int | None = None  # where `count` is a sample of them
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +79,7 @@ class Report:
     sorted_baseline: Result | None = None  # the untouched model on batches sorted by length; only its time is taken
     notes: tuple[str, ...] = ()
     complete: bool = True  # False while the run goes on, and if it was stopped
+    noisy: bool = False  # a note says how
     budget_ms: float | None = None
     code: str = ""  # Python that repeats the run
 

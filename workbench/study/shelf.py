@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from workbench.measure.parity import Overflow
+from workbench.measure.reference import Overflow
 from workbench.models.loading import ModelLike, Subject, load
 
 T = TypeVar("T")

@@ -11,18 +11,22 @@ from typing import Any
 
 import torch
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, WorkbenchError
 from workbench.measure import environment, timing
 from workbench.measure.timing import Lane, race
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
-from workbench.models.inputs import Batch, Workload, copied, longest_input, padding_share, prepare
+from workbench.models.inputs import copied, padding_share, prepare
 from workbench.models.loading import ModelLike, Subject
+from workbench.models.sampling import sample_size
 from workbench.models.shaping import Shaper
+from workbench.models.texts import longest_input
+from workbench.models.workload import Batch, Workload
 from workbench.optimizations.base import Optimization, Variant, torch_variant
 from workbench.study.catalog import Choice, resolve
 from workbench.study.curves import Curves, Point
 from workbench.study.report import BASELINE, Result
+from workbench.study.room import plan
 from workbench.study.trial import (
     Stopped,
     check_counts,
@@ -69,9 +73,13 @@ def sweep(
         "padding": _axis("padding", padding),
     }
 
+    room = plan(model, chosen, device, dtype)
+    if room.one_at_a_time or room.refused:
+        raise WorkbenchError("A sweep holds all its variants at once, and they do not fit in memory. Choose fewer.")
+
     def run(subject: Subject) -> Curves:
         subject, decoding = untouched(subject, generate)
-        shaper = Shaper(subject, prepare(subject, inputs, 32, None))
+        shaper = Shaper(subject, prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task)))
         shapes = _grid(subject, shaper.has_tokens, decoding, **axes)
         return _Sweep(subject, decoding, shaper, pause_for(stop or threading.Event())).run(chosen, shapes, watch)
 

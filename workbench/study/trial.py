@@ -14,12 +14,13 @@ import torch
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
 from workbench.measure.environment import exclusive
 from workbench.measure.intervals import median_interval, speedup
-from workbench.measure.parity import OutputJudge, Overflow, Run
+from workbench.measure.parity import OutputJudge
+from workbench.measure.reference import Overflow, Run
 from workbench.measure.timing import Lane
 from workbench.measure.tokens import TokenJudge
 from workbench.models.generation import Decoding, decoding_for
-from workbench.models.inputs import Workload
 from workbench.models.loading import OVERFLOW_NOTE, ModelLike, Subject, load
+from workbench.models.workload import Workload
 from workbench.optimizations.conversion import describe, revert
 from workbench.study.report import Result
 
@@ -69,10 +70,17 @@ def untouched(subject: Subject, generate: Mapping[str, Any] | None) -> tuple[Sub
 
 
 def judge_for(subject: Subject, workload: Workload, decoding: Decoding | None, baseline: Run) -> Judge:
-    try:
+    with blaming_the_inputs():
         if decoding:
             return TokenJudge(subject, workload, baseline, decoding)
-        return OutputJudge(subject, workload.batches, baseline, workload.queries, workload.labels)
+        return OutputJudge(subject, workload.batches, baseline, workload)
+
+
+@contextmanager
+def blaming_the_inputs() -> Iterator[None]:
+    """Around a run of the untouched model."""
+    try:
+        yield
     except WorkbenchError:
         raise
     except Exception as error:

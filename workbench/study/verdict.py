@@ -88,7 +88,8 @@ def of_report(report: "Report") -> str:
         sentences = [
             f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"
         ]
-    return f"{'' if report.complete else 'So far: '}{'. '.join([*sentences, *_budget(report)])}."
+    sentences += _budget(report) + (["The run was noisy"] if report.noisy else [])
+    return f"{'' if report.complete else 'So far: '}{'. '.join(sentences)}."
 
 
 def of_sweep(curves: "Curves") -> str:

@@ -130,7 +130,7 @@ def context(report: "Report") -> list[str]:
     inputs = report.inputs
     padding = "" if inputs.padding is None else f", {inputs.padding:.0%} padding"
     settings = "".join(f", {name}={value}" for name, value in (report.generate or {}).items())
-    source = f" from {inputs.source}" if inputs.source else ""
+    source = (f" of {inputs.given:,}" if inputs.given else "") + (f" from {inputs.source}" if inputs.source else "")
     rounds = len(report.results[0].rounds_ms)
     return [
         f"{report.model} · {report.task} · {report.dtype}{settings}",

@@ -67,7 +67,7 @@ class Differences(widgets.VBox):
             figures.fill_heat(self._heat.figure, parity, which)
             self._heat.keep()
             offer(self._layer, [(figures.layer_name(i), i) for i in range(len(heat.errors))])
-            offer(self._token, [(f"{i + 1}: {token}", i) for i, token in enumerate(heat.tokens)])
+            offer(self._token, [(f"{heat.first + i + 1}: {token}", i) for i, token in enumerate(heat.tokens)])
             cells = [
                 (error is None, error or 0, i, j) for i, row in enumerate(heat.errors) for j, error in enumerate(row)
             ]
@@ -89,7 +89,7 @@ class Differences(widgets.VBox):
         before, after = tokens[max(0, place - CONTEXT_TOKENS) : place], tokens[place + 1 : place + 1 + CONTEXT_TOKENS]
         amount = "not finite" if error is None else f"{error:.1e}"
         self._cell.value = (
-            f"Token {place + 1} after {figures.layer_name(layer)}: <b>{amount}</b>, "
+            f"Token {heat.first + place + 1} after {figures.layer_name(layer)}: <b>{amount}</b>, "
             f"{'✕ over' if over else '✓ within'} the tolerance. "
             f'<span class="wb-muted">{" ".join(before)}</span> <mark>{tokens[place]}</mark> '
             f'<span class="wb-muted">{" ".join(after)}</span>'

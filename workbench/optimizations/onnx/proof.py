@@ -11,10 +11,11 @@ from workbench.measure.margins import token_scores
 from workbench.models import samples
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import Batch, place
+from workbench.models.inputs import place
 from workbench.models.loading import Subject
 from workbench.models.reading import read_audio
 from workbench.models.whisper import HOP, RATE, feature_extractor
+from workbench.models.workload import Batch
 from workbench.optimizations import probe
 from workbench.optimizations.onnx import tracing
 

@@ -17,9 +17,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.errors import Unsupported, explain
 from workbench.models import samples
 from workbench.models.copies import twin
-from workbench.models.inputs import Batch, place
+from workbench.models.inputs import place
 from workbench.models.sentences import EMBEDDING, Pooling
 from workbench.models.tasks import Task, class_name, takes_text_and_image
+from workbench.models.workload import Batch
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN

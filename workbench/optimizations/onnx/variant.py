@@ -15,9 +15,9 @@ from workbench.errors import Unsupported
 from workbench.measure.findings import ExportedFile, Profile
 from workbench.measure.profile import onnx_profile
 from workbench.models.generation import Decoding
-from workbench.models.inputs import Batch
 from workbench.models.loading import Subject
 from workbench.models.tasks import Task
+from workbench.models.workload import Batch
 from workbench.optimizations.base import Optimization, Support, Variant
 from workbench.optimizations.onnx import export, proof
 from workbench.optimizations.onnx.generating import Generator
@@ -28,6 +28,8 @@ _OWN = {torch.float32: "fp32", torch.float16: "fp16"}
 
 
 class Onnx(Optimization):
+    memory = (1.1, 2.2)  # a second session is opened to look inside, and to profile
+
     def __init__(self, precision: str | None = None) -> None:
         """With no precision, the file has the model's own."""
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision

@@ -1,0 +1,40 @@
+import onnxruntime
+import pytest
+import torch
+
+from workbench import doctor
+from workbench.cli import main
+
+
+def breakages():
+    return " ".join(str(line) for line in doctor.examine() if line.cure)
+
+
+def test_it_names_what_really_loads(capsys):
+    status, printed = main(["doctor"]), capsys.readouterr().out
+    assert f"torch: {torch.__version__}" in printed and "running on CPUExecutionProvider" in printed
+    assert status == ("✕" in printed)
+
+
+def test_both_runtimes_and_a_missing_package(monkeypatch):
+    monkeypatch.setattr(doctor, "_version", lambda package: "7.0.1")
+    monkeypatch.setitem(doctor._NEEDED, "no_such_package", "nothing")
+    assert all(cure in breakages() for cure in ("pip uninstall -y", "pip install no_such_package", "ipykernel"))
+    assert main(["doctor"]) == 1
+
+
+@pytest.mark.parametrize(("build", "cure"), [(None, "Install a CUDA build"), ("13.0", "CUDA 13.0 or later")])
+def test_a_driver_that_torch_cannot_use(build, cure, monkeypatch):
+    monkeypatch.setattr(doctor.shutil, "which", lambda program: program)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", build)
+    assert cure in breakages()
+
+
+def test_a_gpu_with_no_triton_and_a_provider_that_does_not_load(monkeypatch):
+    monkeypatch.setattr(doctor, "_has_gpu", lambda: True)
+    monkeypatch.setattr(doctor, "_version", lambda package: None)
+    monkeypatch.setattr(doctor, "_provider", lambda wanted: "CPUExecutionProvider")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    assert all(cure in breakages() for cure in ("pip install triton", "the CUDA provider does not load"))

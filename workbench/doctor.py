@@ -1,0 +1,151 @@
+"""What really loads on this machine, and the usual breakages with their cures."""
+
+import platform
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module, metadata
+
+from workbench.errors import explain
+
+_NEEDED = {
+    "transformers": "everything",
+    "onnx": "ONNX export",
+    "onnxscript": "ONNX export of traced models",
+    "numba": "the jagged operators on a CPU",
+    "soundfile": "reading audio",
+    "plotly": "charts",
+    "ipywidgets": "the panel",
+    "anywidget": "the panel",
+    "jupyterlab": "workbench lab",
+}
+_REINSTALL_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu, then pip install {}"
+
+
+@dataclass(frozen=True)
+class Line:
+    subject: str
+    found: str
+    cure: str = ""  # only a breakage has one
+
+    def __str__(self) -> str:
+        return f"{'✕' if self.cure else '✓'} {self.subject}: {self.found}" + (f"\n    {self.cure}" if self.cure else "")
+
+
+def examine() -> Iterator[Line]:
+    yield Line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    checks: dict[str, Callable[[], Iterator[Line]]] = {"torch": _torch, "onnxruntime": _onnxruntime, "triton": _triton}
+    for name, check in checks.items():
+        try:
+            yield from check()
+        except Exception as error:
+            yield Line(
+                name, f"does not load. {explain(error)}", f"Install it again: pip install --force-reinstall {name}"
+            )
+    for name, purpose in _NEEDED.items():
+        try:
+            import_module(name)
+            yield Line(name, metadata.version(name))
+        except Exception as error:
+            yield Line(name, f"does not load. {explain(error)}", f"It is needed for {purpose}: pip install {name}")
+    if (_version("ipykernel") or "").startswith("7.0."):
+        yield Line("ipykernel", "7.0 raises on widget updates from a thread", "pip install --upgrade ipykernel")
+
+
+def _torch() -> Iterator[Line]:
+    import torch
+
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
+    yield Line("torch", f"{torch.__version__}, {build}")
+    yield Line("cpu", f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and not shutil.which("nvidia-smi"):
+        yield Line("cuda", "no NVIDIA driver here, so runs are on the CPU")
+    elif not count and not torch.version.cuda:
+        yield Line("cuda", "there is an NVIDIA driver, but this torch cannot use it", "Install a CUDA build of torch.")
+    elif not count:
+        cause = " ".join(str(warning.message) for warning in caught) or "No device is visible."
+        cure = f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later."
+        yield Line(
+            "cuda", f"torch sees no GPU. {cause}", f"{cure} If not, update the driver or install an older build."
+        )
+    for index in range(count):
+        gpu = torch.cuda.get_device_properties(index)
+        about = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, sm_{gpu.major}{gpu.minor}"
+        try:
+            square = torch.ones(8, 8, device=f"cuda:{index}")
+            (square @ square).cpu()
+            yield Line(f"cuda:{index}", about)
+        except RuntimeError as error:
+            yield Line(
+                f"cuda:{index}", f"{about}, but no kernel runs. {explain(error)}", "Install a torch built for it."
+            )
+
+
+def _onnxruntime() -> Iterator[Line]:
+    wheels = [name for name in ("onnxruntime", "onnxruntime-gpu") if _version(name)]
+    if wheels[1:]:
+        cure = _REINSTALL_RUNTIME.format("onnxruntime-gpu")
+        yield Line("onnxruntime", "both onnxruntime and onnxruntime-gpu are installed, and overwrite each other", cure)
+    import onnxruntime
+
+    yield Line("onnxruntime", f"{onnxruntime.__version__}, running on {_provider('CPUExecutionProvider')}")
+    if not _has_gpu():
+        return
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        yield Line(
+            "onnxruntime on cuda", "this wheel has no CUDA provider", _REINSTALL_RUNTIME.format("onnxruntime-gpu")
+        )
+        return
+    onnxruntime.preload_dlls()
+    if _provider("CUDAExecutionProvider") == "CUDAExecutionProvider":
+        yield Line("onnxruntime on cuda", "CUDAExecutionProvider loads")
+    else:
+        cuda = import_module("torch").version.cuda
+        cure = f"torch brings CUDA {cuda}. Install the onnxruntime-gpu that was built for that major version."
+        yield Line("onnxruntime on cuda", "the CUDA provider does not load: its CUDA or cuDNN is not here", cure)
+
+
+def _provider(wanted: str) -> str:
+    """The one that runs a graph when this one is asked for: a provider that cannot load is passed over silently."""
+    import numpy as np
+    import onnx.parser
+    import onnxruntime
+
+    graph = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+    )
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, [wanted])
+    session.run(None, {"x": np.ones(1, np.float32)})
+    return session.get_providers()[0]
+
+
+def _triton() -> Iterator[Line]:
+    if not (version := _version("triton")):
+        cure = "pip install triton, on Linux. Without it, jagged has no kernels or CUDA graphs." if _has_gpu() else ""
+        yield Line("triton", "not installed" + ("" if cure else ", and not needed without a GPU"), cure)
+        return
+    import_module("triton")
+    if _has_gpu() and not any(map(shutil.which, ("cc", "gcc", "clang"))):
+        yield Line(
+            "triton", f"{version}, but there is no C compiler", "Install gcc: Triton builds its launchers with it."
+        )
+    else:
+        yield Line("triton", version)
+
+
+def _has_gpu() -> bool:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return bool(import_module("torch").cuda.is_available())
+    return False
+
+
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None

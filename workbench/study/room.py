@@ -1,0 +1,88 @@
+"""Whether a run fits in memory: with all its variants at once, with one at a time, or not at all."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import nn
+
+from workbench.errors import WorkbenchError
+from workbench.models.devices import choose_device, choose_dtype
+from workbench.models.hub import quiet
+from workbench.models.loading import ModelLike, Subject, config_of, wrap
+from workbench.models.tasks import class_name
+from workbench.optimizations.base import Optimization
+from workbench.study.views import size
+
+WORKING_SHARE = 0.1  # of the weights, for activations; a batch that needs more fails its variant alone
+
+
+@dataclass(frozen=True)
+class Plan:
+    one_at_a_time: bool = False
+    refused: dict[str, str] = field(default_factory=dict)  # the reason for each variant that does not fit
+    notes: tuple[str, ...] = ()
+
+
+def plan(model: ModelLike, chosen: Mapping[str, Optimization], device: Any, dtype: Any) -> Plan:
+    """Estimated from the config, so before any download. Raises if the model, or every variant, does not fit."""
+    config, task = config_of(model)
+    loaded = wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None
+    place = choose_device(loaded.device if loaded and device == "auto" else device)
+    precision = choose_dtype(loaded.dtype if loaded and dtype == "auto" else dtype, place)
+    count = loaded.model.num_parameters() if loaded else _parameter_count(config)
+    weights, free, name = count * precision.itemsize, free_bytes(place), loaded.name if loaded else model
+    is_there = loaded and (loaded.device, loaded.dtype) == (place, precision)
+    reference = 4 * count if precision.itemsize < 4 and not task.generates else 0  # parity is judged in float32
+    base = int(weights * (WORKING_SHARE + (not is_there)) + reference)
+
+    def too_much(needed: int, where: torch.device = place, left: int = free) -> str:
+        return f"needs about {size(needed)} on {where}, and {size(left)} is free"
+
+    advice = "Free some memory, or choose a smaller model or another device."
+    if base > free:
+        raise WorkbenchError(f"{name} {too_much(base)}. {advice}")
+    if not loaded and place.type != "cpu" and weights > (host := free_bytes(torch.device("cpu"))):
+        raise WorkbenchError(f"To be loaded, {name} {too_much(weights, torch.device('cpu'), host)}. {advice}")
+
+    costs = {n: [int(weights * share) for share in o.memory] for n, o in chosen.items() if o.support(config, task)}
+    refused = {
+        n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free
+    }
+    if costs and len(refused) == len(costs):
+        raise WorkbenchError(
+            f"With any of its variants, {name} {too_much(base + min(p for _, p in costs.values()))}. {advice}"
+        )
+    fitting = [cost for n, cost in costs.items() if n not in refused]
+    together = base + sum(held for held, _ in fitting) + max((peak - held for held, peak in fitting), default=0)
+    if together <= free:
+        return Plan(False, refused)
+    return Plan(
+        True,
+        refused,
+        (f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}.",),
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's own limit; it reads "max" where there is none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _parameter_count(config: Any) -> int:
+    """0 where the config alone cannot build the model, which leaves the run to try."""
+    if getattr(config, "quantization_config", None):
+        return 0
+    with suppress(Exception), quiet(), torch.device("meta"):
+        return getattr(transformers, class_name(config) or "")(config).num_parameters()
+    return 0
