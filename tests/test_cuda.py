@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from architectures import build, inputs_for
 from small_models import ENCODERS, GENERATORS, assert_same, encoder, features, generator, ragged, whisper
 
 import workbench as wb
+from workbench.models.anatomy import ANATOMY
 
 pytestmark = pytest.mark.cuda
 
@@ -19,7 +21,7 @@ def needs_cuda_provider():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("kind", ENCODERS)
-@pytest.mark.parametrize(("name", "ran"), [("bettertransformer", "nested"), ("jagged", "Triton"), ("onnx", "CUDAExec")])
+@pytest.mark.parametrize(("name", "ran"), [("bettertransformer", "fused"), ("jagged", "Triton"), ("onnx", "CUDAExec")])
 def test_encoders(name, ran, kind, dtype):
     if name == "onnx":
         needs_cuda_provider()
@@ -28,7 +30,16 @@ def test_encoders(name, ran, kind, dtype):
     assert result.status == "match", result.reason
     assert ran in result.ran
     assert ("tanh GELU" in result.ran) == (dtype == "float16" and name != "onnx")
-    assert result.device_ms > 0
+    assert result.device_ms > 0 and result.operators
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("kind", [*ANATOMY, "olmo2"])
+def test_every_architecture(kind, dtype):
+    model = build(kind)
+    names = [name for name in ("bettertransformer", "jagged") if wb.check(model)[name]]
+    for result in wb.compare(model, names, inputs_for(model, "holes"), device="cuda", dtype=dtype):
+        assert result.status == "match", result.reason
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
