@@ -21,6 +21,7 @@ TEXTS = ['Café, "hot"', "two; three"]
         ("windows.txt", '\ufeffCafé, "hot"\r\n\r\n two; three \r\n'),
         ("commas.csv", 'id,text\n1,"Café, ""hot"""\n2,two; three\n'),
         ("semicolons.csv", '\ufeffid;text\r\n1;"Café, ""hot"""\r\n;\r\n2;"two; three"\r\n'),
+        ("excel.csv", 'sep=;\r\nid;text\r\n1;"Café, ""hot"""\r\n2;"two; three"\r\n'),
         ("tabs.tsv", 'id\ttext\n1\tCafé, "hot"\n2\ttwo; three\n'),
         ("rows.jsonl", '{"id": 1, "text": "Caf\\u00e9, \\"hot\\""}\n\n{"id": 2, "text": "two; three"}'),
     ],
@@ -41,6 +42,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("wide.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
         ("cut.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),
         ("gap.jsonl", b'{"text": "a"}\n{"text": null}', "line 2 has no text"),
+        ("array.jsonl", b'[{"text": "a"}]', "one object a line"),
+        ("total.csv", b"text,stars\ngood,5\n,5\n", "line 3 has no text"),
+        ("twice.csv", b"text,text\none,two\n", "two columns named 'text'"),
         ("empty.txt", b"\n\n", "no inputs"),
     ],
 )
@@ -53,6 +57,15 @@ def test_files_that_need_mending(tmp_path, name, content, message):
 def test_pairs_from_chosen_columns(tmp_path):
     (tmp_path / "two.csv").write_text("query,passage\nwho,me\n")
     assert wb.read_inputs(tmp_path / "two.csv", text="passage", pair="query") == [("me", "who")]
+
+
+def test_labels_as_pandas_saves_them(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"text": "a", "y": 1.0}\n{"text": "b", "y": 10}\n{"text": "c", "y": 2.05}\n')
+    assert wb.read_inputs(path, label="y").labels == ["1", "10", "2.05"]
+    path.write_text('{"text": "a", "y": 1.0}\n{"text": "b", "y": NaN}\n')
+    with pytest.raises(ValueError, match="line 2 has no label"):
+        wb.read_inputs(path, label="y")
 
 
 def test_long_stereo_audio_is_resampled_and_split(tmp_path):

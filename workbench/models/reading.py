@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from workbench.errors import BadArgument
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
 
 
@@ -39,7 +42,7 @@ def read_inputs(
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
-    is_table = suffix in (".csv", ".tsv", ".jsonl", ".ndjson")
+    is_table = suffix in TABLE_SUFFIXES
     inputs: list[Any]
     if not path.exists():
         raise BadArgument(f"{path} does not exist. To measure a text, put it in a list.")
@@ -52,7 +55,7 @@ def read_inputs(
     elif suffix in _MEDIA_SUFFIXES:
         inputs = [path]
     elif is_table:
-        inputs = _columns(path, _csv_rows(path) if suffix.endswith("sv") else _json_rows(path), text, pair, label)
+        inputs = _columns(path, _rows(path), text, pair, label)
     elif suffix == ".json":
         raise BadArgument(f"{path} is JSON. Save it as JSON Lines (.jsonl), with one object a line.")
     else:
@@ -60,6 +63,15 @@ def read_inputs(
     if not inputs:
         raise BadArgument(f"{path} holds no inputs.")
     return inputs
+
+
+def read_columns(path: Path) -> dict[str, float]:
+    """A table's columns, each with the mean number of words in a cell: the texts are where that is highest."""
+    rows = _rows(path).values()
+    return {
+        name: sum(len(row[name].split()) for row in rows if _has_letters(row.get(name))) / len(rows)
+        for name in _names(rows)
+    }
 
 
 def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
@@ -110,9 +122,17 @@ def _text(path: Path) -> str:
     return text
 
 
+def _rows(path: Path) -> dict[int, dict[str, Any]]:
+    return _csv_rows(path) if path.suffix.lower().endswith("sv") else _json_rows(path)
+
+
+def _names(rows: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row if name))
+
+
 def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
     """Rows by line number. The header, which holds no prose, tells the delimiter."""
-    content = _text(path)
+    content = re.sub(r'\A"?sep=."?[,;\t]*(?=\n)', "", _text(path))  # a hint to Excel
     header = content.lstrip().partition("\n")[0]
     delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
     reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -124,6 +144,8 @@ def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
     except csv.Error as error:
         raise BadArgument(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
     names = [name.strip() for name in rows.pop(min(rows), [])] if rows else []
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise BadArgument(f"{path} has two columns named {twice[0]!r}. Put a header first, with a name for each.")
     for line, cells in rows.items():
         if any(cells[len(names) :]) or any(
             not name and _has_letters(cell) for name, cell in zip(names, cells, strict=False)
@@ -140,9 +162,11 @@ def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
 def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
     rows = {}
     for number, line in enumerate(_text(path).split("\n"), 1):
+        if line.lstrip().startswith("["):
+            raise BadArgument(f"{path}, line {number} starts a JSON array. JSON Lines has one object a line.")
         if line.strip():
             try:
-                row = json.loads(line)
+                row = json.loads(line, parse_constant=lambda _: None)  # NaN marks a missing value
             except json.JSONDecodeError as error:
                 raise BadArgument(f"{path}, line {number} is not JSON: {error.msg}.") from error
             rows[number] = row if isinstance(row, dict) else {"text": row}
@@ -154,7 +178,7 @@ def _columns(
 ) -> list[Any]:
     if not rows:
         return []
-    names = list(dict.fromkeys(name for row in rows.values() for name in row if name))
+    names = _names(rows.values())
     if text is None:
         worded = [
             name
@@ -169,14 +193,20 @@ def _columns(
         if name not in names:
             raise BadArgument(f"{path} has no column {name!r}. It has: {', '.join(names)}.")
         for line, row in rows.items():
-            if not isinstance(row.get(name), str if name in chosen else str | int | float):
-                raise BadArgument(f"{path}, line {line} has no text in the column {name!r}.")
+            value, what = row.get(name), "text" if name in chosen else "label"
+            if not isinstance(value, str if name in chosen else str | int | float) or not str(value).strip():
+                raise BadArgument(f"{path}, line {line} has no {what} in the column {name!r}. Fill or remove that row.")
     inputs: list[Any] = [
         row[text].strip() if pair is None else (row[text].strip(), row[pair].strip()) for row in rows.values()
     ]
     if pair is None and all(name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
         inputs = [path.parent / name for name in inputs]
-    return Labelled(inputs, [str(row[label]).strip() for row in rows.values()]) if label else inputs
+    return Labelled(inputs, [_label(row[label]) for row in rows.values()]) if label else inputs
+
+
+def _label(value: object) -> str:
+    """pandas writes the class 1 as 1.0 once a column has had a gap."""
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip())
 
 
 def _has_letters(value: object) -> bool:
