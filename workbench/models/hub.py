@@ -13,6 +13,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from workbench.errors import BadArgument, WorkbenchError, explain
 
+PATIENCE_S = 5.0  # for answers that a person waits for, and can do without
+
 
 def read_config(name: str, **options: Any) -> PreTrainedConfig:
     """Fetch config.json, and no weights."""
@@ -55,6 +57,17 @@ def quiet() -> Iterator[None]:
                 handler.addFilter(keep)
                 restore.callback(handler.removeFilter, keep)
         yield
+
+
+def why_no_answer(error: Exception) -> str:
+    """A clause that quotes nothing of the request, which may hold a token."""
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "offline mode is on"
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the Hub answered {error.response.status_code}"
+    if isinstance(error, ValueError | KeyError | TypeError):  # as behind the login page of a public network
+        return "the Hub's answer could not be read"
+    return "the Hub did not answer"
 
 
 def _diagnose(name: str, error: Exception) -> str:
