@@ -40,7 +40,7 @@ def drawn(page, chart, expression):
 @pytest.mark.hub
 def test_a_hub_model_from_run_to_charts(page):
     page.get_by_label("Suggestions by task").select_option("Embeddings · MiniLM-L6")
-    expect(page.get_by_text("✓ Supported")).to_have_count(3)
+    expect(page.get_by_text("✓ Supported").nth(3)).to_be_visible()
     expect(page.locator(".wb-panel")).to_contain_text("are CPU times")
     press(page, "Run")
 
@@ -126,6 +126,60 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     expect(page.locator(".wb-error")).to_be_hidden()
     expect(page.locator(".wb-verdict")).to_contain_text("So far")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
+    page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
+
+
+def test_the_model_box_and_the_form_from_the_keyboard(page):
+    box, cells = page.get_by_label("Model", exact=True), page.locator(".jp-Cell").count()
+    before = box.input_value()
+    box.fill("")
+    box.press_sequentially("whisper tiny")
+    offered = page.locator(".wb-popup").get_by_role("option")
+    expect(page.locator(".wb-popup")).to_contain_text(re.compile("From the Hub|lists no such|search is unavailable"))
+    expect(offered.filter(has_text="openai/whisper-tiny").first).to_be_visible()
+    box.press("ArrowDown")
+    expect(offered.first).to_have_attribute("aria-selected", "true")
+    first = offered.first.get_attribute("data-name")
+    box.press("Enter")
+    expect(box).to_have_value(first)
+    expect(page.locator(".wb-popup")).to_be_hidden()
+    choose(page, before)
+
+    precision = page.get_by_label("Precision", exact=True)
+    precision.press("b")  # to JupyterLab, that is a new cell
+    expect(precision).to_have_value("bfloat16")
+    precision.press("Home")
+    expect(precision).to_have_value("auto")
+    assert page.locator(".jp-Cell").count() == cells
+
+
+def test_an_uploaded_table_from_its_columns_to_a_run(page, bert_folder, tmp_path):
+    table = tmp_path / "reviews.csv"
+    wide = "0" * 100_000  # so that the file goes in two pieces
+    table.write_text("title;review;stars;code\n" + f"<b>thanks</b>;the soup was cold;1;{wide}\n" * 45)
+    choose(page, bert_folder)
+    expect(page.locator(".wb-facts")).to_contain_text("text-classification")
+    page.get_by_label("Inputs", exact=True).select_option("My own")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Upload a file")
+    chooser.value.set_files(table)
+    expect(page.get_by_label("Text column")).to_have_value("review")
+    page.get_by_label("Text column").select_option("title")
+    page.get_by_label("Pair column").select_option("review")
+    page.get_by_label("Label column").select_option("stars")
+    expect(page.locator(".wb-summary")).to_have_text("✓ 45 pairs from reviews.csv, with labels")
+    expect(page.locator(".wb-preview tr").first.locator("td")).to_have_text(
+        ["<b>thanks</b>", "the soup was cold", "→ 1"]
+    )
+    page.get_by_label("Batch size", exact=True).fill("64")
+    page.get_by_label("ONNX", exact=True).uncheck()
+    press(page, "Run")
+    expect(page.locator(".wb-results")).to_contain_text("45 inputs")
+    expect(page.locator(".wb-table .wb-match").first).to_be_visible()
+    page.locator(".wb-panel").get_by_role("button", name="Stop").click(force=True)  # it may have finished
+    expect(page.locator(".wb-status")).to_contain_text(re.compile("Stopped|Finished"))
+    page.get_by_label("ONNX", exact=True).check()
+    press(page, "Remove")
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
 
 

@@ -7,10 +7,10 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from workbench.errors import BadArgument
 from workbench.models.tasks import TRANSCRIBE, Task
-from workbench.ui.parts import row, show, styled
+from workbench.ui.parts import show, styled
 
 
-class SearchControls(widgets.VBox):
+class SearchControls(widgets.Box):
     """A field that is left empty keeps the checkpoint's own setting."""
 
     def __init__(self) -> None:
@@ -35,19 +35,17 @@ class SearchControls(widgets.VBox):
             ),
             "return_timestamps": widgets.Dropdown(options={"Off": False, "On": True}, description="Timestamps"),
         }
-        groups = [
-            (self._beams, *(field for _, field in self._numbers.values())),
-            self._speech.values(),
-            self._words.values(),
-        ]
-        rows = [row(*(styled(field, "wb-field") for field in group)) for group in groups]
-        self._speech_row = rows[1]
-        super().__init__(rows)
-        styled(self, "wb-stack")
+        numbers = [styled(field, "wb-long") for _, field in self._numbers.values()]
+        speech = [styled(field, "wb-long") for field in self._speech.values()]
+        bans = [styled(field, "wb-longer") for field in self._words.values()]
+        self.fields = [styled(field, "wb-field") for field in (self._beams, *numbers, *speech, *bans)]
+        super().__init__(self.fields)
+        styled(self, "wb-row")
 
     def adapt(self, task: Task) -> None:
         show(self, task.generates)
-        show(self._speech_row, task is TRANSCRIBE)
+        for field in self._speech.values():
+            show(field, task is TRANSCRIBE)
 
     def settings(self, task: Task) -> dict[str, Any] | None:
         if not task.generates:

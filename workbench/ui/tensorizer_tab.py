@@ -6,8 +6,8 @@ from functools import partial
 import ipywidgets as widgets
 
 from workbench.errors import BadArgument
+from workbench.models.offered import PAIR_MARK
 from workbench.study import tokenization
-from workbench.ui.controls import PAIR_MARK
 from workbench.ui.parts import Text, row, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker

@@ -1,0 +1,117 @@
+"""Choosing a model: its task and size are shown first, and its weights are downloaded when a run needs them."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+from transformers import PreTrainedConfig
+
+from workbench.errors import WorkbenchError, explain
+from workbench.models.checkpoints import size_text, stamp, weights_of
+from workbench.models.download import download
+from workbench.models.finding import SUGGESTIONS
+from workbench.models.loading import ModelLike, Subject, config_of, load
+from workbench.models.tasks import Task
+from workbench.ui.model_box import ModelBox
+from workbench.ui.parts import Text, row, styled
+from workbench.ui.worker import Worker
+
+
+class Picker(widgets.VBox):
+    """Configs are read on the worker, between runs. `on_read` gets each one with its task, or None if that fails."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        model: "ModelLike | None",
+        on_read: Callable[[tuple[PreTrainedConfig, Task] | None], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._worker, self._on_read, self._on_change = worker, on_read, on_change
+        self._checked: tuple[str, object] | None = None  # a name, and the stamp of its folder
+        self._kind = ""
+        self.loaded: dict[str, Subject] = {}  # a model that came as an object, by the name that the box shows
+        if model is None or isinstance(model, str | os.PathLike):
+            name = os.fspath(model or next(iter(SUGGESTIONS.values())))
+        else:
+            subject = load(model)
+            name = f"{subject.name} (loaded)"
+            self.loaded[name] = subject
+        self.box = ModelBox(name, again=self.check_soon)
+        self.suggestion = widgets.Dropdown(options={"Choose…": "", **SUGGESTIONS}, description="Suggestions by task")
+        self.facts = Text("wb-facts")
+        super().__init__([row(styled(self.suggestion, "wb-field"), self.box), self.facts])
+        self._match_suggestion()
+        self.suggestion.observe(self._take_suggestion, "value")
+        self.box.observe(self._picked, "value")
+
+    def check_soon(self) -> None:
+        self._worker.submit(self.check)  # if that fails, the line of facts gives the cause
+
+    def check(self) -> str:
+        """Read the config of the model in the box, unless it is known and its folder is as it was. Returns its name."""
+        name = self.box.value
+        try:
+            if (state := (name, stamp(name))) == self._checked:
+                return name
+            self._on_change()  # the folder changed, or the box did while a run was downloading another model
+            self._checked = None
+            self._say(name, "Reading its config…")
+            config, task = config_of(self.loaded.get(name, name))
+            self._on_read((config, task))
+        except Exception as error:
+            self._checked = None
+            self._on_read(None)
+            self._say(name, f"✗ {explain(error)}", "failed")
+            raise
+        self._kind = f"{config.model_type} · {task.name} · takes {task.takes}"
+        self._weigh(name)
+        self._checked = state if name == self.box.value else None
+        return name
+
+    def fetch(self, name: str, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
+        """The model that `check` named, with its weights on this machine."""
+
+        def watch(done: int, total: int) -> None:
+            tell(f"Downloading {size_text(done)} of {size_text(total)}", done / max(total, 1))
+
+        if missing := self._weigh(name):
+            try:
+                download(name, missing, watch, stop)
+            finally:
+                self._weigh(name)
+        return self.loaded.get(name, name)
+
+    def _weigh(self, name: str) -> dict[str, int]:
+        """Show the model's size, and return the files that are still to download."""
+        if subject := self.loaded.get(name):
+            size = sum(parameter.nbytes for parameter in subject.model.parameters())
+            self._say(name, f"{self._kind} · {size_text(size)}, in memory")
+            return {}
+        try:
+            weights = weights_of(name)
+        except WorkbenchError as error:  # transformers may still find a way, and says why if it does not
+            self._say(name, f"{self._kind}. {error}")
+            return {}
+        self._say(name, f"{self._kind} · {weights}")
+        return weights.missing
+
+    def _say(self, name: str, text: str, tone: str = "muted") -> None:
+        if name == self.box.value:
+            self.facts.say(text, tone)
+
+    def _picked(self, _: object) -> None:
+        self._checked = None
+        self._match_suggestion()
+        self.facts.say("Its config is read as soon as the panel is idle.", "muted")
+        self._on_change()
+        self.check_soon()
+
+    def _take_suggestion(self, change: Any) -> None:
+        if change.new:
+            self.box.value = change.new
+
+    def _match_suggestion(self) -> None:
+        self.suggestion.value = self.box.value if self.box.value in SUGGESTIONS.values() else ""
