@@ -30,7 +30,7 @@ def choose(page, model):
 
 
 def press(page, name):
-    page.locator(".wb-panel").get_by_role("button", name=name).click()
+    page.locator(".wb-panel").get_by_role("button", name=re.compile(rf"\b{name}\b")).click()  # Run is not Runs
 
 
 def drawn(page, chart, expression):
@@ -196,6 +196,7 @@ def test_uploaded_speech_with_a_banned_word(page):
     page.get_by_label("Language", exact=True).select_option("English")
     page.get_by_label("Words to ban", exact=True).fill("library")
     page.get_by_label("Beams").fill("2")
+    page.get_by_label("BetterTransformer").uncheck()  # so that the first texts shown are the ONNX file's
     press(page, "Run")
 
     cells = page.locator(".wb-texts td")
