@@ -14,7 +14,7 @@ from workbench.cli import main
 from workbench.measure import environment
 from workbench.measure.profile import torch_profile
 from workbench.measure.tail import against_budget
-from workbench.models.reading import Labelled
+from workbench.models.reading import Inputs
 from workbench.models.samples import FOLDER
 from workbench.study.shelf import Shelf
 
@@ -88,7 +88,19 @@ def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_pa
     assert "75.0%" in (tmp_path / "run.html").read_text(encoding="utf-8")
     for cause, given in {"'cat' is not a label": ["cat"], "2 labels for 1": ["0", "1"]}.items():
         with pytest.raises(ValueError, match=cause):
-            wb.compare(subject, [], Labelled(["thanks"], given))
+            wb.compare(subject, [], Inputs(["thanks"], given))
+
+
+def test_a_list_that_was_read_is_repeated_from_its_file_until_it_is_changed(bert_folder, tmp_path):
+    (tmp_path / "a.csv").write_text("text,gold\nthanks,0\nthe soup,1\n")
+    inputs = wb.read_inputs(tmp_path / "a.csv", label="gold")
+    report = wb.compare(bert_folder, [], inputs, device="cpu")
+    exec(report.code, names := {})
+    assert report.inputs.source == "a.csv" and names["report"]["baseline"].score == report["baseline"].score
+    assert inputs[::-1].labels == ["1", "0"]
+    inputs.reverse()
+    with pytest.raises(ValueError, match="no longer line up"):
+        wb.compare(bert_folder, [], inputs)
 
 
 def test_labels_give_a_generators_word_error_rate():
@@ -98,7 +110,7 @@ def test_labels_give_a_generators_word_error_rate():
         pair.expected for pair in wb.compare(subject, ["jagged"], inputs, generate=settings)["jagged"].parity.texts
     ]
     report = wb.compare(
-        subject, ["jagged"], Labelled(inputs, [texts[0].upper(), "no such words here"]), generate=settings
+        subject, ["jagged"], Inputs(inputs, [texts[0].upper(), "no such words here"]), generate=settings
     )
     assert [(result.score.measure, result.score.value) for result in report] == [("word error rate", 0.5)] * 2
 

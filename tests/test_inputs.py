@@ -9,7 +9,7 @@ from small_models import encoder, ragged, whisper
 
 import workbench as wb
 from workbench.models.inputs import padding_share, prepare, sorted_by_length
-from workbench.models.reading import read_image
+from workbench.models.reading import read_audio, read_image
 
 TEXTS = ['Café, "hot"', "two; three"]
 
@@ -133,3 +133,22 @@ def test_ragged_clips_for_a_speech_encoder():
     for result in wb.compare(subject, ["bettertransformer", "jagged"], clips).results[1:]:
         assert result.status == "match", result.reason
         assert result.parity.agreement.text == "same letter on 35 of 35 frames"
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "subtype"),
+    [
+        ("a.wav", 8000, 1, "ULAW"),
+        ("a.WAV", 96000, 6, "PCM_24"),
+        ("a.flac", 22050, 2, None),
+        ("a.mp3", 44100, 2, None),
+        ("a.ogg", 48000, 1, "OPUS"),
+        ("a.aiff", 11025, 1, None),
+    ],
+)
+def test_audio_of_any_rate_channels_and_format(name, rate, channels, subtype, tmp_path):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    soundfile.write(tmp_path / name, np.tile(tone[:, None], channels), rate, subtype)
+    wave = read_audio(*wb.read_inputs(tmp_path), 16000)
+    assert len(wave) == 16000 and np.abs(np.fft.rfft(wave)).argmax() == 440
+    assert wave.std() == pytest.approx(tone.std(), rel=0.05)

@@ -10,13 +10,14 @@ import time
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from small_models import encoder, generator, ragged, word_tokenizer
 
 import workbench as wb
 from workbench.cli import main
 from workbench.measure import noise, reference, timing
-from workbench.models.reading import Labelled
+from workbench.models.reading import Inputs, read_audio
 from workbench.models.sampling import across_lengths
 from workbench.study import room
 
@@ -37,9 +38,7 @@ def test_many_texts_are_sampled_and_the_time_is_told_first(bert_folder, capsys):
         model.bert.embeddings.position_embeddings.weight[40:] = 0
         return model
 
-    report = wb.compare(
-        bert_folder, [wrong_when_long], Labelled(texts, ["0"] * len(texts)), batch_size=250, device="cpu"
-    )
+    report = wb.compare(bert_folder, [wrong_when_long], Inputs(texts, ["0"] * len(texts)), batch_size=250, device="cpu")
     assert (report.inputs.count, report.inputs.given) == (1000, 20_000)
     assert "1,000 of 20,000 inputs were checked" in report.notes[0]
     assert "Checking 1,000 of 20,000 inputs will take" in capsys.readouterr().err
@@ -64,7 +63,7 @@ def test_later_batches_are_run_once_and_not_kept(monkeypatch, bert_folder):
     def watch(progress):
         seen.setdefault(progress.message, (len(calls), progress.report))
 
-    texts, seen = Labelled(["thanks"] * 11 + ["the soup " * 9], ["0"] * 12), {}
+    texts, seen = Inputs(["thanks"] * 11 + ["the soup " * 9], ["0"] * 12), {}
     variants = [
         late("same", lambda out: out),
         late("off", lambda out: out.logits * torch.nan),
@@ -120,7 +119,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path
     encoder().config.__class__(hidden_size=2**16, num_attention_heads=16, num_hidden_layers=99).save_pretrained(
         tmp_path
     )
-    with pytest.raises(wb.WorkbenchError, match=r"needs about [\d,]+ GB on cpu"):
+    with pytest.raises(wb.WorkbenchError, match=r"needs about [\d.]+ GB on cpu"):
         wb.compare(tmp_path, device="cpu")
 
 
@@ -201,3 +200,13 @@ def test_a_hub_token_is_never_printed_or_saved(bert_folder, tmp_path, monkeypatc
     main(["doctor"])
     assert json.loads(files[0].read_bytes())["versions"]
     assert token not in "".join([*capsys.readouterr(), *(file.read_text(encoding="utf-8") for file in files)])
+
+
+def test_files_past_a_limit(tmp_path):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(2_100_000_000)
+    soundfile.write(tmp_path / "a.wav", np.zeros(13 * 3600), 1)
+    with pytest.raises(ValueError, match=r"2\.1 GB, and the limit is 2"):
+        wb.read_inputs(tmp_path / "a.txt")
+    with pytest.raises(ValueError, match="13 hours, and the limit is 12"):
+        read_audio(tmp_path / "a.wav", 16000)

@@ -106,7 +106,7 @@ def test_drilling_down_then_code_runs_and_staleness(page, tmp_path):
     page.keyboard.press("Enter")
     expect(page.get_by_text("A setting has changed")).to_be_visible()
     press(page, "Free memory")
-    expect(page.get_by_role("button", name="freed 90.9 MB")).to_be_visible()
+    expect(page.get_by_role("button", name="freed 91 MB")).to_be_visible()
 
 
 def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_folder):

@@ -33,7 +33,7 @@ class Weights:
 def size_text(size: int) -> str:
     if size >= 999.5e6:
         return f"{size / 1e9:.2f} GB"
-    return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    return f"{size / 1e6:.{int(size < 9.95e6)}f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
 def weights_of(name: str) -> Weights:

@@ -29,6 +29,8 @@ def prepare(
         source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
     elif isinstance(inputs, str | os.PathLike):
         source, inputs = Path(inputs).name, read_inputs(inputs)
+    elif origin := getattr(inputs, "origin", None) if isinstance(inputs, list) else None:
+        source = Path(origin["path"]).name
     elif isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and inputs.ndim == 1:
         inputs = [inputs]
 

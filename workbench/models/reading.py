@@ -17,18 +17,31 @@ AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
+MOST_TEXT_BYTES, MOST_AUDIO_HOURS = 2 * 10**9, 12
 
 
-class Labelled(list[Any]):
-    """Inputs that carry the right answer for each, as `labels`."""
+class Inputs(list[Any]):
+    """A list that knows the right answer for each input, and the `read_inputs` arguments that give it again."""
 
-    def __init__(self, inputs: list[Any], labels: list[str]) -> None:
+    def __init__(
+        self, inputs: list[Any], labels: list[str] | None = None, origin: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(inputs)
-        self.labels = labels
+        self._as_read, self._labels, self._origin = list(inputs), labels, origin
+
+    @property
+    def labels(self) -> list[str] | None:
+        if self._labels is not None and self != self._as_read:
+            raise BadArgument("The list of inputs was changed, so its labels no longer line up. Slice it instead.")
+        return self._labels
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        return self._origin if self._origin and self == self._as_read else None
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
-        return Labelled(part, self.labels[index]) if isinstance(index, slice) else part
+        return Inputs(part, self.labels[index]) if isinstance(index, slice) and self.labels else part
 
 
 def read_inputs(
@@ -62,7 +75,8 @@ def read_inputs(
         inputs = [line.strip() for line in _text(path).split("\n") if line.strip()]
     if not inputs:
         raise BadArgument(f"{path} holds no inputs.")
-    return inputs
+    origin = {"path": str(path.absolute()), "text": text, "pair": pair, "label": label}
+    return Inputs(inputs, getattr(inputs, "labels", None), origin)
 
 
 def read_columns(path: Path) -> dict[str, float]:
@@ -83,6 +97,10 @@ def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
     if not path.is_file():
         raise BadArgument(f"This model takes audio, and {str(path)[:200]!r} is not a file.")
     try:
+        if (hours := soundfile.info(path).duration / 3600) > MOST_AUDIO_HOURS:
+            raise BadArgument(
+                f"{path} lasts {hours:.0f} hours, and the limit is {MOST_AUDIO_HOURS}. Cut it into parts."
+            )
         samples, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.error_string} Save it as WAV or FLAC.") from error
@@ -112,6 +130,10 @@ def read_image(image: Any, name: str) -> Any:
 
 def _text(path: Path) -> str:
     try:
+        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
+            raise BadArgument(
+                f"{path} is {size / 1e9:.1f} GB, and the limit is {MOST_TEXT_BYTES / 1e9:.0f}. Give a part."
+            )
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadArgument(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
@@ -201,7 +223,7 @@ def _columns(
     ]
     if pair is None and all(name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
         inputs = [path.parent / name for name in inputs]
-    return Labelled(inputs, [_label(row[label]) for row in rows.values()]) if label else inputs
+    return Inputs(inputs, [_label(row[label]) for row in rows.values()]) if label else inputs
 
 
 def _label(value: object) -> str:

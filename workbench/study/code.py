@@ -48,7 +48,7 @@ def _inputs(inputs: Any) -> str:
         return repr(str(Path(inputs).expanduser().absolute()))
     if origin := getattr(inputs, "origin", None):
         return f"wb.read_inputs({', '.join(f'{name}={value!r}' for name, value in origin.items() if value)})"
-    if isinstance(inputs, list) and not hasattr(inputs, "labels") and len(inputs) < MOST_INLINE:
+    if isinstance(inputs, list) and not getattr(inputs, "labels", None) and len(inputs) < MOST_INLINE:
         plain = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in inputs]
         is_text = all(isinstance(part, str) for item in plain for part in (item if isinstance(item, tuple) else [item]))
         if is_text and len(repr(plain)) <= MOST_INLINE:

@@ -12,12 +12,12 @@ import transformers
 from torch import nn
 
 from workbench.errors import WorkbenchError
+from workbench.models.checkpoints import size_text
 from workbench.models.devices import choose_device, choose_dtype
 from workbench.models.hub import quiet
 from workbench.models.loading import ModelLike, Subject, config_of, wrap
 from workbench.models.tasks import class_name
 from workbench.optimizations.base import Optimization
-from workbench.study.views import size
 
 WORKING_SHARE = 0.1  # of the weights, for activations; a batch that needs more fails its variant alone
 
@@ -42,7 +42,7 @@ def plan(model: ModelLike, chosen: Mapping[str, Optimization], device: Any, dtyp
     base = int(weights * (WORKING_SHARE + (not is_there)) + reference)
 
     def too_much(needed: int, where: torch.device = place, left: int = free) -> str:
-        return f"needs about {size(needed)} on {where}, and {size(left)} is free"
+        return f"needs about {size_text(needed)} on {where}, and {size_text(left)} is free"
 
     advice = "Free some memory, or choose a smaller model or another device."
     if base > free:

@@ -2,12 +2,12 @@
 
 import gc
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from workbench.measure.reference import Overflow
+from workbench.models.checkpoints import stamp
 from workbench.models.loading import ModelLike, Subject, load
 
 T = TypeVar("T")
@@ -36,9 +36,7 @@ class Shelf:
         if not isinstance(model, str):
             self.clear()
             return model
-        folder = Path(model).expanduser()
-        files = {file: file.stat() for file in folder.rglob("*") if file.is_file()} if folder.is_dir() else {}
-        key = model, device, dtype, {file: (stat.st_mtime_ns, stat.st_size) for file, stat in files.items()}
+        key = model, device, dtype, stamp(model)
         if self._subject is None or key != self._key:
             self.clear()
             self._subject, self._key = load(model, device=device, dtype=dtype), key

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from workbench.models.checkpoints import size_text
 from workbench.study import verdict
 from workbench.study.palette import colour
 
@@ -79,10 +80,10 @@ def tables(report: "Report") -> tuple[Table, Table]:
         "p50": lambda r: duration(r.p50_ms),
         "p95": lambda r: duration(r.p95_ms),
         "Inputs/s": lambda r: "" if r.throughput is None else number(r.throughput),
-        "Peak memory": lambda r: size(r.peak_bytes),
+        "Peak memory": lambda r: size_text(r.peak_bytes) if r.peak_bytes else "",
         "Conversion": lambda r: duration(r.conversion_s and r.conversion_s * 1e3),
         "First call": lambda r: duration(r.first_call_ms),
-        "File": lambda r: size(r.file.size_bytes if r.file else None),
+        "File": lambda r: size_text(r.file.size_bytes) if r.file else "",
     }
     return table(findings), table(figures)
 
@@ -143,13 +144,6 @@ def duration(ms: float | None) -> str:
     if ms is None:
         return ""
     return f"{ms / 1e3:.2f} s" if ms >= 999.5 else f"{ms:.3g} ms"
-
-
-def size(count: int | None) -> str:
-    if count is None:
-        return ""
-    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{number(count / unit)} {name}"
 
 
 def number(value: float) -> str:

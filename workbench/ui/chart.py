@@ -8,17 +8,18 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from workbench.ui.parts import styled
+from workbench.ui.plotly_widget import LightFigure, SharedScript
 
 
 class Chart(widgets.Box):
     """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width.
 
-    A figure carries megabytes of script, so `source` may be a function, called when the figure is first needed.
+    `source` makes the figure when it is first needed.
     `on_click` gets the x and y of a click on the figure's last trace.
     """
 
     def __init__(
-        self, source: go.Figure | Callable[[], go.Figure], name: str, on_click: Callable[[Any, Any], None] | None = None
+        self, source: Callable[[], go.Figure], name: str, on_click: Callable[[Any, Any], None] | None = None
     ) -> None:
         super().__init__()
         self._source, self._on_click = source, on_click
@@ -26,7 +27,7 @@ class Chart(widgets.Box):
 
     @cached_property
     def figure(self) -> go.FigureWidget:
-        figure = go.FigureWidget(self._source() if callable(self._source) else self._source)
+        figure = LightFigure(self._source())
         figure._config = figure._config | {"displayModeBar": False, "responsive": True}
         if on_click := self._on_click:
             figure.data[-1].on_click(lambda trace, points, _: points.xs and on_click(points.xs[0], points.ys[0]))
@@ -45,5 +46,5 @@ class Chart(widgets.Box):
 
     def reveal(self, visible: object) -> None:
         if visible:
-            self.children = [self.figure]
+            self.children = [SharedScript.get(), self.figure]
         (self.remove_class if visible else self.add_class)("wb-folded")

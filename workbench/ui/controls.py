@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig
 from workbench.errors import BadArgument
 from workbench.models.loading import ModelLike
 from workbench.models.tasks import FEATURES, Task
+from workbench.study.catalog import resolve
+from workbench.study.room import plan
 from workbench.ui.cards import Cards
 from workbench.ui.keys import Keys
 from workbench.ui.own_inputs import OwnInputs
@@ -52,7 +54,10 @@ class Controls(widgets.VBox):
     def fetch(self, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
         """The model in the box, downloaded and ready for `compare`. Only the worker thread calls this."""
         name = self.picker.check()
-        self.arguments()  # a slip in the form is told before a long download
+        arguments = self.arguments()  # a slip in the form, or too large a model, is told before a long download
+        plan(
+            self.picker.loaded.get(name, name), resolve(arguments["optimizations"]), self.device.value, self.dtype.value
+        )
         return self.picker.fetch(name, tell, stop)
 
     def arguments(self) -> dict[str, Any]:
@@ -65,6 +70,7 @@ class Controls(widgets.VBox):
             "device": self.device.value,
             "dtype": self.dtype.value,
             **self._budget(),
+            **({"sample": "all"} if self.own.check_all.value else {}),
         }
 
     def _budget(self) -> dict[str, float]:

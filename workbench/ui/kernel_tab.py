@@ -35,11 +35,11 @@ class KernelTab(Tab):
         }
         boxes = [styled(field, "wb-field") for field in fields.values()]
         styled(fields["operator"], "wb-wide")
-        self._padding, self._lengths = Text("wb-muted"), Chart(figures.lengths_figure(), "wb-lengths")
+        self._padding, self._lengths = Text("wb-muted"), Chart(figures.lengths_figure, "wb-lengths")
         form = styled(widgets.VBox([row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
 
         self._verdict, self._title, self._key = Text("wb-verdict"), Text("wb-heading"), Text("wb-muted")
-        self._bandwidth, self._table = Chart(figures.bandwidth_figure(), "wb-bandwidth"), widgets.HTML()
+        self._bandwidth, self._table = Chart(figures.bandwidth_figure, "wb-bandwidth"), widgets.HTML()
         results = widgets.VBox([self._verdict, self._title, self._key, self._bandwidth, self._table])
         super().__init__(worker, form, styled(results, "wb-results"))
         styled(self, "wb-kernel")

@@ -45,12 +45,17 @@ class OwnInputs(widgets.VBox):
             for role in ("text", "pair", "label")
         }
         self.preview = styled(widgets.HTML(), "wb-preview")
+        self.check_all = widgets.Checkbox(
+            description="Check every input, not a sample of them, if there are many", indent=False
+        )
+        self.check_all.layout.width = "auto"
         self._top = styled(row(self.typed, self.summary, self.upload, self.remove), "wb-bottom")
         self._choices = row(*self.columns.values())
-        super().__init__([self._top, self._choices, self.preview, self.clips])
+        super().__init__([self._top, self._choices, self.preview, self.clips, self.check_all])
         styled(self, "wb-stack", "wb-own")
         self.remove.on_click(lambda _: self._keep(None))
-        self.typed.observe(lambda _: on_change(), "value")
+        for field in (self.typed, self.check_all):
+            field.observe(lambda _: on_change(), "value")
         for field in (self.source, *self.columns.values()):
             field.observe(self._changed, "value")
         self._lay_out(None)
@@ -119,6 +124,7 @@ class OwnInputs(widgets.VBox):
         show(self.columns["pair"], not is_media)
         show(self, self.source.value or takes == "audio")
         show(self._top, self.source.value)
+        show(self.check_all, self.source.value)
         show(self.typed, not uploaded)
         show(self.upload, takes != "tensors")
         show(self.remove, uploaded)
@@ -150,7 +156,10 @@ class OwnInputs(widgets.VBox):
         if uploaded.problem:
             raise BadArgument(uploaded.problem)
         with _short_names(uploaded):
-            return from_files(uploaded.files, self._takes, *(field.value or None for field in self.columns.values()))
+            inputs = from_files(uploaded.files, self._takes, *(field.value or None for field in self.columns.values()))
+        if origin := getattr(inputs, "origin", None):  # the Code tab names the person's file, not our copy of it
+            origin["path"] = os.path.basename(origin["path"])  # noqa: PTH119
+        return inputs
 
 
 @contextmanager

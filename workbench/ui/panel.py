@@ -8,6 +8,7 @@ import ipywidgets as widgets
 import torch
 
 from workbench.measure.environment import hardware
+from workbench.models.checkpoints import size_text
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.study import views
@@ -93,7 +94,7 @@ class Workbench(widgets.VBox):
         def free() -> None:
             held = self._bench.shelf.held_bytes
             self._bench.shelf.clear()
-            self._free.description = f"Free memory ({f'freed {views.size(held)}' if held else 'none was held'})"
+            self._free.description = f"Free memory ({f'freed {size_text(held)}' if held else 'none was held'})"
 
         self._free.description = "Freeing memory, after any run…"
         self._bench.worker.submit(free)
