@@ -16,8 +16,8 @@ test: $(INSTALLED)
 	$(BIN)/lint-imports
 	$(BIN)/pytest $(ARGS)
 
-# The notebook and the extension are copied at install time, so a change to either installs again.
-$(INSTALLED): pyproject.toml notebooks/workbench.ipynb $(wildcard extensions/open-panel/*.json extensions/open-panel/static/*)
+# The notebooks and the extension are copied at install time, so a change to any installs again.
+$(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install "$(TORCH)"
 	$(BIN)/python -m pip install --editable ".[test]"

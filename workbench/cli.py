@@ -39,6 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     lab = commands.add_parser("lab", help="open the workbench in JupyterLab", epilog="Other options go to jupyter lab.")
     lab.set_defaults(run=_lab)
 
+    fetch = commands.add_parser("fetch", help="download the lessons' models, and say their size")
+    fetch.add_argument("--dry-run", action="store_true", help="only say the sizes")
+    fetch.set_defaults(run=_fetch)
+
     compare = commands.add_parser("compare", parents=[model, beams], help="check parity and speed of optimizations")
     compare.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
     compare.add_argument(
@@ -78,6 +82,13 @@ def _lab(arguments: argparse.Namespace) -> int:
     from workbench.ui.lab import launch
 
     launch(arguments.others)
+    return 0
+
+
+def _fetch(arguments: argparse.Namespace) -> int:
+    from workbench.ui.lessons import fetch
+
+    fetch(arguments.dry_run)
     return 0
 
 

@@ -1,0 +1,136 @@
+// A prebuilt JupyterLab extension, written out by hand so that it needs no bundler and no Node.
+// It adds a launcher card for each notebook that the wheel installs beside this file, and opens the panel.
+(() => {
+  const NAME = "workbench-launcher";
+  const COMMAND = "workbench:open";
+  const CATEGORY = "Optimization workbench";
+  const NOTEBOOKS = new URL("notebooks/", document.currentScript.src);
+  const PANEL = "workbench.ipynb";
+  const OPENING_CELL = "import workbench as wb\n\npanel = wb.Workbench()\npanel";
+
+  // Each drawing is the strokes of a 24 × 24 icon.
+  const CARDS = {
+    [PANEL]: {
+      label: "Workbench",
+      caption: "Optimize a model, and see parity and timing",
+      drawing: "M4 18a9 9 0 1 1 16 0M12 14l4.5-5.5M11 14h2",
+    },
+    "lesson-1-padding.ipynb": {
+      label: "1. Padding",
+      caption: "What does padding cost?",
+      drawing: "M3 5h18M3 10h6m4 0h0m4 0h0m4 0h0M3 15h10m4 0h0m4 0h0M3 20h2m4 0h0m4 0h0m4 0h0m4 0h0",
+    },
+    "lesson-2-bettertransformer.ipynb": {
+      label: "2. Better Transformer",
+      caption: "What does BetterTransformer change?",
+      drawing: "M13 3 5 14h6l-1 7 9-11h-6z",
+    },
+    "lesson-3-beam-search.ipynb": {
+      label: "3. Beam search",
+      caption: "Can one ONNX file hold a whole beam search?",
+      drawing: "M3 12h3l6-5h3l6-4m-6 4 6 3M6 12l6 5h3l6-3m-6 3 6 4",
+    },
+    "lesson-4-jagged-softmax.ipynb": {
+      label: "4. Jagged softmax",
+      caption: "How does a loop become a kernel?",
+      drawing: "M4 20v-7m4 7V5m4 15v-3m4 3V9m4 11v-6",
+    },
+    "lesson-5-tensorizer.ipynb": {
+      label: "5. XLM tensorizer",
+      caption: "How does text become XLM's four tensors?",
+      drawing: "M6 4H3v16h3M18 4h3v16h-3M8 16l4-9 4 9m-6.5-3h5",
+    },
+    "lesson-6-benchmarks.ipynb": {
+      label: "6. How timings lie",
+      caption: "How do benchmarks mislead?",
+      drawing: "M12 6a7.5 7.5 0 1 0 .01 0M12 10v4l3 1M10 2.5h4",
+    },
+  };
+
+  /** Copy a notebook into the folder, unless a file of that name is there. */
+  async function place(contents, file, folder) {
+    const path = contents.resolvePath(folder, file);
+    try {
+      await contents.get(path, { content: false });
+    } catch (error) {
+      if (error.response?.status !== 404) throw error;
+      const response = await fetch(new URL(file, NOTEBOOKS), { cache: "no-store" });
+      if (!response.ok) throw new Error(`Cannot read the installed ${file}: the server answered ${response.status}.`);
+      await contents.save(path, { type: "notebook", format: "json", content: await response.json() });
+    }
+    return path;
+  }
+
+  const opening = new WeakSet();
+
+  /** Run the cell that opens the panel, if it is there unedited. No other cell is ever run. */
+  async function openPanel(app, notebook) {
+    if (opening.has(notebook)) return;
+    opening.add(notebook);
+    await Promise.all([notebook.context.ready, notebook.sessionContext.ready]);
+    const index = notebook.content.widgets.findIndex((cell) => cell.model.sharedModel.getSource() === OPENING_CELL);
+    const kernel = notebook.sessionContext.session?.kernel;
+    if (index < 0 || !kernel) return;
+
+    // After a reload of the page the kernel still has its panel, and perhaps a run.
+    const request = { code: "", silent: true, user_expressions: { panel: "panel" } };
+    const reply = await kernel.requestExecute(request).done;
+    const hasPanel = reply.content.user_expressions?.panel.status === "ok";
+    const isShown = notebook.content.widgets[index].model.outputs.length > 0;
+    if ((hasPanel && isShown) || app.shell.currentWidget !== notebook) return;
+    notebook.content.activeCellIndex = index;
+    await app.commands.execute("notebook:run-cell");
+  }
+
+  /** `workbench lab` names a notebook whose panel opens without a click on its card. */
+  function watchStartingNotebook(app) {
+    const path = JSON.parse(document.getElementById("jupyter-config-data").textContent).workbenchNotebook;
+    const look = () => {
+      const widget = app.shell.currentWidget;
+      if (path && widget?.context?.path === path && widget.content?.widgets) openPanel(app, widget);
+    };
+    app.restored.then(() => {
+      app.shell.currentChanged?.connect(look);
+      look();
+    });
+  }
+
+  function addCards(app, launcher, LabIcon) {
+    const icons = {};
+    Object.entries(CARDS).forEach(([file, { drawing }], rank) => {
+      const stroke = `stroke="${file === PANEL ? "#009e73" : "#2b8cc4"}" stroke-width="2"`;
+      const path = `<path d="${drawing}" fill="none" ${stroke} stroke-linecap="round" stroke-linejoin="round"/>`;
+      const svgstr = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24">${path}</svg>`;
+      icons[file] = new LabIcon({ name: `${NAME}:${file}`, svgstr });
+      launcher.add({ command: COMMAND, args: { file }, category: CATEGORY, categoryRank: 10, rank });
+    });
+    app.commands.addCommand(COMMAND, {
+      label: ({ file }) => CARDS[file]?.label ?? "Open a notebook of the workbench",
+      caption: ({ file }) => CARDS[file]?.caption ?? "",
+      icon: ({ file }) => icons[file],
+      execute: async ({ file, cwd = "" }) => {
+        const path = await place(app.serviceManager.contents, file, cwd);
+        const notebook = await app.commands.execute("docmanager:open", { path, factory: "Notebook" });
+        if (file === PANEL) openPanel(app, notebook);
+        return notebook; // it takes the launcher's place
+      },
+    });
+  }
+
+  let scope; // JupyterLab's own packages, by name and then by version
+  const shared = async (name) => (await Object.values(scope[name])[0].get())();
+
+  async function load() {
+    const plugins = [{ id: `${NAME}:panel`, autoStart: true, activate: watchStartingNotebook }];
+    if (scope["@jupyterlab/launcher"]) {
+      const { ILauncher } = await shared("@jupyterlab/launcher");
+      const { LabIcon } = await shared("@jupyterlab/ui-components");
+      const activate = (app, launcher) => launcher && addCards(app, launcher, LabIcon);
+      plugins.push({ id: `${NAME}:cards`, autoStart: true, optional: [ILauncher], activate });
+    }
+    return () => ({ __esModule: true, default: plugins });
+  }
+
+  window._JUPYTERLAB ??= {};
+  window._JUPYTERLAB[NAME] = { init: async (given) => void (scope = given), get: load };
+})();

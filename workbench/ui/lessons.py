@@ -1,0 +1,65 @@
+"""Downloading the lessons' models ahead of a class. Each notebook's metadata lists the files that it reads."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+
+from workbench.errors import WorkbenchError, explain
+from workbench.ui.notebooks import installed
+
+
+def fetch(dry_run: bool = False) -> None:
+    """Print each model's size, and then download what the cache lacks."""
+    models = files_of(installed("lesson-*.ipynb"))
+    total, missing = 0, dict[tuple[str, str], int]()
+    for model, files in models.items():
+        found = {file: _look_up(model, file) for file in files}
+        absent = {(model, file): size for file, (size, is_cached) in found.items() if not is_cached}
+        size = sum(size for size, _ in found.values())
+        state = f"{_megabytes(sum(absent.values()))} to download" if absent else "in the cache"
+        print(f"{model:{max(map(len, models))}}  {_megabytes(size):>9}  {state}", flush=True)
+        total, missing = total + size, missing | absent
+    print(f"{_megabytes(total)} in all, of which {_megabytes(sum(missing.values()))} to download.", flush=True)
+    if dry_run:
+        return
+    for model, file in missing:
+        with _asking_for(model, file):
+            hf_hub_download(model, file)
+    print(f"The models are in {constants.HF_HUB_CACHE}. With no network, set HF_HUB_OFFLINE=1 before `workbench lab`.")
+
+
+def files_of(lessons: Iterable[Path]) -> dict[str, list[str]]:
+    """By Hub id."""
+    models: dict[str, list[str]] = {}
+    for lesson in lessons:
+        for model, files in json.loads(lesson.read_bytes())["metadata"]["workbench"]["models"].items():
+            models[model] = sorted({*models.get(model, ()), *files})
+    return models
+
+
+def _look_up(model: str, file: str) -> tuple[int, bool]:
+    """Its size in bytes, and whether the cache has it. Offline, the cached revision is the one that counts."""
+    if constants.HF_HUB_OFFLINE:
+        if isinstance(path := try_to_load_from_cache(model, file), str):
+            return Path(path).stat().st_size, True
+        raise WorkbenchError(f"The cache lacks {file} of {model}, and HF_HUB_OFFLINE is set. Unset it, and connect.")
+    with _asking_for(model, file):
+        info = hf_hub_download(model, file, dry_run=True)
+    return info.file_size, not info.will_download
+
+
+@contextmanager
+def _asking_for(model: str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from the Hub, the connection or the disk
+        raise WorkbenchError(
+            f"Cannot fetch {file} of {model}. {explain(error)} Finished files are kept: run `workbench fetch` again."
+        ) from error
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
