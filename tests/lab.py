@@ -13,11 +13,12 @@ from playwright.sync_api import sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+WORKBENCH_LAB = (sys.executable, "-m", "workbench", "lab")
 
 
 @contextmanager
-def open_lab(folder, width=1366, height=1500):
-    """Start the real command in `folder`, with Jupyter settings of its own, and yield the page that it opens."""
+def serve(folder, command=WORKBENCH_LAB, environment=os.environ):
+    """Start the real command in `folder`, with Jupyter settings of its own, and yield its address and token."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -30,9 +31,9 @@ def open_lab(folder, width=1366, height=1500):
     news.write_text('{"fetchNews": "false"}')
     with log.open("w") as output:
         server = subprocess.Popen(
-            [sys.executable, "-m", "workbench", "lab", *options],
+            [*command, *options],
             cwd=folder,
-            env=os.environ | homes | {"JUPYTER_TOKEN": token},
+            env=environment | homes | {"JUPYTER_TOKEN": token},
             stdout=output,
             stderr=subprocess.STDOUT,
         )
@@ -41,12 +42,18 @@ def open_lab(folder, width=1366, height=1500):
         while "is running at" not in log.read_text():
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-            page = browser.new_page(viewport={"width": width, "height": height})
-            page.set_default_timeout(180_000)
-            page.goto(f"http://127.0.0.1:{port}/?token={token}")
-            yield page
+        yield f"http://127.0.0.1:{port}", token
     finally:
         server.terminate()
         server.wait(30)
+
+
+@contextmanager
+def open_lab(folder, width=1366, height=1500, **server):
+    """Serve `folder`, and yield the page that the command opens."""
+    with serve(folder, **server) as (address, token), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.set_default_timeout(180_000)
+        page.goto(f"{address}/?token={token}")
+        yield page
