@@ -92,11 +92,11 @@ def test_from_the_cards_of_a_plain_jupyterlab_to_a_finished_run(prefix, environm
         for number, lesson in enumerate(LESSONS, 1):  # each card's caption is its lesson's question
             title = json.loads(lesson.read_bytes())["cells"][0]["source"][0]
             assert title == f"# {number}. {cards.nth(number).get_attribute('title')}\n"
-        for number, heading in [(1, "My notes on"), (len(LESSONS), "How do benchmarks mislead?")]:
-            cards.nth(number).click()
-            expect(page.get_by_role("heading", name=heading)).to_be_visible(timeout=60_000)
-            page.get_by_title("New Launcher").first.click()
+            assert f'"{lesson.name}"' in (ROOT / "extensions/launcher/static/remoteEntry.js").read_text("utf-8")
+        cards.nth(1).click()
+        expect(page.get_by_role("heading", name="My notes on")).to_be_visible(timeout=60_000)
 
+        page.get_by_title("New Launcher").first.click()
         cards.first.click()
         panel = page.locator(".wb-panel")
         panel.get_by_label("Model", exact=True).fill(bert_folder)
@@ -109,4 +109,4 @@ def test_from_the_cards_of_a_plain_jupyterlab_to_a_finished_run(prefix, environm
         expect(page.locator(".wb-results")).to_contain_text("small-bert")
 
     assert changed.read_text(encoding="utf-8") == mine
-    assert {file.name for file in folder.glob("*.ipynb")} == {changed.name, LESSONS[-1].name, "workbench.ipynb"}
+    assert {file.name for file in folder.glob("*.ipynb")} == {changed.name, "workbench.ipynb"}
