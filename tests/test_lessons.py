@@ -41,12 +41,13 @@ assert len(curves.points) >= len(PADDINGS)
         "LAYERS, WIDTH = 2, 64",
         """
 assert report["bettertransformer"].status == "match"
-assert "_transformer_encoder_layer_fwd" in spent["bettertransformer"].keys() - spent["baseline"].keys()
+assert "_transformer_encoder_layer_fwd" in dict(tallies["converted"].most_common(12)).keys() - tallies["baseline"]
+assert tallies["baseline"]["linear"] > tallies["converted"]["linear"] == 0
 """,
         (1, 5),
     ),
     "lesson-3-beam-search": (
-        "BEAMS, NEW_TOKENS = [1, 2], 8",
+        "SENTENCES, BEAMS, NEW_TOKENS = SENTENCES[:2], [1, 2], 6",
         """
 assert report["onnx"].status == "match"
 assert [banned[0] in tokens for tokens in (free, masked, worded)] == [True, False, False]

@@ -55,6 +55,9 @@ def test_the_example_is_offered_and_is_close_but_no_match(example, bert_folder, 
     assert result.status == "close"
     assert result.parity.max_rel > result.parity.tolerance
     assert "A lossy plug-in, from workbench-dynamic-int8 0.1.0." in result.ran
+    names = {}
+    exec(result.code, names)
+    assert isinstance(names["model"].classifier, example.Int8Linear)
 
 
 def test_the_example_is_unmoved_by_a_large_token_or_feature_and_never_saturates(example):

@@ -41,7 +41,7 @@
       drawing: "M6 4H3v16h3M18 4h3v16h-3M8 16l4-9 4 9m-6.5-3h5",
     },
     "lesson-6-benchmarks.ipynb": {
-      label: "6. How timings lie",
+      label: "6. Benchmarks",
       caption: "How do benchmarks mislead?",
       drawing: "M12 6a7.5 7.5 0 1 0 .01 0M12 10v4l3 1M10 2.5h4",
     },
