@@ -43,7 +43,7 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.detach()  # (outputs, inputs)
-        scales = _peaks(weight).flatten().double() / LARGEST_WEIGHT
+        scales = _peaks(weight.abs()).flatten().double() / LARGEST_WEIGHT
         with warnings.catch_warnings(action="ignore"):  # quantized tensors are deprecated, but this kernel takes one
             quantized = torch.quantize_per_channel(weight, scales, torch.zeros(len(scales)).long(), 0, torch.qint8)
         self.packed = torch.ops.quantized.linear_prepack(quantized, None)
@@ -51,13 +51,15 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])  # (tokens, inputs)
-        outliers = rows.abs().amax(dim=0).topk(min(OUTLIERS, x.shape[-1])).indices
-        rest = rows.index_fill(1, outliers, 0)
-        peaks = _peaks(rest)
-        y = torch.ops.quantized.linear_dynamic(rest.div_(peaks), self.packed, reduce_range=False).mul_(peaks)
-        y.addmm_(rows[:, outliers], self.weight[:, outliers].T)
-        return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], -1)
+        sizes = rows.abs()
+        outliers = sizes.amax(dim=0).topk(min(OUTLIERS, x.shape[-1])).indices
+        peaks = _peaks(sizes.index_fill_(1, outliers, 0))
+        rest = (rows / peaks).index_fill_(1, outliers, 0)
+        rounded = torch.ops.quantized.linear_dynamic(rest, self.packed, reduce_range=False)
+        exact = nn.functional.linear(rows[:, outliers], self.weight[:, outliers], self.bias)
+        return exact.addcmul_(rounded, peaks).view(*x.shape[:-1], -1)
 
 
-def _peaks(rows: Tensor) -> Tensor:
-    return rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12)
+def _peaks(sizes: Tensor) -> Tensor:
+    """Each row's largest, as something to divide by."""
+    return sizes.amax(dim=1, keepdim=True).clamp(min=1e-12)

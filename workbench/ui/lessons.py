@@ -48,6 +48,8 @@ def _look_up(model: str, file: str) -> tuple[int, bool]:
         raise WorkbenchError(f"The cache lacks {file} of {model}, and HF_HUB_OFFLINE is set. Unset it, and connect.")
     with _asking_for(model, file):
         info = hf_hub_download(model, file, dry_run=True)
+        if info.file_size is None:
+            raise WorkbenchError("The Hub did not give its size.")
     return info.file_size, not info.will_download
 
 
