@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -103,7 +104,7 @@ def test_from_the_cards_of_a_plain_jupyterlab_to_a_finished_run(prefix, environm
         panel.get_by_label("Model", exact=True).press("Enter")
         for name in ("BetterTransformer", "ONNX"):
             panel.get_by_role("checkbox", name=name).uncheck()
-        panel.get_by_role("button", name="Run").click()
+        panel.get_by_role("button", name=re.compile("Run$")).click()
         expect(page.locator(".wb-status")).to_contain_text("Finished", timeout=180_000)
         expect(page.locator(".wb-table .wb-match")).to_have_count(1)
         expect(page.locator(".wb-results")).to_contain_text("small-bert")
