@@ -1,24 +1,29 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 # With an NVIDIA GPU, any recent CUDA build of torch; without one, the release whose CPU build the tests run on.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch>=2.11,torch==2.13.0)
-INSTALLED := .venv/.installed
+INSTALLED := $(VENV)/.installed
 
-.PHONY: lab test
+.PHONY: lab test test-oldest
 
 lab: $(INSTALLED)
 	$(BIN)/workbench lab $(ARGS)
 
+# Most tests keep one core busy, so two processes of one thread each take about half the time.
 test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0
 
 # The notebooks and the extension are copied at install time, so a change to any installs again.
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install "$(TORCH)"
-	$(BIN)/python -m pip install --editable ".[test]"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --no-compile "$(TORCH)"
+	$(BIN)/python -m pip install --no-compile --editable ".[test]" $(PINS)
 	touch $@

@@ -8,7 +8,7 @@ from workbench.files import staged
 from workbench.ui.notebooks import installed
 
 NOTEBOOK = "workbench.ipynb"
-UPLOAD_BYTES = 2**28  # an upload is one message to the kernel, and the server's own limit is 10 MB
+UPLOAD_BYTES = 2**28  # a saved report is uploaded in one message, and the server's own limit is 10 MB
 
 
 def launch(options: Sequence[str]) -> None:

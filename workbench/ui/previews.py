@@ -15,7 +15,8 @@ THUMBNAIL = 128  # pixels, twice the size shown
 def summary(inputs: list[Any], takes: str, files: list[Path]) -> str:
     noun = {"audio": "clip", "images": "image"}.get(takes, "pair" if isinstance(inputs[0], tuple) else "text")
     source = f" from {files[0].name}" if len(files) == 1 else ""
-    return f"{len(inputs):,} {noun}{'s' * (len(inputs) > 1)}{source}{', with labels' * bool(getattr(inputs, 'labels', None))}"
+    labelled = ", with labels" if getattr(inputs, "labels", None) else ""
+    return f"{len(inputs):,} {noun}{'s' * (len(inputs) > 1)}{source}{labelled}"
 
 
 def preview(inputs: list[Any], takes: str) -> str:
