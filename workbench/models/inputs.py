@@ -92,6 +92,10 @@ def rows_in(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
+def size_of(batch: Batch) -> int:
+    return sum(value.numel() for value in batch.values())
+
+
 def padding_share(batches: Sequence[Batch]) -> float | None:
     masks = [mask for batch in batches if (mask := token_mask(batch)) is not None]
     return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks) if masks else None

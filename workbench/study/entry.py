@@ -1,13 +1,14 @@
 """One contestant of a comparison, as it goes through the steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from workbench.measure.parity import Hearing
+from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
 from workbench.measure.timing import Lane, timed
 from workbench.models.inputs import copied
@@ -48,3 +49,20 @@ class Entry:
 
     def end(self, result: Result) -> None:
         self.result, self.lane, self.variant, self.hearing = result, None, None, None
+
+    def try_batch(self, batch: Batch) -> None:
+        """An error is kept in the lane, which fails the result."""
+        assert self.variant and self.lane
+        try:
+            self.variant.run(batch)
+        except Exception as error:
+            self.lane.error = error
+
+    def profile(self, batch: Batch, device: torch.device) -> None:
+        assert self.variant
+        own = self.variant.profile
+        found = own(batch) if own else torch_profile(partial(self.variant.run, copied(batch)), device)
+        peak = self.result.peak_bytes or found.peak_bytes
+        self.result = replace(
+            self.result, operators=found.operators, product_share=found.product_share, peak_bytes=peak
+        )

@@ -22,12 +22,9 @@ from workbench.measure.findings import Finding, Parity, Score
 from workbench.measure.intervals import FEWEST_ROUNDS
 from workbench.measure.noise import Noise
 from workbench.measure.parity import Hearing, OutputJudge
-from workbench.measure.profile import torch_profile
-from workbench.measure.reference import Run
-from workbench.measure.tail import against_budget
 from workbench.measure.timing import Lane, race
 from workbench.models.devices import dtype_name
-from workbench.models.inputs import copied, padding_share, prepare, rows_in, sorted_by_length
+from workbench.models.inputs import copied, padding_share, prepare, rows_in, size_of, sorted_by_length
 from workbench.models.loading import Subject
 from workbench.models.sampling import Sample, sample_size
 from workbench.models.workload import Batch
@@ -151,7 +148,20 @@ class Study:
         self._noisy = self._noisy or self._noise.note(lanes[0].wall_ms) or ""
         if self._settings.budget_ms:
             self._hold_to_budget(self._settings.budget_ms)
-        self._profile()
+        self._tell("Profiling", 0.95)
+        for entry in self._running():
+            self._pause()
+            try:
+                entry.profile(max(self._workload.batches, key=size_of), self._subject.device)
+            except Exception as error:  # as when the user's own profiler is on
+                self._notes.append(f"{entry.result.name} could not be profiled. {explain(error)}")
+
+    def _hold_to_budget(self, budget_ms: float) -> None:
+        if not self._workload.is_raw and not self._stage[0]:
+            self._notes.append("The inputs came as tensors, so the budget does not count preparing them.")
+        size, entries = self._settings.batch_size, self._running()
+        for share in serve(self._subject, self._workload, self._decoding, size, entries, budget_ms, self._pause):
+            self._tell("Timing each distinct batch once, for the budget", 0.7 + 0.25 * share)
 
     def _make_room(self) -> None:
         """Keep the figures of the variants that have run, and let go of their models."""
@@ -192,7 +202,7 @@ class Study:
     def _foresee(self, batch_ms: float, batch: Batch) -> None:
         """A variant is taken to cost what the baseline does, so this errs on the long side."""
         batches, inputs, runs = self._workload.batches, self._blank.inputs, 1 + len(self._chosen)
-        whole_s = batch_ms / 1e3 * sum(map(_size, batches)) / _size(batch)
+        whole_s = batch_ms / 1e3 * sum(map(size_of, batches)) / size_of(batch)
         round_s = whole_s * min(1, FEWEST_TIMED_BATCHES / len(batches))
         seconds = runs * (whole_s + round_s) + max(timing.BUDGET_S, FEWEST_ROUNDS * runs * round_s)
         if inputs.given or seconds > LONG_S:
@@ -280,45 +290,8 @@ class Study:
             )
             self._sorted = Entry(result, lane)
 
-    def _running(self) -> list[tuple[Entry, Variant, Lane]]:
-        entries = (self._baseline, *self._variants)
-        return [(e, e.variant, e.lane) for e in entries if e.variant and e.lane and not e.lane.error]
-
-    def _hold_to_budget(self, budget_ms: float) -> None:
-        def guarded(run: Run, lane: Lane, batch: Batch) -> None:
-            try:
-                run(batch)
-            except Exception as error:
-                lane.error = error
-
-        running, size = self._running(), self._settings.batch_size
-        runs = {entry.result.name: partial(guarded, variant.run, lane) for entry, variant, lane in running}
-        if not self._workload.is_raw:
-            self._notes.append("The inputs came as tensors, so the budget does not count preparing them.")
-        for entry, _, _ in running:
-            entry.result = replace(entry.result, budget=against_budget([], budget_ms))
-        for share, samples in serve(self._subject, self._workload, self._decoding, size, runs, budget_ms, self._pause):
-            for entry, _, _ in running:
-                entry.result = replace(entry.result, budget=against_budget(samples[entry.result.name], budget_ms))
-            self._tell("Timing each distinct batch once, for the budget", 0.7 + 0.25 * share)
-
-    def _profile(self) -> None:
-        largest = max(self._workload.batches, key=_size)
-        self._tell("Profiling", 0.95)
-        for entry, variant, _ in self._running():
-            self._pause()
-            try:
-                call = partial(variant.run, copied(largest))
-                found = variant.profile(largest) if variant.profile else torch_profile(call, self._subject.device)
-            except Exception as error:  # as when the user's own profiler is on
-                self._notes.append(f"{entry.result.name} could not be profiled. {explain(error)}")
-                continue
-            entry.result = replace(
-                entry.result,
-                operators=found.operators,
-                product_share=found.product_share,
-                peak_bytes=entry.result.peak_bytes or found.peak_bytes,
-            )
+    def _running(self) -> list[Entry]:
+        return [entry for entry in (self._baseline, *self._variants) if entry.lane and not entry.lane.error]
 
     def _tell(self, message: str, fraction: float) -> None:
         (done, count), estimate = self._stage, f" ({self._estimate} in all)" if self._estimate else ""
@@ -341,7 +314,3 @@ class Study:
             complete=complete,
             noisy=bool(self._noisy),
         )
-
-
-def _size(batch: Batch) -> int:
-    return sum(value.numel() for value in batch.values())
