@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 # With an NVIDIA GPU, any recent CUDA build of torch; without one, the release whose CPU build the tests run on.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch>=2.11,torch==2.13.0)
 INSTALLED := $(VENV)/.installed
+# pip compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-oldest
 
@@ -16,7 +18,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0

@@ -48,6 +48,5 @@ if __name__ == "__main__":
         run.click()
         page.get_by_text("Timing: round").wait_for()
         waits = [page.evaluate(SWITCH, ("Code", "Compare")[turn % 2]) for turn in range(20)]
-        print(
-            f"target: a control answers within 200 ms in a run: median {statistics.median(waits):.0f}, worst {max(waits):.0f}"
-        )
+        answers = f"median {statistics.median(waits):.0f} ms, worst {max(waits):.0f} ms"
+        print(f"target: a control answers within 200 ms during a run: {answers}")

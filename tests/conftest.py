@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,10 +8,21 @@ if not torch.cuda.is_available():  # read when Triton is first imported
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+SLOWEST = ("test_panel_in_lab", "test_real_models", "test_lessons", "test_docs", "test_installed_wheel")
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)  # first, so that both processes end together
     for item in items:
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Every run ends with a collection, which would otherwise walk all that the libraries have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

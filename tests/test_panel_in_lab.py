@@ -18,7 +18,10 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    with open_lab(tmp_path_factory.mktemp("lab")) as page:
+    home = tmp_path_factory.mktemp("ipython")
+    (startup := home / "profile_default/startup").mkdir(parents=True)
+    (startup / "short.py").write_text("from workbench.measure import timing\ntiming.BUDGET_S = 8")
+    with open_lab(tmp_path_factory.mktemp("lab"), environment=os.environ | {"IPYTHONDIR": str(home)}) as page:
         expect(page.locator(".wb-panel")).to_be_visible()  # with no key pressed
         page.get_by_label("Device").select_option("cpu")
         yield page
@@ -46,13 +49,13 @@ def test_a_hub_model_from_run_to_charts(page):
 
     bars = page.locator(".wb-timing .barlayer .point")
     expect(bars.first).to_be_visible(timeout=300_000)  # the download comes first
-    expect(page.locator(".wb-status")).not_to_contain_text("Finished")
+    expect(page.locator(".wb-status").first).not_to_contain_text("Finished")
     cell = page.locator(".jp-CodeCell").last
     cell.locator(".cm-content").fill("panel.report.complete")
     page.keyboard.press("Control+Enter")
     expect(cell.locator(".jp-OutputArea-output")).to_have_text("False")  # the kernel answered during the run
 
-    expect(page.locator(".wb-status")).to_contain_text("Finished", timeout=300_000)
+    expect(page.locator(".wb-status").first).to_contain_text("Finished", timeout=300_000)
     expect(page.locator(".wb-verdict")).to_contain_text("on this CPU")
     expect(page.locator(".wb-table .wb-match")).to_have_count(3)
     expect(bars).to_have_count(4)
@@ -112,7 +115,7 @@ def test_drilling_down_then_code_runs_and_staleness(page, tmp_path):
 def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_folder):
     choose(page, "<script>no</script> such model")
     press(page, "Run")
-    expect(page.locator(".wb-error")).to_contain_text("<script>no</script> such model is neither a folder")
+    expect(page.locator(".wb-error").first).to_contain_text("<script>no</script> such model is neither a folder")
 
     choose(page, bert_folder)
     page.get_by_label("Inputs", exact=True).select_option("My own")
@@ -122,8 +125,8 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     expect(page.locator(".wb-results")).to_contain_text("301 inputs")
     expect(page.locator(".wb-table .wb-match").first).to_be_visible()
     press(page, "Stop")
-    expect(page.locator(".wb-status")).to_contain_text("Stopped")
-    expect(page.locator(".wb-error")).to_be_hidden()
+    expect(page.locator(".wb-status").first).to_contain_text("Stopped")
+    expect(page.locator(".wb-error").first).to_be_hidden()
     expect(page.locator(".wb-verdict")).to_contain_text("So far")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
@@ -177,7 +180,7 @@ def test_an_uploaded_table_from_its_columns_to_a_run(page, bert_folder, tmp_path
     expect(page.locator(".wb-results")).to_contain_text("45 inputs")
     expect(page.locator(".wb-table .wb-match").first).to_be_visible()
     page.locator(".wb-panel").get_by_role("button", name="Stop").click(force=True)  # it may have finished
-    expect(page.locator(".wb-status")).to_contain_text(re.compile("Stopped|Finished"))
+    expect(page.locator(".wb-status").first).to_contain_text(re.compile("Stopped|Finished"))
     page.get_by_label("ONNX", exact=True).check()
     press(page, "Remove")
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
@@ -200,12 +203,12 @@ def test_uploaded_speech_with_a_banned_word(page):
     press(page, "Run")
 
     cells = page.locator(".wb-texts td")
-    expect(cells.nth(4)).to_have_text("✓ same", timeout=300_000)
+    expect(cells.nth(4)).to_have_text("✓ same", timeout=120_000)
     expect(cells.nth(1).locator("mark", has_text="library")).to_be_visible()
     expect(cells.nth(3)).to_contain_text("second street")
     expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
     press(page, "Stop")
-    expect(page.locator(".wb-status")).to_contain_text("Stopped")
+    expect(page.locator(".wb-status").first).to_contain_text("Stopped")
     page.locator(".wb-file summary").click()
     expect(page.locator(".wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
     expect(page.locator(".wb-file pre")).to_contain_text("'ban_words': ['library']")
@@ -222,7 +225,7 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     page.get_by_label("Batch size").fill("4")
     press(page, "Run")
     expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
-    expect(page.locator(".wb-status")).to_have_text(re.compile("Finished"))
+    expect(page.locator(".wb-status").first).to_have_text(re.compile("Finished"))
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
     assert page.locator(".wb-heat").bounding_box()["height"] == 0
 

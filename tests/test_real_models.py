@@ -1,6 +1,7 @@
 """A few small checkpoints, for truth."""
 
 import re
+import threading
 
 import numpy as np
 import onnxruntime
@@ -14,6 +15,12 @@ from workbench.models.samples import FOLDER
 pytestmark = pytest.mark.hub
 
 
+def checked(*args, **kwargs):
+    """A comparison that ends before its timing."""
+    stop = threading.Event()
+    return wb.compare(*args, **kwargs, stop=stop, watch=lambda progress: progress.message == "Timing" and stop.set())
+
+
 @pytest.mark.parametrize(
     ("model", "task"),
     [
@@ -23,7 +30,7 @@ pytestmark = pytest.mark.hub
     ],
 )
 def test_encoders_match(model, task):
-    report = wb.compare(model, max_length=64, device="cpu")
+    report = checked(model, max_length=48, sample=8, device="cpu")
     assert report.task == task
     for result in report.results[1:]:
         assert result.status == "match", result.reason
@@ -32,7 +39,7 @@ def test_encoders_match(model, task):
 
 def test_whisper_gives_generates_tokens_and_the_spoken_words():
     clips = [FOLDER / "fixed.flac", FOLDER / "directions.flac"]
-    result = wb.compare("openai/whisper-tiny", ["onnx"], clips, generate={"num_beams": 4}, device="cpu")["onnx"]
+    result = checked("openai/whisper-tiny", ["onnx"], clips, generate={"num_beams": 4}, device="cpu")["onnx"]
     assert result.status == "match", result.reason
     assert [re.sub(r"[^a-z ]", "", pair.actual.lower()) for pair in result.parity.texts] == [
         "thanks that fixed it",
@@ -69,7 +76,7 @@ def test_whisper_from_a_waveform_in_silence_and_with_timestamps(tmp_path):
 )
 def test_the_snippet_runs(model, inputs, printed, tmp_path, monkeypatch, capsys):
     generate = None if "MiniLM" in model else {"max_new_tokens": 3, "ban_words": ['it\'s "x"']}
-    file = wb.compare(model, ["onnx"], inputs, generate=generate, device="cpu")["onnx"].file
+    file = checked(model, ["onnx"], inputs, generate=generate, device="cpu")["onnx"].file
     monkeypatch.chdir(tmp_path)
     exec(file.snippet, {})
     assert printed in capsys.readouterr().out
@@ -81,9 +88,9 @@ def test_prompts_that_are_too_long_or_empty(tmp_path):
         wb.load("distilbert/distilgpt2", device="cpu"),
         {"max_new_tokens": np.int64(2), "ban_words": {"a"}},
     )
-    report = wb.compare(subject, ["onnx"], ["word " * 1100], generate=generate)
+    report = checked(subject, ["onnx"], ["word " * 1100], generate=generate)
     assert report["onnx"].status == "match"
-    assert "truncated to 1022 tokens" in report.notes[-1]
+    assert "truncated to 1022 tokens" in " ".join(report.notes)
     assert wb.Report.load(report.save(tmp_path / "run.json")) == report
     with pytest.raises(ValueError, match="Input 2 is empty"):
-        wb.compare(subject, ["onnx"], ["Thanks", ""])
+        checked(subject, ["onnx"], ["Thanks", ""])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import BadArgument
-from workbench.models.reading import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, read_columns, read_inputs
+from workbench.models.reading import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, Inputs, read_columns, read_inputs
 
 MEDIA = {"audio": AUDIO_SUFFIXES, "images": IMAGE_SUFFIXES}
 PAIR_MARK = " | "
@@ -46,17 +46,17 @@ def from_files(files: Sequence[Path], takes: str, text: str | None, pair: str | 
     if not table:
         inputs = list(files)
     by_name = {file.name: file for file in files}
-    for index, item in enumerate(inputs):
+    for item in inputs:
         if not isinstance(item, Path):
             raise BadArgument(f"The column {text!r} does not hold file names. Choose the one that does.")
         if item.suffix.lower() not in MEDIA[takes]:
             raise BadArgument(f"This model takes {takes} ({', '.join(sorted(MEDIA[takes]))}), not {item.name}.")
         if item.name not in by_name:
             raise BadArgument(f"The table names {item.name}, which was not uploaded. Choose all the files together.")
-        inputs[index] = by_name[item.name]  # an upload keeps no folders
-    if table and len({*inputs}) < len({*read_inputs(table, text)}):
+    found = [by_name[item.name] for item in inputs]  # an upload keeps no folders
+    if len({*found}) < len({*inputs}):
         raise BadArgument("The table names files of the same name in different folders. Give its path instead.")
-    return inputs
+    return Inputs(found, getattr(inputs, "labels", None))
 
 
 def likely_columns(words: dict[str, float], takes: str) -> tuple[str | None, str | None]:
