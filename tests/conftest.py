@@ -21,8 +21,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def frozen_imports():
     """Every run ends with a collection, which would otherwise walk all that the libraries have made."""
-    gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

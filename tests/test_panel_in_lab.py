@@ -209,9 +209,9 @@ def test_uploaded_speech_with_a_banned_word(page):
     expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
     press(page, "Stop")
     expect(page.locator(".wb-status").first).to_contain_text("Stopped")
-    page.locator(".wb-file summary").click()
-    expect(page.locator(".wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
-    expect(page.locator(".wb-file pre")).to_contain_text("'ban_words': ['library']")
+    page.locator(".wb-results .wb-file summary").click()
+    expect(page.locator(".wb-results .wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
+    expect(page.locator(".wb-results .wb-file pre")).to_contain_text("'ban_words': ['library']")
     page.get_by_label("Words to ban", exact=True).fill("")
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
 
