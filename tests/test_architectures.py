@@ -121,6 +121,15 @@ def test_generation_goes_on_from_a_packed_prompt(kind):
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "opt"])
+def test_a_decoders_classifier_that_would_read_padding(kind):
+    model = build(kind, "SequenceClassification")
+    ids, mask = ragged(model).values()
+    for given in ({"inputs_embeds": model.get_input_embeddings()(ids)}, {"input_ids": ids.where(mask == 1, 2)}):
+        with pytest.warns(UserWarning, match="last token"):
+            check(model, wb.jagged.substitute(model), given | {"attention_mask": mask})
+
+
 def test_texts_that_share_a_row_take_the_ordinary_path():
     model = build("llama", use_cache=False)
     batch = {"input_ids": torch.arange(4, 10)[None], "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}

@@ -284,9 +284,9 @@ def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
     for label, values in {"Batch sizes": "1, 4", "Lengths in tokens": "16", "Padding in %": "0, 50"}.items():
         tab.get_by_label(label).fill(values)
     tab.get_by_role("button", name="Run").click()
-    expect(tab.locator(".wb-verdict")).to_contain_text("so far")
+    expect(tab.locator(".wb-verdict")).to_contain_text("So far")
     tab.get_by_label("Curves pass through").select_option("batch 1, length 16, 0% padding")
-    expect(tab.locator(".wb-verdict")).to_contain_text("Of 4 points,")
+    expect(tab.locator(".wb-verdict")).to_contain_text("In this sweep")
     expect(tab.locator(".wb-verdict")).to_contain_text("Parity holds at every point")
     expect(tab.locator(".wb-sweep")).to_contain_text("at batch 1, length 16")
     expect(tab.locator(".heatmap-label")).to_have_count(4)

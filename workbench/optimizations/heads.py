@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workbench.kernels import native
-from workbench.models.tasks import CONTINUE, FILL_MASK, task_of
+from workbench.models.tasks import CLASSIFY, CONTINUE, FILL_MASK, RANK, task_of
 from workbench.optimizations.override import OUTER, Call, Outer, Override
 from workbench.optimizations.packing import PLACE, gather, host, unpack
 
@@ -23,6 +23,7 @@ class TaskForward(Override):
         super().__init__(module)
         task = task_of(module)
         self._predicts_next = task is CONTINUE
+        self._scores_last = task in (CLASSIFY, RANK) and hasattr(module, "score")  # as decoders' classifiers do
         if task in (FILL_MASK, CONTINUE):
             head: set[Any] = {part for part in module.modules() if type(part) is nn.Linear}
             for part in head - set(module.base_model.modules()):
@@ -39,6 +40,8 @@ class TaskForward(Override):
 
     def _objection(self, call: Call, real: np.ndarray) -> str | None:
         labels, kept = call.get("labels"), call.get("logits_to_keep")
+        if self._scores_last and not real[np.arange(len(real)), self._last_places(call, real.shape)].all():
+            return "the head reads each row's last token that is not pad_token_id, and that is masked"
         if call.get("start_positions") is not None:
             return "the loss is taken over every position"
         if isinstance(labels, Tensor) and labels.shape == real.shape:
@@ -48,6 +51,11 @@ class TaskForward(Override):
         if isinstance(kept, int) and kept and not real[:, -kept:].all():
             return "the last position of a row is padding, and its logits were asked for"
         return None
+
+    def _last_places(self, call: Call, shape: tuple[int, ...]) -> np.ndarray:
+        ids, padding_id = call.get("input_ids"), getattr(self.module.config, "pad_token_id", None)
+        counted = np.ones(shape, bool) if ids is None or padding_id is None else host(ids) != padding_id
+        return (counted * np.arange(shape[1])).argmax(axis=1)
 
 
 class VocabularyForward(Override):

@@ -145,7 +145,10 @@ class _Sweep:
                 except Exception as error:
                     notes.append(f"{name} is left out. {failure(name, error).reason}")
             for shape in shapes:
-                curves = replace(curves, points=(*curves.points, self._point(shape, variants)), notes=tuple(notes))
+                point = self._point(shape, variants)
+                if abs((point.real_padding or 0) - (point.padding or 0)) > 0.1:
+                    notes.append(f"A row needs a token, so {shape} has only {point.real_padding:.0%} padding.")
+                curves = replace(curves, points=(*curves.points, point), notes=tuple(notes))
                 if watch:
                     watch(curves)
             return replace(curves, complete=True)

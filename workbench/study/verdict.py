@@ -96,17 +96,19 @@ def of_sweep(curves: "Curves") -> str:
     total, wins = len(curves.points), Counter(point.winner for point in curves)
     if not total:
         return "No point was measured."
+
+    def share(count: int) -> str:
+        return f"{count} of {total} {'point' if total == 1 else 'points'}"
+
     unfit, unbeaten = wins.pop(None, 0), wins.pop("baseline", 0)
-    clauses = [f"{name} is fastest at {count}" for name, count in wins.most_common()]
-    clauses += [f"nothing surely beats transformers at {unbeaten}"] if unbeaten else []
-    clauses += [f"the untouched model fails at {unfit}"] if unfit else []
-    text = (
-        f"Of {total} {'point' if total == 1 else 'points'}{'' if curves.complete else ' so far'}, {'; '.join(clauses)}."
-    )
+    clauses = [f"{name} is fastest at {share(count)}" for name, count in wins.most_common()]
+    clauses += [f"no variant is surely faster at {share(unbeaten)}"] if unbeaten else []
+    clauses += [f"the untouched model fails at {share(unfit)}"] if unfit else []
     faults = Counter((r.name, r.status) for point in curves for r in point.results[1:] if not r.kept_parity)
     for (name, status), count in faults.items():
-        text += f" {name} {'loses parity' if status == 'mismatch' else 'fails'} at {count}."
-    return text if faults or unfit else f"{text} Parity holds at every point."
+        clauses.append(f"{name} {'loses parity' if status == 'mismatch' else 'fails'} at {share(count)}")
+    held = "" if faults or unfit else " Parity holds at every point."
+    return f"{'In this sweep' if curves.complete else 'So far'}, {'; '.join(clauses)}.{held}"
 
 
 def _about_the_winner(report: "Report", best: "Result") -> list[str]:
