@@ -42,7 +42,7 @@ if __name__ == "__main__":
             print(f"target: {event} within {most} s of Run: {seconds:.1f} s, {'met' if seconds <= most else 'MISSED'}")
         if screenshot:
             page.wait_for_timeout(1000)
-            top, bottom = panel.bounding_box(), page.locator(".wb-cell").bounding_box()
+            top, bottom = panel.bounding_box(), page.locator(".wb-results .wb-scroll").last.bounding_box()
             page.screenshot(path=screenshot, clip={**top, "height": bottom["y"] + bottom["height"] - top["y"]})
 
         run.click()

@@ -41,3 +41,8 @@ def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def device_names() -> list[str]:
+    """GPUs first."""
+    return [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]

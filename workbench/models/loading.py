@@ -79,7 +79,7 @@ def load(
     if isinstance(model, nn.Module):
         model = wrap(model, revision)
         if processor is None and model.processor is None and (name := model.model.name_or_path):
-            processor = _read_processor(name, model.task, revision=revision, trust_remote_code=trust_remote_code)
+            processor = read_processor(name, model.task, revision=revision, trust_remote_code=trust_remote_code)
     if isinstance(model, Subject):
         if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
             raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
@@ -99,7 +99,7 @@ def load(
     if processor is None and not revision and not trust_remote_code:
         origin = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
     if processor is None:
-        processor = _read_processor(subject.name, subject.task, **options)
+        processor = read_processor(subject.name, subject.task, **options)
     return _with_sentences(replace(subject, processor=processor, origin=origin), subject.name, revision)
 
 
@@ -172,7 +172,7 @@ def _overflows(model: PreTrainedModel) -> bool:
     return not output[0].isfinite().all()
 
 
-def _read_processor(name: str, task: Task, **options: Any) -> Any:
+def read_processor(name: str, task: Task, **options: Any) -> Any:
     """None where there is none: such a model takes tensors."""
     is_text = task.takes in ("text", "pairs")
     files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jinja2
 import torch
 
 from workbench.errors import BadArgument
@@ -16,7 +15,7 @@ from workbench.measure import environment
 from workbench.measure.intervals import speedup
 from workbench.measure.timing import Lane, race
 from workbench.models.loading import ModelLike, config_of
-from workbench.study.views import duration
+from workbench.study.views import duration, templates
 from workbench.tensorizer import XLMTensorizer, proof, torchscript
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.reading import is_xlm, languages_of, read_layout
@@ -170,5 +169,4 @@ def as_html(rows: Sequence[Row]) -> str:
 
 @functools.cache
 def _macros() -> Any:
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("workbench.study", "."), autoescape=True)
-    return templates.get_template("tokenization.html.j2").module
+    return templates().get_template("tokenization.html.j2").module

@@ -117,7 +117,7 @@ def _about_the_winner(report: "Report", best: "Result") -> list[str]:
         sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
     if calls := repaid_after(report.results[0], best):
         sentences.append(
-            f"Converting takes {best.conversion_s:.2g} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
+            f"Converting takes {best.conversion_s:,.2f} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
         )
     if best.score:
         moved = f"goes from {score(report.results[0])} to" if best.score.change else "stays at"

@@ -1,16 +1,15 @@
 """The public steps: each builds a module from a model, scripts it, and proves the scripted one."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument
 from workbench.models import loading
-from workbench.models.hub import reading
 from workbench.models.loading import ModelLike, Subject
+from workbench.models.tasks import FEATURES
 from workbench.tensorizer import torchscript
 from workbench.tensorizer.proof import prove_tensorizer, prove_tokenizer
 from workbench.tensorizer.reading import read_layout, read_tokenizer
@@ -31,10 +30,10 @@ class Source:
             subject = loading.load(model)
             name, hub = subject.name, subject.tokenizer
         else:
-            name, hub = config.name_or_path, None
-            if not Path(name).is_dir() or any(any(Path(name).glob(files)) for files in ("token*", "vocab*")):
-                with reading(name):
-                    hub = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            name, hub = (
+                config.name_or_path,
+                loading.read_processor(config.name_or_path, FEATURES, trust_remote_code=False),
+            )
         if not hasattr(hub, "get_vocab"):
             raise BadArgument(f"{name} has no tokenizer. Save one beside it, or pass wb.load(model, tokenizer).")
         return cls(hub, config)

@@ -7,10 +7,10 @@ from importlib import resources
 from typing import Any
 
 import ipywidgets as widgets
-import torch
 from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument
+from workbench.models.devices import device_names
 from workbench.models.loading import ModelLike
 from workbench.models.tasks import FEATURES, Task
 from workbench.study.catalog import resolve
@@ -32,8 +32,7 @@ class Controls(widgets.VBox):
         self.task: Task = FEATURES
         self.picker = Picker(worker, model, self._adapt, self._changed)
         self.own, self.search, self.cards = OwnInputs(self._changed), SearchControls(), Cards(self._changed)
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        self.device = widgets.Dropdown(options=[*gpus, "cpu"], description="Device")
+        self.device = widgets.Dropdown(options=device_names(), description="Device")
         self.dtype = widgets.Dropdown(options=["auto", "float32", "float16", "bfloat16"], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
         self.budget = styled(widgets.Text(description="Latency budget (ms)", placeholder="none"), "wb-long")

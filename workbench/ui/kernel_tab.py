@@ -5,14 +5,14 @@ from functools import partial
 import ipywidgets as widgets
 import torch
 
-from workbench.models.devices import choose_device, choose_dtype
+from workbench.models.devices import choose_device, choose_dtype, device_names
 from workbench.study.operators import figures, views
 from workbench.study.operators.contests import CONTESTS, WITH_HEADS
 from workbench.study.operators.report import OperatorReport
 from workbench.study.operators.run import compare_operator
 from workbench.study.operators.workload import DISTRIBUTIONS, LARGEST, Workload
+from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
-from workbench.ui.results import Chart
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
 
@@ -22,15 +22,14 @@ BUDGET_S = 12.0
 class KernelTab(Tab):
     def __init__(self, worker: Worker) -> None:
         number = partial(widgets.BoundedIntText, min=1, max=LARGEST)
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         self._fields = fields = {
             "operator": widgets.Dropdown(options=list(CONTESTS), description="Operator"),
             "width": number(128, description="Width"),
             "heads": number(4, description="Heads"),
             "dtype": widgets.Dropdown(options=["float32", "float16", "bfloat16"], description="Data type"),
-            "device": widgets.Dropdown(options=[*gpus, "cpu"], description="Run on"),
+            "device": widgets.Dropdown(options=device_names(), description="Run on"),
             "distribution": widgets.Dropdown(options=list(DISTRIBUTIONS), description="Length distribution"),
-            "segments": number(4096 if gpus else 256, description="Segments"),
+            "segments": number(4096 if torch.cuda.is_available() else 256, description="Segments"),
             "mean_length": number(128, description="Mean length"),
         }
         boxes = [styled(field, "wb-field") for field in fields.values()]
@@ -46,11 +45,14 @@ class KernelTab(Tab):
 
         for name in ("distribution", "segments", "mean_length"):
             fields[name].observe(lambda _: self.enqueue(self._draw_lengths), "value")
+        for field in fields.values():
+            field.observe(self.mark_stale, "value")
         fields["operator"].observe(self._offer_heads, "value")
         self._offer_heads()
         self.enqueue(self._draw_lengths)
 
     def work(self) -> None:
+        self.mark_fresh()
         self._draw(None)
         report = compare_operator(self._workload(), self._watch, self.stopping, BUDGET_S)
         self._draw(report if report.copy.ms else None)
@@ -71,16 +73,11 @@ class KernelTab(Tab):
     def _draw_lengths(self) -> None:
         workload = self._workload()
         self._padding.say(views.padding(workload))
-        figures.fill_lengths(self._lengths.figure, workload)
-        self._lengths.keep()
-        self._lengths.reveal(True)
+        self._lengths.fill(figures.fill_lengths, workload)
 
     def _draw(self, report: OperatorReport | None) -> None:
         self._verdict.say(report.verdict if report else "")
         self._title.say("Bandwidth" if report else "")
         self._key.say("The copy moves as many bytes between buffers that already exist." if report else "")
         self._table.value = views.table(report) if report else ""
-        if report:
-            figures.fill_bandwidth(self._bandwidth.figure, report)
-            self._bandwidth.keep()
-        self._bandwidth.reveal(report)
+        self._bandwidth.fill(figures.fill_bandwidth, report)

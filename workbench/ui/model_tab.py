@@ -8,7 +8,6 @@ import ipywidgets as widgets
 
 from workbench.study.shelf import Shelf
 from workbench.ui.controls import Controls
-from workbench.ui.parts import Text, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
 
@@ -27,25 +26,16 @@ class Bench:
 
 class ModelTab(Tab):
     def __init__(self, bench: Bench, form: widgets.Widget, results: widgets.Widget) -> None:
-        self.bench, self._has_results = bench, False
-        self._stale = Text("wb-stale")
-        self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
-        super().__init__(bench.worker, form, self._shown)
+        self.bench = bench
+        super().__init__(bench.worker, form, results)
         bench.controls.on_change.append(self.mark_stale)
-
-    def mark_stale(self, _: object = None) -> None:
-        if self._has_results:
-            self._stale.say("⚠ A setting has changed since these results were measured. Run again to update them.")
-            self._shown.add_class("wb-dimmed")
 
     def run_with(self, run: Callable[..., T], clear: Callable[[], object]) -> T:
         """Call `run` with the form's model and arguments, once the old results are cleared."""
         controls = self.bench.controls
         model = controls.fetch(self.tell, self.stopping)
         arguments: dict[str, Any] = controls.arguments()
-        self._has_results = True
-        self._stale.say("")
-        self._shown.remove_class("wb-dimmed")
+        self.mark_fresh()
         self.paint(clear)
         self.tell("Loading the model", 0.0)
         return self.bench.shelf.use(

@@ -28,7 +28,9 @@ class Tab(widgets.VBox):
         self._progress = widgets.FloatProgress(max=1)
         show(self._progress, False)
         buttons = row(self._run_button, self._stop_button, self._progress, self._status)
-        super().__init__([form, buttons, self._error, results])
+        self._stale, self._has_results = Text("wb-stale"), False
+        self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
+        super().__init__([form, buttons, self._error, self._shown])
         styled(self, "wb-stack", "wb-tab")
         self._run_button.on_click(self._start)
         self._stop_button.on_click(self._stop)
@@ -45,6 +47,16 @@ class Tab(widgets.VBox):
                 self._error.say(explain(error))
 
         self._worker.submit(guarded)
+
+    def mark_fresh(self) -> None:
+        self._has_results = True
+        self._stale.say("")
+        self._shown.remove_class("wb-dimmed")
+
+    def mark_stale(self, _: object = None) -> None:
+        if self._has_results:
+            self._stale.say("⚠ A setting has changed since these results were measured. Run again to update them.")
+            self._shown.add_class("wb-dimmed")
 
     def tell(self, message: str, fraction: float) -> None:
         self._progress.value = fraction

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,15 +17,13 @@ from workbench.measure.timing import Lane, race
 from workbench.study.operators.contests import CONTESTS, FBGEMM, OURS, Call
 from workbench.study.operators.report import Entry, OperatorReport
 from workbench.study.operators.workload import Data, Workload
+from workbench.study.room import free_bytes
+from workbench.study.trial import Stopped, pause_for
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
 CHECKING = 0.3  # of the progress bar
 Watch = Callable[[str, float, OperatorReport | None], None]
 _RAN = {"cpu": "Numba kernels.", "cuda": "Triton kernels.", "reference": "The reference, as Triton is not installed."}
-
-
-class _Stopped(BaseException):
-    """Not an Exception, which a race would take for a contestant's failure."""
 
 
 def compare_operator(
@@ -41,17 +38,14 @@ def compare_operator(
         raise BadArgument(f"Unknown operator {workload.operator!r}. Choose {', '.join(CONTESTS)}.")
     device, burst = workload.device, BURST if workload.device.type == "cuda" else 1
     lanes: list[tuple[Entry, Lane]] = []
-
-    def pause() -> None:
-        if stop and stop.is_set():
-            raise _Stopped
+    pause = pause_for(stop or threading.Event())
 
     def enter(entry: Entry, call: Call) -> None:
         lane = Lane([partial(_repeat, call, burst)])
         lane.warm_up(device)
         lanes.append((entry, lane))
 
-    with exclusive(device), suppress(_Stopped):
+    with exclusive(device), suppress(Stopped):
         _ensure_room(_bytes_needed(workload, padded=False), device)
         watch("Computing the reference", 0.0, None)
         data = Data(workload)
@@ -132,10 +126,7 @@ def _bytes_needed(workload: Workload, padded: bool) -> int:
 
 
 def _ensure_room(needed: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if needed > free:
+    if needed > (free := free_bytes(device)):
         raise BadArgument(
             f"This needs about {needed / 1e9:,.1f} GB on {device}, where {free / 1e9:,.1f} GB is free. "
             "Choose fewer, shorter or narrower segments."

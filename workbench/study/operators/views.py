@@ -1,13 +1,9 @@
 """A workload in words, and an operator's report as a table."""
 
-import jinja2
-
 from workbench.models.devices import dtype_name
 from workbench.study.operators.report import OperatorReport
 from workbench.study.operators.workload import Workload
-from workbench.study.views import MARKS, duration
-
-_PAGES = jinja2.Environment(loader=jinja2.PackageLoader("workbench.study", "operators"), autoescape=True)
+from workbench.study.views import MARKS, duration, templates
 
 
 def padding(load: Workload) -> str:
@@ -20,5 +16,5 @@ def padding(load: Workload) -> str:
 
 
 def table(report: OperatorReport) -> str:
-    page = _PAGES.get_template("table.html.j2")
+    page = templates().get_template("operators/table.html.j2")
     return page.render(report=report, marks=MARKS, duration=duration, dtype=dtype_name(report.workload.dtype))
