@@ -50,7 +50,8 @@ def agreement(task: tasks.Task, expected: Tensor, actual: Tensor) -> Agreement:
         kept = sum(int((ranked[i + 1 :] >= ranked[i]).sum()) for i in range(len(ranked)))
         return Agreement("same ranking", kept / pairs if pairs else 1.0, f"same order in {kept:,} of {pairs:,} pairs")
     if expected.is_floating_point():
-        cosine = min(1.0, float(F.cosine_similarity(expected.double(), actual.double()).nan_to_num().min()))
+        parts = zip(expected.split(256), actual.split(256), strict=True)  # in pieces, as float64 copies are large
+        cosine = min(1.0, *(float(F.cosine_similarity(a.double(), b.double()).nan_to_num().min()) for a, b in parts))
         return Agreement(COSINE, cosine, f"cosine of embeddings {cosine:.6f} or more")
     measure, unit = _LABELS.get(task, ("same span", "inputs"))
     same = int((expected == actual).all(dim=1).sum())

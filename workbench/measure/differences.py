@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,13 +72,28 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
+class Tape:
+    """Rows that pile up over a run, in one buffer: many small tensors would pin the freed memory between them."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+
+    def add(self, rows: Tensor) -> None:
+        array = rows.detach().numpy()
+        self._kind, self._shape = array.dtype, array.shape[1:]
+        self._bytes += array.tobytes()
+
+    def read(self) -> Tensor:
+        return torch.from_numpy(np.frombuffer(self._bytes, self._kind).reshape(-1, *self._shape).copy())
+
+
 class Differences:
     """The errors of each output over many batches, at two numbers for each vector."""
 
     def __init__(self) -> None:
         self.fault: str | None = None  # the first thing seen that no tolerance excuses
         self.max_abs = 0.0
-        self._seen: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        self._seen: dict[str, tuple[Tape, ...]] = defaultdict(lambda: (Tape(), Tape(), Tape()))
         self._widths: dict[str, int] = {}
 
     def add(self, expected: Outputs, actual: Outputs, first_row: int) -> bool:
@@ -98,7 +114,9 @@ class Differences:
                 largest = math.inf
             self.max_abs = max(self.max_abs, largest)
             self._widths[name] = gap.shape[1]
-            self._seen[name].append((gap.norm(dim=1), want.values.norm(dim=1), want.rows + first_row))
+            parts = gap.norm(dim=1), want.values.norm(dim=1), want.rows + first_row
+            for tape, part in zip(self._seen[name], parts, strict=True):
+                tape.add(part)
         return True
 
     def worst(self) -> dict[str, tuple[float, int]]:
@@ -116,7 +134,7 @@ class Differences:
 
     def errors(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """For each vector of one output: its relative error, the norm that this is relative to, and its row."""
-        distances, norms, rows = (torch.cat(part) for part in zip(*self._seen[name], strict=True))
+        distances, norms, rows = (tape.read() for tape in self._seen[name])
         if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
             norms = norms.maximum(norms.square().mean().sqrt())
         return _ratio(distances, norms), norms, rows

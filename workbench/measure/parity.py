@@ -4,12 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from workbench.measure.agreement import agreement, answers, lossy_floor, top_order
 from workbench.measure.answers import in_words
-from workbench.measure.differences import HALF_FACTOR, Differences, Outputs, finite
+from workbench.measure.differences import HALF_FACTOR, Differences, Outputs, Tape, finite
 from workbench.measure.findings import Finding, Parity, WorstInput
 from workbench.measure.layers import HiddenStates, with_layers
 from workbench.measure.reference import Reference, Run
@@ -64,7 +61,7 @@ class Hearing:
         self._judge, self._reference = judge, judge.reference
         self._run, self._hidden_states, self._lossy = run, hidden_states, lossy
         self._differences, self._words = Differences(), _Words(judge)
-        self._answers: list[tuple[Tensor, Tensor]] | None = []
+        self._answers: tuple[Tape, Tape] | None = Tape(), Tape()
 
     def take(self, index: int) -> None:
         task, expected = self._judge.subject.task, self._reference.expected(index)
@@ -77,7 +74,8 @@ class Hearing:
         if self._answers is None or want is None or got is None:
             self._answers = None
         else:
-            self._answers.append((want, got))
+            self._answers[0].add(want)
+            self._answers[1].add(got)
 
     def finding(self) -> Finding:
         """On the batches so far."""
@@ -122,7 +120,7 @@ class Hearing:
         if not self._answers:
             return parity
         task, workload = self._judge.subject.task, self._judge.workload
-        want, got = (torch.cat(side) for side in zip(*self._answers, strict=True))
+        want, got = (tape.read() for tape in self._answers)
         queries = workload.queries[: len(want)] if workload and workload.queries else None
         return replace(parity, agreement=agreement(task, want, got), ranking=top_order(task, want, got, queries))
 
