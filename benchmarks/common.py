@@ -9,7 +9,7 @@ import torch
 from workbench.measure import environment
 from workbench.measure.intervals import speedup
 from workbench.measure.timing import Lane, race
-from workbench.study.views import duration
+from workbench.units import duration
 
 Times = dict[str, list[float]]
 

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import workbench as wb
 from workbench.measure.parity import OutputJudge
-from workbench.models.inputs import padding_share, place
+from workbench.models.batches import padding_share, place
 from workbench.models.samples import FOLDER
 
 MODELS = ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]

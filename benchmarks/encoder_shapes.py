@@ -17,7 +17,7 @@ from transformers import BertConfig, BertModel
 import workbench as wb
 from workbench.measure.parity import OutputJudge
 from workbench.measure.timing import timed
-from workbench.models.inputs import padding_share, place
+from workbench.models.batches import padding_share, place
 from workbench.models.samples import random_tokens
 from workbench.models.workload import Batch
 from workbench.study.operators.workload import Workload

@@ -20,7 +20,7 @@ from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, PreTra
 
 import workbench as wb
 from workbench.measure.parity import OutputJudge
-from workbench.models.inputs import padding_share, place
+from workbench.models.batches import padding_share, place
 from workbench.models.samples import FOLDER, random_tokens
 from workbench.models.workload import Batch
 

@@ -11,7 +11,7 @@ from workbench.models.devices import choose_device, choose_dtype
 from workbench.study.operators.contests import CONTESTS, FBGEMM, OURS, PADDED
 from workbench.study.operators.run import compare_operator
 from workbench.study.operators.workload import Data, Workload
-from workbench.study.views import duration
+from workbench.units import duration
 
 EXP = "values.exp()"
 # Segments, their mean length and the width; then the floor, and how many times its time softmax may take.

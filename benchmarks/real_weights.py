@@ -36,7 +36,7 @@ def tensor_bytes() -> int:
 def check(name: str) -> None:
     subject = wb.load(name, device="cpu")
     model, sample = subject.model, for_subject(subject, 512)[1]
-    longest = 96 if subject.task.takes in ("text", "pairs") else None
+    longest = 96 if subject.task.takes_text else None
     workload = prepare(subject, sample[: 8 if longest else 2], 8, longest)
     judge = OutputJudge(subject, workload.batches, lambda batch: model(**batch), workload)
     weights = sum(weight.nbytes for weight in model.parameters())

@@ -15,7 +15,8 @@ from small_models import encoder, whisper
 
 import workbench as wb
 from workbench.models.samples import FOLDER
-from workbench.study import catalog, palette
+from workbench.study import catalog, palette, room
+from workbench.study.shelf import Shelf
 from workbench.ui import model_box
 from workbench.ui.controls import Controls
 from workbench.ui.worker import Worker
@@ -40,8 +41,8 @@ def pick(form, model):
     settle()
 
 
-def fetch(form, tell=lambda *_: None, stop=None):
-    return form.fetch(tell, stop or threading.Event())
+def fetch(form, tell=lambda *_: None, stop=None, shelf=None):
+    return form.fetch(shelf or Shelf(), tell, stop or threading.Event())
 
 
 def browser(widget, message, *buffers):
@@ -368,3 +369,13 @@ def test_images_with_previews_and_audio_with_transcripts(tmp_path):
 
     pick(form, tmp_path / "vit")
     assert {path.name: path.read_bytes() for path in form.arguments()["inputs"]} == pictures
+
+
+def test_the_model_on_the_shelf_is_not_counted_twice(form, bert_folder, monkeypatch):
+    shelf, weights = Shelf(), 4 * wb.load(bert_folder, device="cpu").model.num_parameters()
+    monkeypatch.setattr(room, "free_bytes", lambda device: int(1.5 * weights) - shelf.held_bytes)
+    form.device.value, form.cards.by_name["onnx"].chosen.value = "cpu", False
+    subjects = [shelf.use(fetch(form, shelf=shelf), "cpu", "auto", lambda subject: subject) for _ in range(2)]
+    assert subjects[0] is subjects[1]
+    form.dtype.value = "float32"  # the one that is held makes way
+    assert fetch(form, shelf=shelf) == bert_folder and not shelf.held_bytes

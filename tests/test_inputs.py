@@ -8,8 +8,9 @@ from PIL import Image
 from small_models import encoder, ragged, whisper
 
 import workbench as wb
-from workbench.models.inputs import padding_share, prepare, sorted_by_length
-from workbench.models.reading import read_audio, read_image
+from workbench.models.batches import padding_share, sorted_by_length
+from workbench.models.inputs import prepare
+from workbench.models.media_files import read_audio, read_image
 
 TEXTS = ['Café, "hot"', "two; three"]
 

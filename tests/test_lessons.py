@@ -15,6 +15,7 @@ from nbformat.v4 import new_code_cell
 
 from workbench.cli import main
 from workbench.ui.lessons import files_of
+from workbench.units import size_text
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 LESSONS = sorted(NOTEBOOKS.glob("lesson-*.ipynb"))
@@ -153,7 +154,7 @@ def test_fetch_says_the_size_first_downloads_once_and_then_works_offline(needs, 
     assert main(["fetch"]) == 0
     assert capsys.readouterr().out.startswith(foretold)
     assert {file.name for file in cached()} == {"vocab.txt", "tokenizer.json"}
-    size = f"{sum(file.stat().st_size for file in cached()) / 1e6:.1f} MB"
+    size = size_text(sum(file.stat().st_size for file in cached()))
     assert f"{size} in all, of which {size} to download" in foretold
 
     for offline in (False, True):

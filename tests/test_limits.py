@@ -17,7 +17,8 @@ from small_models import encoder, generator, ragged, word_tokenizer
 import workbench as wb
 from workbench.cli import main
 from workbench.measure import noise, reference, timing
-from workbench.models.reading import Inputs, read_audio
+from workbench.models.media_files import read_audio
+from workbench.models.reading import Inputs
 from workbench.models.sampling import across_lengths
 from workbench.study import room
 

@@ -9,7 +9,7 @@ import pytest
 
 import workbench as wb
 from workbench.models.generation import Decoding
-from workbench.models.reading import read_audio
+from workbench.models.media_files import read_audio
 from workbench.models.samples import FOLDER
 
 pytestmark = pytest.mark.hub

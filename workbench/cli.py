@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import workbench as wb
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.units import size_text
 
 if TYPE_CHECKING:
     from workbench.study.run import Progress
@@ -155,7 +156,7 @@ def _export(arguments: argparse.Namespace) -> int:
         prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
         waveform=arguments.waveform,
     )
-    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB, {arguments.precision}). It passed its probe.")
+    print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
     return 0
 
 
@@ -173,7 +174,7 @@ def _export_script(arguments: argparse.Namespace) -> int:
         raise BadArgument(f"Cannot write {arguments.file}: there is no such folder.")
     joined = wb.tensorizer.join(arguments.model, head=not arguments.no_head)
     path = wb.tensorizer.save(joined, arguments.file)
-    print(f"Wrote {path} ({path.stat().st_size / 1e6:,.0f} MB). {joined.describe()} It passed its probe.")
+    print(f"Wrote {path} ({size_text(path.stat().st_size)}). {joined.describe()} It passed its probe.")
     return 0
 
 

@@ -16,6 +16,7 @@ _NEEDED = {
     "onnxscript": "ONNX export of traced models",
     "numba": "the jagged operators on a CPU",
     "soundfile": "reading audio",
+    "av": "reading M4A and WebM audio",
     "plotly": "charts",
     "ipywidgets": "the panel",
     "anywidget": "the panel",

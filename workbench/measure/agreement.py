@@ -1,5 +1,6 @@
 """Each task's own measure of whether two models answer alike."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.measure.differences import Outputs, Vectors
+from workbench.measure.differences import Outputs, Tape, Vectors
 from workbench.measure.findings import Agreement
 from workbench.models import tasks
 from workbench.models.sentences import EMBEDDING
@@ -16,7 +17,7 @@ from workbench.models.sentences import EMBEDDING
 LOSSY_FLOOR = 0.95
 LOSSY_COSINE_FLOOR = 0.99
 TOP = 10
-MOST_QUERIES = 256
+MOST_QUERIES, MOST_NEIGHBOURS = 256, 1000  # of an embedder's inputs, evenly spaced
 _TIE = 2e-6  # relative: scores this near, as of two copies of a text, have no order in float32
 COSINE = "lowest cosine of embeddings"
 _LABELS = {
@@ -27,7 +28,47 @@ _LABELS = {
 }
 
 
-def answers(task: tasks.Task, outputs: Outputs) -> Tensor | None:
+class Tally:
+    """The task's own measure over `rows` inputs, added up batch by batch. Only scores and some embeddings are kept."""
+
+    def __init__(self, task: tasks.Task, rows: int) -> None:
+        self._task, self._step = task, math.ceil(rows / MOST_NEIGHBOURS) if task is tasks.FEATURES else 1
+        self._count = self._same = 0
+        self._cosine: float | None = None
+        self._kept = Tape(), Tape()
+
+    def add(self, expected: Outputs, actual: Outputs) -> None:
+        want, got = _answers(self._task, expected), _answers(self._task, actual)
+        if want is None or got is None or not len(want):
+            return
+        if self._task in (tasks.RANK, tasks.FEATURES):
+            for tape, found in zip(self._kept, (want, got), strict=True):
+                tape.add(found[-self._count % self._step :: self._step])
+        if not want.is_floating_point():
+            self._same += int((want == got).all(dim=1).sum())
+        elif self._task is not tasks.RANK:
+            lowest = float(F.cosine_similarity(want.double(), got.double()).nan_to_num().min())
+            self._cosine = min(lowest, 1.0 if self._cosine is None else self._cosine)
+        self._count += len(want)
+
+    def agreement(self) -> Agreement | None:
+        if not self._count:
+            return None
+        if self._task is tasks.RANK:
+            return _same_ranking(*(tape.read() for tape in self._kept))
+        if self._cosine is not None:
+            return Agreement(COSINE, self._cosine, f"cosine of embeddings {self._cosine:.6f} or more")
+        measure, unit = _LABELS.get(self._task, ("same span", "inputs"))
+        return Agreement(measure, self._same / self._count, f"{measure} on {self._same:,} of {self._count:,} {unit}")
+
+    def ranking(self, queries: Sequence[str] | None) -> Agreement | None:
+        if not self._count or self._task not in (tasks.RANK, tasks.FEATURES):
+            return None
+        want, got = (tape.read() for tape in self._kept)
+        return top_order(self._task, want, got, queries and queries[: self._count])
+
+
+def _answers(task: tasks.Task, outputs: Outputs) -> Tensor | None:
     """What a user would take from the outputs: labels, spans, scores or embeddings, one a row."""
     if task is tasks.ANSWER:
         return torch.stack([_best_token(outputs[name]) for name in ("start_logits", "end_logits")], dim=1)
@@ -43,19 +84,11 @@ def answers(task: tasks.Task, outputs: Outputs) -> Tensor | None:
     return None
 
 
-def agreement(task: tasks.Task, expected: Tensor, actual: Tensor) -> Agreement:
-    if task is tasks.RANK:
-        ranked = actual[expected.argsort(stable=True)]
-        pairs = len(ranked) * (len(ranked) - 1) // 2
-        kept = sum(int((ranked[i + 1 :] >= ranked[i]).sum()) for i in range(len(ranked)))
-        return Agreement("same ranking", kept / pairs if pairs else 1.0, f"same order in {kept:,} of {pairs:,} pairs")
-    if expected.is_floating_point():
-        parts = zip(expected.split(256), actual.split(256), strict=True)  # in pieces, as float64 copies are large
-        cosine = min(1.0, *(float(F.cosine_similarity(a.double(), b.double()).nan_to_num().min()) for a, b in parts))
-        return Agreement(COSINE, cosine, f"cosine of embeddings {cosine:.6f} or more")
-    measure, unit = _LABELS.get(task, ("same span", "inputs"))
-    same = int((expected == actual).all(dim=1).sum())
-    return Agreement(measure, same / len(expected), f"{measure} on {same:,} of {len(expected):,} {unit}")
+def _same_ranking(expected: Tensor, actual: Tensor) -> Agreement:
+    ranked = actual[expected.argsort(stable=True)]
+    pairs = len(ranked) * (len(ranked) - 1) // 2
+    kept = sum(int((ranked[i + 1 :] >= ranked[i]).sum()) for i in range(len(ranked)))
+    return Agreement("same ranking", kept / pairs if pairs else 1.0, f"same order in {kept:,} of {pairs:,} pairs")
 
 
 def top_order(task: tasks.Task, expected: Tensor, actual: Tensor, queries: Sequence[str] | None) -> Agreement | None:
@@ -64,7 +97,7 @@ def top_order(task: tasks.Task, expected: Tensor, actual: Tensor, queries: Seque
     A reranker's searches are its inputs that share a query; if none do, all inputs are one. An embedder's inputs each
     look for their nearest neighbours among the others.
     """
-    if task not in (tasks.RANK, tasks.FEATURES) or len(expected) < (2 if task is tasks.RANK else 3):
+    if len(expected) < (2 if task is tasks.RANK else 3):
         return None
     if task is tasks.RANK:
         rivals = defaultdict(list)

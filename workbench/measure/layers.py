@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.measure.differences import finite, real_vectors, relative_errors, tolerance_for
 from workbench.measure.findings import HeatMap, Parity
 from workbench.measure.reference import Reference
-from workbench.models.inputs import copied
+from workbench.models.batches import copied
 from workbench.models.positions import token_mask
 from workbench.models.workload import Batch
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.measure.agreement import agreement, answers, lossy_floor, top_order
+from workbench.measure.agreement import Tally, lossy_floor
 from workbench.measure.answers import in_words
-from workbench.measure.differences import HALF_FACTOR, Differences, Outputs, Tape, finite
+from workbench.measure.differences import HALF_FACTOR, Differences, Outputs, finite
 from workbench.measure.findings import Finding, Parity, WorstInput
 from workbench.measure.layers import HiddenStates, with_layers
 from workbench.measure.reference import Reference, Run
@@ -61,21 +61,17 @@ class Hearing:
         self._judge, self._reference = judge, judge.reference
         self._run, self._hidden_states, self._lossy = run, hidden_states, lossy
         self._differences, self._words = Differences(), _Words(judge)
-        self._answers: tuple[Tape, Tape] | None = Tape(), Tape()
+        self._tally: Tally | None = Tally(judge.subject.task, self._reference.first_rows[-1])
 
     def take(self, index: int) -> None:
-        task, expected = self._judge.subject.task, self._reference.expected(index)
+        expected = self._reference.expected(index)
         actual = self._reference.outputs(self._run, index, list(expected))
         if not self._differences.add(expected, actual, self._reference.first_rows[index]):
-            self._answers = self._words.so_far = None
+            self._tally = self._words.so_far = None
             return
         self._words.add(index, actual)
-        want, got = answers(task, expected), answers(task, actual)
-        if self._answers is None or want is None or got is None:
-            self._answers = None
-        else:
-            self._answers[0].add(want)
-            self._answers[1].add(got)
+        if self._tally:
+            self._tally.add(expected, actual)
 
     def finding(self) -> Finding:
         """On the batches so far."""
@@ -90,7 +86,10 @@ class Hearing:
 
         rows = differences.worst_rows(name, WORST_INPUTS)
         number = workload.number if workload else int
-        parity = self._with_agreement(Parity(finite(differences.max_abs), finite(error), tolerance))
+        parity = Parity(finite(differences.max_abs), finite(error), tolerance)
+        if tally := self._tally:
+            ranking = tally.ranking(workload.queries if workload else None)
+            parity = replace(parity, agreement=tally.agreement(), ranking=ranking)
         if workload:
             listed = tuple(WorstInput(number(row), workload.labels[row][:200], finite(e)) for row, e in rows)
             parity = replace(parity, worst=listed)
@@ -115,14 +114,6 @@ class Hearing:
         cause = fault or f"{name} is off by {error:.1e} {where}, over the {tolerance:.1e} allowed"
         layer = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
         return Finding("mismatch", f"{cause}.{layer}", parity, words)
-
-    def _with_agreement(self, parity: Parity) -> Parity:
-        if not self._answers:
-            return parity
-        task, workload = self._judge.subject.task, self._judge.workload
-        want, got = (tape.read() for tape in self._answers)
-        queries = workload.queries[: len(want)] if workload and workload.queries else None
-        return replace(parity, agreement=agreement(task, want, got), ranking=top_order(task, want, got, queries))
 
 
 class _Words:

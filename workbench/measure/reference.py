@@ -12,9 +12,9 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.measure.differences import Differences, Outputs, named, real_outputs, tolerance_for
+from workbench.models.batches import place, rows_in
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
-from workbench.models.inputs import place, rows_in
 from workbench.models.loading import Subject
 from workbench.models.positions import masks_of, same_draws
 from workbench.models.sentences import EMBEDDING

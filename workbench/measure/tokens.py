@@ -16,9 +16,9 @@ from workbench.measure.findings import Agreement, Divergence, Finding, Parity, T
 from workbench.measure.layers import HiddenStates
 from workbench.measure.margins import TIE, diverge, token_scores
 from workbench.measure.reference import Run
+from workbench.models.batches import place, rows_in
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import place, rows_in
 from workbench.models.loading import Subject
 from workbench.models.workload import Batch, Workload
 

@@ -11,6 +11,7 @@ from huggingface_hub.errors import HFValidationError
 
 from workbench.errors import WorkbenchError
 from workbench.models.hub import PATIENCE_S, quiet, reading, why_no_answer
+from workbench.units import size_text
 
 # In the order that transformers prefers. A repository often holds the same weights in several formats.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -28,12 +29,6 @@ class Weights:
         if not self.missing:
             return f"{size}, {self.place}"
         return f"{size} to download" if left == self.size else f"{size}, of which {size_text(left)} to download"
-
-
-def size_text(size: int) -> str:
-    if size >= 999.5e6:
-        return f"{size / 1e9:.2f} GB"
-    return f"{size / 1e6:.{int(size < 9.95e6)}f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
 def weights_of(name: str) -> Weights:

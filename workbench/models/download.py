@@ -17,7 +17,7 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from workbench.errors import WorkbenchError
-from workbench.models.checkpoints import size_text
+from workbench.units import size_text
 
 POLL_S = 0.1
 GRACE_S = 10.0  # to clean up after an interrupt

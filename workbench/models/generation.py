@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, bans_for
-from workbench.models.inputs import rows_in
+from workbench.models.batches import rows_in
 from workbench.models.loading import Subject
 from workbench.models.tasks import TRANSCRIBE, task_of
 from workbench.models.whisper import WhisperTokens
@@ -90,7 +90,8 @@ class Decoding:
 
     def until_end(self, tokens: list[int]) -> list[int]:
         """Up to and with the first end token."""
-        return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in self.end_tokens), len(tokens))]
+        ends = self.end_tokens
+        return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in ends), len(tokens))]
 
     def prompted(self, model: PreTrainedModel, batch: Batch) -> Batch:
         """The batch with Whisper's prompt made explicit. Detecting the language is done here, off the clock."""

@@ -1,7 +1,7 @@
 """From a user's inputs to batches of tensors on the model's device."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from workbench.errors import BadArgument
 from workbench.models import samples
+from workbench.models.batches import place
 from workbench.models.loading import Subject
 from workbench.models.media import from_audio, from_images
 from workbench.models.positions import token_mask
@@ -17,7 +18,7 @@ from workbench.models.reading import read_inputs
 from workbench.models.sampling import MOST_INPUTS, across_lengths, length_of, listed
 from workbench.models.tasks import vocabulary_size
 from workbench.models.texts import check_texts, from_texts, longest_input
-from workbench.models.workload import Batch, Workload
+from workbench.models.workload import Workload
 
 
 def prepare(
@@ -53,7 +54,7 @@ def _from_items(
 ) -> Workload:
     if not hasattr(inputs, "__iter__"):
         raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
-    everything, is_text = listed(inputs), subject.task.takes in ("text", "pairs")
+    everything, is_text = listed(inputs), subject.task.takes_text
     sample = across_lengths([length_of(item, is_text) for item in everything], most)
     items = [everything[number] for number in sample]
     if subject.task.takes == "tensors":
@@ -79,46 +80,6 @@ def _from_items(
     return workload
 
 
-def place(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
-    return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in batch.items()}
-
-
-def copied(batch: Batch) -> Batch:
-    """For a variant, so that one that writes to its inputs spoils no other's."""
-    return {name: value.clone() for name, value in batch.items()}
-
-
-def rows_in(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
-
-
-def size_of(batch: Batch) -> int:
-    return sum(value.numel() for value in batch.values())
-
-
-def padding_share(batches: Sequence[Batch]) -> float | None:
-    masks = [mask for batch in batches if (mask := token_mask(batch)) is not None]
-    return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks) if masks else None
-
-
-def sorted_by_length(batches: Sequence[Batch]) -> list[Batch] | None:
-    """The same rows, batched again longest first. None where there is nothing to sort."""
-    rows = []
-    for batch in batches:
-        mask = token_mask(batch)
-        if mask is None or any(value.shape != mask.shape for value in batch.values()):
-            return None
-        rows += [{name: value[i][mask[i]] for name, value in batch.items()} for i in range(len(mask))]
-    if len(batches) < 2 or "attention_mask" not in batches[0]:
-        return None
-    rows.sort(key=lambda row: -len(row["input_ids"]))
-    size = rows_in(batches[0])
-    return [
-        {name: torch.nn.utils.rnn.pad_sequence([row[name] for row in rows[i : i + size]], True) for name in rows[0]}
-        for i in range(0, len(rows), size)
-    ]
-
-
 def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int, source: str) -> Workload:
     try:
         tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
@@ -129,7 +90,7 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
         shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in tensors.items()) or "none"
         raise BadArgument(f"Input tensors must be (rows, ...), with the same rows. They are: {shapes}.")
     if (ids := tensors.get("input_ids")) is not None:
-        vocabulary = vocabulary_size(subject.model)
+        vocabulary = vocabulary_size(subject.model.config)
         if not ids.numel() or ids.min() < 0 or ids.max() >= vocabulary:  # on CUDA a bad id poisons the process
             raise BadArgument(f"input_ids must be from 0 to {vocabulary - 1} for {subject.name}.")
         if ids.shape[-1] > (limit := longest_input(subject)):

@@ -165,7 +165,7 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
 
 
 def _overflows(model: PreTrainedModel) -> bool:
-    if task_of(model).takes not in ("text", "pairs"):
+    if not task_of(model).takes_text:
         return False
     with torch.no_grad():
         output = model(**{name: value.to(model.device) for name, value in model.dummy_inputs.items()})
@@ -174,7 +174,7 @@ def _overflows(model: PreTrainedModel) -> bool:
 
 def read_processor(name: str, task: Task, **options: Any) -> Any:
     """None where there is none: such a model takes tensors."""
-    is_text = task.takes in ("text", "pairs")
+    is_text = task.takes_text
     files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")
     if task.takes == "tensors" or (Path(name).is_dir() and not any(any(Path(name).glob(file)) for file in files)):
         return None

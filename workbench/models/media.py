@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
-from workbench.models.reading import read_audio, read_image
+from workbench.models.media_files import read_audio, read_image
 from workbench.models.workload import Batch, Workload
 
 WINDOW_S = 30  # attention is quadratic in the length of a clip

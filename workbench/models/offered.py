@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import BadArgument
-from workbench.models.reading import AUDIO_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES, Inputs, read_columns, read_inputs
+from workbench.models.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
+from workbench.models.reading import Inputs, read_inputs
+from workbench.models.text_files import TABLE_SUFFIXES, read_columns
 
 MEDIA = {"audio": AUDIO_SUFFIXES, "images": IMAGE_SUFFIXES}
 PAIR_MARK = " | "

@@ -38,6 +38,12 @@ class Attention:
     query_norm: Norm | None
     key_norm: Norm | None
 
+    def joined(self) -> Dense:
+        """A new layer that gives the query, key and value in one product."""
+        parts = self.query, self.key, self.value
+        biased = any(part.bias is not None for part in parts)
+        return Dense(torch.cat([p.weight for p in parts]), torch.cat(list(map(bias_of, parts))) if biased else None)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -100,6 +106,10 @@ class Head:
     @property
     def width(self) -> int:
         return [len(step.weight) for step in self.steps if isinstance(step, Dense)][-1]
+
+
+def bias_of(part: Dense | Norm) -> Tensor:
+    return part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias
 
 
 def encoder_of(model: PreTrainedModel) -> Stack:

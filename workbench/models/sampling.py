@@ -28,7 +28,7 @@ def listed(inputs: Iterable[Any]) -> list[Any]:
 
 def sample_size(sample: Sample, task: Task, at_least: int = 0) -> int:
     if sample == "auto":
-        return max(at_least, USUAL_TEXTS if task.takes in ("text", "pairs") and not task.generates else USUAL_OTHERS)
+        return max(at_least, USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS)
     if sample != "all" and not (isinstance(sample, int) and not isinstance(sample, bool) and sample >= 1):
         raise BadArgument(f"sample must be a whole number from 1 up, 'auto' or 'all', not {sample!r}.")
     return MOST_INPUTS if sample == "all" else sample

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.models.inputs import place
+from workbench.models.batches import place
 from workbench.models.loading import Subject
 from workbench.models.positions import token_mask
 from workbench.models.tasks import CONTINUE
@@ -16,7 +16,7 @@ from workbench.models.workload import Batch, Workload
 class Shaper:
     def __init__(self, subject: Subject, workload: Workload) -> None:
         self._subject, self._workload = subject, workload
-        self.has_tokens = subject.task.takes in ("text", "pairs") and "input_ids" in workload.batches[0]
+        self.has_tokens = subject.task.takes_text and "input_ids" in workload.batches[0]
         if not self.has_tokens:
             return
         rows = [row for batch in workload.batches for row in _real_rows(batch) if row]

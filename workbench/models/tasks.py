@@ -15,6 +15,10 @@ class Task:
     takes: Literal["text", "pairs", "audio", "images", "tensors"]
     generates: bool = False
 
+    @property
+    def takes_text(self) -> bool:
+        return self.takes in ("text", "pairs")
+
 
 FEATURES = Task("feature-extraction", "text")
 FILL_MASK = Task("fill-mask", "text")
@@ -77,9 +81,9 @@ def encoder_name(config: PreTrainedConfig) -> str | None:
     return next((name for known in names if isinstance(name := known.get(config.model_type), str)), None)
 
 
-def vocabulary_size(model: PreTrainedModel) -> int:
-    """Of the tokens that it takes."""
-    config = getattr(model.config, "text_config", model.config)
+def vocabulary_size(config: PreTrainedConfig) -> int:
+    """Of the tokens that the model takes."""
+    config = getattr(config, "text_config", config)
     return getattr(config, "src_vocab_size", None) or config.vocab_size
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from workbench.errors import BadArgument
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
@@ -12,15 +14,20 @@ from workbench.models.sampling import MOST_CHARACTERS
 from workbench.models.tasks import CONTINUE
 from workbench.models.workload import Batch, Workload
 
+UNLIMITED = 2**31
+
 
 def longest_input(subject: Subject) -> int:
     """In tokens."""
-    config = subject.model.config
-    unlimited = 2**31
-    positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or unlimited
+    return int(min(position_count(subject.model.config), getattr(subject.tokenizer, "model_max_length", UNLIMITED)))
+
+
+def position_count(config: PreTrainedConfig) -> int:
+    """The most tokens that a model has positions for."""
+    positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or UNLIMITED
     if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder and anatomy.encoder.positions_skip_padding:
         positions -= config.pad_token_id + 1
-    return int(min(positions, getattr(subject.tokenizer, "model_max_length", unlimited)))
+    return positions
 
 
 def check_texts(subject: Subject, items: list[Any]) -> None:

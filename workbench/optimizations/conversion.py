@@ -23,7 +23,7 @@ from workbench.optimizations.engine import Engine
 from workbench.optimizations.heads import TaskForward
 from workbench.optimizations.layered import LayeredForward
 from workbench.optimizations.override import FastPath, Override, Reads
-from workbench.optimizations.probe import Probe
+from workbench.optimizations.probe import head_probe, require, stack_probe
 from workbench.optimizations.whole import WholeForward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -91,7 +91,6 @@ def _prove(original: PreTrainedModel, converted: PreTrainedModel) -> None:
     """First the stacks; then find out how much padding the head reads, by which assumption makes it agree."""
     if not (paths := fast_paths(converted)):  # transformers' own attention was chosen, and nothing else
         return
-    stacks, whole = Probe.all_for(original)
 
     def assume(reads: Reads) -> None:
         for path in paths:
@@ -101,13 +100,20 @@ def _prove(original: PreTrainedModel, converted: PreTrainedModel) -> None:
     least = Reads.FIRST if pooled else Reads.NONE
     with warnings.catch_warnings(action="ignore"):
         assume(least)
-        stacks.require(converted)
+        require(stack_probe(original).finding(converted))
         if unexpected := [reason for path in paths for reason in path.detours if reason != Reads.FIRST.value]:
             raise Unsupported(f"The probe could not take the fast path, because {unexpected[0]}.")
-        for reads in list(Reads)[list(Reads).index(least) :]:
-            assume(reads)
-            if all(probe and probe.passes(converted) for probe in whole):
-                break
+        try:
+            whole = head_probe(original)
+        except Exception:  # the original's head does not take the probe's inputs
+            whole = None
+            assume(Reads.UNKNOWN)
+        if whole:
+            for reads in dict.fromkeys((least, Reads.FIRST, Reads.ALL)):
+                assume(reads)
+                if (finding := whole.finding(converted)).status != "mismatch":
+                    break
+            require(finding)
     for path in paths:
         path.detours.clear()
 

@@ -39,7 +39,7 @@ class Engine:
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        joined = {id(layer): _joined(layer) for layer in stack.layers}
+        joined = {id(layer): layer.attention.joined() for layer in stack.layers}
         self.qkv = [joined[id(layer)] for layer in stack.layers]
         self.device, self.dtype = self.qkv[0].weight.device, self.qkv[0].weight.dtype
         self.activate = activation(stack.activation)
@@ -168,16 +168,6 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
 def cache_in(call: dict[str, Any]) -> Any:
     """Found by its type, since the argument's name differs between versions of transformers."""
     return next((value for value in call.values() if isinstance(value, Cache)), None)
-
-
-def bias_of(dense: Dense) -> Tensor:
-    return dense.weight.new_zeros(len(dense.weight)) if dense.bias is None else dense.bias
-
-
-def _joined(layer: Layer) -> Dense:
-    parts = layer.attention.query, layer.attention.key, layer.attention.value
-    biased = any(part.bias is not None for part in parts)
-    return Dense(torch.cat([part.weight for part in parts]), torch.cat(list(map(bias_of, parts))) if biased else None)
 
 
 def _norm(x: Tensor, norm: Norm | None) -> Tensor:

@@ -30,6 +30,7 @@ class Reads(Enum):
     NONE = ""
     FIRST = "a row starts with padding, and the pooler or head reads that position"
     ALL = "the head reads padded positions"
+    UNKNOWN = "the head does not take the probe's inputs, so it is not known whether it reads padded positions"
 
 
 @dataclass
@@ -135,7 +136,7 @@ class FastPath(Override, ABC):
     def _check_packing(self, packing: Packing) -> None:
         outer = OUTER.get()
         if packing.has_padding:
-            if self.reads is Reads.ALL or (self.reads is Reads.FIRST and not packing.real[:, 0].all()):
+            if self.reads is not Reads.NONE and not (self.reads is Reads.FIRST and packing.real[:, 0].all()):
                 raise Detour(self.reads.value)
             if not packing.count:
                 raise Detour("every position is padding")

@@ -6,14 +6,15 @@ from operator import attrgetter, methodcaller
 from transformers import PreTrainedModel
 
 from workbench.errors import Unsupported
+from workbench.measure.findings import Finding
 from workbench.measure.parity import OutputJudge
 from workbench.measure.reference import Run
 from workbench.models.anatomy import ANATOMY
-from workbench.models.inputs import place
+from workbench.models.batches import place
 from workbench.models.loading import Subject
 from workbench.models.samples import random_inputs, random_tokens
 from workbench.models.tasks import task_of
-from workbench.models.texts import longest_input
+from workbench.models.texts import position_count
 from workbench.models.workload import Batch
 
 _LENGTH = 13
@@ -23,9 +24,9 @@ def probe_batch(model: PreTrainedModel, left: bool = False) -> Batch:
     """Rows of three lengths; the longest passes any window, and has a hole. A costly input comes once."""
     config, anatomy = model.config, ANATOMY.get(model.config.model_type)
     window = getattr(config, anatomy.stacks[0].window or "", 0) if anatomy else 0
-    longest = min(_LENGTH + window, longest_input(Subject("", model)))
+    longest = min(_LENGTH + window, position_count(config))
     lengths = [longest // 2 + 1, longest, 1]
-    if task_of(model).takes not in ("text", "pairs"):
+    if not task_of(model).takes_text:
         ragged = anatomy and anatomy.stacks[0].padding != "none"
         return place(random_inputs(model, lengths if ragged else [longest], True), model.device, model.dtype)
     batch = random_tokens(config, lengths, left)
@@ -41,14 +42,19 @@ def prove(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = 
 
     A lower precision may instead be off by the relative error `lossy_error`.
     """
-    finding = OutputJudge(subject, [batch], lambda batch: subject.model(**batch)).judge(run)
+    finding = _judge_of(subject, [batch]).judge(run)
     parity = finding.parity
-    excused = lossy_error and parity.max_abs is not None and (parity.max_rel or 0) <= lossy_error
-    if finding.status == "mismatch" and not excused:
-        raise Unsupported(_DIFFERS + finding.reason)
+    if not (lossy_error and parity.max_abs is not None and (parity.max_rel or 0) <= lossy_error):
+        require(finding)
 
 
-_DIFFERS = "The result differs from the original on a probe: "
+def require(finding: Finding) -> None:
+    if finding.status == "mismatch":
+        raise Unsupported(f"The result differs from the original on a probe: {finding.reason}")
+
+
+def _judge_of(subject: Subject, batches: list[Batch]) -> OutputJudge:
+    return OutputJudge(subject, batches, lambda batch: subject.model(**batch))
 
 
 class Probe:
@@ -56,36 +62,32 @@ class Probe:
 
     def __init__(self, original: PreTrainedModel, part: Callable[..., PreTrainedModel], batches: list[Batch]) -> None:
         self._part, model = part, part(original)
-        self._judge = OutputJudge(Subject(type(model).__name__, model), batches, lambda batch: model(**batch))
+        self._judge = _judge_of(Subject(type(model).__name__, model), batches)
 
-    @classmethod
-    def all_for(cls, original: PreTrainedModel) -> tuple["Probe", list["Probe | None"]]:
-        """That of the base model or encoder; and that of the whole model, where its head might read padding.
+    def finding(self, converted: PreTrainedModel) -> Finding:
+        return self._judge.judge(lambda batch: self._part(converted)(**batch))
 
-        The second is None for a head that does not take the probe's inputs.
-        """
-        batches = [probe_batch(original)]
-        if task_of(original).takes in ("text", "pairs"):
-            batches.append(probe_batch(original, left=True))
-        if original.config.is_encoder_decoder:  # a decoder masks what it reads
-            if isinstance(original.get_encoder(), PreTrainedModel):
-                return cls(original, methodcaller("get_encoder"), batches), []
-            batches = [batch | {"decoder_input_ids": batches[0]["input_ids"][:, :1]} for batch in batches]
-            return cls(original, attrgetter("base_model"), batches), []
-        base = cls(original, attrgetter("base_model"), batches[:1])
-        if "attention_mask" not in batches[0]:
-            return base, []
-        if "MultipleChoice" in type(original).__name__:
-            batches = [{name: value[None] for name, value in batch.items()} for batch in batches]
-        try:
-            return base, [cls(original, lambda model: model, batches)]
-        except Exception:
-            return base, [None]
 
-    def passes(self, converted: PreTrainedModel) -> bool:
-        return self._judge.judge(lambda batch: self._part(converted)(**batch)).status != "mismatch"
+def stack_probe(original: PreTrainedModel) -> Probe:
+    """Of the base model, or of an encoder-decoder's encoder."""
+    if not original.config.is_encoder_decoder:
+        return Probe(original, attrgetter("base_model"), [probe_batch(original)])
+    batches = _each_padding(original)
+    if isinstance(original.get_encoder(), PreTrainedModel):
+        return Probe(original, methodcaller("get_encoder"), batches)
+    start = {"decoder_input_ids": batches[0]["input_ids"][:, :1]}
+    return Probe(original, attrgetter("base_model"), [batch | start for batch in batches])
 
-    def require(self, converted: PreTrainedModel) -> None:
-        finding = self._judge.judge(lambda batch: self._part(converted)(**batch))
-        if finding.status == "mismatch":
-            raise Unsupported(_DIFFERS + finding.reason)
+
+def head_probe(original: PreTrainedModel) -> Probe | None:
+    """Of the whole model. None where no head can read padding: there is no mask, or a decoder masks what it reads."""
+    batches = _each_padding(original)
+    if original.config.is_encoder_decoder or "attention_mask" not in batches[0]:
+        return None
+    if "MultipleChoice" in type(original).__name__:
+        batches = [{name: value[None] for name, value in batch.items()} for batch in batches]
+    return Probe(original, lambda model: model, batches)
+
+
+def _each_padding(model: PreTrainedModel) -> list[Batch]:
+    return [probe_batch(model, left) for left in ((False, True) if task_of(model).takes_text else (False,))]

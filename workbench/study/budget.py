@@ -8,8 +8,8 @@ from functools import partial
 
 from workbench.measure.tail import FEWEST_TO_MEET, against_budget, chance_of_at_most
 from workbench.measure.timing import timed
+from workbench.models.batches import place
 from workbench.models.generation import Decoding
-from workbench.models.inputs import place
 from workbench.models.loading import Subject
 from workbench.models.workload import Batch, Workload
 from workbench.study.entry import Entry

@@ -50,7 +50,7 @@ def compare(
     settings = Settings(batch_size, max_length, generate, threads, budget_ms and float(budget_ms), sample)
     tell, stop = watch or _warn_of_long_runs, stop or threading.Event()
     tell(Progress("Loading the model", 0.0, None))
-    room = plan(model, chosen, device, dtype)
+    room = plan(model, device, dtype, chosen)
     return with_subject(
         model, device, dtype, threads, lambda subject: Study(subject, chosen, inputs, settings, room, tell, stop).run()
     )

@@ -11,7 +11,7 @@ from workbench.measure.parity import Hearing
 from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
 from workbench.measure.timing import Lane, timed
-from workbench.models.inputs import copied
+from workbench.models.batches import copied
 from workbench.models.workload import Batch
 from workbench.optimizations.base import Variant
 from workbench.study.report import Result

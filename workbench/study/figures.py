@@ -11,6 +11,7 @@ from workbench.measure.findings import Parity
 from workbench.study import verdict, views
 from workbench.study.palette import colour, symbol
 from workbench.study.report import BASELINE, Report, Result
+from workbench.units import duration, number
 
 LEAST_ERROR = -8  # the heat map's floor, as a power of ten
 MOST_TICKS = 56
@@ -61,7 +62,7 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
         rounds.x = [time for result in rows for time in result.rounds_ms]
         rounds.y = [place + 0.39 for place, result in enumerate(rows) for _ in result.rounds_ms]
         device.update(x=[ms for ms, _ in on_device], y=[place for _, place in on_device])
-        device.hovertext = [f"{views.duration(ms)} between CUDA events" for ms, _ in on_device]
+        device.hovertext = [f"{duration(ms)} between CUDA events" for ms, _ in on_device]
         text.update(x=[end + 0.015 * widest for end in ends], y=places, text=labels)
         # Leave room for each label: on a laptop, a character is about a hundredth of the axis.
         room = [end / max(0.3, 0.96 - len(label) / 100) for end, label in zip(ends, labels, strict=True)]
@@ -187,7 +188,7 @@ def fill_overlay(figure: go.Figure, first: Report, second: Report) -> None:
     names = list(runs[0] | runs[1])
     with figure.batch_update():
         for trace, letter, run in zip(figure.data, "AB", runs, strict=True):
-            texts = [f"{letter}: {views.number(r.throughput or 0)}/s · {_label(r)}" for r in run.values()]
+            texts = [f"{letter}: {number(r.throughput or 0)}/s · {_label(r)}" for r in run.values()]
             places = [names.index(name) + (0.2 if letter == "B" else -0.2) for name in run]
             trace.update(x=[r.throughput for r in run.values()], y=places, width=0.36, text=texts, hovertext=texts)
             trace.marker = {"color": list(map(colour, run)), "pattern": {"shape": "/" if letter == "B" else ""}}
@@ -210,7 +211,7 @@ def _guide(text: str, end: str) -> dict[str, Any]:
 
 
 def _label(result: Result) -> str:
-    parts = [views.duration(result.latency_ms)]
+    parts = [duration(result.latency_ms)]
     if result.name != BASELINE:
         parts.append(verdict.speed(result))
     if result.status != "match":

@@ -12,12 +12,12 @@ import transformers
 from torch import nn
 
 from workbench.errors import WorkbenchError
-from workbench.models.checkpoints import size_text
 from workbench.models.devices import choose_device, choose_dtype
 from workbench.models.hub import quiet
 from workbench.models.loading import ModelLike, Subject, config_of, wrap
 from workbench.models.tasks import class_name
 from workbench.optimizations.base import Optimization
+from workbench.units import size_text
 
 WORKING_SHARE = 0.1  # of the weights, for activations; a batch that needs more fails its variant alone
 
@@ -29,7 +29,7 @@ class Plan:
     notes: tuple[str, ...] = ()
 
 
-def plan(model: ModelLike, chosen: Mapping[str, Optimization], device: Any, dtype: Any) -> Plan:
+def plan(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimization]) -> Plan:
     """Estimated from the config, so before any download. Raises if the model, or every variant, does not fit."""
     config, task = config_of(model)
     loaded = wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None

@@ -23,8 +23,9 @@ from workbench.measure.intervals import FEWEST_ROUNDS
 from workbench.measure.noise import Noise
 from workbench.measure.parity import Hearing, OutputJudge
 from workbench.measure.timing import Lane, race
+from workbench.models.batches import copied, padding_share, rows_in, size_of, sorted_by_length
 from workbench.models.devices import dtype_name
-from workbench.models.inputs import copied, padding_share, prepare, rows_in, size_of, sorted_by_length
+from workbench.models.inputs import prepare
 from workbench.models.loading import Subject
 from workbench.models.sampling import Sample, sample_size
 from workbench.models.workload import Batch

@@ -31,18 +31,23 @@ class Shelf:
         self.clear()
         return work(model)  # by its name, which leaves a run free to fall back to float32
 
+    def keep_only(self, model: ModelLike, device: str, dtype: str) -> bool:
+        """Let go of any other model, and of this one if its folder has changed. Returns whether it is held."""
+        if not (self._subject and self._key == _key(model, device, dtype)):
+            self.clear()
+        return self._subject is not None
+
     def _take(self, model: ModelLike, device: str, dtype: str) -> ModelLike:
-        """A folder that has changed is loaded again."""
-        if not isinstance(model, str):
-            self.clear()
-            return model
-        key = model, device, dtype, stamp(model)
-        if self._subject is None or key != self._key:
-            self.clear()
+        if not self.keep_only(model, device, dtype) and (key := _key(model, device, dtype)):
             self._subject, self._key = load(model, device=device, dtype=dtype), key
-        return self._subject
+        return self._subject or model
 
     def clear(self) -> None:
         self._subject = None
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _key(model: ModelLike, device: str, dtype: str) -> object:
+    """None for a model that is already loaded."""
+    return (model, device, dtype, stamp(model)) if isinstance(model, str) else None

@@ -14,9 +14,10 @@ import torch
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.measure import environment, timing
 from workbench.measure.timing import Lane, race
+from workbench.models.batches import copied, padding_share
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
-from workbench.models.inputs import copied, padding_share, prepare
+from workbench.models.inputs import prepare
 from workbench.models.loading import ModelLike, Subject
 from workbench.models.sampling import sample_size
 from workbench.models.shaping import Shaper
@@ -73,7 +74,7 @@ def sweep(
         "padding": _axis("padding", padding),
     }
 
-    room = plan(model, chosen, device, dtype)
+    room = plan(model, device, dtype, chosen)
     if room.one_at_a_time or room.refused:
         raise WorkbenchError("A sweep holds all its variants at once, and they do not fit in memory. Choose fewer.")
 

@@ -15,10 +15,11 @@ from workbench.measure import environment
 from workbench.measure.intervals import speedup
 from workbench.measure.timing import Lane, race
 from workbench.models.loading import ModelLike, config_of
-from workbench.study.views import duration, templates
+from workbench.study.views import templates
 from workbench.tensorizer import XLMTensorizer, proof, torchscript
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.reading import is_xlm, languages_of, read_layout
+from workbench.units import duration
 
 CPU = torch.device("cpu")
 RACE_S = 2.0

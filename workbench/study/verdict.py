@@ -44,10 +44,11 @@ def speed(result: "Result") -> str:
         return ""
     if result.speedup_interval is None:
         return f"about {result.speedup:.2f}×"
-    low, high = result.speedup_interval
-    if direction(result) == 0:
-        return f"{NO_DIFFERENCE} ({low:.2f}–{high:.2f}×)"
-    return f"{result.speedup:.2f}× ({low:.2f}–{high:.2f}×)"
+    return ratio(result.speedup, *result.speedup_interval)
+
+
+def ratio(median: float, low: float, high: float) -> str:
+    return f"{NO_DIFFERENCE if low <= 1 <= high else f'{median:.2f}×'} ({low:.2f}–{high:.2f}×)"
 
 
 def score(result: "Result") -> str:

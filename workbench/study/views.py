@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from workbench.models.checkpoints import size_text
 from workbench.study import verdict
 from workbench.study.palette import colour
+from workbench.units import duration, number, size_text
 
 if TYPE_CHECKING:
     from workbench.study.curves import Curves
@@ -138,16 +138,6 @@ def context(report: "Report") -> list[str]:
         f"{_count(inputs.count, 'input')}{source}, in {_count(inputs.batches, 'batch')}{padding}",
         f"{'CPU' if report.device == 'cpu' else 'GPU'} times, {_count(rounds, 'round')} · {report.hardware}",
     ]
-
-
-def duration(ms: float | None) -> str:
-    if ms is None:
-        return ""
-    return f"{ms / 1e3:.2f} s" if ms >= 999.5 else f"{ms:.3g} ms"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
 def marked_words(text: str, other: str) -> list[tuple[str, bool]]:

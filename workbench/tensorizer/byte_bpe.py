@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
 from torch import nn
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workbench.errors import Unsupported
 from workbench.tensorizer.merges import Merges
@@ -90,9 +91,8 @@ class ByteBPE(nn.Module):
 
 
 def alphabet() -> list[str]:
-    """The letter that stands for each byte in the vocabulary: itself if it prints, or else the next from U+0100."""
-    spare = iter(range(0x100, 0x200))
-    return [chr(byte if chr(byte).isprintable() and byte != 0x20 else next(spare)) for byte in range(256)]
+    """The letter that stands for each byte in the vocabulary."""
+    return [letter for _, letter in sorted(bytes_to_unicode().items())]
 
 
 @functools.cache

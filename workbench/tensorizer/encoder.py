@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.errors import Unsupported
-from workbench.models.parts import Dense, Head, Layer, Norm, Stack
+from workbench.models.parts import Dense, Head, Layer, Norm, Stack, bias_of
 from workbench.optimizations.bettertransformer.fused import CPU_GROUP_SHARE, CPU_GROUP_TOKENS
 from workbench.tensorizer.torchscript import exported
 
@@ -124,8 +124,7 @@ class FusedLayer(nn.Module):
         super().__init__()
         block = layer.attention
         assert block.norm
-        parts = (block.query, block.key, block.value)
-        self.qkv = Linear(Dense(torch.cat([p.weight for p in parts]), torch.cat([_bias(p) for p in parts])))
+        self.qkv = Linear(block.joined())
         self.output, self.attention_norm = Linear(block.output), LayerNorm(block.norm)
         self.up, self.down, self.norm = Linear(layer.up), Linear(layer.down), LayerNorm(layer.norm)
         self.activation, self.activate = stack.activation, _step(stack.activation)
@@ -160,7 +159,7 @@ class FusedLayer(nn.Module):
 class Linear(nn.Module):
     def __init__(self, dense: Dense) -> None:
         super().__init__()
-        self.weight, self.bias = _frozen(dense.weight), _frozen(_bias(dense))
+        self.weight, self.bias = _frozen(dense.weight), _frozen(bias_of(dense))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -169,7 +168,7 @@ class Linear(nn.Module):
 class LayerNorm(nn.Module):
     def __init__(self, norm: Norm) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = _frozen(norm.weight), _frozen(_bias(norm)), norm.eps
+        self.weight, self.bias, self.eps = _frozen(norm.weight), _frozen(bias_of(norm)), norm.eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
@@ -187,10 +186,6 @@ def _step(step: Dense | Norm | str) -> nn.Module:
     if step not in _ACTIVATIONS:
         raise Unsupported(f"The activation {step} is not among those that are scripted: {', '.join(_ACTIVATIONS)}.")
     return _ACTIVATIONS[step]()
-
-
-def _bias(part: Dense | Norm) -> Tensor:
-    return part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias
 
 
 def _frozen(weight: Tensor) -> Tensor:

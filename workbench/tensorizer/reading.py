@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument, Unsupported
-from workbench.models.anatomy import ANATOMY
+from workbench.models.texts import position_count
 from workbench.tensorizer.byte_bpe import ByteBPE, alphabet
 from workbench.tensorizer.folding import Folding
 from workbench.tensorizer.layouts import INPUT_TYPES, HubTensorizer
@@ -75,18 +75,12 @@ def read_layout(hub: Any, config: PreTrainedConfig, tokenizer: Tokenizer, max_le
     if hub.pad_token_id is None:
         raise Unsupported("The tokenizer has no pad_token. Set one.")
 
-    longest = _longest(config)
+    longest = position_count(config)
     if isinstance(max_length, int) and max_length > longest:
         raise BadArgument(f"max_length is {max_length}, and this model has positions for {longest} tokens.")
     max_length = min(longest, int(hub.model_max_length)) if max_length is None else max_length
     languages = languages_of(config, hub)
     return HubTensorizer(tokenizer, languages, max_length, pair[0], pair[-1], hub.pad_token_id, pair[3:-2], is_xlm(hub))
-
-
-def _longest(config: PreTrainedConfig) -> int:
-    positions = getattr(config, "max_position_embeddings", None) or 2**31
-    encoder = ANATOMY[config.model_type].encoder if config.model_type in ANATOMY else None
-    return positions - (config.pad_token_id + 1 if encoder and encoder.positions_skip_padding else 0)
 
 
 def languages_of(config: PreTrainedConfig, hub: Any = None) -> Mapping[str, int]:

@@ -15,6 +15,7 @@ from workbench.models.loading import ModelLike
 from workbench.models.tasks import FEATURES, Task
 from workbench.study.catalog import resolve
 from workbench.study.room import plan
+from workbench.study.shelf import Shelf
 from workbench.ui.cards import Cards
 from workbench.ui.keys import Keys
 from workbench.ui.own_inputs import OwnInputs
@@ -50,13 +51,13 @@ class Controls(widgets.VBox):
         self.search.adapt(self.task)
         self.picker.check_soon()
 
-    def fetch(self, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
+    def fetch(self, shelf: Shelf, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
         """The model in the box, downloaded and ready for `compare`. Only the worker thread calls this."""
         name = self.picker.check()
         arguments = self.arguments()  # a slip in the form, or too large a model, is told before a long download
-        plan(
-            self.picker.loaded.get(name, name), resolve(arguments["optimizations"]), self.device.value, self.dtype.value
-        )
+        wanted = self.picker.loaded.get(name, name), arguments["device"], arguments["dtype"]
+        if not shelf.keep_only(*wanted):
+            plan(*wanted, resolve(arguments["optimizations"]))
         return self.picker.fetch(name, tell, stop)
 
     def arguments(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from workbench.files import staged
 from workbench.ui.notebooks import installed
 
 NOTEBOOK = "workbench.ipynb"
-UPLOAD_BYTES = 2**28  # a saved report is uploaded in one message, and the server's own limit is 10 MB
 
 
 def launch(options: Sequence[str]) -> None:
@@ -16,7 +15,7 @@ def launch(options: Sequence[str]) -> None:
     from jupyterlab.labapp import LabApp
 
     # extensions/launcher reads this, and runs the cell that opens the panel.
-    settings = {"page_config_data": {"workbenchNotebook": NOTEBOOK}, "websocket_max_message_size": UPLOAD_BYTES}
+    settings = {"page_config_data": {"workbenchNotebook": NOTEBOOK}}
     server = LabApp.initialize_server(
         [f"--LabApp.default_url=/lab/tree/{NOTEBOOK}", f"--ServerApp.tornado_settings={settings}", *options]
     )

@@ -9,6 +9,7 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
 from workbench.errors import WorkbenchError, explain
 from workbench.ui.notebooks import installed
+from workbench.units import size_text
 
 
 def fetch(dry_run: bool = False) -> None:
@@ -19,10 +20,10 @@ def fetch(dry_run: bool = False) -> None:
         found = {file: _look_up(model, file) for file in files}
         absent = {(model, file): size for file, (size, is_cached) in found.items() if not is_cached}
         size = sum(size for size, _ in found.values())
-        state = f"{_megabytes(sum(absent.values()))} to download" if absent else "in the cache"
-        print(f"{model:{max(map(len, models))}}  {_megabytes(size):>9}  {state}", flush=True)
+        state = f"{size_text(sum(absent.values()))} to download" if absent else "in the cache"
+        print(f"{model:{max(map(len, models))}}  {size_text(size):>9}  {state}", flush=True)
         total, missing = total + size, missing | absent
-    print(f"{_megabytes(total)} in all, of which {_megabytes(sum(missing.values()))} to download.", flush=True)
+    print(f"{size_text(total)} in all, of which {size_text(sum(missing.values()))} to download.", flush=True)
     if dry_run:
         return
     for model, file in missing:
@@ -61,7 +62,3 @@ def _asking_for(model: str, file: str) -> Iterator[None]:
         raise WorkbenchError(
             f"Cannot fetch {file} of {model}. {explain(error)} Finished files are kept: run `workbench fetch` again."
         ) from error
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"

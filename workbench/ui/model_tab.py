@@ -33,7 +33,7 @@ class ModelTab(Tab):
     def run_with(self, run: Callable[..., T], clear: Callable[[], object]) -> T:
         """Call `run` with the form's model and arguments, once the old results are cleared."""
         controls = self.bench.controls
-        model = controls.fetch(self.tell, self.stopping)
+        model = controls.fetch(self.bench.shelf, self.tell, self.stopping)
         arguments: dict[str, Any] = controls.arguments()
         self.mark_fresh()
         self.paint(clear)

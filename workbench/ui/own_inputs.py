@@ -2,16 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
 from workbench.errors import BadArgument, explain
 from workbench.models.offered import MEDIA, PAIR_MARK, from_files, from_lines, likely_columns, table_among
-from workbench.models.reading import TABLE_SUFFIXES, read_columns, read_inputs
+from workbench.models.reading import read_inputs
 from workbench.models.samples import FOLDER
+from workbench.models.text_files import TABLE_SUFFIXES, read_columns
 from workbench.ui.clips import Clips
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.previews import preview, summary
@@ -102,7 +102,7 @@ class OwnInputs(widgets.VBox):
                 self.summary.say("Reading…", "muted")
                 self._propose_columns(uploaded)
                 clips = inputs = self._read(uploaded)
-                with _short_names(uploaded):
+                with uploaded.short_names():
                     shown = preview(inputs, self._takes)
                 self.summary.say(f"✓ {summary(inputs, self._takes, uploaded.files)}")
             elif self._takes == "audio" and not self.source.value:
@@ -139,7 +139,7 @@ class OwnInputs(widgets.VBox):
         self._columns_for, self._proposing = (uploaded, self._takes), threading.current_thread()
         words: dict[str, float] = {}
         try:
-            with _short_names(uploaded):
+            with uploaded.short_names():
                 words = read_columns(table) if (table := table_among(uploaded.files)) else {}
         finally:
             names = [(name, name) for name in words]
@@ -151,21 +151,9 @@ class OwnInputs(widgets.VBox):
             self._proposing = None
 
     def _read(self, uploaded: Uploaded) -> list[Any]:
-        if not uploaded.complete:
-            raise BadArgument("The upload has not finished. Wait for it, or remove it.")
-        if uploaded.problem:
-            raise BadArgument(uploaded.problem)
-        with _short_names(uploaded):
+        uploaded.check()
+        with uploaded.short_names():
             inputs = from_files(uploaded.files, self._takes, *(field.value or None for field in self.columns.values()))
         if origin := getattr(inputs, "origin", None):  # the Code tab names the person's file, not our copy of it
             origin["path"] = os.path.basename(origin["path"])  # noqa: PTH119
         return inputs
-
-
-@contextmanager
-def _short_names(uploaded: Uploaded) -> Iterator[None]:
-    """Errors name a file as its owner knows it, without our temporary folder."""
-    try:
-        yield
-    except BadArgument as error:
-        raise BadArgument(str(error).replace(f"{uploaded.folder}{os.sep}", "")) from error

@@ -8,7 +8,6 @@ import ipywidgets as widgets
 import torch
 
 from workbench.measure.environment import hardware
-from workbench.models.checkpoints import size_text
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.study import views
@@ -22,6 +21,7 @@ from workbench.ui.runs_tab import RunsTab
 from workbench.ui.sweep_tab import SweepTab
 from workbench.ui.tensorizer_tab import TensorizerTab
 from workbench.ui.worker import Worker
+from workbench.units import size_text
 
 _SHEETS = (("workbench.study", "results.css"), ("workbench.ui", "panel.css"))
 

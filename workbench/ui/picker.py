@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from transformers import PreTrainedConfig
 
 from workbench.errors import WorkbenchError, explain
-from workbench.models.checkpoints import size_text, stamp, weights_of
+from workbench.models.checkpoints import stamp, weights_of
 from workbench.models.download import download
 from workbench.models.finding import SUGGESTIONS
 from workbench.models.loading import ModelLike, Subject, config_of, load
@@ -17,6 +17,7 @@ from workbench.models.tasks import Task
 from workbench.ui.model_box import ModelBox
 from workbench.ui.parts import Text, row, styled
 from workbench.ui.worker import Worker
+from workbench.units import size_text
 
 
 class Picker(widgets.VBox):

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from workbench.models.reading import read_image
+from workbench.models.media_files import read_image
 
 MOST_TEXTS, MOST_IMAGES = 3, 8
 THUMBNAIL = 128  # pixels, twice the size shown

@@ -1,7 +1,6 @@
 """The Runs tab: earlier runs and saved ones, any two of them overlaid, and saving one."""
 
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from workbench.study import figures, views
 from workbench.study.report import Report
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, offer, row, show, styled
+from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
 
@@ -24,7 +24,7 @@ class RunsTab(widgets.VBox):
         self._painter = painter
         self._first = styled(widgets.Select(description="Run A", rows=5), "wb-field", "wb-wide")
         self._second = styled(widgets.Select(description="Run B, to overlay", rows=5), "wb-field", "wb-wide")
-        self._upload = widgets.FileUpload(accept=".json", multiple=True, description="Load JSON")
+        self._upload = Upload(lambda _: None, self._take, label="Load JSON", accept=".json", multiple=True)
         self._name = styled(widgets.Text("run.html", description="Save run A as (.html or .json)"), "wb-field")
         self._save = widgets.Button(description="Save", icon="save")
         self._status, self._error, self._tables = Text("wb-status"), Text("wb-error"), widgets.HTML()
@@ -35,7 +35,6 @@ class RunsTab(widgets.VBox):
         styled(self, "wb-stack", "wb-tab")
         for field in (self._first, self._second):
             field.observe(lambda _: self._enqueue(self._draw), "value")
-        self._upload.observe(self._take_upload, "value")
         self._save.on_click(lambda _: self._enqueue(self._write))
         self._draw()
 
@@ -61,24 +60,14 @@ class RunsTab(widgets.VBox):
         self._chart.fill(figures.fill_overlay, *(chosen if chosen[1:] else [None]))
         self._tables.value = str(views.html().runs(chosen))
 
-    def _take_upload(self, change: Any) -> None:
-        files = change.new
-        if isinstance(files, Mapping):  # ipywidgets 7
-            files = [{"name": name, "content": file["content"]} for name, file in files.items()]
-        elif files:
-            self._upload.value = ()  # while it holds files, a reloaded page cannot restore the panel
-        if files:
-            self._error.say("")
-        for file in files:
-            self._enqueue(partial(self._read, Path(file["name"]).name, bytes(file["content"])))
+    def _take(self, uploaded: Uploaded) -> None:
+        self._error.say(uploaded.problem)
+        for file in [] if uploaded.problem else uploaded.files:
+            self._enqueue(partial(self._read, uploaded, file))
 
-    def _read(self, name: str, content: bytes) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, name).write_bytes(content)
-            try:
-                self.add(Report.load(Path(folder, name)))
-            except BadArgument as error:
-                raise BadArgument(str(error).replace(str(Path(folder, name)), name)) from error
+    def _read(self, uploaded: Uploaded, file: Path) -> None:
+        with uploaded.short_names():
+            self.add(Report.load(file))
 
     def _write(self) -> None:
         self._error.say("")

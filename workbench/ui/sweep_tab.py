@@ -41,7 +41,7 @@ class SweepTab(ModelTab):
         self.paint(partial(self._draw, self.run_with(self._sweep, partial(self._draw, None))))
 
     def _sweep(self, model: ModelLike, **arguments: Any) -> Curves:
-        has_tokens = self.bench.controls.task.takes in ("text", "pairs")
+        has_tokens = self.bench.controls.task.takes_text
         axes = {name: _numbers(field) for name, field in self._axes.items() if has_tokens or name == "batch_size"}
         if axes.get("padding"):
             if max(axes["padding"]) >= 100:

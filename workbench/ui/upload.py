@@ -1,7 +1,9 @@
 """A button that brings files of any size from the browser into a temporary folder. upload.js draws it."""
 
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from workbench.errors import BadArgument
 from workbench.ui.parts import styled
 
 
@@ -21,6 +24,20 @@ class Uploaded:
     problem: str = ""
     complete: bool = False
 
+    def check(self) -> None:
+        if not self.complete:
+            raise BadArgument("The upload has not finished. Wait for it, or remove it.")
+        if self.problem:
+            raise BadArgument(self.problem)
+
+    @contextmanager
+    def short_names(self) -> Iterator[None]:
+        """Errors name a file as its owner knows it, without our temporary folder."""
+        try:
+            yield
+        except BadArgument as error:
+            raise BadArgument(str(error).replace(f"{self.folder}{os.sep}", "")) from error
+
 
 class Upload(anywidget.AnyWidget):
     """The files stay until the kernel ends: a run may still be reading those that a later upload replaced."""
@@ -30,8 +47,8 @@ class Upload(anywidget.AnyWidget):
     accept = traitlets.Unicode().tag(sync=True)
     multiple = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, on_begin: Callable[[Uploaded], None], on_end: Callable[[], None]) -> None:
-        super().__init__()
+    def __init__(self, on_begin: Callable[[Uploaded], None], on_end: Callable[[Uploaded], None], **traits: Any) -> None:
+        super().__init__(**traits)
         self._on_begin, self._on_end = on_begin, on_end
         self._folders: list[tempfile.TemporaryDirectory[str]] = []
         styled(self, "wb-upload")
@@ -49,7 +66,7 @@ class Upload(anywidget.AnyWidget):
                 if unread := message.get("unread"):
                     self._arriving.problem = f"The browser could not read {unread}. Choose it again."
                 self._arriving.complete = True
-                self._on_end()
+                self._on_end(self._arriving)
         finally:
             self.send({})  # the browser waits for this before it sends more
 

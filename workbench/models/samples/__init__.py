@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
 from workbench.models.reading import read_inputs
-from workbench.models.tasks import CONTINUE, takes_text_and_image, task_of
+from workbench.models.tasks import CONTINUE, takes_text_and_image, task_of, vocabulary_size
 
 FOLDER = Path(__file__).parent
 
@@ -19,7 +19,7 @@ def for_subject(subject: Subject, longest: int) -> tuple[str, Any]:
     """The sample and its name. A model with no processor gets seeded random tensors."""
     takes = subject.task.takes
     if takes == "tensors" or subject.processor is None:
-        rows = 16 if takes in ("text", "pairs") and not subject.task.generates else 4
+        rows = 16 if subject.task.takes_text and not subject.task.generates else 4
         longest = min(longest // 2 if subject.task.generates else longest, 128)
         return "random tensors", random_inputs(subject.model, [max(1, longest * 2 // (2 + i)) for i in range(rows)])
     if takes == "audio":
@@ -56,7 +56,7 @@ def random_inputs(model: PreTrainedModel, lengths: list[int], always_masked: boo
 def random_tokens(config: PreTrainedConfig, lengths: list[int], left: bool = False) -> dict[str, Tensor]:
     """Seeded rows of these lengths, padded on the right or the left."""
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    vocabulary = getattr(config, "src_vocab_size", None) or config.vocab_size
+    vocabulary = vocabulary_size(config)
     ids = torch.randint(vocabulary, mask.shape, generator=torch.Generator().manual_seed(0))
     is_clip, end = config.model_type == "clip_text_model", getattr(config, "eos_token_id", -1)
     if isinstance(end, int) and (is_clip or (config.is_encoder_decoder and 0 <= end < vocabulary)):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from workbench.models.anatomy import StackPaths
-from workbench.models.parts import Stack
-from workbench.optimizations.engine import CPU_GROUP_TOKENS, Engine, Group, bias_of
+from workbench.models.parts import Stack, bias_of
+from workbench.optimizations.engine import CPU_GROUP_TOKENS, Engine, Group
 from workbench.optimizations.packing import Packing
 
 # On a CPU the operator pads its attention to the longest row, so rows of like length go through together.

@@ -49,7 +49,7 @@ _VISIT: ContextVar[_Visit] = ContextVar("visit")
 def support(config: PreTrainedConfig, task: Task) -> Support:
     kind = config.model_type
     source = sys.modules[getattr(transformers, class_name(config) or "PreTrainedModel").__module__]
-    if task.takes not in ("text", "pairs") or config.sub_configs.keys() - {"attn_config", "ffn_config"}:
+    if not task.takes_text or config.sub_configs.keys() - {"attn_config", "ffn_config"}:
         return Support(False, f"{kind} is unverified, and the general path takes text models only.")
     if getattr(config, "relative_attention", False):
         return Support(False, f"{kind} adds a relative-position term to attention, which the general path lacks.")

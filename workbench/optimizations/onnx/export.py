@@ -7,57 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged
 from workbench.measure.environment import exclusive
 from workbench.models import tasks
-from workbench.models.anatomy import ANATOMY, GENERATORS, departure
 from workbench.models.generation import Decoding, decoding_for
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
-from workbench.optimizations.base import Support
 from workbench.optimizations.conversion import revert
 from workbench.optimizations.onnx import companions, proof, tracing
-from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
+from workbench.optimizations.onnx.blocks import PRECISIONS
+from workbench.optimizations.onnx.coverage import is_traced, support
 from workbench.optimizations.onnx.encoder import encoder_graph
 from workbench.optimizations.onnx.generating import Generator
 from workbench.optimizations.onnx.generator import Interface, generator_graph
 from workbench.optimizations.onnx.runners import Encoder
 from workbench.optimizations.onnx.session import Session
 from workbench.optimizations.onnx.storage import save
-
-
-def support(config: PreTrainedConfig, task: tasks.Task) -> Support:
-    if not task.generates and is_traced(config, task):
-        return tracing.support(config, task)
-    if not task.generates:
-        return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
-    if config.model_type == "prophetnet":
-        return Support(False, "prophetnet has an n-gram decoder, which the ONNX search graph lacks.")
-    if config.model_type not in GENERATORS:
-        return Support(False, f"{config.model_type} is unverified; onnx covers the generators {', '.join(GENERATORS)}.")
-    if reason := _obstacle(config, task):
-        return Support(False, reason)
-    return Support(True, "Exports one file that holds the model and the whole beam search.")
-
-
-def is_traced(config: PreTrainedConfig, task: tasks.Task) -> bool:
-    """Whether an encoder is beyond the anatomy table, and so goes through `torch.onnx.export`."""
-    anatomy = ANATOMY.get(config.model_type)
-    return not (anatomy and anatomy.is_plain_encoder and not anatomy.stacks[0].languages) or bool(
-        _obstacle(config, task)
-    )
-
-
-def _obstacle(config: PreTrainedConfig, task: tasks.Task) -> str | None:
-    anatomy = ANATOMY[config.model_type]
-    if task.name not in anatomy.heads and task is not tasks.FEATURES:
-        return f"onnx lacks this head. For {config.model_type} it has: {', '.join(anatomy.heads)}."
-    if (activation := anatomy.activation(config)) not in ACTIVATIONS:
-        return f"The ONNX graph lacks the activation {activation}."
-    return departure(config)
 
 
 def export(
@@ -69,7 +36,7 @@ def export(
         write(subject, draft, precision, decoding, interface)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding is None:
-            proof.prove_encoder(subject, open_runner(), is_traced(subject.model.config, subject.task))
+            proof.prove_encoder(subject, open_runner())
             return
         companions.write_example(draft, *proof.prove_generator(subject, open_runner, decoding))
         if subject.tokenizer is not None:
@@ -93,7 +60,7 @@ def write(
         raise Unsupported(supported.reason)
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision}
     if model.main_input_name == "input_ids":
-        about["vocabulary"] = tasks.vocabulary_size(model)
+        about["vocabulary"] = tasks.vocabulary_size(config)
     if pooling := subject.sentences.pooling:
         about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
     if decoding:

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from workbench.errors import BadArgument
-from workbench.models.bans import BAN_SETTINGS, bans_for
+from workbench.models.bans import BAN_SETTINGS, Bans, bans_for
 from workbench.models.generation import WHISPER_SETTINGS, check_search, length_limit, plain_settings, with_start
 from workbench.models.whisper import HOP, WhisperTokens
 from workbench.optimizations.onnx.rules import right_aligned
@@ -23,6 +23,8 @@ _BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTI
 
 
 class Generator(Runner):
+    _last_bans: tuple[object, Bans] = None, Bans([], [], [])
+
     def generate(self, inputs: Any = None, **arguments: Any) -> Any:
         """(batch × returned, length) tokens, prompt first, as `GenerationMixin.generate` gives them.
 
@@ -112,7 +114,7 @@ class Generator(Runner):
 
     def _ban_feeds(self, given: dict[str, Any], batch: int) -> dict[str, Any]:
         vocabulary, feeds = self._about["vocabulary"], dict[str, Any]()
-        worded = bans_for(given, self._tokenizer if given.keys() & BAN_SETTINGS else None, vocabulary)
+        worded = self._bans_for({name: given[name] for name in BAN_SETTINGS if name in given})
         masks = {
             "vocab_mask": ((vocabulary,), "suppress_tokens"),
             "prefix_vocab_mask": ((batch, vocabulary), "begin_suppress_tokens"),
@@ -135,6 +137,14 @@ class Generator(Runner):
         if missing := feeds.keys() - self.inputs.keys():
             raise BadArgument(f"This file was exported without {missing.pop()}. Export it again with its masks.")
         return feeds
+
+    def _bans_for(self, words: dict[str, Any]) -> Bans:
+        """Finding them reads the whole vocabulary, and a server asks for the same ones on every call."""
+        asked, bans = self._last_bans
+        if words != asked:
+            bans = bans_for(words, self._tokenizer if words else None, self._about["vocabulary"])
+            self._last_bans = words, bans
+        return bans
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -9,15 +9,16 @@ import torch
 from workbench.errors import Unsupported
 from workbench.measure.margins import token_scores
 from workbench.models import samples
+from workbench.models.batches import place
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import place
 from workbench.models.loading import Subject
-from workbench.models.reading import read_audio
+from workbench.models.media_files import read_audio
 from workbench.models.whisper import HOP, RATE, feature_extractor
 from workbench.models.workload import Batch
 from workbench.optimizations import probe
 from workbench.optimizations.onnx import tracing
+from workbench.optimizations.onnx.coverage import is_traced
 
 # What the probe allows a lower precision: enough for rounding, and not for a wrong graph or an overflow. For an
 # encoder it is a relative error, and for a generator a mean log-probability.
@@ -32,9 +33,9 @@ _BRIEF: dict[str, Any] = {
 }
 
 
-def prove_encoder(subject: Subject, runner: Any, traced: bool) -> None:
+def prove_encoder(subject: Subject, runner: Any) -> None:
     exact = moved(subject.model, subject.device, torch.float32)
-    batch = tracing.example(exact, probe=True) if traced else probe.probe_batch(exact)
+    batch = tracing.example(exact, probe=True) if is_traced(exact.config, subject.task) else probe.probe_batch(exact)
     probe.prove(replace(subject, model=exact), lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 
 

@@ -16,8 +16,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported, explain
 from workbench.models import samples
+from workbench.models.batches import place
 from workbench.models.copies import twin
-from workbench.models.inputs import place
 from workbench.models.sentences import EMBEDDING, Pooling
 from workbench.models.tasks import Task, class_name, takes_text_and_image
 from workbench.models.workload import Batch

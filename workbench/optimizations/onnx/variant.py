@@ -19,7 +19,7 @@ from workbench.models.loading import Subject
 from workbench.models.tasks import Task
 from workbench.models.workload import Batch
 from workbench.optimizations.base import Optimization, Support, Variant
-from workbench.optimizations.onnx import export, proof
+from workbench.optimizations.onnx import coverage, export, proof
 from workbench.optimizations.onnx.generating import Generator
 from workbench.optimizations.onnx.runners import Encoder
 from workbench.optimizations.onnx.snippet import snippet
@@ -35,7 +35,7 @@ class Onnx(Optimization):
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        return export.support(config, task)
+        return coverage.support(config, task)
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
         settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
@@ -50,11 +50,11 @@ class Onnx(Optimization):
         draft = _Draft(subject, precision, decoding)
         runner = draft.open()
         lossy = precision not in (own, "fp32")
-        traced = not decoding and export.is_traced(subject.model.config, subject.task)
+        traced = coverage.is_traced(subject.model.config, subject.task)
         if decoding:
             proof.prove_generator(subject, lambda: runner, decoding)
         else:
-            proof.prove_encoder(subject, runner, traced)
+            proof.prove_encoder(subject, runner)
         fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items()) or "none"
         description = (
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "

@@ -8,6 +8,7 @@ from workbench.study.figures import AXIS, GRID, LAYOUT
 from workbench.study.operators.report import OperatorReport
 from workbench.study.operators.workload import Workload
 from workbench.study.palette import colour
+from workbench.units import duration
 
 MOST_STEPS = 400
 _OURS, _PEER, _COPY = colour("jagged"), colour("baseline"), "#d55e00"
@@ -51,7 +52,7 @@ def fill_bandwidth(figure: go.Figure, report: OperatorReport) -> None:
     entries = [entry for entry in (*report.entries, report.copy) if entry.ms]
     places, rates = list(range(len(entries))), [report.bandwidth(entry) or 0.0 for entry in entries]
     labels = [
-        f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 2}f} GB/s · {views.duration(entry.ms)}"
+        f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 2}f} GB/s · {duration(entry.ms)}"
         + ("" if entry.status == "match" else f" · {views.MARKS[entry.status]} {entry.status}")
         for entry, rate in zip(entries, rates, strict=True)
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from workbench.measure.intervals import speedup
 from workbench.study.operators.workload import Workload
-from workbench.study.verdict import NO_DIFFERENCE
+from workbench.study.verdict import NO_DIFFERENCE, ratio
 
 
 @dataclass
@@ -45,10 +45,7 @@ class OperatorReport:
         median, interval = speedup(peer.rounds_ms, self.entries[0].rounds_ms) if peer.rounds_ms else (None, None)
         if not (median and interval) or peer is self.entries[0]:
             return ""
-        low, high = interval
-        return (
-            f"{NO_DIFFERENCE} ({low:.2f}–{high:.2f}×)" if low <= 1 <= high else f"{median:.2f}× ({low:.2f}–{high:.2f}×)"
-        )
+        return ratio(median, *interval)
 
     @property
     def verdict(self) -> str:

@@ -19,6 +19,7 @@ from workbench.study.operators.report import Entry, OperatorReport
 from workbench.study.operators.workload import Data, Workload
 from workbench.study.room import free_bytes
 from workbench.study.trial import Stopped, pause_for
+from workbench.units import size_text
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
 CHECKING = 0.3  # of the progress bar
@@ -128,6 +129,6 @@ def _bytes_needed(workload: Workload, padded: bool) -> int:
 def _ensure_room(needed: int, device: torch.device) -> None:
     if needed > (free := free_bytes(device)):
         raise BadArgument(
-            f"This needs about {needed / 1e9:,.1f} GB on {device}, where {free / 1e9:,.1f} GB is free. "
+            f"This needs about {size_text(needed)} on {device}, where {size_text(free)} is free. "
             "Choose fewer, shorter or narrower segments."
         )

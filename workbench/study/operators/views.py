@@ -3,7 +3,8 @@
 from workbench.models.devices import dtype_name
 from workbench.study.operators.report import OperatorReport
 from workbench.study.operators.workload import Workload
-from workbench.study.views import MARKS, duration, templates
+from workbench.study.views import MARKS, templates
+from workbench.units import duration
 
 
 def padding(load: Workload) -> str:
