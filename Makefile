@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # With an NVIDIA GPU, any recent CUDA build of torch; without one, the release whose CPU build the tests run on.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch>=2.11,torch==2.13.0)
 INSTALLED := $(VENV)/.installed
+# The lower bounds of pyproject.toml. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
+OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.0.0 \
+	ipywidgets==7.8.5 ipykernel==6.29.5
 # pip compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,7 +24,7 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="$(OLDEST)"
 
 # The notebooks and the extension are copied at install time, so a change to any installs again.
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)

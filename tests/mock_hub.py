@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 COMMIT = "c" * 40
 PATIENCE_S = 60
+TOKEN = "hf_not_for_showing"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -18,12 +19,13 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         name, _, file = url.path[1:].partition("/resolve/")
         file = file.partition("/")[2]
+        hub.credentials.add(self.headers["Authorization"])
         if url.path == "/api/models":
             self.search(parse_qs(url.query)["search"][0])
         elif "/tree/" in url.path:
             self.reply(b"[]")
         elif url.path.startswith("/api/models/"):
-            files = hub.models["/".join(name.split("/")[2:4])]
+            files = hub.models.get("/".join(name.split("/")[2:4]), {})
             siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
             self.reply(json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
         elif file not in hub.models.get(name, {}):
@@ -67,13 +69,14 @@ def mock_hub(monkeypatch, cache):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.models, hub.queries, hub.sent, hub.stall_at, hub.refused, hub.search_reply = {}, [], [], {}, [], None
         hub.stalled, hub.release, hub.cache = threading.Event(), threading.Event(), cache
+        hub.credentials = set()
         address = f"http://127.0.0.1:{hub.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
         for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it remembers its address
-        monkeypatch.setenv("HF_TOKEN", "hf_not_for_showing")
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -240,6 +240,12 @@ def test_sdpa_is_selected_where_transformers_has_it(kind):
     assert "baseline already has" in wb.compare(build(kind), ["bettertransformer"], inputs_for(model)).results[1].ran
 
 
+@pytest.mark.parametrize(("kind", "cause"), [("modernbert", "sliding window"), ("mpnet", "relative-position bias")])
+def test_what_the_fused_layer_lacks_is_refused_by_name(kind, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.bettertransformer.convert(build(kind))
+
+
 def test_bark_and_blip_2_from_their_configs():
     assert "no SDPA" in wb.check(transformers.BarkConfig())["bettertransformer"].reason
     assert "baseline already has" in wb.check(transformers.Blip2Config())["bettertransformer"].reason

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ def test_the_default_run(bert_folder):
     report = wb.compare(bert_folder, batch_size=8, device="cpu")
     assert [result.name for result in report] == ["baseline", "bettertransformer", "jagged", "onnx"]
     assert (report.task, report.inputs.count, report.inputs.batches) == ("text-classification", 32, 4)
-    assert f"{report.inputs.truncated} of 32 inputs were truncated to 64" in report.notes[0]
     assert report.sorted_baseline.speedup > 0
     for result in report.results[1:]:
         assert result.status == "match"
@@ -132,6 +132,33 @@ def test_pooled_outputs_count_even_when_as_wide_as_the_input():
     assert wb.compare(model, [last_logit_off], ragged(model, (3, 4), width=8))["last_logit_off"].status == "mismatch"
 
 
+def test_truncated_texts_are_counted(bert_folder):
+    report = wb.compare(bert_folder, [], ["soup " * words for words in (62, 63, 1, 200)])  # 2 of 64 tokens are special
+    assert report.inputs.truncated == 2 and "2 of 4 inputs were truncated to 64" in report.notes[0]
+
+
+def test_a_variant_that_runs_out_of_memory_in_the_race_lets_go_of_it():
+    held, alive = [], []
+
+    def greedy(model):
+        def run(**batch):
+            scratch = torch.ones(8)
+            if alive:
+                held.append(weakref.ref(scratch))
+                raise torch.OutOfMemoryError("out of memory")
+            return model(**batch)
+
+        return run
+
+    def watch(progress):
+        if progress.message.startswith("Timing"):
+            alive.append([ref for ref in held if ref() is not None])
+
+    report = wb.compare(encoder(), [greedy, "jagged"], watch=watch)
+    assert (report["greedy"].status, report["jagged"].status) == ("failed", "match") and report["jagged"].speedup
+    assert held and not any(alive)
+
+
 def test_one_failure_never_stops_the_others():
     def out_of_memory(model):
         raise torch.OutOfMemoryError("out of memory")
@@ -185,7 +212,7 @@ def test_the_ordinary_path_is_reported():
     model = encoder()
     with pytest.warns(UserWarning, match="ordinary path"):
         result = wb.compare(model, ["jagged"], ragged(model, left=True))["jagged"]
-    assert "Some calls took the ordinary path" in result.ran
+    assert "took the ordinary path" in result.ran and result.detoured
 
 
 def test_a_type_outside_the_table_still_takes_functions():

@@ -136,6 +136,31 @@ def test_what_the_fast_path_lacks_is_done_the_ordinary_way_with_one_warning(conv
     assert_same(outputs[1], model(**batch))
 
 
+def test_a_mask_of_three_axes_is_never_dropped(convert):
+    model = encoder(attn_implementation="eager")
+    batch = ragged(model) | {"attention_mask": torch.ones(5, 17, 17).tril()}
+
+    def outcome(run):
+        try:
+            return run(**batch).last_hidden_state.tolist()
+        except (RuntimeError, ValueError) as error:  # transformers itself takes one only in some versions
+            return str(error)
+
+    with pytest.warns(UserWarning, match="mask is not"):
+        assert outcome(convert(model)) == outcome(model)
+
+
+def test_a_head_that_cannot_be_probed_says_so(convert):
+    def picky(module, args):
+        if len(args[0]) == 3:
+            raise ValueError("no batch of three")
+
+    model = encoder(head="TokenClassification")
+    model.classifier.register_forward_pre_hook(picky)
+    with pytest.warns(UserWarning, match="does not take the probe's inputs"):
+        check(model, convert(model), ragged(model))
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu_new", "quick_gelu", "silu"])
 def test_the_models_own_activation_and_epsilon(convert, activation):
     model = encoder(hidden_act=activation, layer_norm_eps=0.1)

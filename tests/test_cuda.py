@@ -30,7 +30,7 @@ def test_encoders(name, ran, kind, dtype):
     assert result.status == "match", result.reason
     assert ran in result.ran
     assert ("tanh GELU" in result.ran) == (dtype == "float16" and name != "onnx")
-    assert result.device_ms > 0 and result.operators
+    assert result.device_ms > 0 and bool(result.operators) == (name != "onnx")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -43,11 +43,12 @@ def test_every_architecture(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("beams", [4, 8])  # ONNX Runtime has another kernel for multiples of 8
 @pytest.mark.parametrize("kind", ["whisper", *GENERATORS])
-def test_generators(kind, dtype):
+def test_generators(kind, beams, dtype):
     needs_cuda_provider()
     model = whisper() if kind == "whisper" else generator(kind)
-    result = wb.compare(model, ["onnx"], generate={"num_beams": 4}, device="cuda", dtype=dtype)["onnx"]
+    result = wb.compare(model, ["onnx"], generate={"num_beams": beams}, device="cuda", dtype=dtype)["onnx"]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
     assert "CUDAExecutionProvider" in result.ran
 
@@ -78,3 +79,35 @@ def test_a_jagged_call_is_one_graph_launch_and_follows_a_move():
     with torch.profiler.profile() as profile:
         converted(**batch)
     assert sum(event.name.startswith("cudaGraphLaunch") for event in profile.events()) == 1
+
+
+def test_graphs_outlive_an_eviction_and_torch_compile(monkeypatch):
+    monkeypatch.setattr("workbench.optimizations.jagged.graphed.MOST_GRAPHS", 2)
+    model = encoder().cuda()
+    converted = wb.jagged.substitute(model)
+    for length in (5, 40, 5, 70, 5):
+        batch = ragged(model, [length])
+        assert_same(converted(**batch), model(**batch))
+        torch.cuda.empty_cache()
+    assert all(result.status == "match" and result.speedup for result in wb.compare(model, ["jagged", "compile"]))
+
+
+def test_float64_says_that_it_takes_no_triton_kernel():
+    model = encoder().to("cuda", torch.float64)
+    converted, batch = wb.jagged.substitute(model), ragged(model)
+    assert_same(converted(**batch), model(**batch), batch["attention_mask"])
+    assert "do not take torch.float64" in wb.jagged.describe(converted)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", ["bert", "olmo2"])
+def test_everything_runs_on_the_second_gpu(kind, tmp_path):
+    needs_cuda_provider()
+    model, first = build(kind).to("cuda:1"), torch.cuda.memory_allocated(0)
+    batch = inputs_for(model, "holes")
+    assert_same(wb.jagged.substitute(model)(**batch), model(**batch), batch["attention_mask"])
+    report = wb.compare(model, [name for name, support in wb.check(model).items() if support], batch)
+    assert report.device == "cuda:1" and all(result.status == "match" and result.device_ms for result in report)
+    runner = wb.onnx.load(wb.onnx.export(encoder(), tmp_path / "m.onnx"), "cuda:1")
+    assert runner(**ragged(encoder())).last_hidden_state.device == model.device
+    assert (torch.cuda.current_device(), torch.cuda.memory_allocated(0)) == (0, first)

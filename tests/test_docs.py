@@ -1,22 +1,50 @@
 """The manual's examples run."""
 
 import re
+import shlex
+import threading
 from pathlib import Path
 
 import pytest
 
+from workbench import cli
+
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    page.name: code
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if (code := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)))
-}
+PAGES = {page: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+
+def blocks(text, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
+
+
+EXAMPLES = {page.name: code for page, text in PAGES.items() if (code := blocks(text, "python"))}
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", sorted(EXAMPLES.keys() - {"panel.md"}))  # the browser tests run that one
+@pytest.mark.parametrize("page", sorted(EXAMPLES))
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(EXAMPLES[page], names)
-    assert names.keys() & {"report", "hidden", "tokens"}
+    for thread in threading.enumerate():  # a panel reads its model's config
+        if thread.name == "workbench":
+            thread.join()
+    assert names.keys() & {"report", "hidden", "tokens", "panel"}
+
+
+def test_the_commands_parse():
+    lines = re.findall(r"(?m)^workbench (?!lab)(.*)", "\n".join(blocks(text, "sh") for text in PAGES.values()))
+    assert len(lines) > 5
+    for line in lines:
+        assert cli._parser().parse_args(shlex.split(line, comments=True)).run
+
+
+def test_the_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for path, heading in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        ):
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            assert not heading or heading in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]

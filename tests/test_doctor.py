@@ -31,6 +31,11 @@ def test_a_driver_that_torch_cannot_use(build, cure, monkeypatch):
     assert cure in breakages()
 
 
+def test_widgets_that_jupyterlab_cannot_draw(monkeypatch):
+    monkeypatch.setattr(doctor, "_version", {"ipywidgets": "7.7.1", "jupyterlab_widgets": "3.0.17"}.get)
+    assert "--upgrade ipywidgets" in breakages()
+
+
 def test_a_gpu_with_no_triton_and_a_provider_that_does_not_load(monkeypatch):
     monkeypatch.setattr(doctor, "_has_gpu", lambda: True)
     monkeypatch.setattr(doctor, "_version", lambda package: None)

@@ -185,6 +185,29 @@ def test_stop_ends_a_stalled_download_and_leaves_no_part_of_it(hub):
     assert "30 MB to download" in form.picker.facts.value
 
 
+def test_a_download_that_breaks_off_leaves_no_part_of_it(hub):
+    hub.models["acme/bert"]["model.safetensors"] = bytes(30 * 10**6)
+    hub.stall_at["model.safetensors"] = 25 * 10**6
+    form, before = open_form("acme/bert"), set(hub.cache.glob("*/blobs/*"))
+
+    def hang_up_part_way(message, fraction):
+        if fraction:
+            hub.refused.append("model.safetensors")
+            hub.release.set()
+
+    with pytest.raises(wb.WorkbenchError, match="download of acme/bert failed"):
+        fetch(form, hang_up_part_way)
+    assert hub.release.is_set() and set(hub.cache.glob("*/blobs/*")) == before
+
+
+def test_markup_in_an_uploads_name_text_and_label_stays_text(form):
+    upload(form, {"<script>.csv": b"text,y\n</script> is long,<script>\n"})
+    form.own.columns["label"].value = "y"
+    settle()
+    shown = form.own.summary.value + form.own.preview.value
+    assert shown.count("script&gt;") == 3 and "script>" not in shown
+
+
 def test_a_download_that_cannot_succeed_says_why(hub, monkeypatch):
     form = open_form("acme/bert")
     hub.refused.append("model.safetensors")

@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -46,6 +47,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("array.jsonl", b'[{"text": "a"}]', "one object a line"),
         ("total.csv", b"text,stars\ngood,5\n,5\n", "line 3 has no text"),
         ("twice.csv", b"text,text\none,two\n", "two columns named 'text'"),
+        ("book.xlsx", b"PK", "Save it as CSV"),
         ("empty.txt", b"\n\n", "no inputs"),
     ],
 )
@@ -98,7 +100,7 @@ def test_sorting_keeps_every_token():
     assert padding_share(ordered) == pytest.approx(2 / 22)
 
 
-@pytest.mark.parametrize("mode", ["RGB", "L", "P", "RGBA", "CMYK", "I;16", "1"])
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "RGBA", "LA", "CMYK", "I;16", "I", "F", "1"])
 def test_images_of_any_mode(mode, tmp_path):
     stripes = np.tile(np.array([0, 255], np.uint8), (6, 4))
     image = (
@@ -106,6 +108,12 @@ def test_images_of_any_mode(mode, tmp_path):
     )
     image.save(tmp_path / "a.tiff")
     assert np.array_equal(read_image(tmp_path / "a.tiff", "a"), np.dstack([stripes] * 3))
+
+
+@pytest.mark.parametrize(("kind", "white"), [("float32", 1), ("float32", 255), ("int32", 65535), ("int32", 10**6)])
+def test_deep_greys_are_not_clipped(kind, white):
+    ramp = np.arange(256)[None]
+    assert np.array_equal(read_image(Image.fromarray((ramp * white / 255).astype(kind)), "a").convert("L"), ramp)
 
 
 def test_a_folder_of_images_and_what_is_not_one(tmp_path):
@@ -153,3 +161,18 @@ def test_audio_of_any_rate_channels_and_format(name, rate, channels, subtype, tm
     wave = read_audio(*wb.read_inputs(tmp_path), 16000)
     assert len(wave) == 16000 and np.abs(np.fft.rfft(wave)).argmax() == 440
     assert wave.std() == pytest.approx(tone.std(), rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("memo.m4a", "aac"), ("call.webm", "libopus")])
+def test_audio_as_phones_and_browsers_record_it(name, codec, tmp_path):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(48000, dtype=np.float32) / 48000)
+    with av.open(str(tmp_path / name), "w") as file:
+        track, frame = file.add_stream(codec, 48000), av.AudioFrame.from_ndarray(np.stack([tone, tone]), "fltp")
+        frame.rate = 48000
+        file.mux([*track.encode(frame), *track.encode()])
+    wave = read_audio(*wb.read_inputs(tmp_path), 16000)
+    assert 0 <= len(wave) - 16000 < 800 and np.abs(np.fft.rfft(wave[:16000])).argmax() == 440  # a codec adds some
+    assert wave.std() == pytest.approx(tone.std(), rel=0.05)
+    (tmp_path / name).write_bytes(b"cut off")
+    with pytest.raises(ValueError, match=f"Cannot read .*{name} as audio"):
+        read_audio(tmp_path / name, 16000)

@@ -221,6 +221,14 @@ def test_many_segments_and_one_of_a_million_rows(where):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_attention_over_many_segments(where):
+    x = values(3 * 70_000, 16, device=where)[:, None]
+    dense = x.view(-1, 3, 16).double()
+    expected = (dense @ dense.mT / 4).softmax(2) @ dense
+    same(kernels.jagged_attention(x, x, x, torch.arange(0, len(x) + 1, 3, device=where)), expected.view_as(x))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_places_past_32_bits(where):
     """Only the last rows are in a segment, so on a CPU the 4 GiB before them are never touched."""
     x = torch.empty(2**24 + 40, 128, dtype=torch.float16, device=where)

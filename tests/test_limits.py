@@ -2,25 +2,28 @@
 
 import gc
 import itertools
-import json
 import pickle
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+from mock_hub import TOKEN, mock_hub
 from small_models import encoder, generator, ragged, word_tokenizer
 
 import workbench as wb
 from workbench.cli import main
-from workbench.measure import noise, reference, timing
+from workbench.files import staged
+from workbench.measure import agreement, noise, reference, timing
 from workbench.models.media_files import read_audio
 from workbench.models.reading import Inputs
 from workbench.models.sampling import across_lengths
 from workbench.study import room
+from workbench.study.catalog import resolve
 
 
 def test_a_sample_is_seeded_spans_the_lengths_and_has_the_longest():
@@ -124,19 +127,51 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path
         wb.compare(tmp_path, device="cpu")
 
 
+def test_a_gpu_run_needs_room_on_the_host_and_for_float32_copies(bert_folder, monkeypatch):
+    half = 2 * wb.load(bert_folder, device="cpu").model.num_parameters()
+    free = {"cuda": 4 * half, "cpu": half // 2}
+    monkeypatch.setattr(room, "choose_device", torch.device)
+    monkeypatch.setattr(room, "free_bytes", lambda device: free[device.type])
+    with pytest.raises(wb.WorkbenchError, match=r"To be loaded, .* on cpu"):
+        room.plan(bert_folder, "cuda", "auto", resolve(["jagged"]))
+    free["cpu"] = half
+    with pytest.raises(wb.WorkbenchError, match=r"With any of its variants, .* on cuda"):
+        room.plan(bert_folder, "cuda", "auto", resolve(["jagged"]))
+    free["cuda"] = 6 * half
+    assert room.plan(bert_folder, "cuda", "auto", resolve(["jagged"])) == room.Plan()
+
+
+def test_of_many_embeddings_only_some_are_kept_and_all_are_checked(monkeypatch):
+    monkeypatch.setattr(agreement, "MOST_NEIGHBOURS", 5)
+    model = encoder(num_hidden_layers=1)
+
+    def wrong_on_short_rows(model):
+        return lambda **batch: (
+            model(**batch).last_hidden_state * (batch["attention_mask"].sum(1) - 1).sign()[:, None, None]
+        )
+
+    inputs = ragged(model, [4] * 17 + [1, 4, 4])
+    model.pooler = None
+    parity = wb.compare(model, [wrong_on_short_rows], inputs, batch_size=3).results[1].parity
+    assert parity.agreement.value == 0 and parity.ranking.text.endswith("5 of 5 searches")
+
+
 def test_a_known_slowing_is_measured_on_a_drifting_clock(monkeypatch):
     now, draws = [0.0], np.random.default_rng(0)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
-    def costing(seconds):
-        def call():
-            now[0] += seconds * (1 + now[0] / 20) * draws.lognormal(0, 0.05)  # the machine slows as it warms
+    def spend(seconds):
+        now[0] += seconds * (1 + now[0] / 20) * draws.lognormal(0, 0.05)  # the machine slows as it warms
 
-        return timing.Lane([call])
+    def slowed(model):
+        model.register_forward_hook(lambda *_: spend(0.07))
+        return model
 
-    lanes = [costing(0.1), costing(0.17)]
-    list(timing.race(lanes, torch.device("cpu"), 30))
-    assert 1 / timing.speedup(lanes[0].wall_ms, lanes[1].wall_ms)[0] == pytest.approx(1.7, rel=0.1)
+    model = encoder(num_hidden_layers=1)
+    model.register_forward_hook(lambda *_: spend(0.1))
+    monkeypatch.setattr(timing, "BUDGET_S", 30)
+    report = wb.compare(model, [slowed], ragged(model))
+    assert 1 / report["slowed"].speedup == pytest.approx(1.7, rel=0.1) and "slowed is slower" in report.verdict
 
 
 def test_a_noisy_run_says_so(monkeypatch):
@@ -154,14 +189,55 @@ def test_runs_leave_no_tensors_threads_files_or_settings(tmp_path, monkeypatch):
     def state():
         gc.collect()
         tensors = sum(issubclass(type(found), torch.Tensor) for found in gc.get_objects())
-        settings = torch.get_num_threads(), torch.get_float32_matmul_precision(), torch.is_grad_enabled()
-        return tensors, threading.active_count(), list(tmp_path.iterdir()), settings, torch.get_rng_state().tolist()
+        return tensors, threading.active_count(), list(tmp_path.iterdir())
+
+    def settings():
+        flags = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32, torch.is_grad_enabled()
+        return torch.get_num_threads(), flags, torch.get_default_dtype(), torch.get_rng_state().tolist()
 
     models, states = [encoder(kind, num_hidden_layers=1) for kind in ("bert", "distilbert")], []
-    for model in models * 2:
-        wb.compare(model, inputs=ragged(model), threads=3)
-        states.append(state())
+    with torch.enable_grad():
+        before = settings()
+        for model in models * 2:
+            wb.compare(model, inputs=ragged(model), threads=torch.get_num_threads() + 1)
+            states.append(state())
+            assert settings() == before
     assert states[1] == states[2] == states[3]
+
+
+def test_ctrl_c_in_a_comparison_leaves_nothing(bert_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    seen = []
+
+    def interrupted(*_):
+        seen.extend(tmp_path.rglob("*.onnx"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(timing.Lane, "warm_up", lambda *_: 1.0)
+    monkeypatch.setattr(timing.Lane, "sample", interrupted)
+    assert main(["compare", bert_folder, "--only", "onnx", "--json", str(tmp_path / "run.json")]) == 130
+    gc.collect()
+    assert seen and not list(tmp_path.iterdir())
+
+
+def test_an_interrupt_between_a_files_parts_does_not_mix_old_and_new(tmp_path, monkeypatch):
+    def write(text):
+        with staged(tmp_path / "m.onnx") as draft:
+            for file in (draft, draft.with_suffix(".onnx.data")):
+                file.write_text(text)
+
+    write("old")
+    replace, moves = type(tmp_path).replace, itertools.count()
+
+    def interrupted(source, target):
+        if next(moves) == 1:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(type(tmp_path), "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write("new")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["new", "new"]
 
 
 def test_an_interrupt_leaves_the_old_report_and_no_draft(tmp_path, monkeypatch):
@@ -195,12 +271,16 @@ def test_weights_are_never_unpickled_freely(tmp_path):
 
 
 def test_a_hub_token_is_never_printed_or_saved(bert_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("HF_TOKEN", token := "hf_" + "x" * 34)
     files = [tmp_path / "run.json", tmp_path / "run.html"]
-    assert main(["compare", bert_folder, "--only", "onnx", "--json", str(files[0]), "--html", str(files[1])]) == 0
-    main(["doctor"])
-    assert json.loads(files[0].read_bytes())["versions"]
-    assert token not in "".join([*capsys.readouterr(), *(file.read_text(encoding="utf-8") for file in files)])
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        for name in ("acme/bert", "acme/refused"):
+            hub.models[name] = {file.name: file.read_bytes() for file in Path(bert_folder).iterdir()}
+        assert main(["compare", "acme/bert", "--only", "onnx", "--json", str(files[0]), "--html", str(files[1])]) == 0
+        hub.refused.append("model.safetensors")
+        assert [main(["compare", name]) for name in ("acme/refused", "acme/typo")] == [2, 2]
+        main(["doctor"])
+    assert f"Bearer {TOKEN}" in hub.credentials
+    assert TOKEN not in "".join([*capsys.readouterr(), *(file.read_text(encoding="utf-8") for file in files)])
 
 
 def test_files_past_a_limit(tmp_path):

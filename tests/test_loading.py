@@ -51,6 +51,17 @@ def test_remote_code_is_not_run_unasked(tmp_path):
         wb.load(tmp_path)
 
 
+def test_remote_code_runs_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, folder = encoder(), tmp_path / "model"
+    model.config.auto_map = {"AutoModel": "own.OwnModel"}
+    model.save_pretrained(folder)
+    (folder / "own.py").write_text("from transformers import BertModel\nclass OwnModel(BertModel): pass")
+    assert type(wb.load(folder).model).__name__ == "BertModel"
+    monkeypatch.setattr("transformers.AutoModel.register", lambda *_, **__: None)  # it would outlast this test
+    assert type(wb.load(folder, trust_remote_code=True).model).__name__ == "OwnModel"
+
+
 def test_things_that_are_no_model(tmp_path):
     cases = {"": "No model was named", "not/a/hub id": "neither a folder", tmp_path: "no config.json", 3: "got int"}
     for model, message in cases.items():

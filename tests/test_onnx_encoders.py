@@ -1,4 +1,5 @@
 import errno
+from contextlib import nullcontext
 
 import onnx
 import onnxruntime
@@ -95,12 +96,34 @@ def test_cuda_that_does_not_load_is_an_error(path, monkeypatch):
 
     wb.onnx.export(encoder(), path)
     real = onnxruntime.InferenceSession
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(  # what ONNX Runtime does when it lacks a library
         onnxruntime, "InferenceSession", lambda file, options, _, **__: real(file, options, ["CPUExecutionProvider"])
     )
     with pytest.raises(wb.WorkbenchError, match="CUDA provider"):
         Session(path, torch.device("cuda", 0))
+
+
+def test_the_second_gpu_is_the_one_that_onnx_runtime_is_given(path, monkeypatch):
+    wb.onnx.export(encoder(), path)
+    asked, current = [], []
+
+    def refuse(path, options, providers, **_):
+        asked.append((providers[0], [*current]))
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: current.append(str(device)) or nullcontext())
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
+    with pytest.raises(wb.WorkbenchError, match="on cuda:1"):
+        wb.onnx.load(path, "cuda:1")
+    assert asked == [(("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0}), ["cuda:1"])]
+    with pytest.raises(ValueError, match="the last GPU here is cuda:1"):
+        wb.onnx.load(path, "cuda:2")
 
 
 def test_bad_arguments(path):

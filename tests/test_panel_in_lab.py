@@ -119,7 +119,7 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
 
     choose(page, bert_folder)
     page.get_by_label("Inputs", exact=True).select_option("My own")
-    page.get_by_label("Your inputs").fill("<script> thanks\n\n" + "the soup was cold\n" * 300)
+    page.get_by_label("Your inputs").fill("<script> thanks\n\n" + "<script> the soup was cold\n" * 300)
     page.get_by_label("Batch size").fill("1")
     press(page, "Run")
     expect(page.locator(".wb-results")).to_contain_text("301 inputs")
@@ -129,6 +129,7 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     expect(page.locator(".wb-error").first).to_be_hidden()
     expect(page.locator(".wb-verdict")).to_contain_text("So far")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
+    expect(page.locator(".wb-worst")).to_contain_text("<script> the soup")
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
 
 

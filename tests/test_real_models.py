@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import onnxruntime
 import pytest
+import soundfile
 
 import workbench as wb
 from workbench.models.generation import Decoding
@@ -37,8 +38,10 @@ def test_encoders_match(model, task):
         assert result.parity.agreement.value > 0.99999
 
 
-def test_whisper_gives_generates_tokens_and_the_spoken_words():
-    clips = [FOLDER / "fixed.flac", FOLDER / "directions.flac"]
+def test_whisper_gives_generates_tokens_and_the_spoken_words_of_long_stereo_audio(tmp_path):
+    fixed, directions = (read_audio(FOLDER / name, 44100) for name in ("fixed.flac", "directions.flac"))
+    wave = np.concatenate([np.pad(fixed, (0, 30 * 44100 - len(fixed))), directions])  # a window for each
+    soundfile.write(clips := tmp_path / "long.wav", np.stack([wave, wave], axis=1), 44100)
     result = checked("openai/whisper-tiny", ["onnx"], clips, generate={"num_beams": 4}, device="cpu")["onnx"]
     assert result.status == "match", result.reason
     assert [re.sub(r"[^a-z ]", "", pair.actual.lower()) for pair in result.parity.texts] == [

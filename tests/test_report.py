@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 from dataclasses import replace
@@ -60,6 +61,21 @@ def test_text_stays_text(report):
     labels = "".join((*timing.layout.yaxis.ticktext, *heat.layout.xaxis.ticktext, *heat.data[0].text[0]))
     assert "&lt;" in labels
     assert not set("<>$") & set(labels)
+
+
+def test_a_file_name_and_a_label_stay_text(bert_folder, tmp_path):
+    def flipped(model):
+        model.classifier.weight.neg_(), model.classifier.bias.neg_()
+        return model
+
+    subject, path = wb.load(bert_folder), tmp_path / "<script>'.txt"
+    subject.model.config.id2label = {0: "</script>no", 1: "</script>yes"}
+    path.write_text("thanks")
+    report = wb.compare(subject, [flipped], path)
+    page = report.save(tmp_path / "run.html").read_text(encoding="utf-8")
+    assert "&lt;/script&gt;yes" in page and "from &lt;script&gt;&#39;.txt" in page
+    assert "</script>yes" not in page and "<script>'" not in page
+    assert str(path) in [node.value for node in ast.walk(ast.parse(report.code)) if isinstance(node, ast.Constant)]
 
 
 def timed(name, low, high, status="match"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import workbench as wb
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.files import as_path
 from workbench.units import size_text
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
     files = {path: suffix for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")) if path}
     for path, suffix in files.items():
-        check_destination(path.expanduser(), [suffix])
+        check_destination(as_path(path), [suffix])
     inputs, columns = arguments.inputs, (arguments.text, arguments.pair, arguments.label)
     if any(columns):
         if not inputs:
@@ -170,7 +171,7 @@ def _export_script(arguments: argparse.Namespace) -> int:
     }
     if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
         raise BadArgument(f"--{given[0].replace('_', '-')} is for an .onnx file. A .pt file is an encoder in float32.")
-    if not arguments.file.expanduser().parent.is_dir():  # say so before the download
+    if not as_path(arguments.file).parent.is_dir():  # say so before the download
         raise BadArgument(f"Cannot write {arguments.file}: there is no such folder.")
     joined = wb.tensorizer.join(arguments.model, head=not arguments.no_head)
     path = wb.tensorizer.save(joined, arguments.file)

@@ -53,6 +53,9 @@ def examine() -> Iterator[Line]:
             yield Line(name, f"does not load. {explain(error)}", f"It is needed for {purpose}: pip install {name}")
     if (_version("ipykernel") or "").startswith("7.0."):
         yield Line("ipykernel", "7.0 raises on widget updates from a thread", "pip install --upgrade ipykernel")
+    if (_version("ipywidgets") or "").startswith("7.") and (_version("jupyterlab_widgets") or "").startswith("3."):
+        cure = "Outside Colab, pip install --upgrade ipywidgets"
+        yield Line("ipywidgets", "JupyterLab draws no widget of version 7 through jupyterlab_widgets 3", cure)
 
 
 def _torch() -> Iterator[Line]:

@@ -1,11 +1,22 @@
-"""Writing files whole or not at all."""
+"""Users' paths, and writing files whole or not at all."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from workbench.errors import BadArgument
+
+
+def as_path(given: Any) -> Path:
+    """A path that a user gave, with `~` expanded."""
+    try:
+        path = Path(given).expanduser()
+        path.exists()  # raises for a name that the system cannot take
+    except (TypeError, OSError, RuntimeError) as error:
+        raise BadArgument(f"{given!r:.100} cannot be used as a path: {getattr(error, 'strerror', error)}.") from error
+    return path
 
 
 @contextmanager
@@ -21,9 +32,17 @@ def staged(path: Path, companions: Iterable[str] = ()) -> Iterator[Path]:
             draft = Path(folder, path.name)
             yield draft
             stale = [path.with_suffix(s) for s in companions if path.exists() and not draft.with_suffix(s).exists()]
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file == draft):  # the draft itself last
-                file.replace(path.with_name(file.name))
-            for file in stale:
-                file.unlink(missing_ok=True)
+            try:
+                _move_in(draft, path, stale)
+            except KeyboardInterrupt:  # part-way, an old graph would be left with new weights
+                _move_in(draft, path, stale)
+                raise
     except OSError as error:
         raise BadArgument(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _move_in(draft: Path, path: Path, stale: Iterable[Path]) -> None:
+    for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft):  # the draft itself last
+        file.replace(path.with_name(file.name))
+    for file in stale:
+        file.unlink(missing_ok=True)

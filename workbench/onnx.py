@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from workbench.files import as_path
 from workbench.models import loading
 from workbench.models.devices import choose_device
 from workbench.models.tasks import task_of
@@ -33,9 +34,10 @@ def export(
     `precision` is fp32, fp16 or int8, which is lossy. `generate` changes a generator's defaults and bakes in its other
     settings; the mask flags keep or leave out those inputs. With `waveform`, Whisper takes samples, not features.
     """
-    path = Path(path).expanduser()
-    if isinstance(model, PreTrainedModel) and not task_of(model).generates:  # it needs no tokenizer
-        model = loading.wrap(model)
+    path = as_path(path)
+    task = task_of(model) if isinstance(model, PreTrainedModel) else None
+    if task and not task.generates and task.takes != "images":  # it needs no processor
+        model = loading.wrap(model)  # type: ignore[arg-type]
     subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)
@@ -45,4 +47,4 @@ def export(
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Encoder | Generator:
     """Open an exported file. Call an encoder with a tokenizer's tensors; a generator has `generate()`."""
-    return _export.open_file(Path(path).expanduser(), choose_device(device))
+    return _export.open_file(as_path(path), choose_device(device))

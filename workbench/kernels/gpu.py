@@ -160,11 +160,13 @@ class Tiles:
         bias = q if sight.bias is None else sight.bias.contiguous()  # what is absent is never read
         columns = self._table if self._columns is None else self._columns
         settings = attention_settings(q, k, v, sight, q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0))
-        _attention[len(self._table), q.shape[1]](q, k, v, out, bias, self._table, columns, scale, **settings)
+        with torch.cuda.device_of(q):  # Triton launches on the current device
+            _attention[len(self._table), q.shape[1]](q, k, v, out, bias, self._table, columns, scale, **settings)
         return out
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Layer norm of `x + residual`, both contiguous (tokens, width), written over `x`."""
-    _add_norm[(len(x),)](x, residual, weight, bias, eps, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    with torch.cuda.device_of(x):
+        _add_norm[(len(x),)](x, residual, weight, bias, eps, x.shape[1], triton.next_power_of_2(x.shape[1]))
     return x

@@ -3,6 +3,7 @@
 import itertools
 import platform
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from workbench.kernels.sight import EVERY_KEY, Sight
 
+WIDEST_HEAD = 128  # of Triton's attention; a wider one does not fit a T4's shared memory
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
 
@@ -104,6 +106,18 @@ def _attend(qkv: Sequence[Tensor], terms: Tensor | None, sight: Sight) -> Tensor
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Layer norm of `x + residual`, both (tokens, width). `x` is used as scratch space."""
     return F.layer_norm(x.add_(residual), weight.shape, weight, bias, eps)
+
+
+def why_not_triton(weight: Tensor, head_width: int) -> str | None:
+    """Why a model with such weights cannot take the kernels of `gpu`, if it cannot."""
+    if not weight.is_cuda:
+        return "this is not a GPU"
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    old_gpu = torch.cuda.get_device_capability(weight.device) < (8, 0)
+    if weight.dtype == torch.float64 or (weight.dtype == torch.bfloat16 and old_gpu):
+        return f"the Triton kernels do not take {weight.dtype} on this GPU"
+    return f"the Triton kernels take heads up to {WIDEST_HEAD} wide" if head_width > WIDEST_HEAD else None
 
 
 def uses_onednn(weight: Tensor) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from workbench.errors import BadArgument
 from workbench.kernels.library import ops
+from workbench.kernels.native import WIDEST_HEAD
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
-WIDEST_HEAD = 128  # a wider one does not fit a T4's shared memory
 
 
 def jagged_softmax(

@@ -11,6 +11,7 @@ from torch import Tensor
 from workbench.measure.differences import Outputs, Tape, Vectors
 from workbench.measure.findings import Agreement
 from workbench.models import tasks
+from workbench.models.loading import Subject
 from workbench.models.sentences import EMBEDDING
 
 # The least agreement at which a lossy precision is still called close.
@@ -31,14 +32,15 @@ _LABELS = {
 class Tally:
     """The task's own measure over `rows` inputs, added up batch by batch. Only scores and some embeddings are kept."""
 
-    def __init__(self, task: tasks.Task, rows: int) -> None:
+    def __init__(self, subject: Subject, rows: int) -> None:
+        task, self._multi_label = subject.task, tasks.is_multi_label(subject.model.config)
         self._task, self._step = task, math.ceil(rows / MOST_NEIGHBOURS) if task is tasks.FEATURES else 1
         self._count = self._same = 0
         self._cosine: float | None = None
         self._kept = Tape(), Tape()
 
     def add(self, expected: Outputs, actual: Outputs) -> None:
-        want, got = _answers(self._task, expected), _answers(self._task, actual)
+        want, got = (_answers(self._task, outputs, self._multi_label) for outputs in (expected, actual))
         if want is None or got is None or not len(want):
             return
         if self._task in (tasks.RANK, tasks.FEATURES):
@@ -68,27 +70,32 @@ class Tally:
         return top_order(self._task, want, got, queries and queries[: self._count])
 
 
-def _answers(task: tasks.Task, outputs: Outputs) -> Tensor | None:
+def _answers(task: tasks.Task, outputs: Outputs, multi_label: bool) -> Tensor | None:
     """What a user would take from the outputs: labels, spans, scores or embeddings, one a row."""
     if task is tasks.ANSWER:
         return torch.stack([_best_token(outputs[name]) for name in ("start_logits", "end_logits")], dim=1)
     if task is tasks.RANK:
         return outputs["logits"].values[:, 0]
     if task in _LABELS:
-        return outputs["logits"].values.argmax(dim=1, keepdim=True)
+        logits = outputs["logits"].values
+        return logits > 0 if multi_label else logits.argmax(dim=1, keepdim=True)
     if EMBEDDING in outputs:
         return outputs[EMBEDDING].values
     if (hidden := outputs.get("last_hidden_state")) is not None:  # sums point the same way as means
-        sums = torch.zeros(hidden.shape[0], hidden.values.shape[1]).index_add_(0, hidden.rows, hidden.values)
+        sums = hidden.values.new_zeros(hidden.shape[0], hidden.values.shape[1]).index_add_(
+            0, hidden.rows, hidden.values
+        )
         return sums[hidden.rows.unique()]
     return None
 
 
-def _same_ranking(expected: Tensor, actual: Tensor) -> Agreement:
+def _same_ranking(expected: Tensor, actual: Tensor) -> Agreement | None:
+    if len(expected) < 2:
+        return None
     ranked = actual[expected.argsort(stable=True)]
     pairs = len(ranked) * (len(ranked) - 1) // 2
     kept = sum(int((ranked[i + 1 :] >= ranked[i]).sum()) for i in range(len(ranked)))
-    return Agreement("same ranking", kept / pairs if pairs else 1.0, f"same order in {kept:,} of {pairs:,} pairs")
+    return Agreement("same ranking", kept / pairs, f"same order in {kept:,} of {pairs:,} pairs")
 
 
 def top_order(task: tasks.Task, expected: Tensor, actual: Tensor, queries: Sequence[str] | None) -> Agreement | None:

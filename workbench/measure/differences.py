@@ -28,11 +28,12 @@ Outputs: TypeAlias = dict[str, Vectors]
 
 
 def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
-    """The tensors that a model returned. A bare tensor or a tuple takes `names` in order."""
+    """The tensors or arrays that a model returned. A bare tensor or a tuple takes `names` in order."""
     if not isinstance(output, Mapping):
         values = output if isinstance(output, tuple | list) else [output]
         output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
-    return {name: value for name, value in output.items() if isinstance(value, Tensor) and value.ndim}
+    arrays = {name: value for name, value in output.items() if isinstance(value, Tensor | np.ndarray) and value.ndim}
+    return {name: torch.as_tensor(value) for name, value in arrays.items()}
 
 
 def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor]) -> Outputs:

@@ -3,6 +3,7 @@
 import os
 import platform
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
@@ -14,6 +15,8 @@ import torch
 from workbench.models.hub import quiet
 
 _LOCK = threading.RLock()
+_BACKENDS: Any = torch.backends
+_SWITCHES = (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn)
 _PACKAGES = ("optimization-workbench", "torch", "transformers", "onnxruntime", "onnxruntime-gpu", "triton")
 
 
@@ -23,10 +26,26 @@ def exclusive(device: torch.device, threads: int | None = None) -> Iterator[None
     with _LOCK, quiet(), torch.no_grad(), _full_float32(), ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if threads is not None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.callback(_use_threads, torch.get_num_threads())
+        _use_threads(threads or torch.get_num_threads())
         yield
+
+
+def settings() -> dict[str, object]:
+    """Those that `exclusive` puts back."""
+    return {
+        "number of threads": torch.get_num_threads(),
+        "default dtype": torch.get_default_dtype(),
+        "gradient mode": torch.is_grad_enabled(),
+        "float32 precision": [switch.fp32_precision for switch in _SWITCHES],
+    }
+
+
+def _use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 @contextmanager
@@ -44,21 +63,29 @@ def turn(stop: threading.Event, waiting: Callable[[], None]) -> Iterator[bool]:
 @contextmanager
 def _full_float32() -> Iterator[None]:
     # torch has an old and a new switch for this, and raises on reading the old one while they disagree.
-    backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     with ExitStack() as restore:
-        for switch in switches:
+        for switch in _SWITCHES:
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
         with suppress(RuntimeError):
             restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
-            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        for switch in switches:
+            restore.callback(setattr, _BACKENDS.cudnn, "allow_tf32", _BACKENDS.cudnn.allow_tf32)
+            _BACKENDS.cudnn.allow_tf32 = False
+        for switch in _SWITCHES:
             if switch.fp32_precision != "none":
                 switch.fp32_precision = "ieee"
         yield
+
+
+def released(error: Exception) -> Exception:
+    """The error, without the tensors that its traceback held. Those may be what ran out of memory."""
+    cause: BaseException | None = error
+    while cause:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
+    torch.cuda.empty_cache()
+    return error
 
 
 def hardware(device: torch.device) -> str:

@@ -61,7 +61,7 @@ class Hearing:
         self._judge, self._reference = judge, judge.reference
         self._run, self._hidden_states, self._lossy = run, hidden_states, lossy
         self._differences, self._words = Differences(), _Words(judge)
-        self._tally: Tally | None = Tally(judge.subject.task, self._reference.first_rows[-1])
+        self._tally: Tally | None = Tally(judge.subject, self._reference.first_rows[-1])
 
     def take(self, index: int) -> None:
         expected = self._reference.expected(index)

@@ -16,7 +16,7 @@ import torch
 from workbench.measure.findings import Operator, Profile
 
 TOP = 6
-_PRODUCTS = re.compile(r"mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet", re.IGNORECASE)
+_PRODUCTS = re.compile(r"^(?!.*(fmha|flash)).*(mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet)", re.IGNORECASE)
 Event = dict[str, Any]
 
 

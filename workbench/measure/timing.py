@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from workbench.measure.environment import released
 from workbench.measure.intervals import FEWEST_ROUNDS, speedup
 
 BUDGET_S = 30.0
@@ -86,7 +87,7 @@ def race(
             except Exception as error:
                 if lane is lanes[0]:
                     raise
-                lane.error = error
+                lane.error = released(error)
         for lane, wall, events in samples:
             lane.calls_ms += wall
             lane.wall_ms.append(statistics.fmean(wall))

@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub
 from huggingface_hub.errors import HFValidationError
 
 from workbench.errors import WorkbenchError
+from workbench.files import as_path
 from workbench.models.hub import PATIENCE_S, quiet, reading, why_no_answer
 from workbench.units import size_text
 
@@ -59,7 +60,7 @@ def is_cached(name: str) -> bool:
 
 def stamp(name: str) -> frozenset[tuple[Path, int, int]]:
     """A value that changes when a model's folder does. It is empty for a Hub id."""
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     if not (folder / "config.json").is_file():
         return frozenset()
     stats = {file: file.stat() for file in folder.iterdir() if file.suffix in _SAVED and file.is_file()}

@@ -159,15 +159,19 @@ def plain_settings(settings: Any) -> dict[str, Any]:
 
     def plain(value: Any) -> Any:
         if isinstance(value, re.Pattern):
-            return value.pattern
+            flags = "".join(letter for letter in "aimsx" if value.flags & re.RegexFlag[letter.upper()])
+            return f"(?{flags}){value.pattern}" if flags else value.pattern
         return sorted(value) if isinstance(value, set | range) else value.tolist()
 
     try:
-        return json.loads(json.dumps({**settings}, default=plain))
+        found = json.loads(json.dumps({**settings}, default=plain))
     except (TypeError, AttributeError):
         raise BadArgument(
             f"Generation settings must be a dict of numbers, texts and lists: {settings!r:.200}."
         ) from None
+    if isinstance(found.get("repetition_penalty"), int):  # transformers insists on a float
+        found["repetition_penalty"] = float(found["repetition_penalty"])
+    return found
 
 
 def check_search(settings: Mapping[str, Any]) -> None:
@@ -180,9 +184,13 @@ def check_search(settings: Mapping[str, Any]) -> None:
             "a whole number from 1 up",
             lambda value: ids([value]) and value,
         ),
-        (("min_length", "min_new_tokens"), "a whole number from 0 up", lambda value: ids([value])),
+        (
+            ("min_length", "min_new_tokens", "no_repeat_ngram_size"),
+            "a whole number from 0 up",
+            lambda value: ids([value]),
+        ),
         (("length_penalty",), "a number", lambda value: isinstance(value, int | float) and math.isfinite(value)),
-        (("repetition_penalty",), "a float above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
+        (("repetition_penalty",), "a number above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
         (("suppress_tokens", "begin_suppress_tokens"), "a list of ids", ids),
         (("bad_words_ids",), "a list of lists of ids", lambda value: isinstance(value, list) and all(map(ids, value))),
         (("return_timestamps",), "True or False", lambda value: value in (True, False)),

@@ -12,7 +12,7 @@ from workbench.errors import BadArgument
 from workbench.models import samples
 from workbench.models.batches import place
 from workbench.models.loading import Subject
-from workbench.models.media import from_audio, from_images
+from workbench.models.media import MOST_CHANNELS, from_audio, from_images
 from workbench.models.positions import token_mask
 from workbench.models.reading import read_inputs
 from workbench.models.sampling import MOST_INPUTS, across_lengths, length_of, listed
@@ -32,8 +32,12 @@ def prepare(
         source, inputs = Path(inputs).name, read_inputs(inputs)
     elif origin := getattr(inputs, "origin", None) if isinstance(inputs, list) else None:
         source = Path(origin["path"]).name
-    elif isinstance(inputs, np.ndarray) and inputs.dtype.kind == "f" and inputs.ndim == 1:
+    elif hasattr(inputs, "columns"):  # iterating over it would give their names
+        raise BadArgument(f"inputs is a whole {type(inputs).__name__}. Give one of its columns, or zip two for pairs.")
+    elif _is_one(inputs, subject.task.takes):
         inputs = [inputs]
+    elif isinstance(inputs, np.ndarray) and subject.task.takes_text:
+        inputs = inputs.tolist()
 
     if isinstance(inputs, Mapping):
         workload = _from_tensors(subject, inputs, batch_size, most, source)
@@ -47,6 +51,18 @@ def prepare(
         )
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
+
+
+def _is_one(inputs: Any, takes: str) -> bool:
+    """Whether this is a single input, which iterating would take apart."""
+    shape = inputs.shape if isinstance(inputs, np.ndarray | torch.Tensor) and inputs.dtype != object else None
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "U":
+        return False
+    if takes == "images":
+        return hasattr(inputs, "getbands") or bool(shape and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)))
+    if takes == "audio":
+        return bool(shape and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= MOST_CHANNELS)))
+    return takes == "pairs" and isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
 
 
 def _from_items(

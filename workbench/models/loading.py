@@ -1,6 +1,7 @@
 """From what a user names to a model that is ready to measure."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ from transformers import (
 )
 
 from workbench.errors import BadArgument
+from workbench.files import as_path
 from workbench.models import sentences
 from workbench.models.copies import model_in, moved
 from workbench.models.devices import choose_device, choose_dtype, dtype_name
@@ -27,6 +29,9 @@ from workbench.models.sentences import Sentences
 from workbench.models.tasks import FEATURES, RANK, SPELL, TRANSCRIBE, Task, class_name, encoder_name, task_of
 
 OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
+_SPARE = re.compile(
+    r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
+)  # from pretraining
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +81,8 @@ def load(
     `device="auto"` is CUDA if present, and `dtype="auto"` is float16 there and float32 on a CPU. A loaded model keeps
     its own device and dtype, and an explicit value copies it.
     """
+    if isinstance(processor, str | os.PathLike):
+        raise BadArgument(f"processor must be loaded already, as by AutoTokenizer.from_pretrained({str(processor)!r}).")
     if isinstance(model, nn.Module):
         model = wrap(model, revision)
         if processor is None and model.processor is None and (name := model.model.name_or_path):
@@ -142,7 +149,9 @@ def _with_sentences(subject: Subject, name: str, revision: str | None) -> Subjec
 def _name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise BadArgument(f"Expected a Hub id, a folder or a transformers model, and got {type(model).__name__}.")
-    return os.path.expanduser(model).strip()  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
+    name = os.path.expanduser(model)  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
+    as_path(name)
+    return name if os.path.isdir(name) else name.strip()  # noqa: PTH112
 
 
 def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
@@ -156,12 +165,16 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
         if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
             notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
             model, info = AutoModel.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    if missing := sorted(
-        key for key in info["missing_keys"] if "masked_spec_embed" not in key
-    ):  # only training reads it
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        notes.append(f"The checkpoint lacks {missing[0]}{more}, so random values stand in.")
+    if missing := [key for key in info["missing_keys"] if "masked_spec_embed" not in key]:  # only training reads it
+        notes.append(f"The checkpoint lacks {_some(missing)}, so random values stand in.")
+    unused = [key for key in info["unexpected_keys"] if not _SPARE.search(key)]
+    if unused and not (notes or sentences.pools(name, options["revision"])):
+        notes.append(f"The checkpoint is loaded as {type(model).__name__}, which has no use for {_some(unused)}.")
     return Subject(name, model.eval(), notes=tuple(notes))
+
+
+def _some(keys: list[str]) -> str:
+    return min(keys) + (f" and {len(keys) - 1} more" if keys[1:] else "")
 
 
 def _overflows(model: PreTrainedModel) -> bool:
@@ -183,4 +196,6 @@ def read_processor(name: str, task: Task, **options: Any) -> Any:
     )
     others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
     with reading(name):
-        return (AutoTokenizer if is_text else others).from_pretrained(name, **options)
+        found = (AutoTokenizer if is_text else others).from_pretrained(name, **options)
+    # Without its vocabulary file, transformers makes a tokenizer of special tokens alone.
+    return None if is_text and len(found) - len(found.added_tokens_decoder) < 2 else found

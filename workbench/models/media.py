@@ -14,6 +14,7 @@ from workbench.models.media_files import read_audio, read_image
 from workbench.models.workload import Batch, Workload
 
 WINDOW_S = 30  # attention is quadratic in the length of a clip
+MOST_CHANNELS = 8
 
 
 def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
@@ -24,9 +25,11 @@ def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str)
         if isinstance(item, str | os.PathLike):
             label, wave = Path(item).name, read_audio(item, rate)
         else:
-            label, wave = f"clip {number}", np.asarray(item)
+            label, wave = f"clip {number}", _mono(np.asarray(item))
         if wave.ndim != 1 or wave.dtype.kind != "f" or not len(wave) or not np.isfinite(wave).all():
-            raise BadArgument(f"{label} is not audio: expected a file, or a row of finite float samples at {rate} Hz.")
+            raise BadArgument(
+                f"{label} is not audio: expected a file, or an array of finite float or int16 samples at {rate} Hz."
+            )
         for start in range(0, len(wave), window):
             piece = wave[start : start + window]
             windows.append(np.pad(piece, (0, max(0, rate // 10 - len(piece)))))  # a convolution needs some samples
@@ -42,6 +45,13 @@ def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str)
         return {"input_features": features["input_features"]} if fixed else dict(features)
 
     return workload.fill(encode, batch_size)
+
+
+def _mono(samples: np.ndarray) -> np.ndarray:
+    """Channels may come first or last."""
+    samples = samples / np.float32(2**15) if samples.dtype == np.int16 else samples
+    has_channels = samples.ndim == 2 and samples.dtype.kind == "f" and 0 < min(samples.shape) <= MOST_CHANNELS
+    return samples.mean(axis=int(np.argmin(samples.shape))) if has_channels else samples
 
 
 def from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:

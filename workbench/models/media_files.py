@@ -56,7 +56,7 @@ def _by_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
     import av
 
     try:
-        with av.open(path.absolute()) as file:
+        with av.open(str(path.absolute())) as file:
             if not file.streams.audio:
                 raise BadArgument(f"{path} has no audio track.")
             _check_length(path, (file.duration or 0) / av.time_base)

@@ -1,10 +1,10 @@
 """From a file or folder that a user names to a list of inputs."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from workbench.errors import BadArgument
+from workbench.files import as_path
 from workbench.models.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from workbench.models.text_files import TABLE_SUFFIXES, read_lines, read_table
 
@@ -45,13 +45,13 @@ def read_inputs(
     `pair`; `label` is its column of right answers. An audio or image file, a folder of them, or a column of their
     names, gives paths.
     """
-    path = Path(path).expanduser()
+    if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
+        raise BadArgument(f"{str(path)[:200]} does not exist. To measure a text, put it in a list.")
+    path = as_path(path)
     suffix = path.suffix.lower()
     is_table = suffix in TABLE_SUFFIXES
     inputs: list[Any]
     labels = None
-    if not os.path.exists(path):  # noqa: PTH110  (it takes any text)
-        raise BadArgument(f"{str(path)[:200]} does not exist. To measure a text, put it in a list.")
     if suffix in _OTHER_TABLES:
         raise BadArgument(
             f"{path} is a table of a kind that is not read. Save it as CSV, or pass its column as a list."

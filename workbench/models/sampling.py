@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -26,11 +27,17 @@ def listed(inputs: Iterable[Any]) -> list[Any]:
     return items
 
 
+def checked_sample(sample: Any) -> Sample:
+    if isinstance(sample, Integral) and not isinstance(sample, bool) and int(sample) >= 1:
+        return int(sample)
+    if sample not in ("auto", "all"):
+        raise BadArgument(f"sample must be a whole number from 1 up, 'auto' or 'all', not {sample!r}.")
+    return sample
+
+
 def sample_size(sample: Sample, task: Task, at_least: int = 0) -> int:
     if sample == "auto":
         return max(at_least, USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS)
-    if sample != "all" and not (isinstance(sample, int) and not isinstance(sample, bool) and sample >= 1):
-        raise BadArgument(f"sample must be a whole number from 1 up, 'auto' or 'all', not {sample!r}.")
     return MOST_INPUTS if sample == "all" else sample
 
 

@@ -68,7 +68,9 @@ _TASKS = {
 
 def class_name(config: PreTrainedConfig) -> str | None:
     """The transformers class that the checkpoint was saved from, or else the bare model of its type."""
-    saved = [name for name in config.architectures or () if hasattr(transformers, name)]
+    saved = [
+        name for name in config.architectures or () if hasattr(getattr(transformers, name, None), "main_input_name")
+    ]
     bare = modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)
     if config.model_type == "whisper":
         bare = "WhisperForConditionalGeneration"
@@ -85,6 +87,11 @@ def vocabulary_size(config: PreTrainedConfig) -> int:
     """Of the tokens that the model takes."""
     config = getattr(config, "text_config", config)
     return getattr(config, "src_vocab_size", None) or config.vocab_size
+
+
+def is_multi_label(config: PreTrainedConfig) -> bool:
+    """Whether each label is its own yes or no."""
+    return getattr(config, "problem_type", None) == "multi_label_classification" and config.num_labels > 1
 
 
 def task_of(model: PreTrainedModel | PreTrainedConfig) -> Task:

@@ -35,6 +35,7 @@ class Variant:
     lossy: bool = False
     file: ExportedFile | None = None
     profile: Callable[[Batch], Profile] | None = None  # where torch's profiler cannot see inside
+    detoured: Callable[[], bool] = bool  # whether a call has taken the ordinary path
 
 
 class Optimization(ABC):

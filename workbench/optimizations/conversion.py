@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -50,8 +50,7 @@ class Conversion(Optimization):
         return (), f"wb.{self.name}.{self.verb}(subject.model)"
 
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
-        model = self.apply(subject.model)
-        return torch_variant(model, decoding, partial(describe, model))
+        return variant_of(self.apply(subject.model), decoding)
 
     def apply(self, model: Model) -> Model:
         return with_model(model, self._converted)
@@ -136,6 +135,13 @@ def strip(model: PreTrainedModel) -> PreTrainedModel:
 
 def fast_paths(model: nn.Module) -> list[FastPath]:
     return [forward for module in model.modules() if isinstance(forward := vars(module).get("forward"), FastPath)]
+
+
+def variant_of(model: Any, decoding: Decoding | None, summary: str = "") -> Variant:
+    """Of a model that may be converted, or hold one that is."""
+    variant = torch_variant(model, decoding, lambda: f"{summary} {describe(model)}".strip())
+    paths = fast_paths(model) if isinstance(model, nn.Module) else []
+    return replace(variant, detoured=lambda: any(path.detours for path in paths))
 
 
 def describe(model: object) -> str:

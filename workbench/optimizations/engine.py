@@ -52,7 +52,8 @@ class Engine:
         """Which operators run."""
         layers = f"{len(self.qkv)} of {len(self.qkv)} layers on packed tokens, by the tuned path"
         if self.device.type == "cuda":
-            return f"{layers}, through PyTorch's own operators and without CUDA graphs, as Triton is not installed."
+            cause = native.why_not_triton(self.qkv[0].weight, self.stack.head_width)
+            return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
         products = "oneDNN's" if native.uses_onednn(self.qkv[0].weight) else "PyTorch's"
         return f"{layers}, with {products} matrix products and attention on each row at its own length."
 

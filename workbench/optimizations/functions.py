@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.errors import BadArgument
+from workbench.measure.environment import exclusive, settings
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.optimizations.base import Optimization, Variant, torch_variant
-from workbench.optimizations.conversion import describe
+from workbench.optimizations.base import Optimization, Variant
+from workbench.optimizations.conversion import variant_of
 
 
 class Function(Optimization):
@@ -25,8 +26,14 @@ class Function(Optimization):
         return (), f"{self.reference}(subject.model)"
 
     def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
-        model = self.function(copy.deepcopy(subject.model))
+        with exclusive(subject.device):
+            before = settings()
+            model = self.function(copy.deepcopy(subject.model))
+            if changed := [name for name, value in settings().items() if value != before[name]]:
+                raise BadArgument(
+                    f"{self.name} changed torch's {changed[0]}, which the baseline shares. That was undone. "
+                    "Set it, and put it back, inside the model that you return."
+                )
         if not callable(model):
             raise BadArgument(f"{self.name} returned {type(model).__name__}. It must return the model to measure.")
-        summary = f"The {type(model).__name__} that {self.name} returned."
-        return torch_variant(model, decoding, lambda: f"{summary} {describe(model)}".strip())
+        return variant_of(model, decoding, f"The {type(model).__name__} that {self.name} returned.")

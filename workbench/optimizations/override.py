@@ -90,7 +90,7 @@ class FastPath(Override, ABC):
         return self._cache[1]
 
     def describe(self) -> str:
-        detours = f" Some calls took the ordinary path: {'; '.join(self.detours)}." if self.detours else ""
+        detours = f" It took the ordinary path where {'; '.join(self.detours)}." if self.detours else ""
         return self.engine().describe() + detours
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,7 @@ def check(model: "ModelLike | PreTrainedConfig") -> dict[str, Support]:
 
 def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization]:
     """By the name that each will have in the report. A name that is taken gets a number."""
-    if isinstance(choices, str) or callable(choices):
+    if choices is not None and (isinstance(choices, str) or callable(choices) or not isinstance(choices, Iterable)):
         choices = [choices]
     chosen: dict[str, Optimization] = {}
     for choice in DEFAULT if choices is None else choices:

@@ -4,18 +4,19 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 
 from workbench.errors import BadArgument
 from workbench.models.loading import ModelLike
-from workbench.models.sampling import Sample
+from workbench.models.sampling import Sample, checked_sample
 from workbench.study.catalog import Choice, resolve
 from workbench.study.report import Report
 from workbench.study.room import plan
 from workbench.study.run import Progress, Settings, Study
-from workbench.study.trial import check_counts, with_subject
+from workbench.study.trial import check_watch, count_of, pause_for, with_subject
 
 
 def compare(
@@ -44,15 +45,26 @@ def compare(
     report holds what was measured.
     """
     chosen = resolve(optimizations)
-    check_counts(batch_size=batch_size, max_length=max_length, threads=threads)
-    if budget_ms is not None and not (isinstance(budget_ms, int | float) and 0 < budget_ms < math.inf):
+    if budget_ms is not None and not (isinstance(budget_ms, Real) and 0 < budget_ms < math.inf):
         raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget_ms!r}.")
-    settings = Settings(batch_size, max_length, generate, threads, budget_ms and float(budget_ms), sample)
-    tell, stop = watch or _warn_of_long_runs, stop or threading.Event()
+    settings = Settings(
+        count_of("batch_size", batch_size),
+        None if max_length is None else count_of("max_length", max_length),
+        generate,
+        None if threads is None else count_of("threads", threads),
+        budget_ms and float(budget_ms),
+        checked_sample(sample),
+    )
+    check_watch(watch)
+    tell, pause = watch or _warn_of_long_runs, pause_for(stop)
     tell(Progress("Loading the model", 0.0, None))
     room = plan(model, device, dtype, chosen)
     return with_subject(
-        model, device, dtype, threads, lambda subject: Study(subject, chosen, inputs, settings, room, tell, stop).run()
+        model,
+        device,
+        dtype,
+        settings.threads,
+        lambda subject: Study(subject, chosen, inputs, settings, room, tell, pause).run(),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from workbench.measure.environment import released
 from workbench.measure.parity import Hearing
 from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
@@ -56,7 +57,7 @@ class Entry:
         try:
             self.variant.run(batch)
         except Exception as error:
-            self.lane.error = error
+            self.lane.error = released(error)
 
     def profile(self, batch: Batch, device: torch.device) -> None:
         assert self.variant

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import BadArgument, WorkbenchError
-from workbench.files import staged
+from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.files import as_path, staged
 from workbench.measure.findings import Budget, ExportedFile, Operator, Parity, Score, Status
 from workbench.study import verdict, views
 
@@ -45,6 +45,7 @@ class Result:
     score: Score | None = None
     budget: Budget | None = None
     code: str = ""  # Python that applies it
+    detoured: bool = False  # whether a conversion took the ordinary path on any batch; `ran` says why
 
     @property
     def kept_parity(self) -> bool:
@@ -104,7 +105,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """As JSON that `load` reads, or as one HTML page that opens offline."""
-        path = Path(path).expanduser()
+        path = as_path(path)
         check_destination(path)
         if path.suffix.lower() == ".json":
             text = json.dumps({"format": FORMAT, "verdict": self.verdict, **asdict(self)}, allow_nan=False) + "\n"
@@ -118,8 +119,9 @@ class Report:
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         from pydantic import TypeAdapter, ValidationError
 
+        file = as_path(path)
         try:
-            data = json.loads(Path(path).expanduser().read_bytes())
+            data = json.loads(file.read_bytes())
         except OSError as error:
             raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
         except ValueError as error:
@@ -129,10 +131,14 @@ class Report:
         if data["format"] > FORMAT:
             raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
         try:
-            return TypeAdapter(cls).validate_python(data)
+            report = TypeAdapter(cls).validate_python(data)
+            repr(report)
         except ValidationError as error:
             first = error.errors()[0]
             raise BadArgument(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise BadArgument(f"{path} is damaged: its results do not fit together ({explain(error)}).") from error
+        return report
 
     def __repr__(self) -> str:
         return views.as_text(self)

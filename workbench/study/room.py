@@ -38,8 +38,9 @@ def plan(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimiz
     count = loaded.model.num_parameters() if loaded else _parameter_count(config)
     weights, free, name = count * precision.itemsize, free_bytes(place), loaded.name if loaded else model
     is_there = loaded and (loaded.device, loaded.dtype) == (place, precision)
-    reference = 4 * count if precision.itemsize < 4 and not task.generates else 0  # parity is judged in float32
-    base = int(weights * (WORKING_SHARE + (not is_there)) + reference)
+    # Half precision is judged by a float32 copy. An encoder's run keeps one, and each probe makes its own.
+    exact = 4 * count if precision.itemsize < 4 else 0
+    base = int(weights * (WORKING_SHARE + (not is_there))) + (0 if task.generates else exact)
 
     def too_much(needed: int, where: torch.device = place, left: int = free) -> str:
         return f"needs about {size_text(needed)} on {where}, and {size_text(left)} is free"
@@ -50,7 +51,8 @@ def plan(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimiz
     if not loaded and place.type != "cpu" and weights > (host := free_bytes(torch.device("cpu"))):
         raise WorkbenchError(f"To be loaded, {name} {too_much(weights, torch.device('cpu'), host)}. {advice}")
 
-    costs = {n: [int(weights * share) for share in o.memory] for n, o in chosen.items() if o.support(config, task)}
+    shares = {n: o.memory for n, o in chosen.items() if o.support(config, task)}
+    costs = {n: (int(weights * held), int(weights * peak) + exact) for n, (held, peak) in shares.items()}
     refused = {
         n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free
     }

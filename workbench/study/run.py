@@ -3,7 +3,6 @@
 import gc
 import math
 import statistics
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -33,6 +32,7 @@ from workbench.optimizations.base import Optimization, Variant, torch_variant
 from workbench.study import code
 from workbench.study.budget import serve
 from workbench.study.entry import Checked, Entry
+from workbench.study.recheck import recheck
 from workbench.study.report import BASELINE, InputSummary, Report, Result
 from workbench.study.room import Plan
 from workbench.study.trial import (
@@ -41,7 +41,6 @@ from workbench.study.trial import (
     blaming_the_inputs,
     failure,
     judge_for,
-    pause_for,
     untouched,
     with_times,
 )
@@ -79,11 +78,11 @@ class Study:
         settings: Settings,
         room: Plan,
         watch: Callable[[Progress], None],
-        stop: threading.Event,
+        pause: Callable[[], None],
     ) -> None:
         subject, decoding = untouched(subject, settings.generate)
         self._subject, self._decoding, self._chosen, self._settings = subject, decoding, chosen, settings
-        self._room, self._watch, self._pause, self._noise = room, watch, pause_for(stop), Noise()
+        self._room, self._watch, self._pause, self._noise = room, watch, pause, Noise()
         new_tokens = decoding.settings.get("max_new_tokens", 0) if decoding else 0
         most = sample_size(settings.sample, subject.task, 100 * settings.batch_size if settings.budget_ms else 0)
         self._workload = workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most)
@@ -133,6 +132,7 @@ class Study:
         return self._report(complete=False)
 
     def _run_group(self, names: list[str], judge: Judge) -> None:
+        batches = self._workload.batches
         self._make_room()
         for index, name in enumerate(names):
             self._tell(f"Building and checking {name}", 0.1 + 0.25 * index / len(names))
@@ -149,11 +149,14 @@ class Study:
         self._noisy = self._noisy or self._noise.note(lanes[0].wall_ms) or ""
         if self._settings.budget_ms:
             self._hold_to_budget(self._settings.budget_ms)
-        self._tell("Profiling", 0.95)
+        self._tell("Checking once more", 0.95)
+        smallest = min(self._timed, key=lambda index: (rows_in(batches[index]) < 2, size_of(batches[index])))
+        recheck(self._subject, self._workload, smallest, self._decoding, self._running(), self._pause)
+        self._tell("Profiling", 0.97)
         for entry in self._running():
             self._pause()
             try:
-                entry.profile(max(self._workload.batches, key=size_of), self._subject.device)
+                entry.profile(max(batches, key=size_of), self._subject.device)
             except Exception as error:  # as when the user's own profiler is on
                 self._notes.append(f"{entry.result.name} could not be profiled. {explain(error)}")
 
@@ -226,7 +229,7 @@ class Study:
             if isinstance(judge, OutputJudge):
                 hearing = judge.open(checked, variant.hidden_states, variant.lossy)
             finding = hearing.finding() if hearing else judge.judge(checked, None, variant.lossy)
-            result = replace(result, ran=variant.describe(), code=code.applying(optimization, subject, self._decoding))
+            result = replace(_as_it_ran(result, variant), code=code.applying(optimization, subject, self._decoding))
             return replace(self._entered(self._with_finding(result, finding, judge), variant, checked), hearing=hearing)
         except Exception as error:
             return Entry(failure(name, error))
@@ -243,7 +246,7 @@ class Study:
                     entry.end(failure(entry.result.name, error))
 
         def conclude(entry: Entry, hearing: Hearing, variant: Variant) -> None:
-            entry.result = replace(self._with_finding(entry.result, hearing.finding(), judge), ran=variant.describe())
+            entry.result = _as_it_ran(self._with_finding(entry.result, hearing.finding(), judge), variant)
 
         later = judge.later
         self._unchecked = len(later)
@@ -315,3 +318,7 @@ class Study:
             complete=complete,
             noisy=bool(self._noisy),
         )
+
+
+def _as_it_ran(result: Result, variant: Variant) -> Result:
+    return replace(result, ran=variant.describe(), detoured=variant.detoured())

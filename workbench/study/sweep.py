@@ -30,7 +30,8 @@ from workbench.study.report import BASELINE, Result
 from workbench.study.room import plan
 from workbench.study.trial import (
     Stopped,
-    check_counts,
+    check_watch,
+    count_of,
     failure,
     judge_for,
     pause_for,
@@ -67,7 +68,8 @@ def sweep(
     one. Images and audio vary in batch size only. `watch` gets the curves after each point, and `stop` keeps them.
     """
     chosen = resolve(optimizations)
-    check_counts(threads=threads)
+    threads, pause = None if threads is None else count_of("threads", threads), pause_for(stop)
+    check_watch(watch)
     axes = {
         "batch_size": _axis("batch_size", batch_size),
         "length": _axis("length", length),
@@ -82,7 +84,7 @@ def sweep(
         subject, decoding = untouched(subject, generate)
         shaper = Shaper(subject, prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task)))
         shapes = _grid(subject, shaper.has_tokens, decoding, **axes)
-        return _Sweep(subject, decoding, shaper, pause_for(stop or threading.Event())).run(chosen, shapes, watch)
+        return _Sweep(subject, decoding, shaper, pause).run(chosen, shapes, watch)
 
     return with_subject(model, device, dtype, threads, run)
 

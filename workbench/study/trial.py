@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
-from workbench.measure.environment import exclusive
+from workbench.measure.environment import exclusive, released
 from workbench.measure.intervals import median_interval, speedup
 from workbench.measure.parity import OutputJudge
 from workbench.measure.reference import Overflow, Run
@@ -32,9 +33,12 @@ class Stopped(BaseException):
     """Not an Exception, so that nothing takes it for a variant's failure."""
 
 
-def pause_for(stop: threading.Event) -> Callable[[], None]:
+def pause_for(stop: threading.Event | None) -> Callable[[], None]:
+    if not (stop is None or hasattr(stop, "is_set")):
+        raise BadArgument(f"stop must be a threading.Event, not {stop!r}.")
+
     def pause() -> None:
-        if stop.is_set():
+        if stop and stop.is_set():
             raise Stopped
 
     return pause
@@ -61,6 +65,7 @@ def untouched(subject: Subject, generate: Mapping[str, Any] | None) -> tuple[Sub
     """A plain eval-mode twin of the model, with notes on it, and how it generates."""
     notes = ["The model came already converted. The baseline is its original."] if describe(subject.model) else []
     subject = replace(subject, model=revert(subject.model))
+    subject.model.config.return_dict = True  # outputs are matched by name
     if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
         subject.model.config.use_cache = False  # nothing would read it
     if pooling := subject.sentences.pooling:
@@ -84,12 +89,12 @@ def blaming_the_inputs() -> Iterator[None]:
     except WorkbenchError:
         raise
     except Exception as error:
-        raise BadArgument(f"The untouched model fails on these inputs. {explain(error)}") from error
+        advice = "If it needs more than its processor gives, pass inputs as a dict of tensors."
+        raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
 
 
 def failure(name: str, error: Exception) -> Result:
-    torch.cuda.empty_cache()
-    return Result(name, "unsupported" if isinstance(error, Unsupported) else "failed", explain(error))
+    return Result(name, "unsupported" if isinstance(error, Unsupported) else "failed", explain(released(error)))
 
 
 def with_times(result: Result, lane: Lane | None, baseline: Lane | None, rows: float) -> Result:
@@ -114,10 +119,15 @@ def with_times(result: Result, lane: Lane | None, baseline: Lane | None, rows: f
     )
 
 
-def check_counts(**values: Any) -> None:
-    for name, value in values.items():
-        if not (isinstance(value, int) and value >= 1) and (value is not None or name == "batch_size"):
-            raise BadArgument(f"{name} must be a whole number from 1 up, not {value!r}.")
+def count_of(name: str, value: Any) -> int:
+    if not (isinstance(value, Integral) and int(value) >= 1):
+        raise BadArgument(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
+
+
+def check_watch(watch: object) -> None:
+    if not (watch is None or callable(watch)):
+        raise BadArgument(f"watch must be a function, not {watch!r}.")
 
 
 @contextmanager

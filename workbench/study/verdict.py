@@ -81,6 +81,8 @@ def of_report(report: "Report") -> str:
     else:
         sentences = []
 
+    if detoured := [result for result in kept if result.detoured]:
+        sentences.append(f"{_names(detoured, 'took', 'took')} the ordinary, padded path on some or all of these inputs")
     if wrong := [result for result in variants if result.status == "mismatch"]:
         sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
     if failed := [result for result in variants if result.status == "failed"]:

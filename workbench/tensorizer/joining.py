@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
-from workbench.files import staged
+from workbench.files import as_path, staged
 from workbench.measure.differences import FLOAT32_TOLERANCE, Differences, real_outputs
 from workbench.measure.environment import exclusive
 from workbench.models import loading
@@ -66,7 +66,7 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
 def save(module: nn.Module, path: str | os.PathLike[str]) -> Path:
     """`torch.jit.save`, but an older file stays as it is until the new one is whole."""
     torchscript.require()
-    path = Path(path).expanduser()
+    path = as_path(path)
     with staged(path) as draft:
         torchscript.write(torchscript.compiled(module), draft)
     return path

@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.errors import BadArgument, explain
+from workbench.files import as_path
 from workbench.study import figures, views
 from workbench.study.report import Report
 from workbench.ui.chart import Chart
@@ -71,7 +72,7 @@ class RunsTab(widgets.VBox):
 
     def _write(self) -> None:
         self._error.say("")
-        path = Path(self._name.value.strip()).expanduser()
+        path = as_path(self._name.value.strip())
         if path.is_file():
             raise BadArgument(f"{path} is already there, and is left as it is. Choose another name.")
         self._status.say(f"Saved {self.reports[self._first.value].save(path).absolute()}")

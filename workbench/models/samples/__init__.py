@@ -25,7 +25,7 @@ def for_subject(subject: Subject, longest: int) -> tuple[str, Any]:
     if takes == "audio":
         return "the built-in sample", read_inputs(FOLDER)
     if takes == "images":
-        return "the built-in sample", _pictures()
+        return "the built-in sample", pictures()
     if takes == "pairs":
         return "the built-in sample", read_inputs(FOLDER / "pairs.tsv", text="question", pair="passage")
     texts = read_inputs(FOLDER / "texts.txt")
@@ -79,7 +79,7 @@ def _image_shape(config: PreTrainedConfig) -> tuple[int, ...]:
     return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
 
 
-def _pictures() -> list[Any]:
+def pictures() -> list[Any]:
     """Views of the Mandelbrot set, ever closer, which have edges and textures at every scale."""
     from PIL import Image, ImageOps
 

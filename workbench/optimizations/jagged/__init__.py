@@ -1,9 +1,8 @@
 """Layers on packed tokens, with no work spent on padding."""
 
-from importlib.util import find_spec
-
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from workbench.kernels.native import why_not_triton
 from workbench.models.anatomy import ANATOMY, departure
 from workbench.models.parts import Stack
 from workbench.models.tasks import Task
@@ -37,7 +36,7 @@ class Jagged(Conversion):
 
 
 def make_engine(stack: Stack) -> Engine:
-    if stack.layers[0].up.weight.is_cuda and find_spec("triton"):
+    if not why_not_triton(stack.layers[0].up.weight, stack.head_width):
         from workbench.optimizations.jagged.graphed import GraphedEngine
 
         return GraphedEngine(stack)

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -86,8 +85,9 @@ class GeneralEngine:
         for module in (module for layer in self._layers for module in layer.modules()):
             if isinstance(own := getattr(module, "config", None), PreTrainedConfig):
                 own._attn_implementation_internal = ATTENTION
-        self._device = next(root.parameters()).device
-        self._triton = self._device.type == "cuda" and bool(find_spec("triton"))
+        weight, heads = next(root.parameters()), getattr(config, "num_attention_heads", 1)
+        head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+        self._device, self._triton = weight.device, not native.why_not_triton(weight, head_width)
 
     def describe(self) -> str:
         count, kernel = len(self._layers), "a Triton kernel" if self._triton else "PyTorch's operators"

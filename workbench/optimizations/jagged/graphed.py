@@ -4,9 +4,11 @@ A graph has fixed shapes, so the tokens and the attention tiles are rounded up t
 goes to the device in one copy, and the call is that copy, one replay, and the scatter into a fresh padded output.
 """
 
+import gc
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +44,7 @@ class Recorder:
             run()  # compiles the kernels and sets up cuBLAS, neither of which can be captured
         current.wait_stream(self._side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+        with _undisturbed(), torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
             run()
         return graph.replay
 
@@ -51,6 +53,22 @@ class Recorder:
         if (current := torch.cuda.current_stream(self._device)) != self._last:
             current.wait_stream(self._last)
             self._last = current
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Around a capture.
+
+    A collection in the middle could destroy an older graph, which spoils the capture. And torch frees its cuBLAS
+    workspaces at any time, so the graph must be made to take one from its own pool, as torch.compile's graphs are.
+    """
+    with ExitStack() as after:
+        if gc.isenabled():
+            gc.disable()
+            after.callback(gc.enable)
+        torch._C._cuda_clearCublasWorkspaces()
+        after.callback(torch._C._cuda_clearCublasWorkspaces)
+        yield
 
 
 @dataclass(frozen=True)
@@ -86,10 +104,6 @@ class GraphedEngine(Engine):
     def groups(self, packing: Packing) -> Iterator[Group]:
         table, tiles = (torch.from_numpy(a).to(self.device) for a in (packing.table, gpu.tile_table(packing.lengths)))
         yield _group(table, tiles)
-
-    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
-        with torch.cuda.device_of(x):  # Triton launches on the current device
-            return super().layer(x, index, group, kept)
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         count = packing.count

@@ -6,7 +6,9 @@ bias, never keys, and the prompt and the encoder's keys are held once for each i
 """
 
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -93,6 +95,10 @@ class Decoder:
         if group > 1:
             bias = g.Tile(state["bias"], [1, 1, group]).reshape(0, 1, -1, state["bias"].size(2))
         rotate = self._rotation(state["positions"])
+        # A mask that hides nothing keeps CUDA off its memory-efficient kernel, which ONNX Runtime chooses by the number
+        # of queries, and which then refuses a bias unless the number of keys is a multiple of 8 too.
+        every_key = g.constant(np.ones((), np.int32)).expand(state["bias"].size(0), state["bias"].size(2))
+        mix = partial(blocks.attention, stack, key_mask=every_key, bias=bias)
 
         def project(x: Value, part: Dense, norm: Norm | None = None) -> Value:
             x = blocks.linear(x, part)
@@ -103,11 +109,11 @@ class Decoder:
             q, k = rotate(project(x, query, block.query_norm)), rotate(project(x, block.key, block.key_norm))
             v, names = project(x, block.value), (f"key_{index}", f"value_{index}")
             if group == 1:
-                mixed, *grown = blocks.attention(stack, q, k, v, bias=bias, past=(state[names[0]], state[names[1]]))
+                mixed, *grown = mix(q, k, v, past=(state[names[0]], state[names[1]]))
             else:  # the operator grows a cache only by as many rows as there are queries
                 grown = [g.Concat(state[n], self._by_head(new), axis=2) for n, new in zip(names, (k, v), strict=True)]
                 q = q.reshape(0, -1, stack.key_heads * stack.head_width)
-                mixed = blocks.attention(stack, q, grown[0], grown[1], bias=bias)[0]
+                mixed = mix(q, grown[0], grown[1])[0]
             cache.update(zip(names, grown, strict=True))
             return blocks.linear(mixed.reshape(-1, stack.heads * stack.head_width), output)
 

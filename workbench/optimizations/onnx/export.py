@@ -31,6 +31,7 @@ def export(
     subject: Subject, path: Path, precision: str, generate: Mapping[str, Any] | None, interface: Interface
 ) -> None:
     subject = replace(subject, model=revert(subject.model))
+    subject.model.config.return_dict = True  # the file's outputs have names
     decoding = decoding_for(subject, generate)
     with exclusive(subject.device), staged(path, (".onnx.data", *companions.SUFFIXES)) as draft:
         write(subject, draft, precision, decoding, interface)
@@ -66,7 +67,7 @@ def write(
     if decoding:
         save(generator_graph(model, decoding, precision, interface), path, about | _about_search(subject, decoding))
     elif is_traced(config, subject.task):
-        tracing.write(model, pooling, path, about)
+        tracing.write(subject, path, about)
     else:
         graph = encoder_graph(model, precision, pooling, every_layer)
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
@@ -74,7 +75,7 @@ def write(
 
 def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
     session = Session(path, device, brief, trace)
-    if session.about["precision"] == "int8" and device.type == "cuda":
+    if session.precision == "int8" and device.type == "cuda":
         raise Unsupported("ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16.")
     return Generator(session) if "settings" in session.about else Encoder(session)
 

@@ -34,9 +34,10 @@ _BRIEF: dict[str, Any] = {
 
 
 def prove_encoder(subject: Subject, runner: Any) -> None:
-    exact = moved(subject.model, subject.device, torch.float32)
-    batch = tracing.example(exact, probe=True) if is_traced(exact.config, subject.task) else probe.probe_batch(exact)
-    probe.prove(replace(subject, model=exact), lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
+    exact = replace(subject, model=moved(subject.model, subject.device, torch.float32))
+    traced = is_traced(exact.model.config, exact.task)
+    batch = tracing.example(exact, probe=True) if traced else probe.probe_batch(exact.model)
+    probe.prove(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 
 
 def prove_generator(subject: Subject, open_runner: Callable[[], Any], decoding: Decoding) -> tuple[Batch, Batch]:

@@ -21,7 +21,7 @@ class Runner:
 
     @property
     def precision(self) -> str:
-        return self._about["precision"]
+        return self.session.precision
 
     @property
     def fused(self) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,19 @@ class Session:
         """
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.device, self._session = device, _open(path, device, brief, trace)
+        self.device = device
+        with self._keeping_current_gpu():
+            self._session = _open(path, device, brief, trace)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
-        self.about: dict[str, Any] = json.loads(metadata[METADATA_KEY])
-        if self.about["format"] > FORMAT:
+        try:
+            self.about: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+            is_newer = self.about["format"] > FORMAT
+            self.precision: str = "" if is_newer else self.about["precision"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise BadArgument(f"The metadata of {path} is damaged. Export it again.") from error
+        if is_newer:
             raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
         self.provider: str = self._session.get_providers()[0]
         self._dtypes = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
@@ -63,13 +71,21 @@ class Session:
                 binding.bind_output(output.name, *_location(results[output.name]))
         if self.device.type == "cuda":  # ONNX Runtime works on a stream of its own, and waits for that at the end
             torch.cuda.current_stream(self.device).synchronize()
-        self._session.run_with_iobinding(binding)
+        try:
+            with self._keeping_current_gpu():
+                self._session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise WorkbenchError(f"ONNX Runtime failed on these inputs. {explain(error)}") from error
         return {
             output.name: results[output.name]
             if output.name in results
             else torch.tensor(value.numpy(), device=self.device)
             for output, value in zip(outputs, binding.get_outputs(), strict=True)
         }
+
+    def _keeping_current_gpu(self) -> AbstractContextManager[object]:
+        """ONNX Runtime makes its own GPU the thread's current one, and leaves it so."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
 def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> ort.InferenceSession:
@@ -89,6 +105,7 @@ def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> 
                 "This ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu."
             )
         ort.preload_dlls()  # the CUDA libraries that came with torch
+        torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch holds in reserve
         providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
     try:
         session = ort.InferenceSession(path, options, providers, enable_fallback=0, disabled_optimizers=skipped)
@@ -113,5 +130,5 @@ def _described(value: Any) -> str:
 
 
 def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:
-    kind = np.dtype(str(tensor.dtype).removeprefix("torch.")).type
+    kind = np.dtype(dtype_name(tensor.dtype)).type
     return tensor.device.type, tensor.device.index or 0, kind, tuple(tensor.shape), tensor.data_ptr()

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.errors import Unsupported, explain
+from workbench.errors import BadArgument, Unsupported, explain
 from workbench.models import samples
 from workbench.models.batches import place
 from workbench.models.copies import twin
+from workbench.models.loading import Subject
+from workbench.models.media import from_images
 from workbench.models.sentences import EMBEDDING, Pooling
 from workbench.models.tasks import Task, class_name, takes_text_and_image
+from workbench.models.texts import position_count
 from workbench.models.workload import Batch
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import storage
@@ -31,19 +35,38 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
     if takes_text_and_image(kind) or (config.sub_configs and task.takes != "images"):
         return Support(False, f"{config.model_type} joins several models or kinds of input. Export one of its parts.")
     if config.is_encoder_decoder and not any("EncoderModel" in name for name in config.architectures or ()):
-        return Support(False, f"onnx exports {config.model_type} with its generating head only.")
+        return Support(
+            False,
+            f"This {config.model_type} has an encoder and a decoder, and is not among the generators that onnx covers.",
+        )
     if getattr(config, "quantization_config", None):
         return Support(False, "The checkpoint is quantized. Start from its floating-point weights.")
     return Support(True, f"This {config.model_type} is unverified: it is traced, which is slow, and then probed.")
 
 
-def example(model: PreTrainedModel, probe: bool = False) -> Batch:
-    """The probe has another batch size and length than the trace, and is long enough to pass a sliding window."""
-    longest = min(200 if probe else 9, getattr(model.config, "max_position_embeddings", 202) - 2)
-    batch = samples.random_inputs(model, [longest, 3, 5] if probe else [longest // 2, longest - 1])
+def example(subject: Subject, probe: bool = False) -> Batch:
+    """The probe has another batch size and length than the trace, and is long enough to pass a sliding window.
+
+    Pictures are of the size that the processor makes, which need not be the config's.
+    """
+    model = subject.model
+    if subject.task.takes == "images" and subject.processor is not None:
+        pictures = [picture.resize((240, 320) if probe else (360, 240)) for picture in samples.pictures()[: 2 + probe]]
+        return place(from_images(subject, pictures, len(pictures), "").batches[0], model.device, torch.float32)
+    longest = min(200 if probe else 9, position_count(model.config) - 2)
+    try:
+        batch = samples.random_inputs(model, [longest, 3, 5] if probe else [longest // 2, longest - 1])
+    except BadArgument:
+        raise Unsupported(f"onnx has no example input to trace {type(model).__name__} with.") from None
     if "input_ids" in batch and (getattr(model.config, "type_vocab_size", 0) or 0) > 1:
         batch["token_type_ids"] = batch["input_ids"] % 2
     return place(batch, model.device, torch.float32)
+
+
+def _free_axes(example: Tensor, other: Tensor) -> dict[int, str]:
+    """The batch, and any other axis along which two examples differ."""
+    names = ("batch", "length") if example.ndim == 2 else ("batch", "channels", "height", "width")[-example.ndim :]
+    return {0: "batch"} | {i: names[i] for i in range(1, example.ndim) if example.shape[i] != other.shape[i]}
 
 
 class _Float32Ends(nn.Module):
@@ -61,13 +84,14 @@ class _Float32Ends(nn.Module):
         return tensors
 
 
-def write(model: PreTrainedModel, pooling: Pooling | None, path: Path, about: Mapping[str, Any]) -> None:
+def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
     import onnx_ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-    precision, model = about["precision"], twin(model).to("cpu", torch.float32)
-    model.config.use_cache, batch = False, example(model)
-    axes = {0: "batch", 1: "length"} if next(iter(batch.values())).ndim == 2 else {0: "batch"}
+    precision, pooling = about["precision"], subject.sentences.pooling
+    model = twin(subject.model).to("cpu", torch.float32)
+    model.config.use_cache = False
+    batch, other = (example(replace(subject, model=model), probe) for probe in (False, True))
     try:
         names = list(_Float32Ends(model, pooling)(batch))
         with _hushed():
@@ -77,7 +101,7 @@ def write(model: PreTrainedModel, pooling: Pooling | None, path: Path, about: Ma
                 kwargs={"batch": batch},
                 input_names=list(batch),
                 output_names=names,
-                dynamic_shapes={"batch": dict.fromkeys(batch, axes)},
+                dynamic_shapes={"batch": {name: _free_axes(batch[name], other[name]) for name in batch}},
                 opset_version=storage.OPSET,
                 verbose=False,
             )

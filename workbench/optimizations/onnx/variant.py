@@ -4,6 +4,7 @@ import functools
 import shutil
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,8 @@ class Onnx(Optimization):
         def profile(batch: Batch) -> Profile:
             traced_runner = draft.open(trace=draft.path.with_name("trace"))
             _call(traced_runner, batch)
-            return onnx_profile(traced_runner.session.end_trace())
+            found = onnx_profile(traced_runner.session.end_trace())
+            return replace(found, operators=()) if subject.device.type == "cuda" else found  # there it times launches
 
         every_layer = functools.cache(lambda: _Draft(subject, precision, None, every_layer=True))
         file = ExportedFile(draft.size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))

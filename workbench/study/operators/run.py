@@ -39,7 +39,7 @@ def compare_operator(
         raise BadArgument(f"Unknown operator {workload.operator!r}. Choose {', '.join(CONTESTS)}.")
     device, burst = workload.device, BURST if workload.device.type == "cuda" else 1
     lanes: list[tuple[Entry, Lane]] = []
-    pause = pause_for(stop or threading.Event())
+    pause = pause_for(stop)
 
     def enter(entry: Entry, call: Call) -> None:
         lane = Lane([partial(_repeat, call, burst)])
