@@ -14,6 +14,7 @@ import psutil
 import workbench as wb
 from workbench.measure import timing
 from workbench.models.samples import FOLDER
+from workbench.units import size_text
 
 MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -38,28 +39,25 @@ def thirty_runs() -> None:
                 )
 
 
-def check_all(count: int) -> tuple[float, float, int]:
-    """Seconds, the most MB that the run added, and the bytes of its JSON. Run it in a process of its own."""
+def check_all(count: int) -> str:
+    """Run it in a process of its own."""
     timing.BUDGET_S, subject, process = 0, wb.load(MODELS[0]), psutil.Process()
     texts = [f"{number} {text[:60]}" for number, text in zip(range(count), itertools.cycle(TEXTS))]
     wb.compare(subject, ["jagged"], texts[:32])
-    start, before, peaks = time.perf_counter(), process.memory_info().rss, []
+    start, before, sizes = time.perf_counter(), process.memory_info().rss, []
     report = wb.compare(
-        subject, ["jagged"], texts, sample="all", watch=lambda _: peaks.append(process.memory_info().rss)
+        subject, ["jagged"], texts, sample="all", watch=lambda _: sizes.append(process.memory_info().rss)
     )
     seconds = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:
-        return seconds, (max(peaks) - before) / 1e6, report.save(Path(folder, "run.json")).stat().st_size
+        saved = report.save(Path(folder, "run.json")).stat().st_size
+    return f"{count:,} texts: {seconds:.0f} s, {size_text(max(sizes) - before)} more memory, a report of {size_text(saved)}"
 
 
 def ten_times_the_texts() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for count in (1000, 10_000):
-            seconds, added, saved = pool.apply(check_all, [count])
-            print(
-                f"{count:,} texts: {seconds:.0f} s, {added:.0f} MB more memory, a report of {saved / 1e3:.0f} kB",
-                flush=True,
-            )
+        for count in (1000, 10_000, 20_000):
+            print(pool.apply(check_all, [count]), flush=True)
 
 
 if __name__ == "__main__":

@@ -46,12 +46,12 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
     times = [result.latency_ms or 0.0 for result in rows]
     spans = [result.latency_interval_ms or (time, time) for result, time in zip(rows, times, strict=True)]
     ends = [max((high, *result.rounds_ms)) for result, (_, high) in zip(rows, spans, strict=True)]
-    labels = [_label(result) for result in rows]
+    labels = [_label(result, brief=True) for result in rows]
     on_device = [(result.device_ms, place) for place, result in enumerate(rows) if result.device_ms is not None]
     widest = max(ends, default=1.0)
     bars, rounds, device, text = figure.data
     with figure.batch_update():
-        bars.update(x=times, y=places, hovertext=labels)
+        bars.update(x=times, y=places, hovertext=list(map(_label, rows)))
         bars.marker.color = [colour(result.name) for result in rows]
         bars.marker.opacity = [1.0 if result.rounds_ms else 0.55 for result in rows]
         bars.marker.pattern.shape = ["" if result.kept_parity else "x" for result in rows]
@@ -64,8 +64,8 @@ def fill_timing(figure: go.Figure, report: Report) -> None:
         device.update(x=[ms for ms, _ in on_device], y=[place for _, place in on_device])
         device.hovertext = [f"{duration(ms)} between CUDA events" for ms, _ in on_device]
         text.update(x=[end + 0.015 * widest for end in ends], y=places, text=labels)
-        # Leave room for each label: on a laptop, a character is about a hundredth of the axis.
-        room = [end / max(0.3, 0.96 - len(label) / 100) for end, label in zip(ends, labels, strict=True)]
+        # Leave room for each label: on a projector, a character is about a sixtieth of the axis.
+        room = [end / max(0.3, 0.98 - len(label) / 60) for end, label in zip(ends, labels, strict=True)]
         figure.layout.xaxis.range = (0, max(room, default=1.0))
         figure.layout.yaxis.update(tickvals=places, ticktext=[f"{plain(result.name)}  " for result in rows])
         figure.layout.yaxis.range = (max(len(rows), 2) - 0.5, -0.5)
@@ -210,10 +210,11 @@ def _guide(text: str, end: str) -> dict[str, Any]:
     return {"text": f" {text} ", **place, "font": {"color": "#8c939d", "size": 11}}
 
 
-def _label(result: Result) -> str:
+def _label(result: Result, brief: bool = False) -> str:
+    """A brief one leaves the interval to the table."""
     parts = [duration(result.latency_ms)]
     if result.name != BASELINE:
-        parts.append(verdict.speed(result))
+        parts.append(verdict.speed(result).partition(" (")[0] if brief else verdict.speed(result))
     if result.status != "match":
         parts.append(f"{views.MARKS[result.status]} {result.status}")
     return " · ".join(part for part in parts if part)
