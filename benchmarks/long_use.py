@@ -1,7 +1,6 @@
 """Thirty runs over changing models in one process; and the time and memory of ten times the texts."""
 
 import argparse
-import gc
 import itertools
 import multiprocessing
 import tempfile
@@ -30,7 +29,6 @@ def thirty_runs() -> None:
         for number, name in enumerate(itertools.islice(itertools.cycle(MODELS), 30), 1):
             wb.compare(name, inputs=[text[:80] for text in TEXTS[number % 8 :][:4]])
             if number % 9 == 3:
-                gc.collect()
                 files = len(list(Path(tempfile.tempdir).rglob("*")))
                 print(
                     f"after run {number}: {process.memory_info().rss / 1e6:,.0f} MB, {threading.active_count()} Python "
@@ -51,7 +49,8 @@ def check_all(count: int) -> str:
     seconds = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:
         saved = report.save(Path(folder, "run.json")).stat().st_size
-    return f"{count:,} texts: {seconds:.0f} s, {size_text(max(sizes) - before)} more memory, a report of {size_text(saved)}"
+    added = size_text(max(sizes) - before)
+    return f"{count:,} texts: {seconds:.0f} s, {added} more memory, a report of {size_text(saved)}"
 
 
 def ten_times_the_texts() -> None:

@@ -1,5 +1,7 @@
 """The machine that measures, and the conditions that it measures under."""
 
+import ctypes
+import gc
 import os
 import platform
 import threading
@@ -76,6 +78,14 @@ def _full_float32() -> Iterator[None]:
             if switch.fp32_precision != "none":
                 switch.fp32_precision = "ieee"
         yield
+
+
+def free_memory() -> None:
+    """Hand back what is no longer used. A converted model refers to itself, so only a collection frees it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":  # it would keep hundreds of MB for later
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def released(error: Exception) -> Exception:

@@ -21,7 +21,7 @@ from workbench.models.sentences import EMBEDDING
 from workbench.models.workload import Batch
 
 Run: TypeAlias = Callable[[Batch], Any]
-KEPT_BYTES = 2**26
+KEPT_BYTES = 2**24
 
 
 class Overflow(WorkbenchError):

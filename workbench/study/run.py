@@ -1,6 +1,5 @@
 """One comparison, step by step: the baseline, each variant's parity, timing in rounds, a budget, and profiles."""
 
-import gc
 import math
 import statistics
 import time
@@ -12,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench.errors import explain
 from workbench.measure import environment, timing
@@ -175,8 +173,7 @@ class Study:
             self._baseline = replace(
                 self._baseline, result=self._with_times(self._baseline), lane=Lane(lane.calls, lane.repeats)
             )
-            gc.collect()
-            torch.cuda.empty_cache()
+            environment.free_memory()
 
     def _run_baseline(self) -> Judge:
         subject, batches = self._subject, self._workload.batches

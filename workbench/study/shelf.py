@@ -1,11 +1,9 @@
 """The last model that was loaded, kept between runs."""
 
-import gc
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
-
+from workbench.measure.environment import free_memory
 from workbench.measure.reference import Overflow
 from workbench.models.checkpoints import stamp
 from workbench.models.loading import ModelLike, Subject, load
@@ -44,8 +42,7 @@ class Shelf:
 
     def clear(self) -> None:
         self._subject = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
 
 def _key(model: ModelLike, device: str, dtype: str) -> object:

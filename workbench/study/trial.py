@@ -1,10 +1,9 @@
 """What a comparison and a sweep share: the untouched model, a judge for some inputs, and a variant's times."""
 
-import gc
 import statistics
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
-from workbench.measure.environment import exclusive, released
+from workbench.measure.environment import exclusive, free_memory, released
 from workbench.measure.intervals import median_interval, speedup
 from workbench.measure.parity import OutputJudge
 from workbench.measure.reference import Overflow, Run
@@ -51,7 +50,8 @@ def with_subject(model: ModelLike, device: Any, dtype: Any, threads: int | None,
         with exclusive(subject.device, threads):
             return work(subject)
 
-    with exclusive(torch.device("cpu")), _freeing():
+    with exclusive(torch.device("cpu")), ExitStack() as after:
+        after.callback(free_memory)
         try:
             return attempt(load(model, device=device, dtype=dtype))
         except Overflow:
@@ -128,12 +128,3 @@ def count_of(name: str, value: Any) -> int:
 def check_watch(watch: object) -> None:
     if not (watch is None or callable(watch)):
         raise BadArgument(f"watch must be a function, not {watch!r}.")
-
-
-@contextmanager
-def _freeing() -> Iterator[None]:
-    try:
-        yield
-    finally:
-        gc.collect()  # a converted model refers to itself, so only this frees its memory
-        torch.cuda.empty_cache()
