@@ -62,10 +62,10 @@ def _by_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
             _check_length(path, (file.duration or 0) / av.time_base)
             track, as_floats = file.streams.audio[0], av.AudioResampler("fltp")
             frames = (frame for decoded in file.decode(track) for frame in as_floats.resample(decoded))
-            pieces = [frame.to_ndarray().mean(axis=0) for frame in frames]
-            return np.concatenate([np.empty(0, np.float32), *pieces]), track.rate
+            pieces, rate = [frame.to_ndarray().mean(axis=0) for frame in frames], track.rate
     except av.FFmpegError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.strerror}. Save it as WAV or FLAC.") from error
+    return np.concatenate([np.empty(0, np.float32), *pieces]), rate
 
 
 def _check_length(path: Path, seconds: float) -> None:
