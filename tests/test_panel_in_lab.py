@@ -255,7 +255,8 @@ def test_the_kernel_tab_from_lengths_to_bandwidth(page):
     expect(tab.locator(".wb-bandwidth g.ytick")).to_contain_text(
         ["workbench", "padded PyTorch", "torch.nested", "copy"]
     )
-    assert drawn(page, "bandwidth", "plot._fullLayout.width") > 0.9 * tab.bounding_box()["width"]
+    plot = "document.querySelector('.wb-bandwidth .js-plotly-plot')"
+    page.wait_for_function(f"{plot}._fullLayout.width > 0.9 * {tab.bounding_box()['width']}", timeout=10_000)
 
 
 def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path):

@@ -36,7 +36,14 @@ class LightFigure(go.FigureWidget):
         const exported = (await globalThis.workbenchPlotly).default;
         const plotly = typeof exported === "function" ? await exported() : exported;
         await plotly.initialize?.(context);
-        return plotly.render(context);
+        const remove = await plotly.render(context);
+        // plotly 6.0 follows only the window's size, so a figure that is drawn before it has a width stays at 700 px.
+        const observer = new ResizeObserver(() => {
+          const width = context.el.clientWidth;
+          if (width && width !== context.el._fullLayout?.width) window.dispatchEvent(new Event("resize"));
+        });
+        observer.observe(context.el);
+        return () => (observer.disconnect(), remove?.());
       },
     };
     """
