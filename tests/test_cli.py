@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -16,6 +17,20 @@ def test_compare(bert_folder, tmp_path, capsys):
     assert ([result.name for result in report], report.inputs.count) == (["baseline", "jagged", "onnx"], 2)
     assert printed.out == f"{report!r}\n"
     assert "Timing" in printed.err
+
+
+def test_a_closed_pipe_loses_no_report(bert_folder, tmp_path, monkeypatch):
+    def closed(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stdout, "write", closed)
+    assert main(["compare", bert_folder, "--only", "jagged", "--json", str(tmp_path / "run.json")]) == 141
+    assert wb.Report.load(tmp_path / "run.json")["jagged"].status == "match"
+
+
+def test_output_in_a_narrow_encoding(bert_folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252", write_through=True))
+    assert main(["compare", bert_folder, "--only", "jagged"]) == 0 and b"? match" in printed.getvalue()
 
 
 def test_a_failed_variant_exits_1(bert_folder, monkeypatch):

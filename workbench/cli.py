@@ -1,6 +1,7 @@
 """The command line. It exits 0, 1 on a mismatch, a failed variant or a broken install, and 2 on bad input."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if others and arguments.run is not _lab:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     arguments.others = others
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one has no ✓
+        sys.stdout.reconfigure(errors="replace")
     try:
         return arguments.run(arguments)
     except WorkbenchError as error:
@@ -28,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        return 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,9 +124,11 @@ def _compare(arguments: argparse.Namespace) -> int:
     )
     if sys.stderr.isatty():
         print("\r\033[K", end="", file=sys.stderr, flush=True)
-    print(report)
-    for path in files:
-        report.save(path)
+    try:
+        print(report)
+    finally:  # the reader may have gone, as after `| head -1`
+        for path in files:
+            report.save(path)
     return int(any(result.status in ("mismatch", "failed") for result in report))
 
 

@@ -35,9 +35,8 @@ def export(
     settings; the mask flags keep or leave out those inputs. With `waveform`, Whisper takes samples, not features.
     """
     path = as_path(path)
-    task = task_of(model) if isinstance(model, PreTrainedModel) else None
-    if task and not task.generates and task.takes != "images":  # it needs no processor
-        model = loading.wrap(model)  # type: ignore[arg-type]
+    if isinstance(model, PreTrainedModel) and not (task_of(model).generates or task_of(model).takes == "images"):
+        model = loading.wrap(model)  # it needs no processor
     subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)
