@@ -70,9 +70,10 @@ class Scorer:
             raise BadArgument(f"There are {len(labels)} labels for {workload.given} inputs. Read the file again.")
         labels = [labels[number] for number in workload.sample]
         self._by_words = task.generates or task is tasks.SPELL
-        kind = "several labels an input" if tasks.is_multi_label(subject.model.config) else task.name
-        if kind != task.name or not (self._by_words or task in (*_ONE_LABEL, tasks.RANK, tasks.ANSWER)):
-            raise BadArgument(f"Labels cannot be scored for {kind}. Leave out the label column.")
+        if tasks.is_multi_label(subject.model.config):
+            raise BadArgument("Labels cannot be scored for several labels an input. Leave out the label column.")
+        if not (self._by_words or task in (*_ONE_LABEL, tasks.RANK, tasks.ANSWER)):
+            raise BadArgument(f"Labels cannot be scored for {task.name}. Leave out the label column.")
         self._plain = _plain_span if task is tasks.ANSWER else str
         self._labels = list(labels)
         if task in (*_ONE_LABEL, tasks.RANK):

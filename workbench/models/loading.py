@@ -61,6 +61,11 @@ class Subject:
     def tokenizer(self) -> Any:
         return getattr(self.processor, "tokenizer", self.processor)
 
+    @property
+    def in_code(self) -> str:
+        """What generated Python passes for it."""
+        return repr(self.origin) if self.origin else "your_model"
+
     def __repr__(self) -> str:
         return f"Subject({self.name}, {self.task.name}, {self.device}, {dtype_name(self.dtype)})"
 
@@ -150,7 +155,7 @@ def _name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise BadArgument(f"Expected a Hub id, a folder or a transformers model, and got {type(model).__name__}.")
     name = os.path.expanduser(model)  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
-    as_path(name)
+    as_path(name)  # refuses a name that no folder could have
     return name if os.path.isdir(name) else name.strip()  # noqa: PTH112
 
 

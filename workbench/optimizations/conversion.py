@@ -122,6 +122,13 @@ def revert(model: Model) -> Model:
     return with_model(model, lambda inner: strip(twin(inner)))
 
 
+def original_of(subject: Subject) -> Subject:
+    """With a plain twin of its model, whose outputs have names to be matched by."""
+    model = revert(subject.model)
+    model.config.return_dict = True
+    return replace(subject, model=model)
+
+
 def strip(model: PreTrainedModel) -> PreTrainedModel:
     """Undo a conversion in place."""
     for module in model.modules():

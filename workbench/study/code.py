@@ -20,7 +20,7 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
         [
             *sorted(f"import {name}" for name in {*imports, "workbench as wb"}),
             "",
-            f"subject = wb.load({_model(subject)}, {_placement(subject)})",
+            f"subject = wb.load({subject.in_code}, {_placement(subject)})",
             f"model = {expression}",
             f"# Call {call} as before, under torch.no_grad(); subject.processor makes the batch.",
         ]
@@ -29,14 +29,10 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
 
 def repeating(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
     names = ", ".join(optimization.reference for optimization in chosen.values())
-    arguments = [_model(subject), f"[{names}]", *([] if inputs is None else [f"inputs={_inputs(inputs)}"])]
+    arguments = [subject.in_code, f"[{names}]", *([] if inputs is None else [f"inputs={_inputs(inputs)}"])]
     arguments += [*(f"{name}={value!r}" for name, value in settings.items() if value is not None), _placement(subject)]
     lines = ["import workbench as wb", "", "report = wb.compare(", *(f"    {line}," for line in arguments), ")"]
     return "\n".join([*lines, "print(report)"])
-
-
-def _model(subject: Subject) -> str:
-    return repr(subject.origin) if subject.origin else "your_model"
 
 
 def _placement(subject: Subject) -> str:

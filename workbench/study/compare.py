@@ -16,7 +16,7 @@ from workbench.study.catalog import Choice, resolve
 from workbench.study.report import Report
 from workbench.study.room import plan
 from workbench.study.run import Progress, Settings, Study
-from workbench.study.trial import check_watch, count_of, pause_for, with_subject
+from workbench.study.trial import check_watch, count_of, optional_count, pause_for, with_subject
 
 
 def compare(
@@ -49,9 +49,9 @@ def compare(
         raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget_ms!r}.")
     settings = Settings(
         count_of("batch_size", batch_size),
-        None if max_length is None else count_of("max_length", max_length),
+        optional_count("max_length", max_length),
         generate,
-        None if threads is None else count_of("threads", threads),
+        optional_count("threads", threads),
         budget_ms and float(budget_ms),
         checked_sample(sample),
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from workbench.measure.findings import Finding
-from workbench.models.batches import copied, rows_in
+from workbench.models.batches import copied, rows_in, size_of
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.models.workload import Workload
@@ -18,12 +18,12 @@ GROWTH = 3  # allowed to an error that was already accepted: one batch is too fe
 def recheck(
     subject: Subject,
     workload: Workload,
-    index: int,
+    timed: Sequence[int],
     decoding: Decoding | None,
     entries: Sequence[Entry],
     pause: Callable[[], None],
 ) -> None:
-    """Run the timed batch `index` with its rows reversed: the shape is the same, and the contents are not.
+    """Run the smallest of the `timed` batches with its rows reversed: the shape is the same, and the contents are not.
 
     The first of `entries` is the baseline.
     """
@@ -31,7 +31,9 @@ def recheck(
     doubted = [e for e in others if e.result.kept_parity and e.variant and not (decoding and e.variant.lossy)]
     if not (doubted and baseline.variant):
         return
-    first, batch = sum(map(rows_in, workload.batches[:index])), workload.batches[index]
+    batches = workload.batches
+    index = min(timed, key=lambda index: (rows_in(batches[index]) < 2, size_of(batches[index])))
+    first, batch = sum(map(rows_in, batches[:index])), batches[index]
     rows = range(first, first + rows_in(batch))[::-1]
     reversed_batch = {name: value.flip(0) for name, value in batch.items()}
     again = Workload(

@@ -132,7 +132,7 @@ class Report:
             raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
         try:
             report = TypeAdapter(cls).validate_python(data)
-            repr(report)
+            repr(report)  # figures of the right types may still not add up to a verdict
         except ValidationError as error:
             first = error.errors()[0]
             raise BadArgument(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error

@@ -130,7 +130,6 @@ class Study:
         return self._report(complete=False)
 
     def _run_group(self, names: list[str], judge: Judge) -> None:
-        batches = self._workload.batches
         self._make_room()
         for index, name in enumerate(names):
             self._tell(f"Building and checking {name}", 0.1 + 0.25 * index / len(names))
@@ -148,13 +147,12 @@ class Study:
         if self._settings.budget_ms:
             self._hold_to_budget(self._settings.budget_ms)
         self._tell("Checking once more", 0.95)
-        smallest = min(self._timed, key=lambda index: (rows_in(batches[index]) < 2, size_of(batches[index])))
-        recheck(self._subject, self._workload, smallest, self._decoding, self._running(), self._pause)
+        recheck(self._subject, self._workload, self._timed, self._decoding, self._running(), self._pause)
         self._tell("Profiling", 0.97)
         for entry in self._running():
             self._pause()
             try:
-                entry.profile(max(batches, key=size_of), self._subject.device)
+                entry.profile(max(self._workload.batches, key=size_of), self._subject.device)
             except Exception as error:  # as when the user's own profiler is on
                 self._notes.append(f"{entry.result.name} could not be profiled. {explain(error)}")
 

@@ -31,7 +31,7 @@ class Shelf:
 
     def keep_only(self, model: ModelLike, device: str, dtype: str) -> bool:
         """Let go of any other model, and of this one if its folder has changed. Returns whether it is held."""
-        if not (self._subject and self._key == _key(model, device, dtype)):
+        if self._subject and self._key != _key(model, device, dtype):
             self.clear()
         return self._subject is not None
 

@@ -31,9 +31,9 @@ from workbench.study.room import plan
 from workbench.study.trial import (
     Stopped,
     check_watch,
-    count_of,
     failure,
     judge_for,
+    optional_count,
     pause_for,
     untouched,
     with_subject,
@@ -68,7 +68,7 @@ def sweep(
     one. Images and audio vary in batch size only. `watch` gets the curves after each point, and `stop` keeps them.
     """
     chosen = resolve(optimizations)
-    threads, pause = None if threads is None else count_of("threads", threads), pause_for(stop)
+    threads, pause = optional_count("threads", threads), pause_for(stop)
     check_watch(watch)
     axes = {
         "batch_size": _axis("batch_size", batch_size),

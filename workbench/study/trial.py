@@ -21,7 +21,7 @@ from workbench.measure.tokens import TokenJudge
 from workbench.models.generation import Decoding, decoding_for
 from workbench.models.loading import OVERFLOW_NOTE, ModelLike, Subject, load
 from workbench.models.workload import Workload
-from workbench.optimizations.conversion import describe, revert
+from workbench.optimizations.conversion import describe, original_of
 from workbench.study.report import Result
 
 T = TypeVar("T")
@@ -64,8 +64,7 @@ def with_subject(model: ModelLike, device: Any, dtype: Any, threads: int | None,
 def untouched(subject: Subject, generate: Mapping[str, Any] | None) -> tuple[Subject, Decoding | None]:
     """A plain eval-mode twin of the model, with notes on it, and how it generates."""
     notes = ["The model came already converted. The baseline is its original."] if describe(subject.model) else []
-    subject = replace(subject, model=revert(subject.model))
-    subject.model.config.return_dict = True  # outputs are matched by name
+    subject = original_of(subject)
     if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
         subject.model.config.use_cache = False  # nothing would read it
     if pooling := subject.sentences.pooling:
@@ -123,6 +122,10 @@ def count_of(name: str, value: Any) -> int:
     if not (isinstance(value, Integral) and int(value) >= 1):
         raise BadArgument(f"{name} must be a whole number from 1 up, not {value!r}.")
     return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count_of(name, value)
 
 
 def check_watch(watch: object) -> None:

@@ -1,10 +1,12 @@
 """Small pieces of layout, styled by panel.css."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+
+from workbench.errors import explain
 
 
 def styled(widget: Any, *classes: str) -> Any:
@@ -40,3 +42,11 @@ class Text(widgets.HTML):
     def say(self, text: str, tone: str = "") -> None:
         self.value = f'<span class="wb-{tone}">{escape(text)}</span>' if tone else escape(text)
         show(self, text)
+
+
+def guarded(job: Callable[[], object], shown_in: Text) -> None:
+    """Do the job. An error becomes a sentence."""
+    try:
+        job()
+    except Exception as error:
+        shown_in.say(explain(error))

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.errors import BadArgument, explain
+from workbench.errors import BadArgument
 from workbench.files import as_path
 from workbench.study import figures, views
 from workbench.study.report import Report
 from workbench.ui.chart import Chart
-from workbench.ui.parts import Text, offer, row, show, styled
+from workbench.ui.parts import Text, guarded, offer, row, show, styled
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
@@ -47,11 +46,7 @@ class RunsTab(widgets.VBox):
         self._first.value = names[0][1]
 
     def _enqueue(self, job: Callable[[], None]) -> None:
-        def report(done: Any) -> None:
-            if error := done.exception():
-                self._error.say(explain(error))
-
-        self._painter.submit(job).add_done_callback(report)
+        self._painter.submit(partial(guarded, job, self._error))
 
     def _draw(self) -> None:
         self._save.disabled = not self.reports

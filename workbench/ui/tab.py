@@ -7,9 +7,8 @@ from functools import partial
 
 import ipywidgets as widgets
 
-from workbench.errors import explain
 from workbench.measure.environment import turn
-from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.parts import Text, guarded, row, show, styled
 from workbench.ui.worker import Worker
 
 REDRAW_S = 1.5
@@ -40,13 +39,7 @@ class Tab(widgets.VBox):
         raise NotImplementedError
 
     def enqueue(self, job: Callable[[], object]) -> None:
-        def guarded() -> None:
-            try:
-                job()
-            except Exception as error:
-                self._error.say(explain(error))
-
-        self._worker.submit(guarded)
+        self._worker.submit(partial(guarded, job, self._error))
 
     def mark_fresh(self) -> None:
         self._has_results = True

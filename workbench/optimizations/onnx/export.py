@@ -1,7 +1,7 @@
 """From a model to a proven ONNX file, and from a file to its runner."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from workbench.models import tasks
 from workbench.models.generation import Decoding, decoding_for
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
-from workbench.optimizations.conversion import revert
+from workbench.optimizations.conversion import original_of
 from workbench.optimizations.onnx import companions, proof, tracing
 from workbench.optimizations.onnx.blocks import PRECISIONS
 from workbench.optimizations.onnx.coverage import is_traced, support
@@ -30,8 +30,7 @@ from workbench.optimizations.onnx.storage import save
 def export(
     subject: Subject, path: Path, precision: str, generate: Mapping[str, Any] | None, interface: Interface
 ) -> None:
-    subject = replace(subject, model=revert(subject.model))
-    subject.model.config.return_dict = True  # the file's outputs have names
+    subject = original_of(subject)
     decoding = decoding_for(subject, generate)
     with exclusive(subject.device), staged(path, (".onnx.data", *companions.SUFFIXES)) as draft:
         write(subject, draft, precision, decoding, interface)

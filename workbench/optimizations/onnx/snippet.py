@@ -10,16 +10,14 @@ from workbench.models.tasks import CONTINUE
 
 def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:
     """Whatever a user wrote goes in through `repr`, so it stays text."""
-    name, settings = (
-        repr(subject.origin or subject.name),
-        f", generate={decoding.asked!r}" if decoding and decoding.asked else "",
-    )
+    name = repr(subject.origin or subject.name)
+    settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
     loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
     side = ", padding_side='left'" if subject.task is CONTINUE else ""
     limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
     lines = [
         "import workbench as wb",
-        f"wb.onnx.export({name if subject.origin else 'your_model'}, 'model.onnx', {precision!r}{settings})",
+        f"wb.onnx.export({subject.in_code}, 'model.onnx', {precision!r}{settings})",
         "",
         "# From here on, neither torch nor the workbench is needed.",
         "import numpy as np, onnxruntime",
