@@ -11,6 +11,7 @@ from small_models import whisper
 from small_tokenizers import model_for, xlm
 
 from workbench.models.samples import FOLDER
+from workbench.study.figures import layer_name
 
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
 expect.set_options(timeout=60_000)
@@ -38,6 +39,18 @@ def press(page, name):
 
 def drawn(page, chart, expression):
     return page.locator(f".wb-{chart} .js-plotly-plot").evaluate(f"plot => {expression}")
+
+
+def click_in_passing(page, chart, across, up):
+    """Click a map as a hand does: the button goes down as the pointer arrives, and the pointer moves on at once."""
+    image = page.locator(f".wb-{chart} .hm image")
+    image.scroll_into_view_if_needed()
+    box = image.bounding_box()
+    x, y = box["x"] + across * box["width"], box["y"] + (1 - up) * box["height"]
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.mouse.move(x, y, steps=3)
+    page.mouse.click(x, y, delay=100)
+    page.mouse.move(x, box["y"] - 20, steps=3)
 
 
 @pytest.mark.hub
@@ -78,14 +91,16 @@ def test_a_hub_model_from_run_to_charts(page):
 
 
 @pytest.mark.hub
-def test_drilling_down_then_code_runs_and_staleness(page, tmp_path):
-    image = page.locator(".wb-heat .hm image")
-    image.scroll_into_view_if_needed()
-    box = image.bounding_box()
-    page.mouse.move(box["x"] + 3, box["y"] + box["height"] - 9)
-    page.mouse.click(box["x"] + 2, box["y"] + box["height"] - 8, delay=100)
-    expect(page.locator(".wb-cell")).to_contain_text("Token 1 after embeddings")
+def test_every_click_on_the_heat_map_names_its_cell(page):
+    tokens = drawn(page, "heat", "plot.data[0].z[0].length")
+    for token, row in ((tokens, 6), (1, 6), (tokens // 2, 3), (tokens, 0), (1, 0)):
+        click_in_passing(page, "heat", (token - 0.5) / tokens, (row + 0.5) / 7)
+        expect(page.locator(".wb-cell")).to_contain_text(f"Token {token} after {layer_name(row)}:")
     expect(page.locator(".wb-cell mark")).to_have_text("[CLS]")
+
+
+@pytest.mark.hub
+def test_profiles_then_code_runs_and_staleness(page, tmp_path):
     expect(page.locator(".wb-tradeoff .scatterlayer .point")).to_have_count(3)
     expect(page.locator(".wb-profiles > div")).to_have_count(4)
 
@@ -293,3 +308,5 @@ def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
     expect(tab.locator(".wb-sweep")).to_contain_text("at batch 1, length 16")
     expect(tab.locator(".heatmap-label")).to_have_count(4)
     expect(tab.locator(".wb-table tr")).to_have_count(5)
+    click_in_passing(page, "sweep", 0.75, 0.75)
+    expect(tab.locator(".wb-sweep")).to_contain_text("at batch 4, length 16")

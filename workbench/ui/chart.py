@@ -15,11 +15,11 @@ class Chart(widgets.Box):
     """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width.
 
     `source` makes the figure when it is first needed.
-    `on_click` gets the x and y of a click on the figure's last trace.
+    `on_click` gets the `column` and `row` of a click on the last trace, a heat map, which may have changed since.
     """
 
     def __init__(
-        self, source: Callable[[], go.Figure], name: str, on_click: Callable[[Any, Any], None] | None = None
+        self, source: Callable[[], go.Figure], name: str, on_click: Callable[..., object] | None = None
     ) -> None:
         super().__init__()
         self._source, self._on_click = source, on_click
@@ -30,7 +30,7 @@ class Chart(widgets.Box):
         figure = LightFigure(self._source())
         figure._config = figure._config | {"displayModeBar": False, "responsive": True}
         if on_click := self._on_click:
-            figure.data[-1].on_click(lambda trace, points, _: points.xs and on_click(points.xs[0], points.ys[0]))
+            figure.on_msg(lambda _, message, buffers: on_click(**message["cell"]))
         return figure
 
     def fill(self, fill: Callable[..., None], *data: Any) -> None:

@@ -1,7 +1,7 @@
 """Parity, drilled down: a variant, its worst inputs, and one token after one layer."""
 
+from functools import partial
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -26,7 +26,7 @@ class Differences(widgets.VBox):
         self._layer = styled(widgets.Dropdown(description="After"), "wb-field")
         self._token = styled(widgets.Dropdown(description="Token"), "wb-field")
         self._picks = row(self._input, self._layer, self._token)
-        self._heat = Chart(figures.heat_figure, "wb-heat", self._click)
+        self._heat = Chart(figures.heat_figure, "wb-heat", lambda **cell: painter.submit(partial(self._pick, **cell)))
         self._cell, self._lists = styled(widgets.HTML(), "wb-cell"), widgets.HTML()
         super().__init__([row(self._title, self._variant), self._key, self._picks, self._heat, self._cell, self._lists])
         for field in (self._variant, self._input):
@@ -76,8 +76,9 @@ class Differences(widgets.VBox):
             self._name_cell()
         self._heat.reveal(names)
 
-    def _click(self, column: Any, layer: Any) -> None:
-        self._layer.value, self._token.value = int(layer), int(column)
+    def _pick(self, column: int, row: int) -> None:
+        if row in range(len(self._layer.options)) and column in range(len(self._token.options)):
+            self._layer.value, self._token.value = row, column
 
     def _name_cell(self) -> None:
         result, layer, place = self._results.get(self._variant.value), self._layer.value, self._token.value

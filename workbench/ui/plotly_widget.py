@@ -4,6 +4,8 @@ As plotly ships it, every figure carries the script. A few figures then make a p
 takes over two seconds to start is given up by anywidget, and never updates.
 """
 
+from pathlib import Path
+
 import anywidget
 import plotly.graph_objects as go
 import traitlets
@@ -29,21 +31,6 @@ class SharedScript(anywidget.AnyWidget):
 
 
 class LightFigure(go.FigureWidget):
-    _esm = """
-    export default {
-      async render(context) {
-        while (!globalThis.workbenchPlotly) await new Promise((wake) => setTimeout(wake, 50));
-        const exported = (await globalThis.workbenchPlotly).default;
-        const plotly = typeof exported === "function" ? await exported() : exported;
-        await plotly.initialize?.(context);
-        const remove = await plotly.render(context);
-        // plotly 6.0 follows only the window's size, so a figure that is drawn before it has a width stays at 700 px.
-        const observer = new ResizeObserver(() => {
-          const width = context.el.clientWidth;
-          if (width && width !== context.el._fullLayout?.width) window.dispatchEvent(new Event("resize"));
-        });
-        observer.observe(context.el);
-        return () => (observer.disconnect(), remove?.());
-      },
-    };
-    """
+    """A click on a heat map arrives as the message `{"cell": {"column": ..., "row": ...}}`."""
+
+    _esm = Path(__file__).with_name("light_figure.js").read_text(encoding="utf-8")

@@ -28,7 +28,9 @@ class SweepTab(ModelTab):
         }
         self._verdict, self._key, self._table = Text("wb-verdict"), Text("wb-muted"), widgets.HTML()
         self._through = styled(widgets.Dropdown(description="Curves pass through"), "wb-field")
-        self._chart = Chart(sweep_figure.sweep_figure, "wb-sweep", self._click)
+        self._chart = Chart(
+            sweep_figure.sweep_figure, "wb-sweep", lambda **cell: bench.painter.submit(partial(self._pick, **cell))
+        )
         self._head = styled(row(styled(self._key, "wb-wide"), styled(self._through, "wb-wide")), "wb-bottom")
         results = styled(widgets.VBox([self._verdict, self._head, self._chart, self._table]), "wb-stack")
         super().__init__(bench, row(*self._axes.values()), results)
@@ -68,10 +70,11 @@ class SweepTab(ModelTab):
     def _draw_chart(self) -> None:
         self._chart.fill(sweep_figure.fill_sweep, self.curves or None, self._through.value)
 
-    def _click(self, column: Any, place: Any) -> None:
+    def _pick(self, column: int, row: int) -> None:
         if curves := self.curves:
-            size = sorted({shape[0] for shape in curves.planned})[int(column)]
-            self._through.value = (size, *sweep_figure.map_rows(curves)[int(place)])
+            sizes, rows = sorted({shape[0] for shape in curves.planned}), sweep_figure.map_rows(curves)
+            if column in range(len(sizes)) and row in range(len(rows)):
+                self._through.value = (sizes[column], *rows[row])
 
 
 def _numbers(field: widgets.Text) -> Any:
