@@ -11,6 +11,7 @@ import transformers
 from small_models import ENCODERS, HEADS, assert_same, encoder, ragged, shaken
 
 import workbench as wb
+from workbench.kernels import native
 
 pytestmark = pytest.mark.filterwarnings("error:.*ordinary path")
 
@@ -59,6 +60,28 @@ def test_jagged_multiplies_only_real_tokens(head):
     ]
     assert len(products) >= 4 * 3
     assert {event.input_shapes[0][0] for event in products} == {25}
+
+
+@pytest.mark.skipif(not native._HAS_ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.parametrize(
+    ("amd_avx512", "width", "lengths", "ran", "said"),
+    [
+        (False, 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 128 tokens"),
+        (False, 512, (64, 62, 3), "aten::linear", "and PyTorch's beyond"),
+        (False, 384, (20, 3), "aten::linear", "with PyTorch's matrix products,"),
+        (True, 384, (64, 62, 3), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
+    ],
+)
+def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, amd_avx512, width, lengths, ran, said):
+    monkeypatch.setattr(native, "_AMD_AVX512", amd_avx512)
+    model = encoder(
+        "bert", hidden_size=width, intermediate_size=width, num_attention_heads=4, max_position_embeddings=64
+    )
+    batch, converted = ragged(model, lengths), wb.jagged.substitute(model)
+    events = operators(lambda: converted(**batch))
+    on_tokens = {event.name for event in events if "linear" in event.name and event.input_shapes[0][0] == sum(lengths)}
+    assert on_tokens == {ran} and said in wb.jagged.describe(converted)
+    check(model, converted, batch)
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])

@@ -54,8 +54,7 @@ class Engine:
         if self.device.type == "cuda":
             cause = native.why_not_triton(self.qkv[0].weight, self.stack.head_width)
             return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
-        products = "oneDNN's" if native.uses_onednn(self.qkv[0].weight) else "PyTorch's"
-        return f"{layers}, with {products} matrix products and attention on each row at its own length."
+        return f"{layers}, with {native.products(self.qkv[0].weight)}, and attention on each row at its own length."
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
