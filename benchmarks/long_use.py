@@ -1,14 +1,20 @@
-"""Thirty runs over changing models in one process; and the time and memory of ten times the texts."""
+"""Memory over long use: thirty runs over changing models, ten times the texts, and batches of changing shapes."""
 
 import argparse
 import itertools
 import multiprocessing
+import random
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
+import torch
+from transformers import AutoModel, AutoTokenizer
 
 import workbench as wb
 from workbench.measure import timing
@@ -53,14 +59,34 @@ def check_all(count: int) -> str:
     return f"{count:,} texts: {seconds:.0f} s, {added} more memory, a report of {size_text(saved)}"
 
 
-def ten_times_the_texts() -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for count in (1000, 10_000, 20_000):
-            print(pool.apply(check_all, [count]), flush=True)
+@torch.no_grad()
+def serve(name: str) -> str:
+    """A thousand batches of 1 to 32 texts, each cut to 240 characters or fewer. Run it in a process of its own."""
+    tokenizer, model = AutoTokenizer.from_pretrained(MODELS[0]), AutoModel.from_pretrained(MODELS[0])
+    model = wb.jagged.substitute(model) if name == "jagged" else model
+    dice, process, sizes, start = random.Random(0), psutil.Process(), [], time.perf_counter()
+    for _ in range(1001):
+        texts = [text[: dice.randint(10, 240)] for text in dice.choices(TEXTS, k=dice.randint(1, 32))]
+        model(**tokenizer(texts, padding=True, return_tensors="pt"))
+        sizes.append(process.memory_info().rss)
+    added = ", ".join(size_text(max(sizes[: count + 1]) - sizes[0]) for count in (100, 500, 1000))
+    return f"{name}: {time.perf_counter() - start:.0f} s; after 100, 500 and 1,000 batches, {added} more memory"
 
+
+def each_in_a_process(measure: Callable[[Any], str], cases: Iterable[Any]) -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for case in cases:
+            print(pool.apply(measure, [case]), flush=True)
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "runs": thirty_runs,
+    "texts": partial(each_in_a_process, check_all, (1000, 10_000, 20_000)),
+    "shapes": partial(each_in_a_process, serve, ("transformers", "jagged")),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("runs", "texts"))
+    parser.add_argument("part", choices=PARTS)
     timing.BUDGET_S = 0  # the races' fewest rounds
-    thirty_runs() if parser.parse_args().part == "runs" else ten_times_the_texts()
+    PARTS[parser.parse_args().part]()

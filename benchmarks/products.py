@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from common import announce, measure
 from torch import Tensor
 
-from workbench.kernels import native
+from workbench.kernels import products
 
 
 def onednn(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def contest(width: int, tokens: int) -> None:
     shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)] * 6
     layers = [(torch.randn(shape), torch.randn(shape[0])) for shape in shapes]
     inputs = {size: torch.randn(tokens, size) for size in (width, 4 * width)}
-    ways = {"MKL": F.linear, "oneDNN": onednn, "jagged": native.linear}
+    ways = {"MKL": F.linear, "oneDNN": onednn, "jagged": products.linear}
     calls = {name: partial(multiply, linear, inputs, layers) for name, linear in ways.items()}
     for call in calls.values():
         call()

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import math
 import warnings
 
 import pytest
@@ -11,7 +12,7 @@ import transformers
 from small_models import ENCODERS, HEADS, assert_same, encoder, ragged, shaken
 
 import workbench as wb
-from workbench.kernels import native
+from workbench.kernels import products
 
 pytestmark = pytest.mark.filterwarnings("error:.*ordinary path")
 
@@ -54,26 +55,24 @@ def test_the_fused_operator_runs_every_layer_even_under_hooks(kind):
 @pytest.mark.parametrize("head", ["", "MaskedLM"])
 def test_jagged_multiplies_only_real_tokens(head):
     model = encoder("distilbert", head)
-    batch, converted = ragged(model, (20, 3, 2)), wb.jagged.substitute(model)
-    products = [
-        e for e in operators(lambda: converted(**batch)) if e.name in ("mkldnn::_linear_pointwise", "aten::linear")
-    ]
-    assert len(products) >= 4 * 3
-    assert {event.input_shapes[0][0] for event in products} == {25}
+    batch, converted = ragged(model, (19, 3, 2)), wb.jagged.substitute(model)
+    ran = [e for e in operators(lambda: converted(**batch)) if e.name in ("mkldnn::_linear_pointwise", "aten::linear")]
+    assert len(ran) >= 4 * 3
+    assert {event.input_shapes[0][0] for event in ran} == {24}
 
 
-@pytest.mark.skipif(not native._HAS_ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN on x86")
 @pytest.mark.parametrize(
     ("amd_avx512", "width", "lengths", "ran", "said"),
     [
         (False, 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 128 tokens"),
         (False, 512, (64, 62, 3), "aten::linear", "and PyTorch's beyond"),
         (False, 384, (20, 3), "aten::linear", "with PyTorch's matrix products,"),
-        (True, 384, (64, 62, 3), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
+        (True, 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
     ],
 )
 def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, amd_avx512, width, lengths, ran, said):
-    monkeypatch.setattr(native, "_AMD_AVX512", amd_avx512)
+    monkeypatch.setattr(products, "_AMD_AVX512", amd_avx512)
     model = encoder(
         "bert", hidden_size=width, intermediate_size=width, num_attention_heads=4, max_position_embeddings=64
     )
@@ -82,6 +81,20 @@ def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, amd_avx512
     on_tokens = {event.name for event in events if "linear" in event.name and event.input_shapes[0][0] == sum(lengths)}
     assert on_tokens == {ran} and said in wb.jagged.describe(converted)
     check(model, converted, batch)
+
+
+@pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.parametrize("rows", [(), (1,), (3,)])
+def test_changing_token_counts_give_onednn_few_shapes_to_keep_kernels_for(monkeypatch, rows):
+    monkeypatch.setattr(products, "_AMD_AVX512", True)
+    weight, bias = torch.randn(6, 4), torch.randn(6)
+    inputs, outputs = [torch.randn(*rows, count, 4) for count in range(1, 600)], []
+    events = operators(lambda: outputs.extend(products.linear(x, weight, bias) for x in inputs))
+    sizes = [math.prod(event.input_shapes[0][:-1]) for event in events if event.name == "mkldnn::_linear_pointwise"]
+    assert len(set(sizes)) <= 64
+    for x, size, output in zip(inputs, sizes, outputs, strict=True):
+        assert size <= x.shape[:-1].numel() * 9 / 8
+        torch.testing.assert_close(output, torch.nn.functional.linear(x, weight, bias))
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])

@@ -1,8 +1,6 @@
 """Operators on packed tokens in PyTorch's own terms: the CPU path, and the twins of the Triton kernels."""
 
 import itertools
-import math
-import platform
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -13,10 +11,6 @@ from torch import Tensor
 from workbench.kernels.sight import EVERY_KEY, Sight
 
 WIDEST_HEAD = 128  # of Triton's attention; a wider one does not fit a T4's shared memory
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-# MKL is tuned for Intel, so on AMD only oneDNN is counted on to use AVX-512.
-_AMD_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
-_FEW_TOKENS, _WIDE = 128, 512
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
 
 
@@ -122,30 +116,3 @@ def why_not_triton(weight: Tensor, head_width: int) -> str | None:
     if weight.dtype == torch.float64 or (weight.dtype == torch.bfloat16 and old_gpu):
         return f"the Triton kernels do not take {weight.dtype} on this GPU"
     return f"the Triton kernels take heads up to {WIDEST_HEAD} wide" if head_width > WIDEST_HEAD else None
-
-
-def onednn_tokens(weight: Tensor) -> float:
-    """The most tokens that oneDNN multiplies by this weight, in place of F.linear's MKL.
-
-    It is faster on few tokens and wide weights, and slower on many. It also compiles a kernel for each new count of
-    tokens, which takes about 1 ms and keeps 0.6 MB.
-    """
-    if not (_HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
-        return 0
-    if _AMD_AVX512:
-        return math.inf
-    return _FEW_TOKENS if min(weight.shape) >= _WIDE else 0
-
-
-def products(weight: Tensor) -> str:
-    """What `linear` runs with such a weight."""
-    most = onednn_tokens(weight)
-    beyond = f" up to {most} tokens and PyTorch's beyond" if 0 < most < math.inf else ""
-    return f"{'oneDNN' if most else 'PyTorch'}'s matrix products{beyond}"
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, through oneDNN where that is faster."""
-    if 0 < x.shape[:-1].numel() <= onednn_tokens(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)

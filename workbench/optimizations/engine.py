@@ -13,7 +13,7 @@ from transformers import Cache
 from transformers.activations import ACT2FN
 
 from workbench.errors import Unsupported
-from workbench.kernels import native
+from workbench.kernels import native, products
 from workbench.kernels.sight import Sight
 from workbench.models.parts import Dense, Layer, Norm, Stack
 from workbench.optimizations.packing import COLUMN, PLACE, POSITION, TYPE, WORD, Packing, gather, unpack
@@ -54,7 +54,7 @@ class Engine:
         if self.device.type == "cuda":
             cause = native.why_not_triton(self.qkv[0].weight, self.stack.head_width)
             return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
-        return f"{layers}, with {native.products(self.qkv[0].weight)}, and attention on each row at its own length."
+        return f"{layers}, with {products.describe(self.qkv[0].weight)}, and attention on each row at its own length."
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
@@ -117,7 +117,7 @@ class Engine:
         return self.add_norm(self._feed_forward(x, layer), x, second.weight, second.bias, second.eps)
 
     def widen(self, x: Tensor, dense: Dense) -> Tensor:
-        return self.activate(native.linear(x, *dense))
+        return self.activate(products.linear(x, *dense))
 
     def _embed(self, table: Tensor, tokens: Tensor | None) -> Tensor:
         stack, norm = self.stack, self.stack.embedding_norm
@@ -129,7 +129,7 @@ class Engine:
 
     def _attention(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None) -> Tensor:
         stack, layer = self.stack, self.stack.layers[index]
-        q, k, v = native.linear(x, *self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
+        q, k, v = products.linear(x, *self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
         q, k = _norm(q, layer.attention.query_norm), _norm(k, layer.attention.key_norm)
         if stack.paths.rotary or stack.paths.rotary_table:
             if layer.kind not in group.memo:
@@ -138,7 +138,7 @@ class Engine:
             q, k, v = rotate(q), rotate(k), rotate(v) if stack.rotates_values else v
         if kept is not None:
             kept += [k, v]
-        return native.linear(group.attend(q, k, v, self._sights[layer.window]).flatten(1), *layer.attention.output)
+        return products.linear(group.attend(q, k, v, self._sights[layer.window]).flatten(1), *layer.attention.output)
 
     def _rotation(self, x: Tensor, positions: Tensor, kind: str | None) -> Callable[[Tensor], Tensor]:
         if self.stack.rotary_table is not None:
@@ -151,8 +151,8 @@ class Engine:
     def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         inner = self.widen(x, layer.gate or layer.up)
         if layer.gate:
-            inner *= native.linear(x, *layer.up)
-        return native.linear(inner.to(layer.down.weight.dtype), *layer.down)  # half-precision T5 keeps this in float32
+            inner *= products.linear(x, *layer.up)
+        return products.linear(inner.to(layer.down.weight.dtype), *layer.down)  # half-precision T5 has this in float32
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:

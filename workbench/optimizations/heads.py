@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workbench.kernels import native
+from workbench.kernels import products
 from workbench.models.tasks import CLASSIFY, CONTINUE, FILL_MASK, RANK, task_of
 from workbench.optimizations.override import OUTER, Call, Outer, Override
 from workbench.optimizations.packing import PLACE, gather, host, unpack
@@ -67,6 +67,6 @@ class VocabularyForward(Override):
         if not packing or tuple(x.shape)[:-1] != packing.shape or torch.is_grad_enabled():
             return self.__wrapped__(x)
         if not packing.has_padding:
-            return native.linear(x, self.module.weight, self.module.bias)
+            return products.linear(x, self.module.weight, self.module.bias)
         places = torch.from_numpy(packing.table[PLACE]).to(x.device)
-        return unpack(native.linear(gather(x, places), self.module.weight, self.module.bias), places, packing.shape)
+        return unpack(products.linear(gather(x, places), self.module.weight, self.module.bias), places, packing.shape)

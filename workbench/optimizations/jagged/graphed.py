@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from workbench.kernels import gpu
+from workbench.kernels.products import round_up
 from workbench.models.parts import Dense, Stack
 from workbench.optimizations.engine import TANH_GELUS, Engine, Group
 from workbench.optimizations.packing import COLUMN, FIELDS, PLACE, Packing, unpack
@@ -26,8 +27,7 @@ MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, a
 
 def bucket(tokens: int) -> int:
     """Round up by at most a sixteenth, and to a multiple of 32."""
-    step = max(32, 1 << max(0, tokens.bit_length() - 5))
-    return -(-tokens // step) * step
+    return round_up(tokens, 16, least_step=32)
 
 
 class Recorder:
