@@ -63,16 +63,19 @@ def test_jagged_multiplies_only_real_tokens(head):
 
 @pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN on x86")
 @pytest.mark.parametrize(
-    ("amd_avx512", "width", "lengths", "ran", "said"),
+    ("cpu", "width", "lengths", "ran", "said"),
     [
-        (False, 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 128 tokens"),
-        (False, 512, (64, 62, 3), "aten::linear", "and PyTorch's beyond"),
-        (False, 384, (20, 3), "aten::linear", "with PyTorch's matrix products,"),
-        (True, 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
+        ("AVX2", 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 128 tokens"),
+        ("AVX2", 512, (64, 62, 3), "aten::linear", "and PyTorch's beyond"),
+        ("AVX2", 384, (20, 3), "aten::linear", "with PyTorch's matrix products,"),
+        ("Intel AVX-512", 384, (53, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 56 tokens"),
+        ("Intel AVX-512", 384, (54, 3), "aten::linear", "and PyTorch's beyond"),
+        ("Intel AVX-512", 512, (64, 61, 3), "mkldnn::_linear_pointwise", "up to 128 tokens"),
+        ("AMD AVX-512", 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
     ],
 )
-def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, amd_avx512, width, lengths, ran, said):
-    monkeypatch.setattr(products, "_AMD_AVX512", amd_avx512)
+def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, cpu, width, lengths, ran, said):
+    monkeypatch.setattr(products, "_CPU", cpu)
     model = encoder(
         "bert", hidden_size=width, intermediate_size=width, num_attention_heads=4, max_position_embeddings=64
     )
@@ -86,7 +89,7 @@ def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, amd_avx512
 @pytest.mark.skipif(not products._HAS_ONEDNN, reason="needs oneDNN on x86")
 @pytest.mark.parametrize("rows", [(), (1,), (3,)])
 def test_changing_token_counts_give_onednn_few_shapes_to_keep_kernels_for(monkeypatch, rows):
-    monkeypatch.setattr(products, "_AMD_AVX512", True)
+    monkeypatch.setattr(products, "_CPU", "AMD AVX-512")
     weight, bias = torch.randn(6, 4), torch.randn(6)
     inputs, outputs = [torch.randn(*rows, count, 4) for count in range(1, 600)], []
     events = operators(lambda: outputs.extend(products.linear(x, weight, bias) for x in inputs))

@@ -8,9 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-# There oneDNN is about twice as fast as MKL at every size. Elsewhere it gains only on few tokens and wide weights.
-_AMD_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
-_FEW_TOKENS, _WIDE = 128, 512
+# Where oneDNN beats MKL, as measured on each kind of CPU: for weights at least so wide, up to so many tokens.
+_GAINS: dict[str, dict[int, float]] = {
+    "AVX2": {512: 128},
+    "Intel AVX-512": {384: 56, 512: 128},
+    "AMD AVX-512": {0: math.inf},
+}
+_MAKER = "AMD" if "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") else "Intel"
+_CPU = f"{_MAKER} AVX-512" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "AVX2"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -42,6 +47,4 @@ def _onednn_tokens(weight: Tensor) -> float:
     """The most tokens that oneDNN multiplies by this weight."""
     if not (_HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()):
         return 0
-    if _AMD_AVX512:
-        return math.inf
-    return _FEW_TOKENS if min(weight.shape) >= _WIDE else 0
+    return max((most for width, most in _GAINS[_CPU].items() if min(weight.shape) >= width), default=0)
