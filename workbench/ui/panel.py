@@ -47,7 +47,7 @@ class Workbench(widgets.VBox):
             "Tensorizer": lambda: TensorizerTab(worker),
         }
         self._tabs: dict[str, widgets.Widget] = {}
-        self._hardware, self._pages = Text("wb-muted"), widgets.VBox()
+        self._hardware, self._pages = Text("wb-muted", "wb-hardware"), widgets.VBox()
         self._free = styled(
             widgets.Button(description="Free memory", tooltip="Unload the model that is kept between runs"), "wb-free"
         )
