@@ -183,6 +183,12 @@ def test_a_noisy_run_says_so(monkeypatch):
     assert report.noisy and "The run was noisy" in report.verdict and "other processes took" in report.notes[-1]
 
 
+def test_a_stall_in_a_variant_is_noise_only_if_it_blurs_the_median():
+    steady, stalled = [10.0] * 8, [3.0] * 7 + [7.5]
+    assert "within a factor of 2.5" in noise.Noise().note(steady, steady, stalled)
+    assert noise.Noise().note(steady * 2, stalled + [3.0] * 8, []) is None
+
+
 def test_runs_leave_no_tensors_threads_files_or_settings(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 

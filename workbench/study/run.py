@@ -143,7 +143,7 @@ class Study:
         span = 0.25 if self._settings.budget_ms else 0.5
         for number, share in enumerate(self._noise.during(race(lanes, self._subject.device, pause=self._pause)), 1):
             self._tell(f"Timing: round {number} done", 0.45 + span * share)
-        self._noisy = self._noisy or self._noise.note(lanes[0].wall_ms) or ""
+        self._noisy = self._noisy or self._noise.note(*(lane.wall_ms for lane in lanes)) or ""
         if self._settings.budget_ms:
             self._hold_to_budget(self._settings.budget_ms)
         self._tell("Checking once more", 0.95)
