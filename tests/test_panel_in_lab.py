@@ -246,12 +246,23 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     assert page.locator(".wb-heat").bounding_box()["height"] == 0
 
 
-def test_the_panel_and_its_chart_outlive_a_reload(page):
+@pytest.mark.parametrize("saved", ["before the panel opened", "with an earlier kernel's panel", "just now"])
+def test_the_panel_and_its_chart_outlive_a_reload(page, saved):
+    def read_as_saved(route):
+        file = route.fetch().json()
+        cell = file["content"]["cells"][1]
+        if saved == "before the panel opened":
+            cell["outputs"], cell["metadata"]["trusted"] = [], False
+        elif saved == "with an earlier kernel's panel":
+            cell["outputs"][0]["data"]["application/vnd.jupyter.widget-view+json"]["model_id"] = "0" * 32
+        route.fulfill(json=file)
+
     verdict = page.locator(".wb-verdict").inner_text()
     with page.expect_response(lambda response: response.request.method == "PUT" and "ipynb" in response.url):
         page.keyboard.press("Control+s")
-    page.reload()
-    expect(page.locator(".wb-verdict")).to_have_text(verdict)
+    with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
+        page.reload()
+        expect(page.locator(".wb-verdict")).to_have_text(verdict)
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
 
 

@@ -61,33 +61,62 @@
     return path;
   }
 
-  const opening = new WeakSet();
-
-  /** Run the cell that opens the panel, if it is there unedited. No other cell is ever run. */
-  async function openPanel(app, notebook) {
-    if (opening.has(notebook)) return;
-    opening.add(notebook);
+  /** The cell that opens the panel, if it is there unedited, and whether its kernel has a panel already. */
+  async function findPanel(notebook) {
     await Promise.all([notebook.context.ready, notebook.sessionContext.ready]);
-    const index = notebook.content.widgets.findIndex((cell) => cell.model.sharedModel.getSource() === OPENING_CELL);
+    const cell = notebook.content.widgets.find((cell) => cell.model.sharedModel.getSource() === OPENING_CELL);
     const kernel = notebook.sessionContext.session?.kernel;
-    if (index < 0 || !kernel) return;
-
-    // After a reload of the page the kernel still has its panel, and perhaps a run.
+    if (!cell || !kernel) return {};
     const request = { code: "", silent: true, user_expressions: { panel: "panel" } };
     const reply = await kernel.requestExecute(request).done;
-    const hasPanel = reply.content.user_expressions?.panel.status === "ok";
-    const isShown = notebook.content.widgets[index].model.outputs.length > 0;
-    if ((hasPanel && isShown) || app.shell.currentWidget !== notebook) return;
-    notebook.content.activeCellIndex = index;
-    await app.commands.execute("notebook:run-cell");
+    return { cell, kernel, hasPanel: reply.content.user_expressions?.panel.status === "ok" };
   }
 
-  /** `workbench lab` names a notebook whose panel opens without a click on its card. */
-  function watchStartingNotebook(app) {
+  function oncePerNotebook(action) {
+    const done = new WeakSet();
+    return (notebook, ...rest) => done.has(notebook) || (done.add(notebook), action(notebook, ...rest));
+  }
+
+  /** Run the opening cell in a kernel that has no panel. No other cell is ever run. */
+  const openPanel = oncePerNotebook(async (notebook, app) => {
+    const { cell, hasPanel } = await findPanel(notebook);
+    if (!cell || hasPanel || app.shell.currentWidget !== notebook) return;
+    notebook.content.activeCellIndex = notebook.content.widgets.indexOf(cell);
+    await app.commands.execute("notebook:run-cell");
+  });
+
+  /**
+   * After a reload of the page the kernel still has its panel, and perhaps a run. JupyterLab does not show it if the
+   * saved output is missing or an earlier kernel's, or if the widgets arrive just as its two-second wait for them ends.
+   */
+  const restorePanel = oncePerNotebook(async (notebook) => {
+    const { cell, kernel, hasPanel } = await findPanel(notebook);
+    if (!hasPanel) return;
+    const area = cell.outputArea;
+    const show = () => {
+      area.future = kernel.requestExecute({ code: "display(panel)", store_history: false }, false);
+      cell.model.trusted = true; // as after any run of the cell, whose saved outputs are now gone
+    };
+    const look = () => {
+      const isShown = area.node.querySelector(".wb-panel");
+      const isLost = !isShown && area.node.textContent.includes("model not found");
+      if (isShown || isLost) observer.disconnect();
+      if (isLost) show();
+    };
+    const observer = new MutationObserver(look);
+    observer.observe(area.node, { childList: true, subtree: true });
+    if (area.model.length) look();
+    else show();
+  });
+
+  function watchNotebooks(app) {
+    // `workbench lab` names a notebook whose panel opens without a click on its card.
     const path = JSON.parse(document.getElementById("jupyter-config-data").textContent).workbenchNotebook;
     const look = () => {
       const widget = app.shell.currentWidget;
-      if (path && widget?.context?.path === path && widget.content?.widgets) openPanel(app, widget);
+      if (!widget?.sessionContext || !widget.context || !widget.content?.widgets) return;
+      restorePanel(widget);
+      if (widget.context.path === path) openPanel(widget, app);
     };
     app.restored.then(() => {
       app.shell.currentChanged?.connect(look);
@@ -111,7 +140,7 @@
       execute: async ({ file, cwd = "" }) => {
         const path = await place(app.serviceManager.contents, file, cwd);
         const notebook = await app.commands.execute("docmanager:open", { path, factory: "Notebook" });
-        if (file === PANEL) openPanel(app, notebook);
+        if (file === PANEL) openPanel(notebook, app);
         return notebook; // it takes the launcher's place
       },
     });
@@ -121,7 +150,7 @@
   const shared = async (name) => (await Object.values(scope[name])[0].get())();
 
   async function load() {
-    const plugins = [{ id: `${NAME}:panel`, autoStart: true, activate: watchStartingNotebook }];
+    const plugins = [{ id: `${NAME}:panel`, autoStart: true, activate: watchNotebooks }];
     if (scope["@jupyterlab/launcher"]) {
       const { ILauncher } = await shared("@jupyterlab/launcher");
       const { LabIcon } = await shared("@jupyterlab/ui-components");
