@@ -23,7 +23,7 @@ def page(tmp_path_factory):
     (startup := home / "profile_default/startup").mkdir(parents=True)
     (startup / "short.py").write_text("from workbench.measure import timing\ntiming.BUDGET_S = 8")
     with open_lab(tmp_path_factory.mktemp("lab"), environment=os.environ | {"IPYTHONDIR": str(home)}) as page:
-        expect(page.locator(".wb-panel")).to_be_visible()  # with no key pressed
+        expect(page.locator(".wb-panel")).to_be_visible(timeout=180_000)  # with no key pressed; it imports torch
         page.get_by_label("Device").select_option("cpu")
         yield page
 
