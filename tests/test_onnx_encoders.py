@@ -30,6 +30,14 @@ def test_every_architecture_and_head_at_any_shape(kind, head, path):
         assert_same(runner(**batch), model(**batch), batch["attention_mask"])
 
 
+@pytest.mark.parametrize("left", [False, True])
+def test_padding_stays_hidden_when_scores_lie_hundreds_apart(left, path):
+    model = encoder(num_hidden_layers=1)
+    model.encoder.layer[0].attention.self.query.weight.data *= 300
+    batch = ragged(model, (2, 17, 1, 3), left=left)
+    assert_same(exported(model, path)(**batch), model(**batch), batch["attention_mask"], tolerance=1e-3)
+
+
 def test_plain_onnxruntime_runs_it_with_or_without_token_types(path):
     model = encoder(head="SequenceClassification")
     onnx.checker.check_model(wb.onnx.export(model, path))

@@ -51,6 +51,15 @@ def test_compare_with_no_tokenizer(pair, dtype):
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
 
 
+def test_padding_stays_hidden_under_a_steep_distance_bias(tmp_path):
+    model = generator("t5")
+    model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.data *= 300
+    batch, settings = prompts(model), {"num_beams": 2, "return_dict_in_generate": True}
+    scores = exported(model, tmp_path).generate(**batch, **settings).sequences_scores
+    expected = model.generate(**batch, **settings, output_scores=True).sequences_scores
+    torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)
+
+
 def test_one_input_alone_and_in_a_padded_batch(pair):
     model, runner = pair
     batch, settings = (

@@ -95,17 +95,21 @@ class Blocks:
         value: Value,
         *,
         key_mask: Value | None = None,
+        masked: float | None = None,
         bias: Value | None = None,
         past: tuple[Value, Value] | None = None,
     ) -> list[Value]:
-        """(batch, length, width) in and out. With `past`, the grown keys and values follow the result."""
+        """(batch, length, width) in and out. With `past`, the grown keys and values follow the result.
+
+        `masked`, or else `hidden`, is added to the scores of the keys that `key_mask` hides.
+        """
         results = self.g.fuse(
             "MultiHeadAttention",
             *(query, key, value, None, key_mask, bias, *(past or ())),
             outputs=3 if past else 1,
             num_heads=stack.key_heads,
             scale=stack.head_width**-0.5 if stack.paths.scores_scaled else 1.0,
-            mask_filter_value=self.hidden,
+            mask_filter_value=masked or self.hidden,
         )
         return results if past else [results]
 

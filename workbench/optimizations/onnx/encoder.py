@@ -10,6 +10,9 @@ from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Value
 from workbench.optimizations.onnx.pooling import add_embedding
 
 ROWS = ("batch", "length")
+# The mask of a key that copies a real one. Its weight is then 1e-13 of that one's: lost in rounding, yet far from the
+# denormal numbers that a stronger mask gives ONNX Runtime's softmax, and on which Intel CPUs stall.
+COPY_MASK = -30.0
 
 
 class Rows:
@@ -26,6 +29,7 @@ class Rows:
         kept = (self.real | self.columns.equals(0)).reshape(-1)
         self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
         self._sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
+        self._real_sources = g.Where(self.real, self._sources, g.Gather(self._sources, [-1], axis=1))
 
     def pack(self, values: Value, *width: int) -> Value:
         return self.g.Gather(values.reshape(-1, *width), self._places)
@@ -33,6 +37,10 @@ class Rows:
     def spread(self, tokens: Value) -> Value:
         """A padded position repeats the token before it."""
         return self.g.Gather(tokens, self._sources)
+
+    def spread_real(self, tokens: Value) -> Value:
+        """A padded position, even the first, repeats the last real token of its row."""
+        return self.g.Gather(tokens, self._real_sources)
 
     def spread_with_zeros(self, tokens: Value) -> Value:
         return self.g.Gather(self.g.Pad(tokens, [1, 0, 0, 0]), (self._sources + 1) * self.real.to(INT64))
@@ -52,8 +60,10 @@ def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = 
         bias = blocks.distance_bias(stack.distance_bias, order, order)
 
     def attend(_: int, block: Attention, x: Value) -> Value:
-        q, k, v = (rows.spread(blocks.linear(x, part)) for part in (block.query, block.key, block.value))
-        mixed = blocks.attention(stack, q, k, v, key_mask=rows.key_mask, bias=bias)[0]
+        q = rows.spread(blocks.linear(x, block.query))
+        k, v = (rows.spread_real(blocks.linear(x, part)) for part in (block.key, block.value))
+        masked = None if bias else COPY_MASK  # a distance bias could raise a copy above its original
+        mixed = blocks.attention(stack, q, k, v, key_mask=rows.key_mask, masked=masked, bias=bias)[0]
         return blocks.linear(rows.pack(mixed, stack.heads * stack.head_width), block.output)
 
     x = blocks.embed(stack, rows.pack(rows.ids), rows.pack(positions), types and rows.pack(types))
