@@ -3,11 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # With an NVIDIA GPU, any recent CUDA build of torch; without one, the release whose CPU build the tests run on.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch>=2.11,torch==2.13.0)
+# For all but torch. "uv pip" is several times as fast, but does not read pip's settings.
+INSTALLER ?= pip
 INSTALLED := $(VENV)/.installed
 # The lower bounds of pyproject.toml. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
 OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.0.0 \
 	ipywidgets==7.8.5 ipykernel==6.29.5
-# pip compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
+# The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-oldest
@@ -29,6 +31,6 @@ test-oldest:
 # The notebooks and the extension are copied at install time, so a change to any installs again.
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile "$(TORCH)"
-	$(BIN)/python -m pip install --no-compile --editable ".[test]" $(PINS)
+	$(BIN)/python -m pip install --no-compile "$(TORCH)" $(firstword $(INSTALLER))
+	$(BIN)/python -m $(INSTALLER) install --no-compile --editable ".[test]" $(PINS)
 	touch $@
