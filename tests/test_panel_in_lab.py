@@ -148,6 +148,49 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     page.get_by_label("Inputs", exact=True).select_option("Built-in sample")
 
 
+def assert_the_bars_are_the_tables(page):
+    """Each bar's length on the screen, read against the axis, is the time in its row of the table."""
+    table = page.locator(".wb-results .wb-table").first
+    column = table.locator("tr").first.locator("th").all_inner_texts().index("Per batch")
+    rows = [row.locator("th, td").all_inner_texts() for row in table.locator("tr:not(.wb-details)").all()[1:]]
+    times = {row[0]: float(row[column].split()[0]) * (1 if " ms" in row[column] else 1e3) for row in rows}
+    expect(page.locator(".wb-timing g.ytick")).to_have_text(list(times))
+    expect(page.locator(".wb-timing .textpoint")).to_contain_text([row[column] for row in rows])
+    page.wait_for_function("document.querySelector('.wb-timing .js-plotly-plot')._fullLayout.xaxis._length > 0")
+    ms_per_pixel = drawn(page, "timing", "plot._fullLayout.xaxis.range[1] / plot._fullLayout.xaxis._length")
+    widths = drawn(
+        page, "timing", "[...plot.querySelectorAll('.barlayer .point path')].map(bar => bar.getBBox().width)"
+    )
+    assert [width * ms_per_pixel for width in widths] == pytest.approx(
+        [*times.values()], rel=0.01, abs=2 * ms_per_pixel
+    )
+    return list(times)
+
+
+def test_the_timing_chart_is_the_table_in_every_run(page, bert_folder):
+    errors, status = [], page.locator(".wb-status").first
+
+    def keep(message):
+        if message.type == "error" and message.location["url"].startswith("blob:"):  # the widgets' scripts
+            errors.append(message.text)
+
+    page.on("console", keep)
+    page.on("pageerror", lambda error: errors.append(error.stack) if "blob:" in (error.stack or "") else None)
+    choose(page, bert_folder)
+    page.get_by_label("Batch size", exact=True).fill("32")
+    for ticked, stopped in ((["BetterTransformer", "ONNX"], False), ([], False), (["BetterTransformer"], True)):
+        for name in ("BetterTransformer", "ONNX"):
+            page.get_by_label(name, exact=True).set_checked(name in ticked)
+        press(page, "Run")
+        expect(status).to_contain_text("Timing: round")
+        if stopped:
+            press(page, "Stop")
+        expect(status).to_contain_text("Stopped" if stopped else "Finished")
+        assert {*assert_the_bars_are_the_tables(page)} == {"baseline", "jagged", *map(str.lower, ticked)}
+    page.get_by_label("ONNX", exact=True).check()
+    assert not errors
+
+
 def test_the_model_box_and_the_form_from_the_keyboard(page):
     box, cells = page.get_by_label("Model", exact=True), page.locator(".jp-Cell").count()
     before = box.input_value()

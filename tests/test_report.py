@@ -55,9 +55,7 @@ def test_text_stays_text(report):
     assert all(part in repr(report) for part in (report.verdict, HOSTILE, "jagged", "mismatch"))
     assert "<script" not in report._repr_html_()
     assert "&lt;script&gt;" in report._repr_html_()
-    timing, heat = figures.timing_figure(), figures.heat_figure()
-    figures.fill_timing(timing, report)
-    figures.fill_heat(heat, report[HOSTILE].parity)
+    timing, heat = figures.timing_figure(report), figures.heat_figure(report[HOSTILE].parity)
     labels = "".join((*timing.layout.yaxis.ticktext, *heat.layout.xaxis.ticktext, *heat.data[0].text[0]))
     assert "&lt;" in labels
     assert not set("<>$") & set(labels)
@@ -122,8 +120,7 @@ def test_the_verdict_says_why_nothing_helps(report, padding, products, causes):
 def test_a_report_from_before_budgets_and_profiles_loads_and_overlays(report, tmp_path):
     old = wb.Report.load(Path(__file__).with_name("format_1.json"))
     assert old["jagged"].status == "match" and old["jagged"].speedup and old["jagged"].p95_ms is None
-    figure = figures.overlay_figure()
-    figures.fill_overlay(figure, report, old)
+    figure = figures.overlay_figure(report, old)
     assert len(figure.data[1].x) == len(old.results)
     assert "jagged" in old.save(tmp_path / "old.html").read_text(encoding="utf-8")
 

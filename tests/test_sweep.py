@@ -40,8 +40,7 @@ def test_parity_is_checked_at_every_point(bert_folder):
         assert point["jagged"].throughput == pytest.approx(1e3 * point.batch_size / point["jagged"].latency_ms)
     assert "no_mask loses parity at 4" in curves.verdict and "✕ mismatch" in repr(curves)
 
-    figure = sweep_figure.sweep_figure()
-    sweep_figure.fill_sweep(figure, curves, (4, 10, 0.5))
+    figure = sweep_figure.sweep_figure(curves, (4, 10, 0.5))
     along_padding = [trace for trace in figure.data if trace.xaxis == "x3" and trace.name == "no_mask"]
     points = sorted((p for p in curves if p.shape[:2] == (4, 10)), key=lambda point: point.padding)
     assert along_padding[0].y == tuple(point["no_mask"].latency_ms for point in points)
@@ -61,7 +60,7 @@ def test_generators_and_images():
     curves = wb.sweep(build("vit"), ["bettertransformer", "jagged"], batch_size=[1, 6])
     assert [point.shape for point in curves] == [(1, None, None), (6, None, None)]
     assert "no padding to drop" in curves.notes[-1]
-    sweep_figure.fill_sweep(sweep_figure.sweep_figure(), curves)
+    assert sweep_figure.sweep_figure(curves).data[0].x == (1, 6)
 
 
 def test_a_point_that_does_not_fit_fails_alone():

@@ -69,8 +69,7 @@ class Curves:
         """The table follows the figure, so that something is left where the figure cannot be drawn."""
         display: Any = import_module("IPython.display").display
         figures = import_module("workbench.study.sweep_figure")
-        figure = figures.sweep_figure()
-        figures.fill_sweep(figure, self)
+        figure = figures.sweep_figure(self)
         display({"application/vnd.plotly.v1+json": figures.for_a_cell(figure), "text/plain": self.verdict}, raw=True)
         display(
             {

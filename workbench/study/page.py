@@ -1,8 +1,6 @@
 """A report as one HTML page that needs no network: plotly's script is inside it."""
 
-from collections.abc import Callable
 from importlib import resources
-from typing import Any
 
 import plotly.graph_objects as go
 from markupsafe import Markup
@@ -23,16 +21,13 @@ def as_page(report: Report) -> str:
             context=views.context(report),
             style=Markup(resources.files(__package__).joinpath("results.css").read_text()),
             script=Markup(get_plotlyjs()),
-            timing=has_times and _chart(figures.timing_figure(), figures.fill_timing, report),
-            tradeoff=figures.tradeoffs(report) and _chart(figures.tradeoff_figure(), figures.fill_tradeoff, report),
-            heat={
-                r.name: _chart(figures.heat_figure(), figures.fill_heat, r.parity) for r in report if r.parity.heat_map
-            },
+            timing=has_times and _chart(figures.timing_figure(report)),
+            tradeoff=figures.tradeoffs(report) and _chart(figures.tradeoff_figure(report)),
+            heat={r.name: _chart(figures.heat_figure(r.parity)) for r in report if r.parity.heat_map},
         )
     )
 
 
-def _chart(figure: go.Figure, fill: Callable[[go.Figure, Any], None], source: Any) -> Markup:
-    fill(figure, source)
+def _chart(figure: go.Figure) -> Markup:
     settings = {"displayModeBar": False, "responsive": True}
     return Markup(figure.to_html(config=settings, include_plotlyjs=False, full_html=False))

@@ -10,67 +10,42 @@ from workbench.study.curves import AXES, Curves, Point
 from workbench.study.figures import AXIS, GRID, LAYOUT, plain
 from workbench.study.palette import colour, symbol
 
-MOST_LINES = 9
 _MEASURES = {"latency_ms": "ms per batch", "throughput": "inputs a second"}
 _TITLES = ("Batch size", "Length in tokens", "Padding")
-_PANELS = len(_MEASURES) * len(AXES)
+_MAP_PANEL = len(_MEASURES) * len(AXES) + 1
 _CURVES_PX, _ROW_PX = 400, 34
 Shape = tuple[Any, ...]
 
 
-def sweep_figure() -> go.Figure:
-    """Panels 1 to 6 hold the curves, and 7 the map."""
-    lines = [
-        go.Scatter(mode="lines+markers", hoverinfo="text", showlegend=False, **_on(panel))
-        for panel in range(1, _PANELS + 1)
-        for _ in range(MOST_LINES)
-    ]
-    cells = go.Heatmap(showscale=False, xgap=3, ygap=3, hoverinfo="text", texttemplate="%{text}", **_on(_PANELS + 1))
-    axes = {
-        f"{way}axis{_number(panel)}": {**AXIS, "gridcolor": GRID, "anchor": f"{other}{_number(panel)}"}
-        for panel in range(1, _PANELS + 2)
-        for way, other in ("xy", "yx")
-    }
-    legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0, "itemclick": False, "itemdoubleclick": False}
-    return go.Figure([*lines, cells], {**LAYOUT, **axes, "showlegend": True, "legend": legend})
-
-
-def fill_sweep(figure: go.Figure, curves: Curves, through: Shape | None = None) -> None:
+def sweep_figure(curves: Curves, through: Shape | None = None) -> go.Figure:
     """The curves pass through the point `through`; by default the one with the largest values."""
     through = through or max(curves.planned)
     planned: tuple[Shape, ...] = curves.planned
     values = [sorted({shape[axis] for shape in planned}) for axis in range(len(AXES))]
     swept = [axis for axis, found in enumerate(values) if len(found) > 1] or [0]
-    names = list(dict.fromkeys(result.name for point in curves for result in point))[:MOST_LINES]
-    rows = map_rows(curves)
-    map_px = _ROW_PX * len(rows)
-    height = _CURVES_PX + 70 + map_px
-    with figure.batch_update():
-        for level, (measure, unit) in enumerate(_MEASURES.items()):
-            top = 1 - level * (_CURVES_PX / 2) / height
-            for axis in range(len(AXES)):
-                panel = level * len(AXES) + axis + 1
-                on_line = [p for p in curves if all(p.shape[a] == through[a] for a in range(len(AXES)) if a != axis)]
-                points = sorted(on_line, key=lambda point: point.shape) if axis in swept else []
-                for number, trace in enumerate(figure.data[(panel - 1) * MOST_LINES : panel * MOST_LINES]):
-                    name = names[number] if number < len(names) else ""
-                    _fill_line(trace, name, points, axis, measure, in_legend=level == 0 and axis == swept[0])
-                x, y = figure.layout[f"xaxis{_number(panel)}"], figure.layout[f"yaxis{_number(panel)}"]
-                x.visible = y.visible = axis in swept
-                if axis not in swept:
-                    x.domain, y.domain = (0, 0.001), (0.999, 1)
-                    continue
-                left, step = swept.index(axis) * 1.05 / len(swept), 1.05 / len(swept)
-                held = ", ".join(_said(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None)
-                title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
-                ticks = [f"{value:.0%}" if axis == 2 else str(value) for value in values[axis]]
-                x.update(domain=(left, left + step - 0.05), title={"text": title, "font": {"size": 12}, "standoff": 6})
-                x.update(type="linear" if axis == 2 else "log", tickvals=values[axis], ticktext=ticks)
-                y.update(domain=(top - (_CURVES_PX / 2 - 34) / height, top), rangemode="tozero")
-                y.title = {"text": unit if axis == swept[0] else "", "font": {"size": 12}, "standoff": 4}
-        _fill_map(figure, curves, values[0], rows, through)
-        figure.layout[f"yaxis{_PANELS + 1}"].domain = (0, map_px / height)
-        figure.layout.height = height + 30
+    names = list(dict.fromkeys(result.name for point in curves for result in point))
+    rows, step = map_rows(curves), 1.05 / len(swept)
+    height = _CURVES_PX + 70 + _ROW_PX * len(rows)
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0, "itemclick": False, "itemdoubleclick": False}
+    figure = go.Figure(layout={**LAYOUT, "showlegend": True, "legend": legend, "height": height + 30})
+    for level, (measure, unit) in enumerate(_MEASURES.items()):
+        top = 1 - level * (_CURVES_PX / 2) / height
+        for column, axis in enumerate(swept):
+            panel = level * len(swept) + column + 1
+            on_line = [p for p in curves if all(p.shape[a] == through[a] for a in range(len(AXES)) if a != axis)]
+            points = sorted(on_line, key=lambda point: point.shape)
+            figure.add_traces([_line(name, points, axis, measure, panel) for name in names])
+            held = ", ".join(_said(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None)
+            title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
+            ticks = [f"{value:.0%}" if axis == 2 else str(value) for value in values[axis]]
+            x, y = _add_axes(figure, panel)
+            x.domain = column * step, min(1, (column + 1) * step - 0.05)
+            x.title = {"text": title, "font": {"size": 12}, "standoff": 6}
+            x.update(type="linear" if axis == 2 else "log", tickvals=values[axis], ticktext=ticks)
+            y.update(domain=(top - (_CURVES_PX / 2 - 34) / height, top), rangemode="tozero")
+            y.title = {"text": "" if column else unit, "font": {"size": 12}, "standoff": 4}
+    _add_map(figure, curves, values[0], through, _ROW_PX * len(rows) / height)
+    return figure
 
 
 def map_rows(curves: Curves) -> list[Shape]:
@@ -88,11 +63,14 @@ def for_a_cell(figure: go.Figure) -> dict[str, Any]:
     return json.loads(figure.to_json()) | {"config": {"displayModeBar": False, "responsive": True}}
 
 
-def _fill_line(trace: go.Scatter, name: str, points: list[Point], axis: int, measure: str, in_legend: bool) -> None:
+def _line(name: str, points: list[Point], axis: int, measure: str, panel: int) -> go.Scatter:
     found = [(point, result) for point in points for result in point if result.name == name and result.latency_ms]
-    trace.update(
+    return go.Scatter(
         name=plain(name),
-        showlegend=in_legend and bool(name),
+        mode="lines+markers",
+        hoverinfo="text",
+        showlegend=panel == 1,
+        **_on(panel),
         x=[point.shape[axis] for point, _ in found],
         y=[getattr(result, measure) for _, result in found],
         hovertext=[f"{plain(name)} · {views.point_cell(result)}" for _, result in found],
@@ -105,12 +83,14 @@ def _fill_line(trace: go.Scatter, name: str, points: list[Point], axis: int, mea
     )
 
 
-def _fill_map(figure: go.Figure, curves: Curves, sizes: list[int], rows: list[Shape], through: Shape) -> None:
+def _add_map(figure: go.Figure, curves: Curves, sizes: list[int], through: Shape, top: float) -> None:
+    rows = map_rows(curves)
     points: dict[Shape, Point] = {point.shape: point for point in curves}
     winners = ["", *sorted({point.winner for point in curves if point.winner})]  # the first stands for no result
     grid = [[points.get((size, *row)) for size in sizes] for row in rows]
     bands = [((i + edge) / len(winners), _pale(name)) for i, name in enumerate(winners) for edge in (0, 1)]
-    figure.data[-1].update(
+    figure.add_heatmap(
+        **{"showscale": False, "xgap": 3, "ygap": 3, "hoverinfo": "text", "texttemplate": "%{text}", **_on(_MAP_PANEL)},
         z=[[winners.index(point.winner or "") if point else 0 for point in row] for row in grid],
         text=[[_cell(point) if point else "" for point in row] for row in grid],
         hovertext=[
@@ -122,16 +102,16 @@ def _fill_map(figure: go.Figure, curves: Curves, sizes: list[int], rows: list[Sh
         zmax=len(winners) - 0.5,
         textfont={"size": 12},
     )
-    x, y = (figure.layout[f"{way}axis{_PANELS + 1}"] for way in "xy")
+    x, y = _add_axes(figure, _MAP_PANEL)
     x.update(tickvals=list(range(len(sizes))), ticktext=[_said(0, size) for size in sizes], showgrid=False)
     x.update(side="top", range=(-0.5, len(sizes) - 0.5), domain=(0.1, 1), automargin=False)
     y.update(
         tickvals=list(range(len(rows))), ticktext=[f"{shape_name((None, *row))}  " for row in rows], showgrid=False
     )
-    y.range = (len(rows) - 0.5, -0.5)
+    y.update(range=(len(rows) - 0.5, -0.5), domain=(0, top))
     column, row = sizes.index(through[0]), rows.index(through[1:])
     corners = {"x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
-    references = {"xref": f"x{_PANELS + 1}", "yref": f"y{_PANELS + 1}"}
+    references = {"xref": f"x{_MAP_PANEL}", "yref": f"y{_MAP_PANEL}"}
     figure.layout.shapes = [{"type": "rect", "line": {"color": "#8c939d", "width": 2}, **corners, **references}]
 
 
@@ -150,6 +130,13 @@ def _pale(name: str) -> str:
 
 def _said(axis: int, value: Any) -> str:
     return f"{value:.0%} padding" if axis == 2 else f"length {value}" if axis else f"batch {value}"
+
+
+def _add_axes(figure: go.Figure, panel: int) -> tuple[Any, Any]:
+    number = _number(panel)
+    for way, other in ("xy", "yx"):
+        figure.layout[f"{way}axis{number}"] = {**AXIS, "gridcolor": GRID, "anchor": f"{other}{number}"}
+    return figure.layout[f"xaxis{number}"], figure.layout[f"yaxis{number}"]
 
 
 def _number(panel: int) -> str:

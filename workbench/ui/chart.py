@@ -1,50 +1,62 @@
-"""A live plotly figure. plotly takes no locks, so only one thread changes each."""
+"""A live plotly chart, which chart.js draws.
+
+Each change sends the whole figure, and plotly.js works out what to redraw. plotly's own widget sends only the changes:
+plotly.js drops some of those, and the chart then stays wrong. That widget also sends its 5 MB script with every figure.
+"""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from pathlib import Path
 
+import anywidget
 import ipywidgets as widgets
 import plotly.graph_objects as go
+import traitlets
+from plotly.offline import get_plotlyjs
 
 from workbench.ui.parts import styled
-from workbench.ui.plotly_widget import LightFigure, SharedScript
 
 
 class Chart(widgets.Box):
-    """Holds a figure, which joins the page with its first data: one drawn while hidden keeps a wrong width.
+    """`on_click` gets the `column` and `row` of a click on the last trace, a heat map, which may have changed since."""
 
-    `source` makes the figure when it is first needed.
-    `on_click` gets the `column` and `row` of a click on the last trace, a heat map, which may have changed since.
-    """
-
-    def __init__(
-        self, source: Callable[[], go.Figure], name: str, on_click: Callable[..., object] | None = None
-    ) -> None:
+    def __init__(self, name: str, on_click: Callable[..., object] | None = None) -> None:
         super().__init__()
-        self._source, self._on_click = source, on_click
+        self._plot = _Plot()
+        if on_click:
+            self._plot.on_msg(lambda _, message, buffers: on_click(**message["cell"]))
         styled(self, "wb-chart", name)
 
-    @cached_property
-    def figure(self) -> go.FigureWidget:
-        figure = LightFigure(self._source())
-        figure._config = figure._config | {"displayModeBar": False, "responsive": True}
-        if on_click := self._on_click:
-            figure.on_msg(lambda _, message, buffers: on_click(**message["cell"]))
-        return figure
+    def draw(self, figure: go.Figure | None) -> None:
+        """None folds the chart away."""
+        if figure is None:
+            self.add_class("wb-folded")
+            return
+        self._plot.figure = figure.to_json()
+        self.children = [_PlotlyScript.shared(), self._plot]
+        self.remove_class("wb-folded")
 
-    def fill(self, fill: Callable[..., None], *data: Any) -> None:
-        """Fill the figure and show it; or fold it away, if the first of `data` is None."""
-        if data[0] is not None:
-            fill(self.figure, *data)
-            self.keep()
-        self.reveal(data[0] is not None)
 
-    def keep(self) -> None:
-        """plotly sends its changes as messages, and records the whole only when shown. A reloaded page needs that."""
-        self.figure._repr_mimebundle_()
+class _Plot(anywidget.AnyWidget):
+    _esm = Path(__file__).with_suffix(".js")
+    figure = traitlets.Unicode().tag(sync=True)
 
-    def reveal(self, visible: object) -> None:
-        if visible:
-            self.children = [SharedScript.get(), self.figure]
-        (self.remove_class if visible else self.add_class)("wb-folded")
+
+class _PlotlyScript(anywidget.AnyWidget):
+    """plotly.js, sent and parsed once for all charts."""
+
+    source = traitlets.Unicode().tag(sync=True)
+    _esm = """
+    export default {
+      initialize({ model }) {
+        const file = () => new Blob([model.get("source")], { type: "text/javascript" });
+        globalThis.workbenchPlotlyJs ??= import(URL.createObjectURL(file())).then(() => window.Plotly);
+      },
+    };
+    """
+    _one: "_PlotlyScript | None" = None
+
+    @classmethod
+    def shared(cls) -> "_PlotlyScript":
+        if cls._one is None or cls._one.comm is None:  # the second, if all widgets were closed
+            cls._one = cls(source=get_plotlyjs())
+        return cls._one

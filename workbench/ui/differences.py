@@ -26,7 +26,7 @@ class Differences(widgets.VBox):
         self._layer = styled(widgets.Dropdown(description="After"), "wb-field")
         self._token = styled(widgets.Dropdown(description="Token"), "wb-field")
         self._picks = row(self._input, self._layer, self._token)
-        self._heat = Chart(figures.heat_figure, "wb-heat", lambda **cell: painter.submit(partial(self._pick, **cell)))
+        self._heat = Chart("wb-heat", lambda **cell: painter.submit(partial(self._pick, **cell)))
         self._cell, self._lists = styled(widgets.HTML(), "wb-cell"), widgets.HTML()
         super().__init__([row(self._title, self._variant), self._key, self._picks, self._heat, self._cell, self._lists])
         for field in (self._variant, self._input):
@@ -62,10 +62,9 @@ class Differences(widgets.VBox):
             if names
             else ""
         )
+        self._heat.draw(figures.heat_figure(parity, which) if names else None)
         if names:
             heat = parity.heat_maps[which]
-            figures.fill_heat(self._heat.figure, parity, which)
-            self._heat.keep()
             offer(self._layer, [(figures.layer_name(i), i) for i in range(len(heat.errors))])
             offer(self._token, [(f"{heat.first + i + 1}: {token}", i) for i, token in enumerate(heat.tokens)])
             cells = [
@@ -74,7 +73,6 @@ class Differences(widgets.VBox):
             if cells:
                 self._layer.value, self._token.value = max(cells)[2:]
             self._name_cell()
-        self._heat.reveal(names)
 
     def _pick(self, column: int, row: int) -> None:
         if row in range(len(self._layer.options)) and column in range(len(self._token.options)):

@@ -34,11 +34,11 @@ class KernelTab(Tab):
         }
         boxes = [styled(field, "wb-field") for field in fields.values()]
         styled(fields["operator"], "wb-wide")
-        self._padding, self._lengths = Text("wb-muted"), Chart(figures.lengths_figure, "wb-lengths")
+        self._padding, self._lengths = Text("wb-muted"), Chart("wb-lengths")
         form = styled(widgets.VBox([row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
 
         self._verdict, self._title, self._key = Text("wb-verdict"), Text("wb-heading"), Text("wb-muted")
-        self._bandwidth, self._table = Chart(figures.bandwidth_figure, "wb-bandwidth"), widgets.HTML()
+        self._bandwidth, self._table = Chart("wb-bandwidth"), widgets.HTML()
         results = widgets.VBox([self._verdict, self._title, self._key, self._bandwidth, self._table])
         super().__init__(worker, form, styled(results, "wb-results"))
         styled(self, "wb-kernel")
@@ -73,11 +73,11 @@ class KernelTab(Tab):
     def _draw_lengths(self) -> None:
         workload = self._workload()
         self._padding.say(views.padding(workload))
-        self._lengths.fill(figures.fill_lengths, workload)
+        self._lengths.draw(figures.lengths_figure(workload.lengths))
 
     def _draw(self, report: OperatorReport | None) -> None:
         self._verdict.say(report.verdict if report else "")
         self._title.say("Bandwidth" if report else "")
         self._key.say("The copy moves as many bytes between buffers that already exist." if report else "")
         self._table.value = views.table(report) if report else ""
-        self._bandwidth.fill(figures.fill_bandwidth, report)
+        self._bandwidth.draw(figures.bandwidth_figure(report) if report else None)

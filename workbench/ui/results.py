@@ -16,8 +16,8 @@ class Results(widgets.VBox):
     def __init__(self, painter: Worker) -> None:
         self._verdict, self._differences = Text("wb-verdict"), Differences(painter)
         self._table, self._profiles, self._files = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._timing = Chart(figures.timing_figure, "wb-timing")
-        self._tradeoff = Chart(figures.tradeoff_figure, "wb-tradeoff")
+        self._timing = Chart("wb-timing")
+        self._tradeoff = Chart("wb-tradeoff")
         self._timing_title, self._timing_key = Text("wb-heading"), Text("wb-muted")
         self._tradeoff_title, self._profiles_title = Text("wb-heading"), Text("wb-heading")
         super().__init__(
@@ -41,12 +41,12 @@ class Results(widgets.VBox):
         self._timing_key.say(
             f"Bars are medians, whiskers 95% intervals, dots single rounds{diamonds}." if timed else ""
         )
-        self._timing.fill(figures.fill_timing, timed)
+        self._timing.draw(figures.timing_figure(timed) if timed else None)
         self._differences.draw(report)
 
         has_choice = timed and len(figures.tradeoffs(timed)) > 1
         self._tradeoff_title.say("Speed against error" if has_choice else "")
-        self._tradeoff.fill(figures.fill_tradeoff, timed if has_choice else None)
+        self._tradeoff.draw(figures.tradeoff_figure(timed) if timed and has_choice else None)
         profiled = timed and timed.results[0].operators
         self._profiles_title.say("Where the time goes" if profiled else "")
         self._profiles.value = str(views.html().profiles(timed)) if profiled else ""

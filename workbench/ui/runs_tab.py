@@ -28,7 +28,7 @@ class RunsTab(widgets.VBox):
         self._name = styled(widgets.Text("run.html", description="Save run A as (.html or .json)"), "wb-field")
         self._save = widgets.Button(description="Save", icon="save")
         self._status, self._error, self._tables = Text("wb-status"), Text("wb-error"), widgets.HTML()
-        self._chart = Chart(figures.overlay_figure, "wb-overlay")
+        self._chart = Chart("wb-overlay")
         files = styled(row(self._name, self._save, self._upload), "wb-bottom")
         self._lists = row(self._first, self._second)
         super().__init__([self._lists, files, self._status, self._error, self._chart, self._tables])
@@ -53,7 +53,7 @@ class RunsTab(widgets.VBox):
         show(self._lists, self.reports)
         self._status.say("" if self.reports else "Each comparison is listed here. Load saved runs to overlay them.")
         chosen = [self.reports[field.value] for field in (self._first, self._second) if field.value not in (None, -1)]
-        self._chart.fill(figures.fill_overlay, *(chosen if chosen[1:] else [None]))
+        self._chart.draw(figures.overlay_figure(*chosen) if chosen[1:] else None)
         self._tables.value = str(views.html().runs(chosen))
 
     def _take(self, uploaded: Uploaded) -> None:

@@ -28,9 +28,7 @@ class SweepTab(ModelTab):
         }
         self._verdict, self._key, self._table = Text("wb-verdict"), Text("wb-muted"), widgets.HTML()
         self._through = styled(widgets.Dropdown(description="Curves pass through"), "wb-field")
-        self._chart = Chart(
-            sweep_figure.sweep_figure, "wb-sweep", lambda **cell: bench.painter.submit(partial(self._pick, **cell))
-        )
+        self._chart = Chart("wb-sweep", lambda **cell: bench.painter.submit(partial(self._pick, **cell)))
         self._head = styled(row(styled(self._key, "wb-wide"), styled(self._through, "wb-wide")), "wb-bottom")
         results = styled(widgets.VBox([self._verdict, self._head, self._chart, self._table]), "wb-stack")
         super().__init__(bench, row(*self._axes.values()), results)
@@ -68,7 +66,7 @@ class SweepTab(ModelTab):
         self._draw_chart()
 
     def _draw_chart(self) -> None:
-        self._chart.fill(sweep_figure.fill_sweep, self.curves or None, self._through.value)
+        self._chart.draw(sweep_figure.sweep_figure(self.curves, self._through.value) if self.curves else None)
 
     def _pick(self, column: int, row: int) -> None:
         if curves := self.curves:
