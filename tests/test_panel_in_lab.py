@@ -2,11 +2,11 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 from lab import CHROMIUM, open_lab
 from playwright.sync_api import expect
+from saved_files import SAVED
 from small_models import whisper
 from small_tokenizers import model_for, xlm
 
@@ -113,7 +113,7 @@ def test_profiles_then_code_runs_and_staleness(page, tmp_path):
     assert "all-MiniLM-L6-v2" in (tmp_path / "run.html").read_text(encoding="utf-8")
     with page.expect_file_chooser() as chooser:
         press(page, "Load JSON")
-    chooser.value.set_files(Path(__file__).with_name("format_1.json"))
+    chooser.value.set_files(SAVED / "first_report.json")
     expect(page.get_by_label("Run A", exact=True).locator("option")).to_have_count(2)
     page.get_by_label("Run B").select_option(index=2)
     expect(page.locator(".wb-overlay .barlayer .point")).to_have_count(6)

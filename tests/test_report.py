@@ -2,12 +2,12 @@ import ast
 import json
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from lab import CHROMIUM, QUIET
 from playwright.sync_api import expect, sync_playwright
+from saved_files import SAVED
 
 import workbench as wb
 from workbench.study import figures
@@ -118,7 +118,7 @@ def test_the_verdict_says_why_nothing_helps(report, padding, products, causes):
 
 
 def test_a_report_from_before_budgets_and_profiles_loads_and_overlays(report, tmp_path):
-    old = wb.Report.load(Path(__file__).with_name("format_1.json"))
+    old = wb.Report.load(SAVED / "first_report.json")
     assert old["jagged"].status == "match" and old["jagged"].speedup and old["jagged"].p95_ms is None
     figure = figures.overlay_figure(report, old)
     assert len(figure.data[1].x) == len(old.results)

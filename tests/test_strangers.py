@@ -12,6 +12,7 @@ import torch
 import transformers
 from architectures import build
 from PIL import Image
+from saved_files import SAVED
 from small_models import encoder, generator, ragged, shaken, word_tokenizer
 
 import workbench as wb
@@ -133,7 +134,7 @@ def test_damage_that_still_parses(tmp_path):
         onnx.save(graph, path)
         with pytest.raises(ValueError, match="damaged"):
             wb.onnx.load(path, "cpu")
-    saved = json.loads(Path(__file__).with_name("format_1.json").read_text()) | {"results": []}
+    saved = json.loads(SAVED / "first_report.json".read_text()) | {"results": []}
     (tmp_path / "run.json").write_text(json.dumps(saved))
     with pytest.raises(ValueError, match="damaged"):
         wb.Report.load(tmp_path / "run.json")
