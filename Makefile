@@ -6,27 +6,39 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),torch>=2.11,torch==2
 # For all but torch. "uv pip" is several times as fast, but does not read pip's settings.
 INSTALLER ?= pip
 INSTALLED := $(VENV)/.installed
+# The tests hold the jagged operators to FBGEMM, whose Linux wheels are each built for one release of torch.
+FBGEMM ?= $(if $(filter Linux,$(shell uname)),$(patsubst torch==2.13.0,1.8.0,$(filter torch==2.13.0,$(TORCH))))
+# Most tests keep one core busy, so two processes of one thread each take about half the time.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The lower bounds of pyproject.toml. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
 OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.0.0 \
 	ipywidgets==7.8.5 ipykernel==6.29.5
 # The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-oldest
+.PHONY: lab lint quick test test-oldest
 
 lab: $(INSTALLED)
 	$(BIN)/workbench lab $(ARGS)
 
-# Most tests keep one core busy, so two processes of one thread each take about half the time.
-test: $(INSTALLED)
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+quick: $(INSTALLED)
+	$(PYTEST) -m "not (browser or hub or slow)" $(ARGS)
+
+test: lint $(if $(FBGEMM),$(VENV)/.fbgemm-$(FBGEMM))
+	$(PYTEST) $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="$(OLDEST)"
+
+$(VENV)/.fbgemm-%: $(INSTALLED)
+	$(BIN)/python -m $(INSTALLER) install --no-compile --no-deps fbgemm-gpu-cpu==$*
+	touch $@
 
 # The notebooks and the extension are copied at install time, so a change to any installs again.
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)

@@ -13,12 +13,13 @@ from common import announce
 from transformers import PreTrainedModel
 
 import workbench as wb
+from workbench.data.samples import FOLDER
 from workbench.measure import timing
-from workbench.models.samples import FOLDER
-from workbench.study.verdict import direction, speed
+from workbench.report.data import direction
+from workbench.report.verdict import speed
 
 FACTOR = 1.5
-# Bursts of uneven length, which disturb a race more than a steady load does.
+# Bursts of uneven length, which disturb a benchmark more than a steady load does.
 LOAD = """
 import random, time
 while True:

@@ -1,4 +1,4 @@
-"""Racing callables with the library's own timer, and printing ratios beside their targets."""
+"""Timing callables with the library's own timer, and printing ratios beside their targets."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from workbench.measure import environment
-from workbench.measure.intervals import speedup
-from workbench.measure.timing import Lane, race
+from workbench.measure.timing import Timer, benchmark
+from workbench.stats import speedup
 from workbench.units import duration
 
 Times = dict[str, list[float]]
@@ -20,15 +20,15 @@ def announce(device: torch.device) -> None:
 
 def measure(title: str, calls: Mapping[str, Callable[[], Any]], device: torch.device, budget_s: float) -> Times:
     """Print each call's time and its speed-up over the first. Each must already have run once."""
-    lanes = {name: Lane([call]) for name, call in calls.items()}
+    timers = {name: Timer([call]) for name, call in calls.items()}
     with environment.exclusive(device):
-        for lane in lanes.values() if device.type == "cuda" else ():
-            lane.warm_up(device)
-        rounds = len(list(race(list(lanes.values()), device, budget_s)))
-    for lane in lanes.values():
-        if lane.error:
-            raise lane.error
-    times = {name: lane.wall_ms for name, lane in lanes.items()}
+        for timer in timers.values() if device.type == "cuda" else ():
+            timer.warm_up(device)
+        rounds = len(list(benchmark(list(timers.values()), device, budget_s)))
+    for timer in timers.values():
+        if timer.error:
+            raise timer.error
+    times = {name: timer.wall_ms for name, timer in timers.items()}
     print(f"\n{title}; {rounds} rounds")
     first = next(iter(times))
     for name, samples in times.items():

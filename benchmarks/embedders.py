@@ -10,20 +10,20 @@ from common import announce, measure, target
 from transformers import AutoModel, AutoTokenizer
 
 import workbench as wb
-from workbench.measure.parity import OutputJudge
-from workbench.models.batches import padding_share, place
-from workbench.models.samples import FOLDER
+from workbench.data.batches import padding_share, place
+from workbench.data.samples import FOLDER
+from workbench.measure.parity import ParityChecker
 
 MODELS = ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]
 
 
-def contest(name: str, texts: list[str], device: torch.device) -> None:
+def run_case(name: str, texts: list[str], device: torch.device) -> None:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     model = AutoModel.from_pretrained(name, dtype=dtype).to(device)
     batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, truncation=True, return_tensors="pt")
     batch, fast = place(dict(batch), device, dtype), wb.jagged.substitute(model)
     status = (
-        OutputJudge(wb.load(model), [batch], lambda batch: model(**batch)).judge(lambda batch: fast(**batch)).status
+        ParityChecker(wb.load(model), [batch], lambda batch: model(**batch)).check(lambda batch: fast(**batch)).status
     )
     calls = {"transformers": partial(model, **batch), "jagged": partial(fast, **batch)}
     times = measure(f"{name}, {padding_share([batch]):.0%} padding; parity: {status}", calls, device, 60)
@@ -41,4 +41,4 @@ if __name__ == "__main__":
     announce(arguments.device)
     with torch.no_grad():
         for name in arguments.models:
-            contest(name, wb.read_inputs(arguments.texts)[:32], arguments.device)
+            run_case(name, wb.read_inputs(arguments.texts)[:32], arguments.device)

@@ -15,12 +15,12 @@ from encoders import BARE, bare_encoder
 from transformers import BertConfig, BertModel
 
 import workbench as wb
-from workbench.measure.parity import OutputJudge
+from workbench.data.batches import padding_share, place
+from workbench.data.samples import random_tokens
+from workbench.measure.parity import ParityChecker
 from workbench.measure.timing import timed
-from workbench.models.batches import padding_share, place
-from workbench.models.samples import random_tokens
-from workbench.models.workload import Batch
-from workbench.study.operators.workload import Workload
+from workbench.runs.operators.workload import Workload
+from workbench.tasks import Batch
 
 
 def ragged(rows: int, mean: int, longest: int) -> list[int]:
@@ -32,9 +32,9 @@ def batch_of(model: BertModel, lengths: list[int]) -> Batch:
     return place(random_tokens(model.config, lengths), model.device, model.dtype)
 
 
-def contest(model: BertModel, lengths: list[int], least: float, budget_s: float) -> None:
+def run_case(model: BertModel, lengths: list[int], least: float, budget_s: float) -> None:
     batch, jagged, peers = batch_of(model, lengths), wb.jagged.substitute(model), {"transformers": model}
-    status = OutputJudge(wb.load(model), [batch], lambda batch: model(**batch)).judge(lambda b: jagged(**b)).status
+    status = ParityChecker(wb.load(model), [batch], lambda batch: model(**batch)).check(lambda b: jagged(**b)).status
     if model.device.type == "cuda":
         peers |= {
             BARE: bare_encoder(model),
@@ -89,9 +89,9 @@ if __name__ == "__main__":
     bert = BertModel(BertConfig()).eval()
     if arguments.device == "cpu":
         for lengths in ([32], [256], [128] * 8):
-            contest(bert, lengths, 0.95, arguments.seconds)
+            run_case(bert, lengths, 0.95, arguments.seconds)
     else:
         bert.to("cuda", torch.float16)
         for lengths, least in (([32], 1.7), (ragged(8, 36, 128), 1.7), (ragged(64, 128, 512), 3), ([256] * 64, 1.2)):
-            contest(bert, lengths, least, arguments.seconds)
+            run_case(bert, lengths, least, arguments.seconds)
         changing_shapes(bert, 1000)

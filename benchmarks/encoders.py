@@ -19,10 +19,10 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, PreTrainedModel
 
 import workbench as wb
-from workbench.measure.parity import OutputJudge
-from workbench.models.batches import padding_share, place
-from workbench.models.samples import FOLDER, random_tokens
-from workbench.models.workload import Batch
+from workbench.data.batches import padding_share, place
+from workbench.data.samples import FOLDER, random_tokens
+from workbench.measure.parity import ParityChecker
+from workbench.tasks import Batch
 
 BARE = "nn.TransformerEncoder"
 
@@ -38,7 +38,7 @@ def bare_encoder(model: PreTrainedModel) -> Callable[..., Any]:
     )
 
 
-def contest(title: str, model: PreTrainedModel, batch: Batch, budget_s: float) -> Times:
+def run_case(title: str, model: PreTrainedModel, batch: Batch, budget_s: float) -> Times:
     ours = {"bettertransformer": wb.bettertransformer.convert(model), "jagged": wb.jagged.substitute(model)}
     with tempfile.TemporaryDirectory() as folder:
         path = wb.onnx.export(model, Path(folder, "model.onnx"), "fp16" if model.dtype == torch.float16 else "fp32")
@@ -46,8 +46,8 @@ def contest(title: str, model: PreTrainedModel, batch: Batch, budget_s: float) -
             ours["onnx"] = wb.onnx.load(path, str(model.device))
         except wb.WorkbenchError as error:
             print(f"onnx is left out: {error}")
-    judge = OutputJudge(wb.load(model), [batch], lambda batch: model(**batch))
-    statuses = [judge.judge(lambda batch, run=run: run(**batch)).status for run in ours.values()]
+    checker = ParityChecker(wb.load(model), [batch], lambda batch: model(**batch))
+    statuses = [checker.check(lambda batch, run=run: run(**batch)).status for run in ours.values()]
 
     peers = {BARE: bare_encoder(model)}
     if model.device.type == "cuda":
@@ -64,7 +64,7 @@ def on_cpu(path: Path) -> None:
     texts = wb.read_inputs(path)[:32]
     for name, budget_s in (("sentence-transformers/all-MiniLM-L6-v2", 45), ("google-bert/bert-base-uncased", 120)):
         batch = dict(AutoTokenizer.from_pretrained(name)(texts, padding=True, truncation=True, return_tensors="pt"))
-        times = contest(f"{name}, {len(texts)} texts", AutoModel.from_pretrained(name), batch, budget_s)
+        times = run_case(f"{name}, {len(texts)} texts", AutoModel.from_pretrained(name), batch, budget_s)
         target(times, "jagged", "transformers", 3.3)
         target(times, "bettertransformer", BARE, 0.9)
 
@@ -76,7 +76,7 @@ def on_cuda() -> None:
     ragged = [512, *(128 * spread / spread.mean()).clamp(4, 512).int().tolist()]
     for title, lengths, least in (("1×32 tokens", [32], 15), ("64 ragged rows up to 512", ragged, 4.5)):
         batch = place(random_tokens(model.config, lengths), model.device, model.dtype)
-        target(contest(f"BERT-base fp16, {title}", model, batch, 20), "jagged", "transformers", least)
+        target(run_case(f"BERT-base fp16, {title}", model, batch, 20), "jagged", "transformers", least)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import workbench as wb
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from lab import open_lab
 
 # The milliseconds from a click on a tab until the kernel has shown or hidden the form.

@@ -13,12 +13,12 @@ from common import Times, announce, measure, ratio, target
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 import workbench as wb
+from workbench.data.inputs import prepare
+from workbench.data.samples import FOLDER, random_inputs
 from workbench.measure.environment import exclusive
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.inputs import prepare
 from workbench.models.loading import Subject
-from workbench.models.samples import FOLDER, random_inputs
-from workbench.models.workload import Batch
+from workbench.tasks import Batch
 
 BASELINE, PEER = "generate()", "CTranslate2"
 Search = Callable[[Batch], list[list[int]]]
@@ -73,7 +73,7 @@ def ctranslate2_search(subject: Subject, decoding: Decoding, folder: Path) -> Se
     return translate
 
 
-def contest(title: str, subject: Subject, found: dict[str, Search], batches: list[Batch], budget_s: float) -> Times:
+def run_case(title: str, subject: Subject, found: dict[str, Search], batches: list[Batch], budget_s: float) -> Times:
     calls = {name: lambda run=run: [row for batch in batches for row in run(batch)] for name, run in found.items()}
     tokens = {name: call() for name, call in calls.items()}
     expected = tokens.pop(BASELINE)
@@ -90,7 +90,9 @@ def on_cpu(name: str, inputs: list, generate: dict, targets: dict[int, float]) -
     for size, least in targets.items():
         workload = prepare(subject, inputs if size > 1 else inputs[:4], size, None)
         batches = [decoding.prompted(subject.model, batch) for batch in workload.batches]
-        times = contest(f"{name}, {len(workload.labels)} inputs in batches of {size}", subject, found, batches, 40)
+        times = run_case(
+            f"{name}, {len(workload.display_names)} inputs in batches of {size}", subject, found, batches, 40
+        )
         target(times, "onnx", BASELINE, least)
         if PEER in times and decoding.whisper:
             target(times, "onnx", PEER, 1.0)
@@ -112,7 +114,9 @@ def on_cuda() -> None:
         for size in (1, 8, 32):
             batch = prepare(subject, random_inputs(model, [0] * size), size, None).batches[0]
             title = f"whisper-base shapes, {dtype}, batch {size}"
-            target(contest(title, subject, found, [decoding.prompted(subject.model, batch)], 15), "onnx", BASELINE, 3.5)
+            target(
+                run_case(title, subject, found, [decoding.prompted(subject.model, batch)], 15), "onnx", BASELINE, 3.5
+            )
 
 
 if __name__ == "__main__":

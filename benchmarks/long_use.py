@@ -17,8 +17,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import workbench as wb
+from workbench.data.samples import FOLDER
 from workbench.measure import timing
-from workbench.models.samples import FOLDER
 from workbench.units import size_text
 
 MODELS = [
@@ -88,5 +88,5 @@ PARTS: dict[str, Callable[[], None]] = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    timing.BUDGET_S = 0  # the races' fewest rounds
+    timing.BUDGET_S = 0  # the fewest rounds
     PARTS[parser.parse_args().part]()

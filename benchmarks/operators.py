@@ -8,9 +8,9 @@ import torch
 from common import Times, announce, ratio, target
 
 from workbench.models.devices import choose_device, choose_dtype
-from workbench.study.operators.contests import CONTESTS, FBGEMM, OURS, PADDED
-from workbench.study.operators.run import compare_operator
-from workbench.study.operators.workload import Data, Workload
+from workbench.runs.operators.compare import compare_operator
+from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, PADDED
+from workbench.runs.operators.workload import Data, Workload
 from workbench.units import duration
 
 EXP = "values.exp()"
@@ -21,27 +21,31 @@ SOFTMAX = {
 }
 
 
-def contest(load: Workload, budget_s: float, floors: Callable[[Data], dict[str, Any]] = lambda _: {}) -> Times:
+def run_case(load: Workload, budget_s: float, floors: Callable[[Data], dict[str, Any]] = lambda _: {}) -> Times:
     report = compare_operator(load, budget_s=budget_s, floors=floors)
-    entries = [*report.entries, *report.floors, report.copy]
-    times = {entry.name: entry.rounds_ms for entry in entries if entry.rounds_ms and entry.status == "match"}
+    results = [*report.results, *report.floors]
+    times = {result.name: result.rounds_ms for result in results if result.rounds_ms and result.status == "match"}
     print(f"\n{load.operator}, {load.segments:,} of mean {load.mean_length:,} × {load.width}", end=", ")
-    print(f"{load.padding:.0%} padding; {len(report.entries[0].rounds_ms)} rounds")
+    print(f"{load.padding:.0%} padding; {len(report.results[0].rounds_ms)} rounds")
     if OURS not in times:
         raise SystemExit(report.verdict)
-    for entry in entries:
-        if entry.name in times:
-            lead = "" if entry.name == OURS else f"ours at {ratio(times, OURS, entry.name)[1]}"
-            print(f"  {entry.name:16}{duration(entry.ms):>10}{report.bandwidth(entry):9.1f} GB/s  {lead}", flush=True)
+    for result in results:
+        if result.name in times:
+            lead = "" if result.name == OURS else f"ours at {ratio(times, OURS, result.name)[1]}"
+            print(
+                f"  {result.name:16}{duration(result.latency_ms):>10}{report.bandwidth(result):9.1f} GB/s  {lead}",
+                flush=True,
+            )
         else:
-            print(f"  {entry.name:16}{entry.status}. {entry.note}")
+            print(f"  {result.name:16}{result.status}. {result.reason}")
+    print(*(f"  {note}\n" for note in report.notes), sep="", end="")
     return times
 
 
 def softmax(budget_s: float, **where: Any) -> None:
     for segments, mean, width, floor, most in SOFTMAX[where["device"].type]:
         load = Workload("jagged_softmax", segments, mean, width, **where)
-        times = contest(load, budget_s, lambda data: {EXP: data.values(data.workload.width).exp})
+        times = run_case(load, budget_s, lambda data: {EXP: data.values(data.workload.width).exp})
         slower, text = ratio(times, floor, OURS)
         print(f"  target: at most {most}× the time of {floor}: {text}, {'met' if slower <= most else 'MISSED'}")
         if floor == EXP and FBGEMM in times:
@@ -51,14 +55,14 @@ def softmax(budget_s: float, **where: Any) -> None:
 def at_70_percent_padding(operator: str, budget_s: float, **where: Any) -> None:
     segments = (4096 if where["device"].type == "cuda" else 1024) // (8 if operator == "jagged_attention" else 1)
     load = Workload(operator, segments, 128, 128, longest=round(128 / 0.3), **where)
-    target(contest(load, budget_s), OURS, PADDED, 1)
+    target(run_case(load, budget_s), OURS, PADDED, 1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--only", nargs="+", choices=OPERATORS, default=OPERATORS)
     parser.add_argument("--seconds", type=float, default=20, help="the most to spend on timing each case")
     arguments = parser.parse_args()
     device: torch.device = choose_device(arguments.device)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import workbench as wb
-from workbench.measure.parity import OutputJudge
-from workbench.models.inputs import prepare
-from workbench.models.samples import for_subject
+from workbench.data.inputs import prepare
+from workbench.data.samples import for_subject
+from workbench.measure.parity import ParityChecker
 
 MODELS = [
     "dslim/bert-base-NER",
@@ -38,14 +38,14 @@ def check(name: str) -> None:
     model, sample = subject.model, for_subject(subject, 512)[1]
     longest = 96 if subject.task.takes_text else None
     workload = prepare(subject, sample[: 8 if longest else 2], 8, longest)
-    judge = OutputJudge(subject, workload.batches, lambda batch: model(**batch), workload)
+    checker = ParityChecker(subject, workload.batches, lambda batch: model(**batch), workload)
     weights = sum(weight.nbytes for weight in model.parameters())
     for how, convert in {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagged.substitute}.items():
         if not wb.check(model)[how]:
             continue
         before = tensor_bytes()
         converted = convert(model)
-        finding = judge.judge(lambda batch, run=converted: run(**batch))
+        finding = checker.check(lambda batch, run=converted: run(**batch))
         added = (tensor_bytes() - before) / weights
         measures = "; ".join(found.text for found in (finding.parity.agreement, finding.parity.ranking) if found)
         print(

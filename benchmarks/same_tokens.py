@@ -8,12 +8,12 @@ import torch
 from common import announce
 
 import workbench as wb
+from workbench.data.inputs import prepare
+from workbench.data.samples import FOLDER
 from workbench.measure.environment import exclusive
-from workbench.measure.tokens import TokenJudge
+from workbench.measure.tokens import TokenChecker
 from workbench.models.generation import Decoding
-from workbench.models.inputs import prepare
 from workbench.models.loading import Subject
-from workbench.models.samples import FOLDER
 
 MODELS = {  # with the prefix of each text
     "openai/whisper-tiny": None,
@@ -47,8 +47,8 @@ def check(subject: Subject, inputs: list, length: int) -> None:
             runner = wb.onnx.load(wb.onnx.export(subject, Path(folder, "model.onnx"), generate=baked), "cpu")
         for call in calls:
             decoding = Decoding(subject.model, baked | call)
-            judge = TokenJudge(subject, workload, lambda b, d=decoding: d.generate(subject.model, b), decoding)
-            for pair in judge.judge(lambda b, r=runner, c=call: r.generate(**b, **c)).parity.texts:
+            checker = TokenChecker(subject, workload, lambda b, d=decoding: d.generate(subject.model, b), decoding)
+            for pair in checker.check(lambda b, r=runner, c=call: r.generate(**b, **c)).parity.texts:
                 same, total = same + pair.same, total + 1
                 if not pair.same:
                     print(f"  {baked | call}: {pair.explanation}")

@@ -8,8 +8,8 @@ import torch
 from common import announce, measure, ratio
 
 from workbench.models.devices import choose_device
-from workbench.study.operators.contests import CONTESTS, OURS, Call
-from workbench.study.operators.workload import Data, Workload
+from workbench.runs.operators.implementations import OPERATORS, OURS, Call
+from workbench.runs.operators.workload import Data, Workload
 
 MOST = 12
 
@@ -30,7 +30,7 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return arrays + max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
-def contest(operator: str, device: torch.device, budget_s: float) -> None:
+def run_case(operator: str, device: torch.device, budget_s: float) -> None:
     segments = 64 if operator == "jagged_attention" and device.type == "cpu" else 640  # more than a cache holds
     sizes = {"base": (segments, 128), "10× segments": (10 * segments, 128), "10× length": (segments, 1280)}
     if operator == "jagged_attention":  # its arithmetic is quadratic in the length
@@ -39,7 +39,7 @@ def contest(operator: str, device: torch.device, budget_s: float) -> None:
         name: Workload(operator, count, mean, 128, longest=round(mean / 0.3), device=device)
         for name, (count, mean) in sizes.items()
     }
-    calls = {name: CONTESTS[operator](Data(load)).entrants[OURS]() for name, load in loads.items()}
+    calls = {name: OPERATORS[operator](Data(load)).implementations[OURS]() for name, load in loads.items()}
     outputs = {name: call().nbytes for name, call in calls.items()}
     peaks = {name: peak_bytes(call, device) for name, call in calls.items()}
     times = measure(f"{operator}, from {loads['base'].rows:,} rows", calls, device, budget_s)
@@ -53,10 +53,10 @@ def contest(operator: str, device: torch.device, budget_s: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--only", nargs="+", choices=OPERATORS, default=OPERATORS)
     parser.add_argument("--seconds", type=float, default=10, help="the most to spend on timing each operator")
     arguments = parser.parse_args()
     announce(device := choose_device(arguments.device))
     with torch.no_grad():
         for operator in arguments.only:
-            contest(operator, device, arguments.seconds)
+            run_case(operator, device, arguments.seconds)

@@ -16,10 +16,10 @@ from common import announce, measure, ratio
 from transformers import AutoModel, AutoTokenizer
 
 import workbench as wb
+from workbench.data.samples import FOLDER
+from workbench.hub.reading import reading
 from workbench.measure.differences import FLOAT32_TOLERANCE, relative_errors
-from workbench.models.hub import reading
-from workbench.models.samples import FOLDER
-from workbench.study.tokenization import SideBySide
+from workbench.runs.tokenization import SideBySide
 
 CPU = torch.device("cpu")
 XLM_R, ROBERTA = "FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base"

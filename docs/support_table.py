@@ -7,10 +7,9 @@ from transformers.models.auto import modeling_auto
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY, GENERATORS
-from workbench.models.tasks import task_of
-from workbench.optimizations.bettertransformer import SDPA_TYPES
-from workbench.optimizations.bettertransformer.fused import lacks
+from workbench.optimizations.bettertransformer import SDPA_TYPES, lacks
 from workbench.optimizations.onnx.export import is_traced
+from workbench.tasks import task_of
 
 HEADER = "| type | `bettertransformer` | `jagged` | `onnx` |\n|---|---|---|---|\n"
 GENERATING = {

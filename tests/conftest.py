@@ -3,19 +3,36 @@ import os
 
 import pytest
 import torch
+from lab import CHROMIUM
+from traces import cached
 
 if not torch.cuda.is_available():  # read when Triton is first imported
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-SLOWEST = ("test_panel_in_lab", "test_real_models", "test_lessons", "test_docs", "test_installed_wheel")
-
-
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)  # first, so that both processes end together
+    needs = {
+        "cuda": (torch.cuda.is_available(), "an NVIDIA GPU"),
+        "browser": (CHROMIUM or os.environ.get("CI"), "Chromium on the PATH"),
+    }
     for item in items:
-        if "cuda" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        for marker, (is_here, what) in needs.items():
+            if item.get_closest_marker(marker) and not is_here:
+                item.add_marker(pytest.mark.skip(reason=f"needs {what}"))
+    long_files = {item.path for item in items if item.get_closest_marker("hub") or item.get_closest_marker("browser")}
+    items.sort(key=lambda item: item.path not in long_files)  # first, so that both processes end together
+
+
+@pytest.fixture(autouse=True)
+def slow_steps(request, monkeypatch):
+    """Traces are cached. A quick test may not trace, and skips the profiler, which is most of a small run's time."""
+    markers = {marker.name for marker in request.node.iter_markers()}
+    if "slow" in markers:
+        monkeypatch.setattr(torch.onnx, "export", cached(torch.onnx.export, request.config.cache.mkdir("traces")))
+    if not markers & {"slow", "hub", "cuda"}:
+        monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("Mark a test that traces as slow."))
+    if not markers & {"slow", "hub", "cuda", "profiled"}:
+        monkeypatch.setattr("workbench.runs.compare._profile", lambda _: ())
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -28,7 +45,7 @@ def frozen_imports():
 
 @pytest.fixture(autouse=True)
 def quick_and_gradient_free(monkeypatch):
-    """Races take their fewest rounds: no test depends on a measured speed."""
+    """Benchmarks take their fewest rounds: no test depends on a measured speed."""
     monkeypatch.setattr("workbench.measure.timing.BUDGET_S", 0.0)
     monkeypatch.setattr("workbench.measure.timing.SAMPLE_S", 1e-6)
     with torch.no_grad():

@@ -12,12 +12,13 @@ import venv
 from pathlib import Path
 
 import pytest
-from lab import CHROMIUM, open_lab, serve
+from lab import open_lab, serve
 from playwright.sync_api import expect
 from wheels import ROOT, install
 
-from workbench.ui.lab import place
+from workbench.ui.notebooks import place
 
+pytestmark = pytest.mark.slow
 NOTEBOOKS = ROOT / "notebooks"
 LESSONS = sorted(NOTEBOOKS.glob("lesson-*.ipynb"))
 
@@ -78,7 +79,7 @@ def test_fetch_finds_the_lessons_and_says_why_it_cannot_go_on(prefix, environmen
     assert "all-MiniLM-L6-v2, and HF_HUB_OFFLINE is set" in done.stderr
 
 
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
+@pytest.mark.browser
 def test_from_the_cards_of_a_plain_jupyterlab_to_a_finished_run(prefix, environment, bert_folder, tmp_path):
     (folder := tmp_path / "my class").mkdir()
     changed = folder / LESSONS[0].name

@@ -9,9 +9,9 @@ import pytest
 import soundfile
 
 import workbench as wb
+from workbench.data.media_files import read_audio
+from workbench.data.samples import FOLDER
 from workbench.models.generation import Decoding
-from workbench.models.media_files import read_audio
-from workbench.models.samples import FOLDER
 
 pytestmark = pytest.mark.hub
 

@@ -3,44 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from workbench import saved  # noqa: F401 - it lets older pickles open
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
     from workbench import bettertransformer, jagged, kernels, onnx, tensorizer
+    from workbench.data.readers import read_inputs
     from workbench.models.loading import load
-    from workbench.models.reading import read_inputs
-    from workbench.study.catalog import check
-    from workbench.study.compare import compare
-    from workbench.study.report import Report
-    from workbench.study.sweep import sweep
+    from workbench.report.api import Report
+    from workbench.runs.catalog import check
+    from workbench.runs.compare import compare
+    from workbench.runs.sweep import sweep
     from workbench.ui.panel import Workbench
-
-__all__ = [
-    "Report",
-    "Workbench",
-    "WorkbenchError",
-    "bettertransformer",
-    "check",
-    "compare",
-    "jagged",
-    "kernels",
-    "load",
-    "onnx",
-    "read_inputs",
-    "sweep",
-    "tensorizer",
-]
 
 # torch and transformers take seconds to import, so each name is loaded on first use.
 _HOMES = {
-    "Report": "study.report",
+    "Report": "report.api",
     "Workbench": "ui.panel",
-    "check": "study.catalog",
-    "compare": "study.compare",
+    "check": "runs.catalog",
+    "compare": "runs.compare",
     "load": "models.loading",
-    "read_inputs": "models.reading",
-    "sweep": "study.sweep",
+    "read_inputs": "data.readers",
+    "sweep": "runs.sweep",
 }
+__all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "read_inputs", "sweep"]
+__all__ += ["bettertransformer", "jagged", "kernels", "onnx", "tensorizer"]
 
 
 def __getattr__(name: str) -> Any:

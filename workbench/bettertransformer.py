@@ -6,10 +6,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from workbench.models.copies import model_in
-from workbench.optimizations import conversion
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.bettertransformer.torchtext import from_torchtext, from_torchtext_encoder
-from workbench.optimizations.conversion import Model, describe, revert
+from workbench.optimizations.packed import conversion
+from workbench.optimizations.packed.conversion import Model, describe, revert
 
 __all__ = ["BetterTransformer", "convert", "describe", "from_torchtext", "from_torchtext_encoder", "revert"]
 

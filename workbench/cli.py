@@ -13,7 +13,7 @@ from workbench.files import as_path
 from workbench.units import size_text
 
 if TYPE_CHECKING:
-    from workbench.study.run import Progress
+    from workbench.runs.compare import Progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,21 +86,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _lab(arguments: argparse.Namespace) -> int:
-    from workbench.ui.lab import launch
+    from workbench.ui.notebooks import launch
 
     launch(arguments.others)
     return 0
 
 
 def _fetch(arguments: argparse.Namespace) -> int:
-    from workbench.ui.lessons import fetch
+    from workbench.ui.notebooks import fetch
 
     fetch(arguments.dry_run)
     return 0
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    from workbench.study.report import check_destination
+    from workbench.report.api import check_destination
 
     files = {path: suffix for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")) if path}
     for path, suffix in files.items():
@@ -169,13 +169,9 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _export_script(arguments: argparse.Namespace) -> int:
-    usual = {
-        "precision": "fp32",
-        "beams": None,
-        "no_vocab_mask": False,
-        "no_prefix_vocab_mask": False,
-        "waveform": False,
-    }
+    usual = {"precision": "fp32", "beams": None} | dict.fromkeys(
+        ("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False
+    )
     if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
         raise BadArgument(f"--{given[0].replace('_', '-')} is for an .onnx file. A .pt file is an encoder in float32.")
     if not as_path(arguments.file).parent.is_dir():  # say so before the download

@@ -1,4 +1,7 @@
-"""The errors that a user can mend."""
+"""The errors that a user can mend, and the checks of arguments that raise them."""
+
+from numbers import Integral
+from typing import Any
 
 
 class WorkbenchError(Exception):
@@ -17,3 +20,22 @@ def explain(error: BaseException) -> str:
     """One line for a person: our own messages as they are, any other with its type."""
     text = " ".join(str(error).split())
     return text if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {text}"
+
+
+def count_of(name: str, value: Any) -> int:
+    if not (isinstance(value, Integral) and int(value) >= 1):
+        raise BadArgument(f"{name} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count_of(name, value)
+
+
+def check_watch(watch: object) -> None:
+    if not (watch is None or callable(watch)):
+        raise BadArgument(f"watch must be a function, not {watch!r}.")
+
+
+class Overflow(WorkbenchError):
+    """In half precision, the untouched model gives NaN or infinity."""

@@ -1,7 +1,7 @@
 """Jagged substitution: layers on packed tokens, with no work spent on padding."""
 
-from workbench.optimizations.conversion import Model, describe, revert
 from workbench.optimizations.jagged import JAGGED
+from workbench.optimizations.packed.conversion import Model, describe, revert
 
 __all__ = ["describe", "revert", "substitute"]
 

@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 from workbench.files import as_path
 from workbench.models import loading
 from workbench.models.devices import choose_device
-from workbench.models.tasks import task_of
 from workbench.optimizations.onnx import export as _export
-from workbench.optimizations.onnx.generating import Generator
-from workbench.optimizations.onnx.generator import Interface
+from workbench.optimizations.onnx.generation_graph import Interface
+from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import Encoder
+from workbench.tasks import task_of
 
 __all__ = ["export", "load"]
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from workbench.errors import BadArgument
+from workbench.kernels.encoder.torch_ops import WIDEST_HEAD
 from workbench.kernels.library import ops
-from workbench.kernels.native import WIDEST_HEAD
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 
 from workbench.kernels.operators import jagged_jagged_bmm, jagged_softmax
+from workbench.saved import stable
 
 
 class _Pooling(nn.Module):
@@ -16,6 +17,7 @@ class _Pooling(nn.Module):
         self.max_length = max_length
 
 
+@stable
 class AttentionPooling(_Pooling):
     """Scores each row, and averages a segment's first `max_length` rows by the softmax of their scores."""
 
@@ -26,6 +28,7 @@ class AttentionPooling(_Pooling):
         return jagged_jagged_bmm(weights, values, offsets, self.max_length, check=False)
 
 
+@stable
 class PaddedAttentionPooling(_Pooling):
     """The same by padding, masking and a dense softmax: the version to replace, and to compare against."""
 

@@ -2,59 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from workbench.tasks.tensors import Outputs, RowBuffer
 
 FLOAT32_TOLERANCE = 2e-4
 HALF_FACTOR = 3
 NARROW = 16  # outputs of fewer values than this can lie near zero by chance
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """An output without its padding: a vector for each real token, or for each row if it is pooled."""
-
-    shape: tuple[int, ...]  # of the output as the model gave it
-    values: Tensor  # (vectors, width), float32, on the CPU
-    rows: Tensor  # (vectors,), the batch row of each
-
-
-Outputs: TypeAlias = dict[str, Vectors]
-
-
-def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
-    """The tensors or arrays that a model returned. A bare tensor or a tuple takes `names` in order."""
-    if not isinstance(output, Mapping):
-        values = output if isinstance(output, tuple | list) else [output]
-        output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
-    arrays = {name: value for name, value in output.items() if isinstance(value, Tensor | np.ndarray) and value.ndim}
-    return {name: torch.as_tensor(value) for name, value in arrays.items()}
-
-
-def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor]) -> Outputs:
-    """A matrix is one vector a row, but for the logits that have one value for each token."""
-
-    def per_token(name: str, value: Tensor) -> bool:
-        return value.ndim > 2 or name in ("start_logits", "end_logits")
-
-    return {name: real_vectors(value, masks if per_token(name, value) else ()) for name, value in output.items()}
-
-
-def real_vectors(value: Tensor, masks: Sequence[Tensor]) -> Vectors:
-    """The first of `masks` that fits tells the real positions."""
-    mask = next((mask for mask in masks if mask.shape == value.shape[:2]), None)
-    if mask is not None:
-        values, rows = value[mask.to(value.device)], mask.nonzero()[:, 0].cpu()
-    elif value.ndim == 3:
-        values, rows = value.flatten(0, 1).clone(), torch.arange(len(value)).repeat_interleave(value.shape[1])
-    else:
-        values, rows = value.clone(), torch.arange(len(value))
-    return Vectors(tuple(value.shape), values.reshape(len(rows), math.prod(values.shape[1:])).float().cpu(), rows)
 
 
 def relative_errors(expected: Tensor, actual: Tensor) -> Tensor:
@@ -73,28 +29,13 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-class Tape:
-    """Rows that pile up over a run, in one buffer: many small tensors would pin the freed memory between them."""
-
-    def __init__(self) -> None:
-        self._bytes = bytearray()
-
-    def add(self, rows: Tensor) -> None:
-        array = rows.detach().numpy()
-        self._kind, self._shape = array.dtype, array.shape[1:]
-        self._bytes += array.tobytes()
-
-    def read(self) -> Tensor:
-        return torch.from_numpy(np.frombuffer(self._bytes, self._kind).reshape(-1, *self._shape).copy())
-
-
 class Differences:
     """The errors of each output over many batches, at two numbers for each vector."""
 
     def __init__(self) -> None:
         self.fault: str | None = None  # the first thing seen that no tolerance excuses
         self.max_abs = 0.0
-        self._seen: dict[str, tuple[Tape, ...]] = defaultdict(lambda: (Tape(), Tape(), Tape()))
+        self._seen: dict[str, tuple[RowBuffer, ...]] = defaultdict(lambda: (RowBuffer(), RowBuffer(), RowBuffer()))
         self._widths: dict[str, int] = {}
 
     def add(self, expected: Outputs, actual: Outputs, first_row: int) -> bool:
@@ -116,8 +57,8 @@ class Differences:
             self.max_abs = max(self.max_abs, largest)
             self._widths[name] = gap.shape[1]
             parts = gap.norm(dim=1), want.values.norm(dim=1), want.rows + first_row
-            for tape, part in zip(self._seen[name], parts, strict=True):
-                tape.add(part)
+            for buffer, part in zip(self._seen[name], parts, strict=True):
+                buffer.add(part)
         return True
 
     def worst(self) -> dict[str, tuple[float, int]]:
@@ -135,7 +76,7 @@ class Differences:
 
     def errors(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """For each vector of one output: its relative error, the norm that this is relative to, and its row."""
-        distances, norms, rows = (tape.read() for tape in self._seen[name])
+        distances, norms, rows = (buffer.read() for buffer in self._seen[name])
         if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
             norms = norms.maximum(norms.square().mean().sqrt())
         return _ratio(distances, norms), norms, rows

@@ -8,50 +8,96 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from workbench.models.hub import quiet
+from workbench.hub.reading import quiet
 
 _LOCK = threading.RLock()
 _BACKENDS: Any = torch.backends
-_SWITCHES = (_BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn)
 _PACKAGES = ("optimization-workbench", "torch", "transformers", "onnxruntime", "onnxruntime-gpu", "triton")
+
+
+class Setting(NamedTuple):
+    """One that the whole process shares."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    @contextmanager
+    def at(self, value: Any) -> Iterator[None]:
+        """Change it for a while. If a user's own cell changes it meanwhile, theirs stays."""
+        if (before := self.get()) != value:
+            self.set(value)
+        ours = self.get()
+        try:
+            yield
+        finally:
+            if before != ours == self.get():
+                self.set(before)
+
+
+def _precision(old: Setting, *switches: Any) -> Setting:
+    """torch has an old switch for TF32 and several new ones, and raises on reading the old one while they disagree."""
+
+    def get() -> tuple[Any, ...]:
+        value = None
+        with suppress(RuntimeError):
+            value = old.get()
+        return value, *(switch.fp32_precision for switch in switches)
+
+    def set_all(values: tuple[Any, ...]) -> None:
+        if values[0] is not None:
+            old.set(values[0])
+        for switch, value in zip(switches, values[1:], strict=True):
+            switch.fp32_precision = value
+
+    return Setting(get, set_all)
+
+
+_MATMUL = Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+_CUDNN = Setting(partial(getattr, _BACKENDS.cudnn, "allow_tf32"), partial(setattr, _BACKENDS.cudnn, "allow_tf32"))
+SETTINGS = {
+    "number of threads": Setting(torch.get_num_threads, torch.set_num_threads),
+    "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "gradient mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "float32 precision": _precision(_MATMUL, _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul),
+    "float32 precision in cuDNN": _precision(_CUDNN, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn),
+}
 
 
 @contextmanager
 def exclusive(device: torch.device, threads: int | None = None) -> Iterator[None]:
-    """Convert or measure alone in this process, without gradients or TF32. torch's settings are put back after."""
-    with _LOCK, quiet(), torch.no_grad(), _full_float32(), ExitStack() as stack:
+    """Convert or measure alone in this process, without gradients or TF32."""
+    with _LOCK, quiet(), torch.no_grad(), ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        stack.callback(_use_threads, torch.get_num_threads())
-        _use_threads(threads or torch.get_num_threads())
+        stack.enter_context(SETTINGS["number of threads"].at(threads or torch.get_num_threads()))
+        stack.enter_context(SETTINGS["default dtype"].at(torch.float32))
+        for name, off in (("float32 precision", "highest"), ("float32 precision in cuDNN", False)):
+            is_readable = SETTINGS[name].get()[0] is not None
+            stack.enter_context(SETTINGS[name].at((off if is_readable else None, "ieee", "ieee")))
         yield
 
 
 def settings() -> dict[str, object]:
-    """Those that `exclusive` puts back."""
-    return {
-        "number of threads": torch.get_num_threads(),
-        "default dtype": torch.get_default_dtype(),
-        "gradient mode": torch.is_grad_enabled(),
-        "float32 precision": [switch.fp32_precision for switch in _SWITCHES],
-    }
+    return {name: setting.get() for name, setting in SETTINGS.items()}
 
 
-def _use_threads(count: int) -> None:
-    if count != torch.get_num_threads():
-        torch.set_num_threads(count)
+def restore(before: dict[str, object]) -> list[str]:
+    """Put back any of these `settings` that differ, and name them."""
+    changed = [name for name, value in settings().items() if value != before[name]]
+    for name in changed:
+        SETTINGS[name].set(before[name])
+    return changed
 
 
 @contextmanager
-def turn(stop: threading.Event, waiting: Callable[[], None]) -> Iterator[bool]:
+def wait_for_lock(stop: threading.Event, waiting: Callable[[], None]) -> Iterator[bool]:
     """Hold the lock of `exclusive` through several runs. Yields False if `stop` was set while another held it."""
     while not (held := _LOCK.acquire(timeout=0.1)) and not stop.is_set():
         waiting()
@@ -62,24 +108,6 @@ def turn(stop: threading.Event, waiting: Callable[[], None]) -> Iterator[bool]:
             _LOCK.release()
 
 
-@contextmanager
-def _full_float32() -> Iterator[None]:
-    # torch has an old and a new switch for this, and raises on reading the old one while they disagree.
-    with ExitStack() as restore:
-        for switch in _SWITCHES:
-            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-        with suppress(RuntimeError):
-            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            restore.callback(setattr, _BACKENDS.cudnn, "allow_tf32", _BACKENDS.cudnn.allow_tf32)
-            _BACKENDS.cudnn.allow_tf32 = False
-        for switch in _SWITCHES:
-            if switch.fp32_precision != "none":
-                switch.fp32_precision = "ieee"
-        yield
-
-
 def free_memory() -> None:
     """Hand back what is no longer used. A converted model refers to itself, so only a collection frees it."""
     gc.collect()
@@ -88,7 +116,7 @@ def free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def released(error: Exception) -> Exception:
+def released(error: BaseException) -> BaseException:
     """The error, without the tensors that its traceback held. Those may be what ran out of memory."""
     cause: BaseException | None = error
     while cause:

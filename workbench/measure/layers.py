@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from workbench.measure.differences import finite, real_vectors, relative_errors, tolerance_for
-from workbench.measure.findings import HeatMap, Parity
+from workbench.data.batches import copied
+from workbench.measure.differences import finite, relative_errors, tolerance_for
 from workbench.measure.reference import Reference
-from workbench.models.batches import copied
-from workbench.models.positions import token_mask
-from workbench.models.workload import Batch
+from workbench.report.data import HeatMap, Parity
+from workbench.tasks.tensors import Batch, real_vectors, token_mask
 
 MOST_COLUMNS = 256  # of a heat map
 # The output of the embeddings, then of each layer; None where the model does not give them.

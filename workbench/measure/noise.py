@@ -1,50 +1,91 @@
-"""Whether something else was using the machine while it was timed."""
+"""Whether something else was using the machine, or changed torch's settings, during a measurement."""
 
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
-from workbench.measure.intervals import median_interval
+from workbench.measure.environment import settings
+from workbench.stats import median_interval
 
-BUSY = 0.2  # of all the processors' time, taken by other processes
-SPREAD = 1.25  # the upper quartile of a lane's rounds over the lower
+BUSY = 0.2  # of our processors' time, taken by other processes
+SHORTAGE = 0.3  # cores: those that other processes took, beyond the ones that our threads leave free
+WAITING = 0.2  # of the time, for which one of our threads was ready to run and had no core
+SPREAD = 1.25  # the upper quartile of the baseline's rounds over the lower
 VAGUE = 2.0  # the top of a median's interval over its bottom
-LEAST_S = 1.0  # the system counts time in ticks of 10 ms
+LEAST_S = 0.25  # the system counts time in ticks of 10 ms
 
 
+@dataclass(frozen=True)
 class Noise:
-    def __init__(self) -> None:
-        self._wall_s = self._others_s = 0.0
+    noisy: bool
+    starved: bool  # a thread pool waits for its slowest thread, so one that loses a core can be 100 times as slow
+    notes: tuple[str, ...]
+
+
+class NoiseMonitor:
+    def __init__(self, device: torch.device) -> None:
+        self._threads = torch.get_num_threads() if device.type == "cpu" else 1
+        self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        self._settings, self._changed = settings(), set[str]()
+        self._totals = np.zeros(3)
 
     def during(self, rounds: Iterator[float]) -> Iterator[float]:
         """Pass the rounds on, and watch the machine while each runs, but not between them."""
         while True:
-            start, before = time.perf_counter(), _others_s()
-            share = next(rounds, None)
-            self._wall_s += time.perf_counter() - start
-            self._others_s += _others_s() - before
+            before = self._clocks()
+            try:
+                share = next(rounds, None)
+            finally:
+                self._totals += self._clocks() - before
             if share is None:
                 return
             yield share
 
-    def note(self, rounds_ms: Sequence[float], *others_ms: Sequence[float]) -> str | None:
-        """Takes the baseline's rounds, then each variant's."""
-        signs = []
-        if self._wall_s >= LEAST_S and (share := self._others_s / self._wall_s / (os.cpu_count() or 1)) > BUSY:
-            signs.append(f"other processes took {min(share, 1):.0%} of the machine")
-        if len(rounds_ms) >= 3 and (spread := float(np.divide(*np.percentile(rounds_ms, [75, 25])))) > SPREAD:
+    def noise(self, baseline_ms: Sequence[float] = (), *variants_ms: Sequence[float]) -> Noise:
+        """So far, given each one's rounds."""
+        signs, (wall_s, others_s, waiting_s) = [], self._totals
+        cores, waiting = (others_s / wall_s, waiting_s / wall_s) if wall_s >= LEAST_S else (0.0, 0.0)
+        is_short = cores - max(0, len(self._cpus) - self._threads) > SHORTAGE
+        starved = bool(self._threads > 1 and is_short and not waiting < WAITING)  # where it is unknown, it is NaN
+        if starved or cores > BUSY * len(self._cpus):
+            signs.append(f"other processes took {min(cores / len(self._cpus), 1):.0%} of the machine")
+        if starved:
+            signs.append(f"starved its {self._threads} threads, so the ranking is unreliable")
+        if len(baseline_ms) >= 3 and (spread := float(np.divide(*np.percentile(baseline_ms, [75, 25])))) > SPREAD:
             signs.append(f"the middle half of the baseline's rounds spans {spread - 1:.0%}")
         # A stall in one variant hides every difference from it. Under six rounds, a quiet run's interval is wide too.
-        intervals = filter(None, (median_interval(rounds) for rounds in others_ms if len(rounds) >= 6))
+        intervals = filter(None, (median_interval(rounds) for rounds in variants_ms if len(rounds) >= 6))
         if (widest := max((high / low for low, high in intervals), default=1)) > VAGUE:
             signs.append(f"a variant's time is known only within a factor of {widest:.1f}")
-        return f"The run was noisy: {', and '.join(signs)}. Run it again on a quiet machine." if signs else None
+        advice = (
+            "Run it again on a quiet machine, or with fewer threads." if starved else "Run it again on a quiet machine."
+        )
+        notes = [f"The run was noisy: {', and '.join(signs)}. {advice}"] if signs else []
+        self._changed |= {name for name, value in settings().items() if value != self._settings[name]}
+        notes += [
+            f"torch's {name} was changed during the run, which may have altered it." for name in sorted(self._changed)
+        ]
+        return Noise(bool(notes), starved, tuple(notes))
+
+    def _clocks(self) -> np.ndarray:
+        """In seconds: the wall clock, other processes' time on our processors, and our threads' wait for a core."""
+        cpus, own = psutil.cpu_times(percpu=True), psutil.Process().cpu_times()
+        kinds = ("user", "nice", "system", "steal")
+        busy = sum(getattr(cpu, kind, 0.0) for i, cpu in enumerate(cpus) if i in self._cpus for kind in kinds)
+        return np.array([time.perf_counter(), busy - own.user - own.system, _waiting_s()])
 
 
-def _others_s() -> float:
-    machine, own = psutil.cpu_times(), psutil.Process().cpu_times()
-    busy = sum(getattr(machine, kind, 0.0) for kind in ("user", "nice", "system", "steal"))
-    return busy - own.user - own.system
+def _waiting_s() -> float:
+    """Only Linux counts it."""
+    waits = []
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has ended
+            waits.append(int(file.read_text().split()[1]) / 1e9)
+    return sum(waits) if waits else np.nan

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from workbench.measure.findings import Operator, Profile
+from workbench.report.data import Operator, Profile
 
 TOP = 6
-_PRODUCTS = re.compile(r"^(?!.*(fmha|flash)).*(mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet)", re.IGNORECASE)
+_MATMULS = re.compile(r"^(?!.*(fmha|flash)).*(mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet)", re.IGNORECASE)
 Event = dict[str, Any]
 
 
@@ -64,7 +64,7 @@ def _summary(spans: list[Event], name_of: Callable[[Event], str], peak: int | No
         callers.append(span)
     total = sum(own.values()) or 1.0
     top = tuple(Operator(name, round(time / total, 4)) for name, time in Counter(own).most_common(TOP) if time > 0)
-    return Profile(top, round(sum(time for name, time in own.items() if _PRODUCTS.search(name)) / total, 4), peak)
+    return Profile(top, round(sum(time for name, time in own.items() if _MATMULS.search(name)) / total, 4), peak)
 
 
 @contextmanager

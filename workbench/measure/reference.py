@@ -10,22 +10,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
-from workbench.measure.differences import Differences, Outputs, named, real_outputs, tolerance_for
-from workbench.models.batches import place, rows_in
+from workbench.data.batches import place, rows_in
+from workbench.errors import Overflow, WorkbenchError
+from workbench.measure.differences import Differences, tolerance_for
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
-from workbench.models.positions import masks_of, same_draws
-from workbench.models.sentences import EMBEDDING
-from workbench.models.workload import Batch
+from workbench.models.masks import masks_of, same_draws
+from workbench.tasks.tensors import EMBEDDING, Batch, Outputs, named, real_outputs
 
 Run: TypeAlias = Callable[[Batch], Any]
 KEPT_BYTES = 2**24
-
-
-class Overflow(WorkbenchError):
-    """The untouched model gives NaN or infinity, so there is nothing to compare with."""
 
 
 class Reference:
@@ -57,11 +52,11 @@ class Reference:
             if index == self._seen:
                 self._seen += 1
                 self._own.add(self._held[index], outputs, self.first_rows[index])
-                if self._own.fault:
-                    advice = "Use float32." if self.is_half else "Check its weights and the inputs."
-                    raise Overflow(
-                        f"In {dtype_name(self.subject.dtype)}, the untouched model's {self._own.fault}. {advice}"
-                    )
+                if fault := self._own.fault:
+                    cause = f"In {dtype_name(self.subject.dtype)}, the untouched model's {fault}."
+                    if self.is_half:
+                        raise Overflow(f"{cause} Use float32.")
+                    raise WorkbenchError(f"{cause} Check its weights and the inputs.")
                 self._on_batch(index, outputs)
         return self._held[index]
 

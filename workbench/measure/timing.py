@@ -7,15 +7,16 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from workbench.measure.environment import released
-from workbench.measure.intervals import FEWEST_ROUNDS, speedup
+from workbench.stats import FEWEST_ROUNDS, speedup
 
 BUDGET_S = 30.0
-ENOUGH_ROUNDS = 8  # before a tight interval may end the race
+ENOUGH_ROUNDS = 8  # before a tight interval may end the benchmark
 MOST_ROUNDS = 100
 TIGHT = 1.12  # an interval's top over its bottom
 SAMPLE_S = 0.03  # a faster pass is repeated until it fills this
@@ -39,62 +40,73 @@ def timed(call: Callable[[], Any], device: torch.device) -> tuple[Any, float, fl
     return result, (time.perf_counter() - start) * 1e3, before.elapsed_time(after)
 
 
-@dataclass
-class Lane:
-    """One contestant: a call for each batch. Its times are milliseconds for each call, one for each round."""
+@dataclass(eq=False)
+class Timer:
+    """A call for each batch. Its times are milliseconds for each call, one for each round."""
 
     calls: Sequence[Callable[[], Any]]
+    burst: int = 1  # calls that are queued together, and timed as one
     repeats: int = 1
     wall_ms: list[float] = field(default_factory=list)
+    baseline_ms: list[float] = field(default_factory=list)  # the first timer's, in the same rounds
     device_ms: list[float] = field(default_factory=list)
     calls_ms: list[float] = field(default_factory=list)  # of every single call in a round
-    error: Exception | None = None
+    error: BaseException | None = None
 
-    def sample(self, device: torch.device, pause: Callable[[], None]) -> tuple[list[float], list[float]]:
+    def sample(self, device: torch.device, check_cancelled: Callable[[], None]) -> tuple[list[float], list[float]]:
         """Each call's time, by the clock and between CUDA events."""
         wall, events = [], []
         for call in list(self.calls) * self.repeats:
-            pause()
-            wall_ms, device_ms = timed(call, device)[1:]
-            wall.append(wall_ms)
-            events += [] if device_ms is None else [device_ms]
+            check_cancelled()
+            wall_ms, device_ms = timed(call if self.burst == 1 else partial(_repeat, call, self.burst), device)[1:]
+            wall.append(wall_ms / self.burst)
+            events += [] if device_ms is None else [device_ms / self.burst]
         return wall, events
 
-    def warm_up(self, device: torch.device, pause: Callable[[], None] = lambda: None) -> float:
+    def warm_up(self, device: torch.device, check_cancelled: Callable[[], None] = lambda: None) -> float:
         """Run every call once, and learn how many passes make a sample. Returns the time for each call."""
-        call_ms = statistics.fmean(self.sample(device, pause)[0])
-        self.repeats = math.ceil(SAMPLE_S * 1e3 / (call_ms * len(self.calls)))
+        call_ms = statistics.fmean(self.sample(device, check_cancelled)[0])
+        self.repeats = math.ceil(SAMPLE_S * 1e3 / (call_ms * self.burst * len(self.calls)))
         return call_ms
 
 
-def race(
-    lanes: Sequence[Lane], device: torch.device, budget_s: float | None = None, pause: Callable[[], None] = lambda: None
-) -> Iterator[float]:
-    """Time every lane once a round, in a shuffled order, until each is known well against the first or time is up.
+def _repeat(call: Callable[[], Any], times: int) -> None:
+    for _ in range(times):
+        call()
 
-    Yields the share of the race that is over after each round. A lane that raises keeps its error and leaves.
-    `pause` is called between calls, off the clock; if it raises, the unfinished round is dropped.
+
+def benchmark(
+    timers: Sequence[Timer],
+    device: torch.device,
+    budget_s: float | None = None,
+    check_cancelled: Callable[[], None] = lambda: None,
+) -> Iterator[float]:
+    """Sample every timer once a round, in a shuffled order, until each is known well against the first or time is up.
+
+    Yields the share that is done after each round. A timer whose call raises keeps the error and leaves; if it is the
+    first, that round is the last. `check_cancelled` is called off the clock, and if it raises, the round is dropped.
     """
     budget_s = BUDGET_S if budget_s is None else budget_s
     order, start = random.Random(0), time.perf_counter()
     for done in range(1, MOST_ROUNDS + 1):
-        running = [lane for lane in lanes if lane.error is None]
-        samples = []
-        gc.collect(1)  # so that one lane's garbage is not collected on another's clock
-        for lane in order.sample(running, len(running)):
+        running, samples = [timer for timer in timers if timer.error is None], {}
+        gc.collect(1)  # so that one call's garbage is not collected on another's clock
+        for timer in order.sample(running, len(running)):
             try:
-                samples.append((lane, *lane.sample(device, pause)))
-            except Exception as error:
-                if lane is lanes[0]:
-                    raise
-                lane.error = released(error)
-        for lane, wall, events in samples:
-            lane.calls_ms += wall
-            lane.wall_ms.append(statistics.fmean(wall))
-            lane.device_ms += [statistics.fmean(events)] if events else []
+                samples[timer] = timer.sample(device, check_cancelled)
+            except (Exception, SystemExit) as error:
+                timer.error = released(error)
+        if timers[0].error:
+            yield 1.0
+            return
+        for timer, (wall, events) in samples.items():
+            timer.calls_ms += wall
+            timer.wall_ms.append(statistics.fmean(wall))
+            timer.baseline_ms.append(statistics.fmean(samples[timers[0]][0]))
+            timer.device_ms += [statistics.fmean(events)] if events else []
 
         spent = (time.perf_counter() - start) / budget_s if budget_s else 1.0
-        intervals = [speedup(lanes[0].wall_ms, lane.wall_ms)[1] for lane in lanes[1:] if lane.error is None]
+        intervals = [speedup(timer.baseline_ms, timer.wall_ms)[1] for timer in timers[1:] if timer.error is None]
         settled = done >= (ENOUGH_ROUNDS if intervals else FEWEST_ROUNDS) and all(
             interval and interval[1] / interval[0] <= TIGHT for interval in intervals
         )

@@ -1,6 +1,7 @@
-"""Whether a variant of a generator gives the original's tokens, and why not."""
+"""Whether a variant of a generator gives the original's tokens, and if not, what tells a near-tie from a fault."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -9,25 +10,23 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workbench.measure.agreement import LOSSY_FLOOR
-from workbench.measure.answers import word_error_rate
-from workbench.measure.differences import HALF_FACTOR
-from workbench.measure.findings import Agreement, Divergence, Finding, Parity, TextPair
-from workbench.measure.layers import HiddenStates
-from workbench.measure.margins import TIE, diverge, token_scores
+from workbench.data.batches import Workload, place, rows_in
+from workbench.measure.differences import HALF_FACTOR, finite
 from workbench.measure.reference import Run
-from workbench.models.batches import place, rows_in
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
 from workbench.models.loading import Subject
-from workbench.models.workload import Batch, Workload
+from workbench.report.data import Agreement, Divergence, Finding, Parity, TextPair
+from workbench.tasks import Batch
+from workbench.tasks.metrics import Metric, word_error_rate
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
+TIE = 1e-4  # in log-probability
 
 
-class TokenJudge:
-    """Holds variants to the tokens that the original generates, on a fixed list of batches."""
+class TokenChecker:
+    """Compares variants with the tokens that the original generates, on a fixed list of batches."""
 
     def __init__(self, subject: Subject, workload: Workload, baseline: Run, decoding: Decoding) -> None:
         self._subject, self._workload, self._decoding = subject, workload, decoding
@@ -39,7 +38,7 @@ class TokenJudge:
             outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
             self._without_bans = [self._text(tokens) for rows in outputs for tokens in rows]
 
-    def judge(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
+    def check(self, run: Run, lossy: bool = False) -> Finding:
         actual, rows = [], []
         for batch in self._workload.batches:
             output = run(batch)
@@ -53,7 +52,7 @@ class TokenJudge:
 
         texts, faults = [], list[str]()
         for index, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
-            label, explanation, found = self._workload.labels[index // self._returned][:200], "", None
+            label, explanation, found = self._workload.display_names[index // self._returned][:200], "", None
             if want != got and len(faults) < EXPLAINED_FAULTS:
                 tie = self._tie(rows[index], want)
                 found = diverge(self._subject.model, self._decoding, rows[index], want, got, tie)
@@ -80,9 +79,9 @@ class TokenJudge:
         if not faults:
             return found_as("close", f"Near-ties flipped on {len(texts) - same} of {len(texts)} sequences.")
         if lossy:
-            close = word_errors <= 1 - LOSSY_FLOOR
+            close = word_errors <= (allowed := 1 - Metric.lossy_floor)
             side = "within" if close else "over"
-            reason = f"Lossy precision: word error rate {word_errors:.1%}, {side} the {1 - LOSSY_FLOOR:.0%} allowed."
+            reason = f"Lossy precision: word error rate {word_errors:.1%}, {side} the {allowed:.0%} allowed."
             return found_as("close" if close else "mismatch", reason)
         return found_as("mismatch", faults[0])
 
@@ -134,3 +133,88 @@ def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:
     sizes = itertools.accumulate(len(p.label + p.expected + p.actual + (p.without_bans or "")) for p in ordered)
     count = max(1, sum(size <= MOST_TEXT_CHARACTERS for size in sizes))
     return tuple(texts if count == len(texts) else ordered[:count])
+
+
+def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens: list[int], beams: int) -> list[float]:
+    """What the search adds to a hypothesis for each of these generated tokens, all its rules applied."""
+    scores: list[float] = []
+
+    def force(ids: Tensor, offered: Tensor) -> Tensor:
+        token = tokens[min(len(scores), len(tokens) - 1)]
+        scores.append(float(_as_ranked(offered, decoding, beams)[0, token]))
+        return torch.full_like(offered, -math.inf).index_fill_(1, ids.new_tensor([token]), 0.0)
+
+    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+        return ids.new_full((len(ids),), len(scores) >= len(tokens), dtype=torch.bool)
+
+    decoding.generate(
+        model, row, [force], num_beams=min(beams, 2), num_return_sequences=1, stopping_criteria=[finished]
+    )
+    return (scores + [-math.inf] * len(tokens))[: len(tokens)]  # past its last step, the search offers nothing
+
+
+def _as_ranked(offered: Tensor, decoding: Decoding, beams: int) -> Tensor:
+    """Greedy search hands processors raw logits, and renormalizing comes after the last of them."""
+    return offered.log_softmax(1) if beams == 1 or decoding.settings.get("renormalize_logits") else offered
+
+
+def diverge(
+    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], tie: float
+) -> Divergence:
+    """Compare two different sequences of generated tokens for one input. `expected` is the original's."""
+    step, (want, got) = next((i, p) for i, p in enumerate(itertools.zip_longest(expected, actual)) if p[0] != p[1])
+    if want is None or got is None or not all(0 <= token < model.config.vocab_size for token in actual):
+        return Divergence(step, want, got, None, None, False)  # no score explains a missing or impossible token
+    token_margin, search_margin = _margins(model, decoding, row, expected, actual, step)
+    return Divergence(step, want, got, finite(token_margin), finite(search_margin), search_margin <= tie)
+
+
+def _margins(
+    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], step: int
+) -> tuple[float, float]:
+    beams = decoding.settings["num_beams"]
+    ours, theirs = (token_scores(model, decoding, row, tokens, beams) for tokens in (expected, actual))
+    token_margin = abs(ours[step] - theirs[step])
+    if beams == 1:
+        return token_margin, token_margin
+
+    cuts = _cuts(model, decoding, row)
+    for total, token, (kept, _, finishing) in zip(itertools.accumulate(theirs), actual, cuts, strict=False):
+        shortfall = (finishing if token in decoding.end_tokens else kept) - total
+        if shortfall > TIE / 2:  # the original's search dropped it here; scoring it twice leaves less than this
+            return token_margin, shortfall
+    # It was never dropped. So the final ranking flipped, or the variant dropped the original's result on the way.
+    penalty = decoding.settings["length_penalty"]
+    final = abs(sum(ours) / len(ours) ** penalty - sum(theirs) / len(theirs) ** penalty)
+    slack = [
+        abs(total - dropped)
+        for totals in (ours, theirs)
+        for total, (_, dropped, _) in list(zip(itertools.accumulate(totals[:-1]), cuts, strict=False))[step:]
+    ]
+    return token_margin, min([final, *slack])
+
+
+def _cuts(model: PreTrainedModel, decoding: Decoding, row: Batch) -> list[tuple[float, float, float]]:
+    """For each step of the original's search: the scores of the last beam kept, the first dropped, and the last that
+    was allowed to finish."""
+    beams, prompt = decoding.settings["num_beams"], prompt_length(model, row)
+    totals: dict[tuple[int, ...], float] = {(): 0.0}
+    cuts = []
+
+    def watch(ids: Tensor, offered: Tensor) -> Tensor:
+        best = _as_ranked(offered, decoding, beams).topk(min(offered.shape[1], beams + 1 + len(decoding.end_tokens)))
+        candidates = {
+            (*prefix, token): totals.get(tuple(prefix), -math.inf) + score
+            for prefix, tokens, scores in zip(
+                ids[:, prompt:].tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+            )
+            for token, score in zip(tokens, scores, strict=True)
+        }
+        totals.update(candidates)
+        ranked = sorted(candidates.items(), key=lambda item: -item[1])
+        running = [score for tokens, score in ranked if tokens[-1] not in decoding.end_tokens] + [-math.inf] * beams
+        cuts.append((running[beams - 1], running[beams], ranked[beams - 1][1]))
+        return offered
+
+    decoding.generate(model, row, [watch])
+    return cuts

@@ -1,1 +1,1 @@
-"""Loading models, their tasks and inputs, and the anatomy table."""
+"""Loading a model, its generation settings, and the anatomy table that finds its weights."""

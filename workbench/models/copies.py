@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument
+from workbench.saved import stable
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -30,18 +31,18 @@ def model_in(holder: object) -> PreTrainedModel:
 def with_model(holder: Module, change: Callable[[PreTrainedModel], PreTrainedModel]) -> Module:
     """`change` makes a new model from a transformers model. A module that holds one is copied around the result."""
     inner = model_in(holder)
-    return change(inner) if inner is holder else twin(holder, {id(inner): change(inner)})
+    return change(inner) if inner is holder else shared_copy(holder, {id(inner): change(inner)})
 
 
-def twin(model: Module, stand_ins: dict[int, Any] | None = None) -> Module:
+def shared_copy(model: Module, replacements: dict[int, Any] | None = None) -> Module:
     """An eval-mode copy with its own config, modules and `Parameter`s, over the same weight storage.
 
-    Ties and state-dict keys are kept. `.to()` and `load_state_dict` on the twin do not reach the original.
-    `stand_ins` replaces parts, by their `id`.
+    Ties and state-dict keys are kept. `.to()` and `load_state_dict` on the copy do not reach the original.
+    `replacements` replaces parts, by their `id`.
     """
     with torch.inference_mode(False):
         shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference()) for p in model.parameters()}
-        result: Any = copy.deepcopy(model, shared | (stand_ins or {}))
+        result: Any = copy.deepcopy(model, shared | (replacements or {}))
     for module in result.modules():
         if module._parameters and not getattr(module, "_unshares_on_load", False):
             module._unshares_on_load = True
@@ -49,6 +50,7 @@ def twin(model: Module, stand_ins: dict[int, Any] | None = None) -> Module:
     return result.eval()
 
 
+@stable
 def unshare(module: nn.Module, *_: Any) -> None:
     """Give a module's own parameters their own storage, before something writes to them in place."""
     for parameter in module.parameters(recurse=False):
@@ -57,4 +59,4 @@ def unshare(module: nn.Module, *_: Any) -> None:
 
 def moved(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     """The model itself if it is already there, else a copy."""
-    return model if (model.device, model.dtype) == (device, dtype) else twin(model).to(device, dtype)
+    return model if (model.device, model.dtype) == (device, dtype) else shared_copy(model).to(device, dtype)

@@ -12,11 +12,9 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, bans_for
-from workbench.models.batches import rows_in
 from workbench.models.loading import Subject
-from workbench.models.tasks import TRANSCRIBE, task_of
 from workbench.models.whisper import WhisperTokens
-from workbench.models.workload import Batch
+from workbench.tasks import Batch
 
 WHISPER_SETTINGS = ("language", "task", "return_timestamps")
 _DEFAULTS = {
@@ -37,7 +35,7 @@ class Decoding:
     ) -> None:
         self.asked = plain_settings(generate or {})
         self._checkpoint = model.generation_config
-        self.whisper = WhisperTokens.of(self._checkpoint) if task_of(model) is TRANSCRIBE else None
+        self.whisper = WhisperTokens.of(self._checkpoint) if model.config.model_type == "whisper" else None
         known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.whisper else ())}
         if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS}):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
@@ -69,6 +67,11 @@ class Decoding:
         return as_list(self.settings.get("eos_token_id"))
 
     @property
+    def new_tokens(self) -> int:
+        """0 where the limit counts the prompt too."""
+        return self.settings.get("max_new_tokens", 0)
+
+    @property
     def pad_token(self) -> int:
         return [*as_list(self.settings.get("pad_token_id")), *self.end_tokens, 0][0]
 
@@ -97,7 +100,9 @@ class Decoding:
         """The batch with Whisper's prompt made explicit. Detecting the language is done here, off the clock."""
         if self.whisper and "decoder_input_ids" not in batch:
             prompt = self.whisper.prompt(self.settings)
-            ids = torch.tensor([token or 0 for token in prompt], device=model.device).repeat(rows_in(batch), 1)
+            ids = torch.tensor([token or 0 for token in prompt], device=model.device).repeat(
+                len(batch["input_features"]), 1
+            )
             if None in prompt:
                 ids[:, prompt.index(None)] = model.detect_language(batch["input_features"])
             batch = {**batch, "decoder_input_ids": ids}
@@ -106,10 +111,10 @@ class Decoding:
         length_limit(self.settings, prompt_length(model, batch), self.positions)
         return batch
 
-    def generate(self, model: Any, batch: Batch, watchers: Sequence[Any] = (), **changes: Any) -> Tensor:
-        """(rows × returned, length) tokens, prompt first. `watchers` are logits processors that run after the rest."""
+    def generate(self, model: Any, batch: Batch, processors_after: Sequence[Any] = (), **changes: Any) -> Tensor:
+        """(rows × returned, length) tokens, prompt first. `processors_after` follow its own processors."""
         arguments = self._arguments | changes
-        processors = list(watchers)
+        processors = list(processors_after)
         if self.timestamps:
             from transformers.generation import WhisperTimeStampLogitsProcessor
 

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import transformers
@@ -19,15 +21,16 @@ from transformers import (
     PreTrainedModel,
 )
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, Overflow
 from workbench.files import as_path
+from workbench.hub.reading import read_config, reading
 from workbench.models import sentences
 from workbench.models.copies import model_in, moved
 from workbench.models.devices import choose_device, choose_dtype, dtype_name
-from workbench.models.hub import read_config, reading
 from workbench.models.sentences import Sentences
-from workbench.models.tasks import FEATURES, RANK, SPELL, TRANSCRIBE, Task, class_name, encoder_name, task_of
+from workbench.tasks import Task, class_name, encoder_name, task_of
 
+T = TypeVar("T")
 OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
 _SPARE = re.compile(
     r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
@@ -86,12 +89,36 @@ def load(
     `device="auto"` is CUDA if present, and `dtype="auto"` is float16 there and float32 on a CPU. A loaded model keeps
     its own device and dtype, and an explicit value copies it.
     """
+    attempt = partial(load_once, model, device, processor=processor, revision=revision, trust=trust_remote_code)
+    return with_float32_fallback(attempt, model, dtype)
+
+
+def with_float32_fallback(attempt: Callable[[Any, tuple[str, ...]], T], model: ModelLike, dtype: Any) -> T:
+    """Call `attempt(dtype, notes)`; and again in float32 if half precision was our own choice, and overflows."""
+    try:
+        return attempt(dtype, ())
+    except Overflow:
+        if dtype != "auto" or isinstance(model, Subject | nn.Module):
+            raise
+    return attempt("float32", (OVERFLOW_NOTE,))
+
+
+def load_once(
+    model: ModelLike,
+    device: Any,
+    dtype: Any,
+    notes: tuple[str, ...],
+    processor: Any = None,
+    revision: str | None = None,
+    trust: bool = False,
+) -> Subject:
+    """`load` in one precision. Where that is half by our own choice, a first call may raise `Overflow`."""
     if isinstance(processor, str | os.PathLike):
         raise BadArgument(f"processor must be loaded already, as by AutoTokenizer.from_pretrained({str(processor)!r}).")
     if isinstance(model, nn.Module):
         model = wrap(model, revision)
         if processor is None and model.processor is None and (name := model.model.name_or_path):
-            processor = read_processor(name, model.task, revision=revision, trust_remote_code=trust_remote_code)
+            processor = read_processor(name, model.task, revision=revision, trust_remote_code=trust)
     if isinstance(model, Subject):
         if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
             raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
@@ -101,18 +128,18 @@ def load(
         return replace(model, model=moved(model.model, place, precision), processor=processor)
 
     place = choose_device(device)
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    options = {"revision": revision, "trust_remote_code": trust}
     subject = _read_model(_name(model), choose_dtype(dtype, place), **options)
     subject.model.to(place)
     if dtype == "auto" and subject.dtype == torch.float16 and _overflows(subject.model):
-        subject = _read_model(subject.name, torch.float32, **options)
-        subject = replace(subject, model=subject.model.to(place), notes=(*subject.notes, OVERFLOW_NOTE))
+        raise Overflow(f"{subject.name} overflows in float16.")
     origin = None
-    if processor is None and not revision and not trust_remote_code:
+    if processor is None and not revision and not trust:
         origin = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
     if processor is None:
         processor = read_processor(subject.name, subject.task, **options)
-    return _with_sentences(replace(subject, processor=processor, origin=origin), subject.name, revision)
+    subject = replace(subject, processor=processor, origin=origin, notes=(*subject.notes, *notes))
+    return _with_sentences(subject, subject.name, revision)
 
 
 def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
@@ -145,7 +172,7 @@ def _read_config(name: str, **options: Any) -> PreTrainedConfig:
 
 
 def _with_sentences(subject: Subject, name: str, revision: str | None) -> Subject:
-    if not name or subject.task not in (FEATURES, RANK):
+    if not name or not subject.task.in_sentence_transformers:
         return subject
     found = sentences.of_checkpoint(name, revision)
     return replace(subject, sentences=found, notes=(*subject.notes, *found.notes))
@@ -196,8 +223,8 @@ def read_processor(name: str, task: Task, **options: Any) -> Any:
     files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")
     if task.takes == "tensors" or (Path(name).is_dir() and not any(any(Path(name).glob(file)) for file in files)):
         return None
-    has_tokenizer = task is TRANSCRIBE or (
-        task is SPELL and (not Path(name).is_dir() or Path(name, "vocab.json").exists())
+    has_tokenizer = task.generates or (
+        task.writes_text and (not Path(name).is_dir() or Path(name, "vocab.json").exists())
     )
     others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
     with reading(name):

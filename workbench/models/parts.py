@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from workbench.errors import Unsupported
 from workbench.models.anatomy import ANATOMY, AttentionPaths, Site, StackPaths
-from workbench.models.tasks import task_of
+from workbench.tasks import task_of
 
 T = TypeVar("T")
 _MPNET_REACH = 128  # fixed in its code
@@ -60,8 +60,8 @@ class Layer:
 @dataclass(frozen=True)
 class Stack:
     paths: StackPaths
-    words: Tensor | None
-    word_scale: float
+    token_embeddings: Tensor | None
+    embed_scale: float
     positions: Tensor | None
     rotary: Any
     rotary_table: Tensor | None
@@ -124,7 +124,7 @@ def head_of(model: PreTrainedModel) -> Head | None:
     """The task head, or a base model's pooler. None where there is neither, or the table does not list it."""
     anatomy, task = ANATOMY[model.config.model_type], task_of(model)
     paths = anatomy.heads.get(task.name)
-    if paths is None or (task.name == "feature-extraction" and getattr(model, "pooler", None) is None):
+    if paths is None or (not task.has_head and getattr(model, "pooler", None) is None):
         return None
 
     def step(path: str) -> Dense | Norm | str:
@@ -163,11 +163,11 @@ def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> St
     modules = layer_modules(root, paths, config)
     read = {module: _layer(_Place(root, module, index), paths, config) for index, module in enumerate(modules)}
     layers = tuple(read[module] for module in modules)
-    scales_words = paths.words_scaled and config.scale_embedding
+    is_scaled = paths.scale_embedding and config.scale_embedding
     return Stack(
         paths,
-        words=_find(root, paths.words, _table),
-        word_scale=len(layers[0].norm.weight) ** 0.5 if scales_words else 1.0,
+        token_embeddings=_find(root, paths.token_embeddings, _table),
+        embed_scale=len(layers[0].norm.weight) ** 0.5 if is_scaled else 1.0,
         positions=_find(root, paths.positions, _table),
         rotary=paths.rotary and root.get_submodule(paths.rotary),
         rotary_table=_find(root, paths.rotary_table, _table),

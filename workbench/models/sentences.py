@@ -15,10 +15,10 @@ from transformers.activations import ACT2FN
 from transformers.utils import cached_file
 
 from workbench.errors import Unsupported
-from workbench.models.hub import reading
+from workbench.hub.reading import reading
 from workbench.models.parts import Dense, Norm
+from workbench.tasks.tensors import EMBEDDING
 
-EMBEDDING = "sentence_embedding"
 NORMALIZE = "normalize"
 # Each pooling, by the flag that older checkpoints set for it, in the order that their results are joined.
 _MODES = {

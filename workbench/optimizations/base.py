@@ -1,19 +1,22 @@
-"""What every optimization offers to a study."""
+"""What every optimization offers to a run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import PreTrainedConfig
 
-from workbench.measure.findings import ExportedFile, Profile
 from workbench.measure.layers import HiddenStates, hidden_states_of
 from workbench.measure.reference import Run
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.tasks import Task
-from workbench.models.workload import Batch
+from workbench.report.data import ExportedFile, Profile
+from workbench.tasks import Batch, Task
+
+# Gives batches to calibrate on. They share no input with those that the variant is judged on.
+Calibration: TypeAlias = Callable[[], list[Batch]]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Variant:
     lossy: bool = False
     file: ExportedFile | None = None
     profile: Callable[[Batch], Profile] | None = None  # where torch's profiler cannot see inside
-    detoured: Callable[[], bool] = bool  # whether a call has taken the ordinary path
+    fallbacks: Callable[[], Counter[str]] = Counter  # how many calls so far fell back, by reason
 
 
 class Optimization(ABC):
@@ -56,7 +59,7 @@ class Optimization(ABC):
         return Support(True, "Takes any model.")
 
     @abstractmethod
-    def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
+    def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         """Optimize a copy. `decoding` is None for a model that does not generate. May raise `Unsupported`."""
 
 
@@ -65,3 +68,7 @@ def torch_variant(model: Any, decoding: Decoding | None, describe: Callable[[], 
     if decoding:
         return Variant(lambda batch: decoding.generate(model, batch), describe)
     return Variant(lambda batch: model(**batch), describe, hidden_states_of(model))
+
+
+def describe_fallbacks(reasons: Collection[str]) -> str:
+    return f"It fell back to the original forward where {'; '.join(reasons)}." if reasons else ""

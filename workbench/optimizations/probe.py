@@ -5,17 +5,16 @@ from operator import attrgetter, methodcaller
 
 from transformers import PreTrainedModel
 
+from workbench.data.batches import place
+from workbench.data.preprocessing import position_count
+from workbench.data.samples import random_inputs, random_tokens
 from workbench.errors import Unsupported
-from workbench.measure.findings import Finding
-from workbench.measure.parity import OutputJudge
+from workbench.measure.parity import ParityChecker
 from workbench.measure.reference import Run
 from workbench.models.anatomy import ANATOMY
-from workbench.models.batches import place
 from workbench.models.loading import Subject
-from workbench.models.samples import random_inputs, random_tokens
-from workbench.models.tasks import task_of
-from workbench.models.texts import position_count
-from workbench.models.workload import Batch
+from workbench.report.data import Finding
+from workbench.tasks import Batch, task_of
 
 _LENGTH = 13
 
@@ -37,12 +36,12 @@ def probe_batch(model: PreTrainedModel, left: bool = False) -> Batch:
     return place(batch, model.device, model.dtype)
 
 
-def prove(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = None) -> None:
+def verify(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = None) -> None:
     """Raise `Unsupported` unless `run` gives what the original gives, by the rules that a comparison uses.
 
     A lower precision may instead be off by the relative error `lossy_error`.
     """
-    finding = _judge_of(subject, [batch]).judge(run)
+    finding = ParityChecker(subject, [batch], lambda batch: subject.model(**batch)).check(run)
     parity = finding.parity
     if not (lossy_error and parity.max_abs is not None and (parity.max_rel or 0) <= lossy_error):
         require(finding)
@@ -53,19 +52,15 @@ def require(finding: Finding) -> None:
         raise Unsupported(f"The result differs from the original on a probe: {finding.reason}")
 
 
-def _judge_of(subject: Subject, batches: list[Batch]) -> OutputJudge:
-    return OutputJudge(subject, batches, lambda batch: subject.model(**batch))
-
-
 class Probe:
     """One part of a model, such as its encoder, with the original's outputs to hold a converted one to."""
 
     def __init__(self, original: PreTrainedModel, part: Callable[..., PreTrainedModel], batches: list[Batch]) -> None:
         self._part, model = part, part(original)
-        self._judge = _judge_of(Subject(type(model).__name__, model), batches)
+        self._checker = ParityChecker(Subject(type(model).__name__, model), batches, lambda batch: model(**batch))
 
     def finding(self, converted: PreTrainedModel) -> Finding:
-        return self._judge.judge(lambda batch: self._part(converted)(**batch))
+        return self._checker.check(lambda batch: self._part(converted)(**batch))
 
 
 def stack_probe(original: PreTrainedModel) -> Probe:

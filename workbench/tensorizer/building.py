@@ -9,9 +9,9 @@ from transformers import PreTrainedConfig
 from workbench.errors import BadArgument
 from workbench.models import loading
 from workbench.models.loading import ModelLike, Subject
-from workbench.models.tasks import FEATURES
+from workbench.tasks import Task
 from workbench.tensorizer import torchscript
-from workbench.tensorizer.proof import prove_tensorizer, prove_tokenizer
+from workbench.tensorizer.probe import verify_tensorizer, verify_tokenizer
 from workbench.tensorizer.reading import read_layout, read_tokenizer
 
 
@@ -32,7 +32,7 @@ class Source:
         else:
             name, hub = (
                 config.name_or_path,
-                loading.read_processor(config.name_or_path, FEATURES, trust_remote_code=False),
+                loading.read_processor(config.name_or_path, Task("tokenizing", "text"), trust_remote_code=False),
             )
         if not hasattr(hub, "get_vocab"):
             raise BadArgument(f"{name} has no tokenizer. Save one beside it, or pass wb.load(model, tokenizer).")
@@ -41,7 +41,7 @@ class Source:
     def script(self, max_length: int | None = None, input_type: str | None = None) -> Any:
         cutter = read_tokenizer(self.hub, input_type)
         scripted = torchscript.compiled(read_layout(self.hub, self.config, cutter, max_length))
-        prove_tensorizer(self.hub, scripted)
+        verify_tensorizer(self.hub, scripted)
         return scripted
 
 
@@ -52,7 +52,7 @@ def tokenizer(model: ModelLike, input_type: str | None = None) -> Any:
     """
     hub = Source.of(model).hub
     scripted = torchscript.compiled(read_tokenizer(hub, input_type))
-    prove_tokenizer(hub, scripted)
+    verify_tokenizer(hub, scripted)
     return scripted
 
 

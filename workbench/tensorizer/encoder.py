@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from workbench.errors import Unsupported
 from workbench.models.parts import Dense, Head, Layer, Norm, Stack, bias_of
-from workbench.optimizations.bettertransformer.fused import CPU_GROUP_SHARE, CPU_GROUP_TOKENS
+from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE
+from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS
 from workbench.tensorizer.torchscript import exported
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -39,7 +40,7 @@ class TextModel(nn.Module):
         self.layers: Any = nn.ModuleList(FusedLayer(layer, stack) for layer in stack.layers)
         self.head = nn.Sequential(*map(_step, head.steps if head else ()))
         self.first_token, self.output = bool(head and head.first_token), "logits" if head else "hidden states"
-        if head and isinstance(head.steps[-1], Dense) and head.steps[-1].weight is stack.words:
+        if head and isinstance(head.steps[-1], Dense) and head.steps[-1].weight is stack.token_embeddings:
             self.head[-1].weight = self.embeddings.words  # tied, and a quarter of the file or more
 
     def forward(
@@ -98,8 +99,8 @@ class TextModel(nn.Module):
 class Embeddings(nn.Module):
     def __init__(self, stack: Stack) -> None:
         super().__init__()
-        assert stack.words is not None and stack.positions is not None and stack.embedding_norm
-        self.words, self.positions = _frozen(stack.words), _frozen(stack.positions)
+        assert stack.token_embeddings is not None and stack.positions is not None and stack.embedding_norm
+        self.words, self.positions = _frozen(stack.token_embeddings), _frozen(stack.positions)
         # XLM adds a row for the language. The others add the row of their first token type to every token.
         self.reads_languages = stack.languages is not None
         types = torch.zeros(1, stack.width) if stack.token_types is None else stack.token_types[:1]

@@ -11,22 +11,24 @@ from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import as_path, staged
-from workbench.measure.differences import FLOAT32_TOLERANCE, Differences, real_outputs
+from workbench.measure.differences import FLOAT32_TOLERANCE, Differences
 from workbench.measure.environment import exclusive
 from workbench.models import loading
-from workbench.models.anatomy import ANATOMY, departure
+from workbench.models.anatomy import ANATOMY, missing_feature, unsupported_reason
 from workbench.models.loading import ModelLike
 from workbench.models.parts import Dense, Head, Stack, encoder_of, head_of
-from workbench.models.tasks import ANSWER, CLASSIFY, FEATURES, RANK, task_of
-from workbench.optimizations.conversion import revert
+from workbench.optimizations.packed.conversion import revert
+from workbench.tasks import task_of
+from workbench.tasks.tensors import real_outputs
 from workbench.tensorizer import torchscript
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.encoder import TextModel
-from workbench.tensorizer.proof import PROBE
+from workbench.tensorizer.probe import PROBE
 
 CPU = torch.device("cpu")
 # Post-norm encoders over a learned table of positions, whose tokenizers script.
 JOINABLE = ("xlm", *(name for name, anatomy in ANATOMY.items() if anatomy.encoder == ANATOMY["xlm-roberta"].encoder))
+_FEATURES = {"token_embeddings", "positions", "positions_skip_padding", "token_types", "languages", "embedding_norm"}
 
 
 def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = True) -> Any:
@@ -39,7 +41,10 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
     config, _ = loading.config_of(model)
     if config.model_type not in JOINABLE:
         raise Unsupported(f"A tensorizer can be joined to {', '.join(JOINABLE)}, and not to {config.model_type}.")
-    if reason := departure(config):
+    paths = ANATOMY[config.model_type].stacks[0]
+    if reason := missing_feature(config.model_type, paths, _FEATURES, "the joined module") or unsupported_reason(
+        config
+    ):
         raise Unsupported(reason)
     source = None
     if tensorizer is None:
@@ -59,7 +64,7 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
         stack = encoder_of(original)
         _check_fit(tensorizer, stack)
         joined = torchscript.compiled(TextModel(tensorizer, stack, _head(original)))
-        _prove(joined, original)
+        _verify(joined, original)
     return joined
 
 
@@ -73,9 +78,9 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> Path:
 
 
 def _head(model: PreTrainedModel) -> Head | None:
-    if task_of(model) is FEATURES:
+    if not task_of(model).has_head:
         return None
-    if model.config.model_type == "xlm" and task_of(model) in (CLASSIFY, RANK):  # its config shapes this head
+    if model.config.model_type == "xlm" and task_of(model).pools:  # its config shapes this head
         summary, activation = model.sequence_summary, model.config.summary_activation
         if summary.summary_type == "first" and type(summary.summary) is nn.Linear:
             dense = Dense(summary.summary.weight, summary.summary.bias)
@@ -86,12 +91,13 @@ def _head(model: PreTrainedModel) -> Head | None:
 
 
 def _check_fit(tensorizer: Any, stack: Stack) -> None:
-    assert stack.words is not None and stack.longest
+    assert stack.token_embeddings is not None and stack.longest
     if tensorizer.max_length > stack.longest:
         raise BadArgument(f"max_length is {tensorizer.max_length}, and the model has {stack.longest} positions.")
-    if tensorizer.largest_id >= len(stack.words):
+    if tensorizer.largest_id >= len(stack.token_embeddings):
+        count = len(stack.token_embeddings)
         raise BadArgument(
-            f"The tensorizer gives ids up to {tensorizer.largest_id}, and the model has {len(stack.words)} embeddings."
+            f"The tensorizer gives ids up to {tensorizer.largest_id}, and the model has {count} embeddings."
         )
     languages = stack.languages
     for name, number in tensorizer.languages.items():
@@ -99,7 +105,7 @@ def _check_fit(tensorizer: Any, stack: Stack) -> None:
             raise BadArgument(f"The language {name} has the id {number}, and the model has {len(languages)} languages.")
 
 
-def _prove(joined: Any, model: PreTrainedModel) -> None:
+def _verify(joined: Any, model: PreTrainedModel) -> None:
     """On a ragged batch, against transformers' model on the tensorizer's own tensors."""
     tensorizer = joined.tensorizer
     rows = [["Yes"], [PROBE[0], "No"][: 2 if tensorizer.max_length >= 4 else 1], [""], [PROBE[0][:30]]]
@@ -113,7 +119,7 @@ def _prove(joined: Any, model: PreTrainedModel) -> None:
     ids, mask, languages, _ = tensorizer(**call)
     extra = {"langs": languages} if joined.embeddings.reads_languages else {}
     outputs = model(input_ids=ids, attention_mask=mask, return_dict=False, **extra)
-    expected = torch.stack(outputs[:2], dim=-1) if task_of(model) is ANSWER else outputs[0]
+    expected = torch.stack(outputs[:2], dim=-1) if task_of(model).outputs[1:] else outputs[0]
     with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
         actual = joined(**call)
     differences = Differences()

@@ -1,14 +1,13 @@
-"""SentencePiece's precompiled normaliser, as the Hub's tokenizers apply it.
+"""Normalizing text before it is cut: SentencePiece's rules, and XLM's lower-casing and accent removal."""
 
-A grapheme of under six bytes is replaced whole by the shortest rule that it starts with. Any other is replaced
-character by character. That is not NFKC, nor quite what SentencePiece does, but it is what gives the Hub's ids.
-"""
+import functools
+import unicodedata
 
 import numpy as np
 from torch import nn
 
 from workbench.tensorizer.text import utf8_length
-from workbench.tensorizer.unicode import grapheme_kinds
+from workbench.tensorizer.unicode import characters, grapheme_kinds
 
 _BREAKS = ("Control", "CR", "LF")
 _EXTENDS = ("Extend", "Bridge", "Linker")
@@ -18,6 +17,10 @@ _STATES = (*_KINDS, "Pictograph ZWJ", "Consonant Linker")
 
 
 class Precompiled(nn.Module):
+    """SentencePiece's normaliser, as the Hub's tokenizers apply it. It is not NFKC, nor quite SentencePiece's own:
+    a grapheme of under six bytes is replaced whole by the shortest rule that it starts with, and any other character by
+    character."""
+
     rules: dict[int, list[int]]
     kinds: dict[int, int]
 
@@ -110,3 +113,61 @@ def _step(state: str, kind: str) -> tuple[bool, str]:
         or (state, kind) in (("Pictograph ZWJ", "Pictograph"), ("Consonant Linker", "Consonant"))
     )
     return joins, kind
+
+
+class Folding(nn.Module):
+    """`lower()`, then NFD, and then nonspacing marks are dropped. The tables are Python's, as in transformers."""
+
+    folds: dict[int, list[int]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folds, self.orders, self.cased = _tables()
+
+    def forward(self, codes: list[int]) -> list[int]:
+        result: list[int] = []
+        marks: list[int] = []  # spacing marks in a row, as keys that sort them as NFD does
+        for index, code in enumerate(codes):
+            final_sigma = code == 0x3A3 and self._has_case(codes, index, -1) and not self._has_case(codes, index, 1)
+            for part in [0x3C2] if final_sigma else self.folds.get(code, [code]):
+                if part in self.orders:
+                    marks.append(self.orders[part] << 53 | len(marks) << 21 | part)
+                    continue
+                if len(marks) > 0:
+                    result += [mark & 0x1FFFFF for mark in sorted(marks)]
+                    marks.clear()
+                if part >= 0:
+                    result.append(part)
+        return result + [mark & 0x1FFFFF for mark in sorted(marks)]
+
+    def _has_case(self, codes: list[int], index: int, step: int) -> bool:
+        """Whether the nearest character on one side, passing over the likes of apostrophes, is a cased letter."""
+        index += step
+        while index >= 0 and index < len(codes):
+            if codes[index] not in self.cased or self.cased[codes[index]]:
+                return codes[index] in self.cased
+            index += step
+        return False
+
+
+@functools.cache
+def _tables() -> tuple[dict[int, list[int]], dict[int, int], dict[int, bool]]:
+    """What characters become, the combining classes of those left, and which are cased (True) or passed over (False).
+
+    -1 stands for a dropped mark across which others may not be reordered.
+    """
+    folds, orders, cased = {}, {}, {}
+    for character in characters():
+        code, category = ord(character), unicodedata.category(character)
+        if category in ("Cn", "Co"):
+            continue
+        parts = unicodedata.normalize("NFD", character.lower())
+        if parts != character or category == "Mn":
+            accents = {part for part in parts if unicodedata.category(part) == "Mn"}
+            kept = [part for part in parts if part not in accents or not unicodedata.combining(part)]
+            folds[code] = [-1 if part in accents else ord(part) for part in kept]
+        elif order := unicodedata.combining(character):
+            orders[code] = order
+        if f"a{character}Σ".lower().endswith("ς"):
+            cased[code] = f"{character}Σ".lower().endswith("ς")
+    return folds, orders, cased

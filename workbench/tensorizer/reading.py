@@ -8,15 +8,13 @@ from typing import Any, TypeAlias
 from torch import nn
 from transformers import PreTrainedConfig
 
+from workbench.data.preprocessing import position_count
 from workbench.errors import BadArgument, Unsupported
-from workbench.models.texts import position_count
-from workbench.tensorizer.byte_bpe import ByteBPE, alphabet
-from workbench.tensorizer.folding import Folding
+from workbench.tensorizer.bpe import ByteBPE, WordBPE, alphabet
 from workbench.tensorizer.layouts import INPUT_TYPES, HubTensorizer
-from workbench.tensorizer.normalizer import Precompiled
+from workbench.tensorizer.normalizer import Folding, Precompiled
 from workbench.tensorizer.pipeline import Added, Tokenizer, Unchanged
 from workbench.tensorizer.unigram import Unigram
-from workbench.tensorizer.word_bpe import WordBPE
 
 Cut: TypeAlias = Callable[[str], list[Any]]  # the Hub's model, on one word
 
@@ -48,7 +46,7 @@ def read_tokenizer(hub: Any, input_type: str | None) -> Tokenizer:
         model = (_unigram if unigram else _byte_bpe)(spec, hub.backend_tokenizer.model.tokenize)
         takes = ["text", "tokens"] if unigram else ["text"]
     else:
-        raise Unsupported(f"{type(hub).__name__} is written in Python, and has no scripted twin. {_COVERED}")
+        raise Unsupported(f"{type(hub).__name__} is written in Python, and has no scripted version. {_COVERED}")
     if input_type not in (None, *takes):
         raise BadArgument(f"The input_type of {type(hub).__name__} can only be {takes[0]}, not {input_type}.")
 

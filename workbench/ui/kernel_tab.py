@@ -6,11 +6,11 @@ import ipywidgets as widgets
 import torch
 
 from workbench.models.devices import choose_device, choose_dtype, device_names
-from workbench.study.operators import figures, views
-from workbench.study.operators.contests import CONTESTS, WITH_HEADS
-from workbench.study.operators.report import OperatorReport
-from workbench.study.operators.run import compare_operator
-from workbench.study.operators.workload import DISTRIBUTIONS, LARGEST, Workload
+from workbench.report import figures
+from workbench.report.operators import OperatorReport
+from workbench.runs.operators.compare import compare_operator
+from workbench.runs.operators.implementations import OPERATORS, WITH_HEADS
+from workbench.runs.operators.workload import DISTRIBUTIONS, LARGEST, Workload
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab
@@ -23,7 +23,7 @@ class KernelTab(Tab):
     def __init__(self, worker: Worker) -> None:
         number = partial(widgets.BoundedIntText, min=1, max=LARGEST)
         self._fields = fields = {
-            "operator": widgets.Dropdown(options=list(CONTESTS), description="Operator"),
+            "operator": widgets.Dropdown(options=list(OPERATORS), description="Operator"),
             "width": number(128, description="Width"),
             "heads": number(4, description="Heads"),
             "dtype": widgets.Dropdown(options=["float32", "float16", "bfloat16"], description="Data type"),
@@ -55,7 +55,7 @@ class KernelTab(Tab):
         self.mark_fresh()
         self._draw(None)
         report = compare_operator(self._workload(), self._watch, self.stopping, BUDGET_S)
-        self._draw(report if report.copy.ms else None)
+        self._draw(report if report.floors else None)
 
     def _workload(self) -> Workload:
         chosen = {name: field.value for name, field in self._fields.items()}
@@ -67,17 +67,26 @@ class KernelTab(Tab):
 
     def _watch(self, message: str, fraction: float, report: OperatorReport | None) -> None:
         self.tell(message, fraction)
-        if report:
+        if report and report.results[0].rounds_ms:
             self.redraw(partial(self._draw, report))
 
     def _draw_lengths(self) -> None:
         workload = self._workload()
-        self._padding.say(views.padding(workload))
+        self._padding.say(_padding_text(workload))
         self._lengths.draw(figures.lengths_figure(workload.lengths))
 
     def _draw(self, report: OperatorReport | None) -> None:
         self._verdict.say(report.verdict if report else "")
         self._title.say("Bandwidth" if report else "")
         self._key.say("The copy moves as many bytes between buffers that already exist." if report else "")
-        self._table.value = views.table(report) if report else ""
+        self._table.value = report.as_html() if report else ""
         self._bandwidth.draw(figures.bandwidth_figure(report) if report else None)
+
+
+def _padding_text(load: Workload) -> str:
+    if not load.padding:
+        return f"{load.rows:,} rows, in segments of one length: there is no padding to save."
+    return (
+        f"{load.rows:,} real rows, in green. Padded to the longest segment, of {load.length:,}, they would be "
+        f"{load.segments * load.length:,}: {load.padding:.0%} padding, in grey."
+    )

@@ -1,20 +1,22 @@
 """The form's inputs: the built-in sample, typed lines or an upload, with a look at what was read."""
 
+import base64
+import io
 import os
 import threading
 from collections.abc import Callable
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.data.forms import MEDIA, PAIR_MARK, from_files, from_lines, likely_columns, table_among
+from workbench.data.media_files import read_image
+from workbench.data.readers import TABLE_SUFFIXES, read_columns, read_inputs
+from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, explain
-from workbench.models.offered import MEDIA, PAIR_MARK, from_files, from_lines, likely_columns, table_among
-from workbench.models.reading import read_inputs
-from workbench.models.samples import FOLDER
-from workbench.models.text_files import TABLE_SUFFIXES, read_columns
-from workbench.ui.clips import Clips
-from workbench.ui.parts import Text, row, show, styled
-from workbench.ui.previews import preview, summary
+from workbench.ui.parts import Text, offer, row, show, styled
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
@@ -25,6 +27,8 @@ _HINTS = {
     "images": "Upload images, or give the path of an image or a folder on each line.",
     "tensors": "This model takes tensors. Pass them to wb.compare() in a cell.",
 }
+MOST_TEXTS, MOST_IMAGES = 3, 8
+THUMBNAIL = 128  # pixels, twice the size shown
 
 
 class OwnInputs(widgets.VBox):
@@ -157,3 +161,52 @@ class OwnInputs(widgets.VBox):
         if origin := getattr(inputs, "origin", None):  # the Code tab names the person's file, not our copy of it
             origin["path"] = os.path.basename(origin["path"])  # noqa: PTH119
         return inputs
+
+
+def summary(inputs: list[Any], takes: str, files: list[Path]) -> str:
+    noun = {"audio": "clip", "images": "image"}.get(takes, "pair" if isinstance(inputs[0], tuple) else "text")
+    source = f" from {files[0].name}" if len(files) == 1 else ""
+    labelled = ", with labels" if getattr(inputs, "labels", None) else ""
+    return f"{len(inputs):,} {noun}{'s' * (len(inputs) > 1)}{source}{labelled}"
+
+
+def preview(inputs: list[Any], takes: str) -> str:
+    labels = getattr(inputs, "labels", None)
+    if takes == "images":
+        captions = labels or [path.name for path in inputs]
+        return f'<div class="wb-thumbnails">{"".join(map(_figure, inputs[:MOST_IMAGES], captions))}</div>'
+    if takes == "audio" and not labels:
+        return ""
+    rows = []
+    for index, item in enumerate(inputs[:MOST_TEXTS]):
+        texts = item if isinstance(item, tuple) else [item.name if isinstance(item, Path) else item]
+        cells = "".join(f"<td>{escape(text[:300])}</td>" for text in texts)
+        label = f'<td class="wb-label">→ {escape(labels[index][:300])}</td>' if labels else ""
+        rows.append(f"<tr>{cells}{label}</tr>")
+    return f'<table class="wb-first-{takes}" aria-label="The first inputs">{"".join(rows)}</table>'
+
+
+def _figure(path: Path, caption: str) -> str:
+    image, saved = read_image(path, path.name), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(saved, "JPEG")
+    source = f"data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}"
+    return f'<figure><img src="{source}" alt="{escape(path.name)}"><figcaption>{escape(caption)}</figcaption></figure>'
+
+
+class Clips(widgets.Box):
+    def __init__(self) -> None:
+        self._choice = styled(widgets.Dropdown(description="Listen to"), "wb-field")
+        self._player = widgets.Audio(autoplay=False, loop=False)
+        super().__init__([self._choice, self._player])
+        styled(self, "wb-row", "wb-bottom", "wb-clips")
+        self._choice.observe(self._play, "value")
+        self.offer([])
+
+    def offer(self, clips: list[Path]) -> None:
+        offer(self._choice, [(clip.name, clip) for clip in dict.fromkeys(clips)])
+        show(self, clips)
+
+    def _play(self, _: object) -> None:
+        if clip := self._choice.value:
+            self._player.format, self._player.value = clip.suffix[1:].lower(), clip.read_bytes()

@@ -10,20 +10,20 @@ import torch
 from workbench.measure.environment import hardware
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
-from workbench.study import views
-from workbench.study.report import Report
+from workbench.report import views
+from workbench.report.api import Report
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
-from workbench.ui.model_tab import Bench
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.runs_tab import RunsTab
 from workbench.ui.sweep_tab import SweepTab
+from workbench.ui.tab import Shared
 from workbench.ui.tensorizer_tab import TensorizerTab
 from workbench.ui.worker import Worker
 from workbench.units import size_text
 
-_SHEETS = (("workbench.study", "results.css"), ("workbench.ui", "panel.css"))
+_SHEETS = (("workbench.report", "results.css"), ("workbench.ui", "panel.css"))
 
 
 class Workbench(widgets.VBox):
@@ -33,14 +33,14 @@ class Workbench(widgets.VBox):
         if "google.colab" in sys.modules:  # without this, Colab draws no plotly widget
             import_module("google.colab.output").enable_custom_widget_manager()
         worker = Worker()
-        self._bench = bench = Bench(worker, Controls(worker, model))
-        self._compare, self._runs = CompareTab(bench, self._keep), RunsTab(bench.painter)
+        self._shared = shared = Shared(worker, Controls(worker, model))
+        self._compare, self._runs = CompareTab(shared, self._keep), RunsTab(shared.painter)
         self._code = widgets.HTML(
             '<p class="wb-muted">After a comparison, this has the code that applies its winner.</p>'
         )
         self._makers: dict[str, Callable[[], widgets.Widget]] = {  # a tab is built when it is first opened
             "Compare": lambda: self._compare,
-            "Sweep": lambda: SweepTab(bench),
+            "Sweep": lambda: SweepTab(shared),
             "Code": lambda: self._code,
             "Runs": lambda: self._runs,
             "Kernel": lambda: KernelTab(worker),
@@ -55,13 +55,13 @@ class Workbench(widgets.VBox):
         css = "".join(resources.files(package).joinpath(name).read_text() for package, name in _SHEETS)
         title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
         super().__init__(
-            [styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), title, self._bar, bench.controls, self._pages]
+            [styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), title, self._bar, shared.controls, self._pages]
         )
         styled(self, "wb-panel", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
         self._bar.observe(lambda change: self._open(change.new), "value")
         self._free.on_click(self._ask_to_free)
-        bench.controls.device.observe(self._name_hardware, "value")
+        shared.controls.device.observe(self._name_hardware, "value")
         self._name_hardware()
         self._open("Compare")
 
@@ -81,7 +81,7 @@ class Workbench(widgets.VBox):
         if name not in self._tabs:
             self._tabs[name] = self._makers[name]()
             self._pages.children = tuple(self._tabs.values())
-        show(self._bench.controls, name in ("Compare", "Sweep"))
+        show(self._shared.controls, name in ("Compare", "Sweep"))
         for title, tab in self._tabs.items():
             (tab.remove_class if title == name else tab.add_class)("wb-folded")
 
@@ -92,14 +92,14 @@ class Workbench(widgets.VBox):
 
     def _ask_to_free(self, _: object) -> None:
         def free() -> None:
-            held = self._bench.shelf.held_bytes
-            self._bench.shelf.clear()
+            held = self._shared.cache.held_bytes
+            self._shared.cache.clear()
             self._free.description = f"Free memory ({f'freed {size_text(held)}' if held else 'none was held'})"
 
         self._free.description = "Freeing memory, after any run…"
-        self._bench.worker.submit(free)
+        self._shared.worker.submit(free)
 
     def _name_hardware(self, _: object = None) -> None:
-        device = choose_device(self._bench.controls.device.value)
+        device = choose_device(self._shared.controls.device.value)
         why = "These" if torch.cuda.is_available() else "No GPU here, so these"
         self._hardware.say(hardware(device) + (f". {why} are CPU times." if device.type == "cpu" else ""))

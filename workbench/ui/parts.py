@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
 
 from workbench.errors import explain
@@ -45,8 +46,34 @@ class Text(widgets.HTML):
 
 
 def guarded(job: Callable[[], object], shown_in: Text) -> None:
-    """Do the job. An error becomes a sentence."""
+    """Do the job. An error, or a call of `sys.exit`, becomes a sentence."""
     try:
         job()
-    except Exception as error:
+    except BaseException as error:
         shown_in.say(explain(error))
+
+
+class Keys(anywidget.AnyWidget):
+    """With the focus on a list or a tick, JupyterLab takes an arrow to mean the next cell, and `x` to cut this one.
+
+    It listens on the document, so plain keys from the panel stop just short of that. Chords and Escape still pass.
+    """
+
+    _esm = """
+    function keep(event) {
+      const chord = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+      if (!chord && event.key !== "Escape" && event.target.closest?.(".wb-panel")) event.stopPropagation();
+    }
+
+    export default {
+      render() {
+        const own = (event) => keep(event); // each view removes its own listener
+        document.body.addEventListener("keydown", own);
+        return () => document.body.removeEventListener("keydown", own);
+      },
+    };
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        show(self, False)

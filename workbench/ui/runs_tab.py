@@ -8,8 +8,8 @@ import ipywidgets as widgets
 
 from workbench.errors import BadArgument
 from workbench.files import as_path
-from workbench.study import figures, views
-from workbench.study.report import Report
+from workbench.report import figures, views
+from workbench.report.api import Report
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, guarded, offer, row, show, styled
 from workbench.ui.upload import Upload, Uploaded

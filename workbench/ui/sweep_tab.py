@@ -7,18 +7,18 @@ import ipywidgets as widgets
 
 from workbench.errors import BadArgument
 from workbench.models.loading import ModelLike
-from workbench.study import sweep_figure, views
-from workbench.study.curves import Curves
-from workbench.study.sweep import BATCH_SIZES, LENGTHS, PADDINGS, sweep
+from workbench.report import sweep_figure, views
+from workbench.report.api import Curves
+from workbench.runs.sweep import BATCH_SIZES, LENGTHS, PADDINGS, sweep
 from workbench.ui.chart import Chart
-from workbench.ui.model_tab import Bench, ModelTab
 from workbench.ui.parts import Text, offer, row, show, styled
+from workbench.ui.tab import ModelTab, Shared
 
 _SHARED = ("optimizations", "inputs", "generate", "device", "dtype")
 
 
 class SweepTab(ModelTab):
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, shared: Shared) -> None:
         self.curves: Curves | None = None
         usual = {"batch_size": BATCH_SIZES, "length": LENGTHS, "padding": [round(100 * share) for share in PADDINGS]}
         titles = ("Batch sizes", "Lengths in tokens", "Padding in %")
@@ -28,20 +28,20 @@ class SweepTab(ModelTab):
         }
         self._verdict, self._key, self._table = Text("wb-verdict"), Text("wb-muted"), widgets.HTML()
         self._through = styled(widgets.Dropdown(description="Curves pass through"), "wb-field")
-        self._chart = Chart("wb-sweep", lambda **cell: bench.painter.submit(partial(self._pick, **cell)))
+        self._chart = Chart("wb-sweep", lambda **cell: shared.painter.submit(partial(self._pick, **cell)))
         self._head = styled(row(styled(self._key, "wb-wide"), styled(self._through, "wb-wide")), "wb-bottom")
         results = styled(widgets.VBox([self._verdict, self._head, self._chart, self._table]), "wb-stack")
-        super().__init__(bench, row(*self._axes.values()), results)
+        super().__init__(shared, row(*self._axes.values()), results)
         for field in self._axes.values():
             field.observe(self.mark_stale, "value")
-        self._through.observe(lambda _: bench.painter.submit(self._draw_chart), "value")
+        self._through.observe(lambda _: shared.painter.submit(self._draw_chart), "value")
         self._draw(None)
 
     def work(self) -> None:
         self.paint(partial(self._draw, self.run_with(self._sweep, partial(self._draw, None))))
 
     def _sweep(self, model: ModelLike, **arguments: Any) -> Curves:
-        has_tokens = self.bench.controls.task.takes_text
+        has_tokens = self.shared.controls.task.takes_text
         axes = {name: _numbers(field) for name, field in self._axes.items() if has_tokens or name == "batch_size"}
         if axes.get("padding"):
             if max(axes["padding"]) >= 100:
@@ -62,7 +62,7 @@ class SweepTab(ModelTab):
         self._key.say("The map names the fastest variant that kept parity, and ✕ marks one that did not. Click a cell.")
         show(self._head, curves)
         shapes = sorted(curves.planned, reverse=True) if curves else []
-        offer(self._through, [(sweep_figure.shape_name(shape), shape) for shape in shapes])
+        offer(self._through, [(views.shape_name(shape), shape) for shape in shapes])
         self._draw_chart()
 
     def _draw_chart(self) -> None:

@@ -3,16 +3,21 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from workbench.measure.environment import turn
+from workbench.measure.environment import wait_for_lock
+from workbench.runs.memory import Cached, ModelCache
+from workbench.ui.controls import Controls
 from workbench.ui.parts import Text, guarded, row, show, styled
 from workbench.ui.worker import Worker
 
 REDRAW_S = 1.5
 SETTLE_S = 0.4  # after a redraw: the browser may share this CPU, and must finish before the next measurement
+T = TypeVar("T")
 
 
 class Tab(widgets.VBox):
@@ -83,7 +88,9 @@ class Tab(widgets.VBox):
         start, ending = time.perf_counter(), ""
         try:
             self._error.say("")
-            with turn(self.stopping, partial(self.tell, "Waiting for another run in this kernel to end", 0.0)) as alone:
+            with wait_for_lock(
+                self.stopping, partial(self.tell, "Waiting for another run in this kernel to end", 0.0)
+            ) as alone:
                 if alone:
                     self.work()
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
@@ -92,3 +99,34 @@ class Tab(widgets.VBox):
             self._status.say(ending)
             show(self._progress, False)
             self._run_button.disabled, self._stop_button.disabled = False, True
+
+
+@dataclass(frozen=True)
+class Shared:
+    """`worker` measures and `painter` draws, so that a chart answers a click during a run."""
+
+    worker: Worker
+    controls: Controls
+    painter: Worker = field(default_factory=Worker)
+    cache: ModelCache = field(default_factory=ModelCache)
+
+
+class ModelTab(Tab):
+    def __init__(self, shared: Shared, form: widgets.Widget, results: widgets.Widget) -> None:
+        self.shared = shared
+        super().__init__(shared.worker, form, results)
+        shared.controls.on_change.append(self.mark_stale)
+
+    def run_with(self, run: Callable[..., T], clear: Callable[[], object]) -> T:
+        """Call `run` with the form's model and arguments, once the old results are cleared."""
+        controls = self.shared.controls
+        model = controls.fetch(self.shared.cache, self.tell, self.stopping)
+        arguments: dict[str, Any] = controls.arguments()
+        self.mark_fresh()
+        self.paint(clear)
+        self.tell("Loading the model", 0.0)
+        return run(Cached(model, self.shared.cache), **arguments)
+
+    def paint(self, draw: Callable[[], object]) -> None:
+        """Wait for the drawing, so that it takes no time from a measurement."""
+        self.shared.painter.submit(draw).result()

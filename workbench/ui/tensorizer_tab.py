@@ -5,9 +5,9 @@ from functools import partial
 
 import ipywidgets as widgets
 
+from workbench.data.forms import PAIR_MARK
 from workbench.errors import BadArgument
-from workbench.models.offered import PAIR_MARK
-from workbench.study import tokenization
+from workbench.runs import tokenization
 from workbench.ui.parts import Text, row, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
@@ -61,7 +61,7 @@ class TensorizerTab(Tab):
             self._built = {model: tokenization.SideBySide(model)}
         both = self._built[model]
         verdict = self._draw(both, rows)
-        with closing(both.race(rows, self._languages(rows))) as rounds:
+        with closing(both.benchmark(rows, self._languages(rows))) as rounds:
             for share, times in rounds:
                 self.tell("Timing", share)
                 if share == 1 or self.stopping.is_set():

@@ -34,5 +34,5 @@ class Worker:
             try:
                 job()
                 done.set_result(None)
-            except Exception as error:
+            except BaseException as error:  # such as SystemExit, which would end this thread and leave it marked busy
                 done.set_exception(error)

@@ -4,9 +4,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from workbench.kernels.cpu.launch import allocate, bounds, kernel
+from workbench.kernels.cpu.launch import allocate, bounds, kernel, share_out
 from workbench.kernels.cpu.simd import copy
-from workbench.kernels.cpu.threads import share_out
 
 FILLER = 1024  # values of padding that are copied at a time
 

@@ -1,7 +1,7 @@
 """The columns of the anatomy table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from transformers import PreTrainedConfig
@@ -57,7 +57,7 @@ class StackPaths(Site):
     # Whether attention scores are multiplied by head width ** -0.5.
     scores_scaled: bool = True
     # Whether the config's `scale_embedding` is followed, which multiplies embeddings by width ** 0.5.
-    words_scaled: bool = False
+    scale_embedding: bool = False
     # Whether the residual stream outgrows float16, and so stays in float32.
     wide_residual: bool = False
     # Positions are a learned table, a rotation of queries and keys, or a bias by distance. From the root.
@@ -68,8 +68,8 @@ class StackPaths(Site):
     first_position: int = 0
     # Whether positions start after the padding id and count only other tokens, as RoBERTa's do.
     positions_skip_padding: bool = False
-    # The embeddings, from the root. A row that leaves out `words` keeps the model's own.
-    words: str | None = None
+    # The embeddings, from the root. A row that leaves out `token_embeddings` keeps the model's own.
+    token_embeddings: str | None = None
     token_types: str | None = None
     languages: str | None = None
     embedding_norm: str | None = None
@@ -78,6 +78,18 @@ class StackPaths(Site):
     # From a layer. The activation of `gate` multiplies the output of `up`. Where they are one path, it holds halves.
     gate: str | None = None
     cross_attention: AttentionPaths | None = None
+
+    @property
+    def features(self) -> list[str]:
+        """The optional columns that this stack sets. A back end must list each of them, so a new one starts refused."""
+        parts: list[Any] = [self, self.attention, self.cross_attention]
+        return [
+            column.name
+            for part in filter(None, parts)
+            for column in fields(part)
+            if column.name not in ("root", "activation", "heads")  # these only say where something is
+            and column.default not in (MISSING, getattr(part, column.name))
+        ]
 
     def activation_in(self, config: PreTrainedConfig) -> str:
         return getattr(config, self.activation) if isinstance(self.activation, str) else self.activation(config)
@@ -113,7 +125,7 @@ class Anatomy:
     @property
     def is_plain_encoder(self) -> bool:
         """Whether the row describes the whole base model, from token ids to hidden states."""
-        return self.decoder is None and self.stacks[0].words is not None
+        return self.decoder is None and self.stacks[0].token_embeddings is not None
 
     def activation(self, config: PreTrainedConfig) -> str:
         return self.stacks[0].activation_in(config)

@@ -24,7 +24,7 @@ _BERT_LAYERS = StackPaths(
 )
 _BERT_ENCODER = replace(
     _BERT_LAYERS,
-    words="embeddings.word_embeddings",
+    token_embeddings="embeddings.word_embeddings",
     positions="embeddings.position_embeddings",
     token_types="embeddings.token_type_embeddings",
     embedding_norm="embeddings.LayerNorm",
@@ -58,7 +58,7 @@ _ROBERTA = Anatomy(
 
 _DISTILBERT = Anatomy(
     StackPaths(
-        words="embeddings.word_embeddings",
+        token_embeddings="embeddings.word_embeddings",
         positions="embeddings.position_embeddings",
         embedding_norm="embeddings.LayerNorm",
         layers="transformer.layer",
@@ -96,7 +96,7 @@ def _xlm_activation(config: Any) -> str:
 
 _XLM = Anatomy(
     StackPaths(
-        words="embeddings",
+        token_embeddings="embeddings",
         positions="position_embeddings",
         languages="lang_embeddings|",
         embedding_norm="layer_norm_emb",
@@ -197,8 +197,8 @@ def _bart_stack(side: str, embedding_norm: bool = False, norm_first: bool = Fals
     is_decoder = side == "decoder"
     stack = StackPaths(
         root=side,
-        words="embed_tokens",
-        words_scaled=True,
+        token_embeddings="embed_tokens",
+        scale_embedding=True,
         positions="embed_positions",
         embedding_norm="layernorm_embedding" if embedding_norm else None,
         layers="layers",
@@ -221,12 +221,17 @@ def _bart(**options: Any) -> Anatomy:
     return Anatomy(_bart_stack("encoder", **options), _bart_stack("decoder", **options), heads)
 
 
-_BART_LAYERS = _bart_stack("encoder", words=None, words_scaled=False, positions=None)
+_BART_LAYERS = _bart_stack("encoder", token_embeddings=None, scale_embedding=False, positions=None)
 _WHISPER = Anatomy(
     _bart_stack(
-        "encoder", norm_first=True, words=None, convolutions=("conv1", "conv2"), padding="none", ignores_mask=True
+        "encoder",
+        norm_first=True,
+        token_embeddings=None,
+        convolutions=("conv1", "conv2"),
+        padding="none",
+        ignores_mask=True,
     ),
-    _bart_stack("decoder", norm_first=True, words_scaled=False),
+    _bart_stack("decoder", norm_first=True, scale_embedding=False),
     heads={"automatic-speech-recognition": HeadPaths(("proj_out",))},
 )
 
@@ -236,7 +241,7 @@ def _t5_stack(side: str) -> StackPaths:
     last = "layer.2" if is_decoder else "layer.1"
     return StackPaths(
         root=side,
-        words="embed_tokens",
+        token_embeddings="embed_tokens",
         relative_bias="block.0.layer.0.SelfAttention",
         layers="block",
         attention=_attention("layer.0.SelfAttention", "q k v o", "layer.0.layer_norm"),
@@ -263,7 +268,7 @@ _T5 = Anatomy(
 
 _CONTINUES = {"text-generation": HeadPaths(("lm_head",))}
 _GPT2_DECODER = StackPaths(
-    words="wte",
+    token_embeddings="wte",
     positions="wpe",
     layers="h",
     attention=_attention("attn", "c_attn c_attn c_attn c_proj", "ln_1"),
@@ -277,7 +282,7 @@ _GPT2_DECODER = StackPaths(
     heads="n_head",
 )
 _LLAMA_DECODER = StackPaths(
-    words="embed_tokens",
+    token_embeddings="embed_tokens",
     rotary="rotary_emb",
     layers="layers",
     causal=True,

@@ -1,35 +1,113 @@
-"""Encoder layers as PyTorch's fused layer, on nested tensors; and for other models, transformers' own SDPA."""
+"""Encoder layers as PyTorch's fused layer, on nested tensors; and for other models, transformers' own SDPA.
 
+The fused layer is called as an operator. `nn.TransformerEncoderLayer` leaves its fast path, silently, under any forward
+hook, and refuses nested input with an odd number of heads. The operator does neither.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterator
+
+import torch
 import transformers
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.models.anatomy import ANATOMY, departure
-from workbench.models.hub import quiet
-from workbench.models.tasks import Task, class_name
+from workbench.hub.reading import quiet
+from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.parts import Stack, bias_of, stack_of
 from workbench.optimizations.base import Support
-from workbench.optimizations.bettertransformer.fused import FusedEngine
-from workbench.optimizations.conversion import SWITCH, Conversion, Switch
+from workbench.optimizations.packed.conversion import SWITCH, Conversion, Switch, unsupported_row
+from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, Engine, Group
+from workbench.optimizations.packed.packing import Packing
+from workbench.saved import stable
+from workbench.tasks import Task, class_name
 
+# On a CPU the operator pads its attention to the longest row, so rows of like length go through together.
+CPU_GROUP_SHARE = 0.6
 # Where the fused layer does not fit, Optimum changed the attention alone. The last four are their near kin.
-SDPA_TYPES = (
-    *(
-        "bark",
-        "blenderbot",
-        "blip-2",
-        "bloom",
-        "codegen",
-        "gpt2",
-        "gpt_neo",
-        "gpt_neox",
-        "gptj",
-        "opt",
-        "pegasus",
-        "t5",
-    ),
-    *("mt5", "llama", "qwen2", "qwen3"),
-)
+SDPA_TYPES = ["bark", "blenderbot", "blip-2", "bloom", "codegen", "gpt2", "gpt_neo", "gpt_neox", "gptj", "opt"]
 
 
+def lacks(paths: StackPaths, activation: str) -> list[str]:
+    """What a stack has that the operator, on nested tensors, does not."""
+    used = {
+        activation: activation not in ("gelu", "relu"),
+        "rotary positions": paths.rotary_table,
+        "causal attention": paths.causal,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+class FusedEngine(Engine):
+    # With the last two, only the attention is fused.
+    features = frozenset({"norm_first", "norm_first_by", "shared_groups", "rotary_table", "causal"})
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__(stack)
+        self._tanh_gelu = stack.activation == "gelu" and self.device.type == "cuda"  # the operator's form there
+        self._unfused_because = self._unsupported_reason()
+        self._arguments = [] if self._unfused_because else list(map(self._arguments_of, range(len(self.qkv))))
+        with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
+            torch.nested.nested_tensor([torch.zeros(1)])
+
+    def describe(self) -> str:
+        layers = f"{len(self.qkv)} of {len(self.qkv)} layers"
+        if self._unfused_because:
+            return (
+                f"{layers} with one product for query, key and value, and PyTorch's fused attention, around the "
+                f"model's own functions, as {self._unfused_because}."
+            )
+        gelu = ", with tanh GELU" if self._tanh_gelu else ""
+        if self.stack.paths.padding == "none":
+            return f"{layers} as PyTorch's fused encoder layer{gelu}. There is no padding to drop."
+        grouped = ", rows grouped by length" if self.device.type == "cpu" else ""
+        return f"{layers} as PyTorch's fused encoder layer on nested tensors{grouped}{gelu}."
+
+    def spans(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:
+        if self.device.type == "cpu" and not self._unfused_because:
+            return packing.groups(CPU_GROUP_TOKENS, CPU_GROUP_SHARE)
+        return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
+
+    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
+        if self._unfused_because:
+            return super().layer(x, index, group, kept)
+        lengths, arguments = group.lengths, self._arguments[index]
+        if lengths[0] == lengths[-1]:
+            return torch._transformer_encoder_layer_fwd(x.unflatten(0, (-1, lengths[0])), *arguments).flatten(0, 1)
+        if "nesting" not in group.memo:
+            sizes = torch.tensor([(length, x.shape[1]) for length in lengths], device="cpu")
+            group.memo["nesting"] = sizes, *torch._nested_compute_contiguous_strides_offsets(sizes)
+        nested = torch._nested_view_from_buffer(x.view(-1), *group.memo["nesting"])
+        return torch._transformer_encoder_layer_fwd(nested, *arguments).values().view(x.shape)
+
+    def _unsupported_reason(self) -> str | None:
+        stack = self.stack
+        if missing := lacks(stack.paths, stack.activation):
+            return f"the fused layer lacks {' and '.join(missing)}"
+        if self._tanh_gelu and self.dtype.itemsize >= 4:
+            return "on CUDA the fused layer's GELU is the tanh form, which is too far off for float32"
+        if any(not layer.attention.norm or layer.attention.norm.eps != layer.norm.eps for layer in stack.layers):
+            return "the fused layer takes one epsilon for both norms"
+        if stack.heads * stack.head_width != stack.width:
+            return "the fused layer needs heads that add up to the width"
+        return None
+
+    def _arguments_of(self, index: int) -> tuple:
+        stack, layer = self.stack, self.stack.layers[index]
+        assert layer.attention.norm
+        qkv, output, up, down = (
+            (dense.weight, bias_of(dense)) for dense in (self.qkv[index], layer.attention.output, layer.up, layer.down)
+        )
+        settings = stack.activation == "gelu", stack.paths.norm_first, layer.norm.eps
+        norms = *layer.attention.norm[:2], *layer.norm[:2]
+        return stack.width, stack.heads, *qkv, *output, *settings, *norms, *up, *down
+
+
+SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3"]
+
+
+@stable
 class BetterTransformer(Conversion):
     name, verb = "bettertransformer", "convert"
 
@@ -43,20 +121,20 @@ class BetterTransformer(Conversion):
             return Support(True, _already(kind))
         if kind not in ANATOMY:
             return Support(False, f"{kind} is unverified: it is not among the types in docs/models.md.")
-        paths = ANATOMY[kind].stacks[0]
-        if paths.relative_bias or paths.window:
-            term = "a relative-position bias" if paths.relative_bias else "a sliding window"
-            return Support(
-                False, f"{kind} has {term} in its attention, which the fused layer lacks. jagged supports it."
-            )
+        if reason := unsupported_row(config, FusedEngine, "the fused layer"):
+            return Support(False, reason + ("" if unsupported_row(config, Engine, "") else " jagged supports it."))
         whose = "encoder layer" if config.is_encoder_decoder else "layer"
-        reason = departure(config)
-        return Support(not reason, reason or f"Runs each {whose} as PyTorch's fused layer, or fuses what it can.")
+        return Support(True, f"Runs each {whose} as PyTorch's fused layer, or fuses what it can.")
+
+    def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> FusedEngine:
+        assert isinstance(site, StackPaths)
+        return FusedEngine(stack_of(root, site, config))
 
     def install(self, model: PreTrainedModel) -> None:
         kind, before = model.config.model_type, model.config._attn_implementation
         if kind not in SDPA_TYPES:
-            self.pack_stacks(model, list(ANATOMY[kind].stacks), FusedEngine)
+            for paths in ANATOMY[kind].stacks:
+                self.pack(model, paths)
             return
         with quiet():
             model.set_attn_implementation("sdpa")

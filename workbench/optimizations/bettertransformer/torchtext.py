@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.errors import BadArgument
+from workbench.saved import stable
 
 _KEYS = {
     "attention.input_projection.weight": "self_attn.in_proj_weight",
@@ -27,6 +28,7 @@ _KEYS = {
 _WORDS, _POSITIONS, _NORM = "token_embedding.weight", "positional_embedding.embedding.weight", "embedding_layer_norm."
 
 
+@stable
 class TorchtextEncoder(nn.Module):
     """(batch, length) token ids become (batch, length, width) hidden states, which are zero at padding."""
 

@@ -1,17 +1,22 @@
 """Layers on packed tokens, with no work spent on padding."""
 
+from typing import Any
+
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.kernels.native import why_not_triton
-from workbench.models.anatomy import ANATOMY, departure
-from workbench.models.parts import Stack
-from workbench.models.tasks import Task
+from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
+from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.parts import Stack, stack_of
 from workbench.optimizations.base import Support
-from workbench.optimizations.conversion import Conversion
-from workbench.optimizations.engine import Engine
 from workbench.optimizations.jagged import general
+from workbench.optimizations.packed.conversion import Conversion, unsupported_row
+from workbench.optimizations.packed.engine import Engine
+from workbench.saved import stable
+from workbench.tasks import Task
 
 
+@stable
 class Jagged(Conversion):
     name, verb = "jagged", "substitute"
 
@@ -21,7 +26,7 @@ class Jagged(Conversion):
             return Support(False, f"{kind} has no padding to drop: all its inputs have one length.")
         if anatomy is None:
             return general.support(config, task)
-        if reason := departure(config):
+        if reason := unsupported_row(config, Engine, "the packed engine"):
             return Support(False, reason)
         part = "the encoder " if config.is_encoder_decoder else "the prompt " if task.generates else ""
         unmasked = getattr(config, "feat_extract_norm", None) == "group"
@@ -29,14 +34,19 @@ class Jagged(Conversion):
         return Support(True, f"Runs {part}on packed tokens, with no work spent on padding.{caveat}")
 
     def install(self, model: PreTrainedModel) -> None:
-        if anatomy := ANATOMY.get(model.config.model_type):
-            self.pack_stacks(model, [paths for paths in anatomy.stacks if paths.padding != "none"], make_engine)
-        else:
-            self.pack(model, general.site_of(model), general.GeneralEngine)
+        anatomy = ANATOMY.get(model.config.model_type)
+        for site in anatomy.stacks if anatomy else [general.site_of(model)]:
+            if site.padding != "none":
+                self.pack(model, site)
+
+    def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
+        if isinstance(site, StackPaths):
+            return make_engine(stack_of(root, site, config))
+        return general.GeneralEngine(root, site, config)
 
 
 def make_engine(stack: Stack) -> Engine:
-    if not why_not_triton(stack.layers[0].up.weight, stack.head_width):
+    if not triton_unsupported_reason(stack.layers[0].up.weight, stack.head_width):
         from workbench.optimizations.jagged.graphed import GraphedEngine
 
         return GraphedEngine(stack)

@@ -1,7 +1,7 @@
 """The general path, for a type outside the anatomy table: the model's own layers, called on one row of packed tokens.
 
 Only attention mixes tokens, and it is replaced through transformers' `AttentionInterface`. The layers that run are
-twins with their own config, so the model's ordinary path stays as it was.
+copies with their own config, so the model's original forward stays as it was.
 """
 
 import copy
@@ -18,13 +18,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
-from workbench.kernels import native
-from workbench.kernels.sight import Sight
-from workbench.models.anatomy import Site, foreign
+from workbench.kernels.encoder import AttentionSpec, torch_ops
+from workbench.models.anatomy import Site, unsupported_reason
 from workbench.models.parts import layer_modules
-from workbench.models.tasks import Task, class_name
 from workbench.optimizations.base import Support
-from workbench.optimizations.packing import COLUMN, PLACE, Packing, gather, unpack
+from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, unpack
+from workbench.tasks import Task, class_name
 
 ATTENTION = "workbench_jagged"
 # A small probe cannot see what depends on the length, so a config that sets any of these is refused unseen.
@@ -35,14 +34,14 @@ _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_h
 
 
 @dataclass
-class _Visit:
+class _LayerCall:
     """One layer's turn."""
 
-    attend: Callable[[Tensor, Tensor, Tensor, Sight], Tensor]
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
     attended: bool = False
 
 
-_VISIT: ContextVar[_Visit] = ContextVar("visit")
+_LAYER_CALL: ContextVar[_LayerCall] = ContextVar("visit")
 
 
 def support(config: PreTrainedConfig, task: Task) -> Support:
@@ -59,7 +58,7 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
             return Support(False, f"This {kind} sets {name} to {value}, which the general path lacks.")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         return Support(False, f"This {kind} has {min(others)} layers, which the general path lacks.")
-    reason = foreign(config)
+    reason = unsupported_reason(config)
     return Support(not reason, reason or f"{kind} is unverified: it is tried on the general path, and then probed.")
 
 
@@ -87,7 +86,7 @@ class GeneralEngine:
                 own._attn_implementation_internal = ATTENTION
         weight, heads = next(root.parameters()), getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-        self._device, self._triton = weight.device, not native.why_not_triton(weight, head_width)
+        self._device, self._triton = weight.device, not torch_ops.triton_unsupported_reason(weight, head_width)
 
     def describe(self) -> str:
         count, kernel = len(self._layers), "a Triton kernel" if self._triton else "PyTorch's operators"
@@ -98,11 +97,11 @@ class GeneralEngine:
 
     def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
         table = torch.from_numpy(packing.table).to(self._device)
-        rows: Any = native.segments_on(self._device, packing.lengths.tolist(), None)
+        rows: Any = torch_ops.segments_on(self._device, packing.lengths.tolist(), None)
         if self._triton:
-            from workbench.kernels import gpu
+            from workbench.kernels.encoder import triton_ops
 
-            rows = gpu.Tiles(torch.from_numpy(gpu.tile_table(packing.lengths)).to(self._device))
+            rows = triton_ops.Tiles(torch.from_numpy(triton_ops.tile_table(packing.lengths)).to(self._device))
 
         def packed(value: Any) -> Any:
             """An argument of a layer, as if the batch were one row with no padding."""
@@ -119,13 +118,13 @@ class GeneralEngine:
             return value[table[COLUMN]] if value.shape == packing.shape[1:] else value
 
         def step(index: int, hidden: Tensor, call: dict[str, Any]) -> Tensor:
-            layer, visit = self._layers[index], _Visit(rows.attend)
+            layer, visit = self._layers[index], _LayerCall(rows.attend)
             arguments = {name: None if name == "attention_mask" else packed(value) for name, value in call.items()}
-            token = _VISIT.set(visit)
+            token = _LAYER_CALL.set(visit)
             try:
                 output = type(layer).forward(layer, **arguments)
             finally:
-                _VISIT.reset(token)
+                _LAYER_CALL.reset(token)
             if not visit.attended:
                 raise Unsupported(f"Layer {index} does not attend through transformers' attention interface.")
             return unpack((output[0] if isinstance(output, tuple) else output)[0], table[PLACE], packing.shape)
@@ -163,7 +162,7 @@ def _attention(
             raise Unsupported(f"Its attention takes {name}, which the general path lacks.")
     if value.shape[-1] != query.shape[-1] or key.shape[2] != query.shape[2]:
         raise Unsupported("Its keys or values are shaped unlike its queries, which the general path lacks.")
-    visit, causal = _VISIT.get(), getattr(module, "is_causal", False) if is_causal is None else is_causal
+    visit, causal = _LAYER_CALL.get(), getattr(module, "is_causal", False) if is_causal is None else is_causal
     visit.attended = True
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    return visit.attend(q, k, v, Sight(scaling, bool(causal)))[None], None
+    return visit.attend(q, k, v, AttentionSpec(scaling, bool(causal)))[None], None

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.kernels import gpu
-from workbench.kernels.products import round_up
+from workbench.kernels.encoder import triton_ops
+from workbench.kernels.encoder.matmul import round_up
 from workbench.models.parts import Dense, Stack
-from workbench.optimizations.engine import TANH_GELUS, Engine, Group
-from workbench.optimizations.packing import COLUMN, FIELDS, PLACE, Packing, unpack
+from workbench.optimizations.packed.engine import TANH_GELUS, Engine, Group
+from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, unpack
 
 MOST_GRAPHS = 64
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
@@ -79,7 +79,7 @@ class _Graph:
 
 
 class GraphedEngine(Engine):
-    add_norm = staticmethod(gpu.add_norm)
+    add_norm = staticmethod(triton_ops.add_norm)
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
@@ -102,7 +102,9 @@ class GraphedEngine(Engine):
         )
 
     def groups(self, packing: Packing) -> Iterator[Group]:
-        table, tiles = (torch.from_numpy(a).to(self.device) for a in (packing.table, gpu.tile_table(packing.lengths)))
+        table, tiles = (
+            torch.from_numpy(a).to(self.device) for a in (packing.table, triton_ops.tile_table(packing.lengths))
+        )
         yield _group(table, tiles)
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
@@ -110,7 +112,7 @@ class GraphedEngine(Engine):
         with torch.cuda.device_of(self._buffer):
             if every_layer or count > MOST_GRAPHED_TOKENS:
                 return super().encode(packing, given, embed, every_layer)
-            tiles = gpu.tile_table(packing.lengths)
+            tiles = triton_ops.tile_table(packing.lengths)
             size, tile_count = bucket(count), 1 << (len(tiles) - 1).bit_length()
             split = len(FIELDS) * size
             plan = np.zeros(split + 3 * tile_count, np.int64)
@@ -126,10 +128,10 @@ class GraphedEngine(Engine):
                 graph.replay()
                 return [unpack(tokens, places, packing.shape)]
 
-    def widen(self, x: Tensor, dense: Dense) -> Tensor:
+    def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
         if self._gelu_in_product and dense.bias is not None:
             return torch._addmm_activation(dense.bias, x, dense.weight.t(), use_gelu=True)
-        return super().widen(x, dense)
+        return super().up_projection(x, dense)
 
     def _graph(self, key: tuple[int, int, bool, bool]) -> _Graph:
         if key not in self._graphs:
@@ -155,4 +157,4 @@ class GraphedEngine(Engine):
 
 
 def _group(table: Tensor, tiles: Tensor) -> Group:
-    return Group(table, [], gpu.Tiles(tiles, table[COLUMN]).attend)
+    return Group(table, [], triton_ops.Tiles(tiles, table[COLUMN]).attend)

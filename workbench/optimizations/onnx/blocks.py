@@ -20,6 +20,9 @@ ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
     "relu": lambda g, x: g.Relu(x),
     "tanh": lambda g, x: g.Tanh(x),
 }
+# The features of an anatomy row that these blocks implement.
+BLOCK_FEATURES = {"token_embeddings", "scale_embedding", "positions", "first_position", "embedding_norm", "final_norm"}
+BLOCK_FEATURES |= {"norm_first", "norm_first_by", "scores_scaled", "wide_residual", "gate"}
 _LEVELS, _ZERO = 127, np.uint8(128)  # of int8: the levels on each side of zero, and how zero is stored
 Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
 
@@ -68,13 +71,15 @@ class Blocks:
 
     def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
         """From three (tokens,) ids."""
-        if self.precision == "int8" and stack.words is not None:  # in the form of the output layer that it is tied to
-            g, (levels, steps) = self.g, self._quantized(stack.words)
+        if (
+            self.precision == "int8" and stack.token_embeddings is not None
+        ):  # in the form of the output layer that it is tied to
+            g, (levels, steps) = self.g, self._quantized(stack.token_embeddings)
             x = g.Transpose((g.Gather(levels, ids, axis=1).to(FLOAT) - float(_ZERO)) * g.Gather(steps, ids))
         else:
-            x = self.lookup(stack.words, ids)
-        if stack.word_scale != 1:
-            x *= self.real(stack.word_scale)
+            x = self.lookup(stack.token_embeddings, ids)
+        if stack.embed_scale != 1:
+            x *= self.real(stack.embed_scale)
         if types:
             x += self.lookup(stack.token_types, types)
         if stack.positions is not None:

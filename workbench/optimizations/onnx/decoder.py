@@ -13,9 +13,10 @@ import torch
 from transformers import PreTrainedModel
 
 from workbench.models.parts import Attention, Dense, Norm, decoder_of, head_of
-from workbench.optimizations.onnx.blocks import Attend, Blocks
+from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Attend, Blocks
 from workbench.optimizations.onnx.graph import FLOAT, INT64, Value
 
+DECODER_FEATURES = BLOCK_FEATURES | {"causal", "cross_attention", "rotary", "relative_bias", "query_norm", "key_norm"}
 State = dict[str, Value]  # every value has the batch as its first axis
 
 

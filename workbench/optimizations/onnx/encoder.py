@@ -2,13 +2,14 @@
 
 from transformers import PreTrainedModel
 
-from workbench.models import tasks
-from workbench.models.parts import Attention, Stack, encoder_of, head_of
-from workbench.models.sentences import Pooling
-from workbench.optimizations.onnx.blocks import Blocks
+from workbench.models.parts import Attention, Dense, Norm, Stack, encoder_of, head_of
+from workbench.models.sentences import NORMALIZE, Pooling
+from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Blocks
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Value
-from workbench.optimizations.onnx.pooling import add_embedding
+from workbench.tasks import task_of
+from workbench.tasks.tensors import EMBEDDING
 
+TEXT_FEATURES = BLOCK_FEATURES | {"positions_skip_padding", "relative_bias"}
 ROWS = ("batch", "length")
 # The mask of a key that copies a real one. Its weight is then 1e-13 of that one's: lost in rounding, yet far from the
 # denormal numbers that a stronger mask gives ONNX Runtime's softmax, and on which Intel CPUs stall.
@@ -72,7 +73,7 @@ def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = 
 
 def encoder_graph(model: PreTrainedModel, precision: str, pooling: Pooling | None, every_layer: bool = False) -> Graph:
     """The model with its head. With `every_layer`, the outputs are its hidden states instead."""
-    g, stack, head, task = Graph(), encoder_of(model), head_of(model), tasks.task_of(model)
+    g, stack, head, task = Graph(), encoder_of(model), head_of(model), task_of(model)
     blocks, types = Blocks(g, precision), None
     rows = Rows(g.input("input_ids", INT64, ROWS), g.input("attention_mask", INT64, ROWS))
     if stack.token_types is not None:
@@ -80,7 +81,7 @@ def encoder_graph(model: PreTrainedModel, precision: str, pooling: Pooling | Non
     states = encode_text(blocks, stack, rows, types)
 
     shown = {f"hidden_state_{index}": state for index, state in enumerate(states)} if every_layer else {}
-    for name, state in (shown or ({"last_hidden_state": states[-1]} if task is tasks.FEATURES else {})).items():
+    for name, state in (shown or ({"last_hidden_state": states[-1]} if not task.has_head else {})).items():
         hidden = rows.spread_with_zeros(state.to(FLOAT))
         g.output(name, hidden, FLOAT, (*ROWS, stack.width))
         if pooling and not every_layer:
@@ -89,12 +90,42 @@ def encoder_graph(model: PreTrainedModel, precision: str, pooling: Pooling | Non
         return g
     if head.first_token:
         pooled = blocks.head(stack, head, rows.firsts(states[-1]))
-        g.output("pooler_output" if task is tasks.FEATURES else "logits", pooled, FLOAT, ("batch", head.width))
+        g.output("logits" if task.has_head else "pooler_output", pooled, FLOAT, ("batch", head.width))
         return g
     logits = rows.spread_with_zeros(blocks.head(stack, head, states[-1]))
-    if task is tasks.ANSWER:
-        for index, name in enumerate(("start_logits", "end_logits")):
+    if task.outputs[1:]:
+        for index, name in enumerate(task.outputs):
             g.output(name, g.Gather(logits, index, axis=2), FLOAT, ROWS)
     else:
         g.output("logits", logits, FLOAT, (*ROWS, head.width))
     return g
+
+
+def add_embedding(pooling: Pooling, hidden: Value, real: Value, width: int) -> None:
+    """sentence-transformers' modules, in float32. `hidden` is (batch, length, width), and zero where not `real`."""
+    g, blocks = hidden.graph, Blocks(hidden.graph, "fp32")
+    x = g.Concat(*(_pool(mode, hidden, real) for mode in pooling.modes), axis=1)
+    width *= len(pooling.modes)
+    for step in pooling.steps:
+        if isinstance(step, Dense):
+            x, width = blocks.linear(x, step), len(step.weight)
+        elif isinstance(step, Norm):
+            x = blocks.norm(x, step)
+        else:
+            x = x / g.Max(g.ReduceL2(x, [1]), 1e-12) if step == NORMALIZE else blocks.activate(x, step)
+    g.output(EMBEDDING, x, FLOAT, ("batch", width))
+
+
+def _pool(mode: str, hidden: Value, real: Value) -> Value:
+    g = hidden.graph
+    if mode == "max":
+        return g.ReduceMax(g.Where(real.unsqueeze(2), hidden, -1e9), [1], keepdims=0)
+    weights = real.to(FLOAT)
+    rank, count = g.CumSum(weights, 1), g.Max(g.ReduceSum(weights, [1]), 1.0)
+    if mode in ("cls", "lasttoken"):
+        weights = rank.equals(1.0 if mode == "cls" else count).to(FLOAT)
+    elif mode == "weightedmean":
+        weights = rank / (count * (count + 1.0) / 2.0)
+    else:
+        weights = weights / (count if mode == "mean" else g.Sqrt(count))
+    return g.Squeeze(g.MatMul(weights.unsqueeze(1), hidden), [1])

@@ -1,30 +1,88 @@
-"""From a model to a proven ONNX file, and from a file to its runner."""
+"""Which models export and by which route, from a model to a file that has passed its probe, and opening one."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
+from workbench import tasks
+from workbench.data import samples
+from workbench.data.batches import place
+from workbench.data.media_files import read_audio
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged
 from workbench.measure.environment import exclusive
-from workbench.models import tasks
-from workbench.models.generation import Decoding, decoding_for
+from workbench.measure.tokens import token_scores
+from workbench.models.anatomy import ANATOMY, GENERATORS, missing_feature, unsupported_reason
+from workbench.models.copies import moved
+from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
-from workbench.optimizations.conversion import original_of
-from workbench.optimizations.onnx import companions, proof, tracing
-from workbench.optimizations.onnx.blocks import PRECISIONS
-from workbench.optimizations.onnx.coverage import is_traced, support
-from workbench.optimizations.onnx.encoder import encoder_graph
-from workbench.optimizations.onnx.generating import Generator
-from workbench.optimizations.onnx.generator import Interface, generator_graph
-from workbench.optimizations.onnx.runners import Encoder
-from workbench.optimizations.onnx.session import Session
+from workbench.models.whisper import HOP, RATE, feature_extractor
+from workbench.optimizations import probe
+from workbench.optimizations.base import Support
+from workbench.optimizations.onnx import storage, tracing
+from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
+from workbench.optimizations.onnx.decoder import DECODER_FEATURES
+from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
+from workbench.optimizations.onnx.generation_graph import Interface, generator_graph
+from workbench.optimizations.onnx.generation_runner import Generator
+from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
+from workbench.optimizations.onnx.whisper import SPEECH_FEATURES
+from workbench.optimizations.packed.conversion import original_of
+from workbench.tasks import Batch, Task
+
+# What the probe allows a lower precision: enough for rounding, and not for a wrong graph or an overflow. For an
+# encoder it is a relative error, and for a generator a mean log-probability.
+_LOSSY_ERROR = {"fp16": 0.1, "int8": 1.0}
+_SCORE_ERROR = 1e-3
+_BRIEF: dict[str, Any] = {
+    "num_beams": 2,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+    "min_new_tokens": 0,
+    "max_new_tokens": 8,
+}
+
+
+def support(config: PreTrainedConfig, task: Task) -> Support:
+    if is_traced(config, task):
+        return tracing.support(config, task)
+    if not task.generates:
+        return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
+    if config.model_type == "prophetnet":
+        return Support(False, "prophetnet has an n-gram decoder, which the ONNX search graph lacks.")
+    if config.model_type not in GENERATORS:
+        return Support(False, f"{config.model_type} is unverified; onnx covers the generators {', '.join(GENERATORS)}.")
+    if reason := _unsupported_reason(config, task):
+        return Support(False, reason)
+    return Support(True, "Exports one file that holds the model and the whole beam search.")
+
+
+def is_traced(config: PreTrainedConfig, task: Task) -> bool:
+    """Whether this is an encoder beyond the anatomy table, and so goes through `torch.onnx.export`."""
+    anatomy = ANATOMY.get(config.model_type)
+    return not (task.generates or (anatomy and anatomy.is_plain_encoder and not _unsupported_reason(config, task)))
+
+
+def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
+    anatomy = ANATOMY[config.model_type]
+    if task.name not in anatomy.heads and task.has_head:
+        return f"onnx lacks this head. For {config.model_type} it has: {', '.join(anatomy.heads)}."
+    if (activation := anatomy.activation(config)) not in ACTIVATIONS:
+        return f"The ONNX graph lacks the activation {activation}."
+    encodes = (
+        SPEECH_FEATURES if task.takes == "audio" else TEXT_FEATURES | (set() if task.generates else {"token_types"})
+    )
+    for paths, implemented in ((anatomy.encoder, encodes), (anatomy.decoder, DECODER_FEATURES)):
+        if paths and (reason := missing_feature(config.model_type, paths, implemented, "the ONNX graph")):
+            return reason
+    return unsupported_reason(config)
 
 
 def export(
@@ -32,15 +90,15 @@ def export(
 ) -> None:
     subject = original_of(subject)
     decoding = decoding_for(subject, generate)
-    with exclusive(subject.device), staged(path, (".onnx.data", *companions.SUFFIXES)) as draft:
+    with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
         write(subject, draft, precision, decoding, interface)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding is None:
-            proof.prove_encoder(subject, open_runner())
+            verify_encoder(subject, open_runner())
             return
-        companions.write_example(draft, *proof.prove_generator(subject, open_runner, decoding))
+        storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
         if subject.tokenizer is not None:
-            companions.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
+            storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
 
 
 def write(
@@ -54,7 +112,7 @@ def write(
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
         raise BadArgument(f"Unknown precision {precision!r}. Choose {', '.join(PRECISIONS)}.")
-    if interface.waveform and subject.task is not tasks.TRANSCRIBE:
+    if interface.waveform and not (decoding and decoding.whisper):
         raise BadArgument(f"Only Whisper can be exported to take a waveform, and this is {config.model_type}.")
     if not (supported := support(config, subject.task)):
         raise Unsupported(supported.reason)
@@ -97,3 +155,44 @@ def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
     if backend := getattr(subject.tokenizer, "backend_tokenizer", None):
         about |= {"tokenizer": backend.to_str(), "unknown": subject.tokenizer.unk_token}
     return about
+
+
+def verify_encoder(subject: Subject, runner: Any) -> None:
+    exact = replace(subject, model=moved(subject.model, subject.device, torch.float32))
+    traced = is_traced(exact.model.config, exact.task)
+    batch = tracing.example(exact, probe=True) if traced else probe.probe_batch(exact.model)
+    probe.verify(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
+
+
+def verify_generator(subject: Subject, open_runner: Callable[[], Any], decoding: Decoding) -> tuple[Batch, Batch]:
+    """The file searches a few steps, and the original scores what it found: equal tokens alone would prove little.
+
+    Returns the file's inputs and outputs. A runner that no one else holds is freed before the original runs.
+    """
+    exact = moved(subject.model, subject.device, torch.float32)
+    brief, config = Decoding(exact, decoding.given | _BRIEF), exact.config
+    if decoding.whisper:
+        window = 2 * config.max_source_positions * HOP
+        wave = read_audio(samples.FOLDER / "fixed.flac", RATE)[None, :window]
+        features = feature_extractor(config.num_mel_bins)(wave, sampling_rate=RATE, max_length=window)
+        batch = {"input_features": torch.as_tensor(features["input_features"][0])[None]}
+    else:
+        batch = samples.random_tokens(config, [4, 7], left=not config.is_encoder_decoder)
+    batch = brief.prompted(exact, place(batch, exact.device, torch.float32))
+
+    runner = open_runner()
+    given = (
+        {"waveform": wave, "decoder_input_ids": batch["decoder_input_ids"]} if "waveform" in runner.inputs else batch
+    )
+    (inputs, outputs), allowed = runner.exchange(**given, **_BRIEF), _LOSSY_ERROR.get(runner.precision, _SCORE_ERROR)
+    del runner
+
+    tokens = decoding.until_end(outputs["sequences"][0, 0, prompt_length(exact, batch) :].tolist())
+    row, claimed = {name: value[:1] for name, value in batch.items()}, float(outputs["sequence_scores"][0, 0])
+    score = sum(token_scores(exact, brief, row, tokens, beams=2)) / len(tokens)
+    if not abs(claimed - score) <= allowed:
+        raise Unsupported(
+            f"The file differs from the original on a probe: it scores {claimed:.4f} for a sequence that the original "
+            f"scores {score:.4f}."
+        )
+    return inputs, outputs

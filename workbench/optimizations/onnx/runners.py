@@ -1,13 +1,138 @@
-"""Exported files, called the way their transformers models are."""
+"""Exported files in ONNX Runtime, on the device that was asked for, called the way their transformers models are."""
 
+import json
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnxruntime as ort
 import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from workbench.errors import BadArgument
-from workbench.optimizations.onnx.session import Session
+from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.models.devices import dtype_name
+from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
+
+_CUDA = "CUDAExecutionProvider"
+_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "bool": torch.bool}
+
+
+class Session:
+    def __init__(self, path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> None:
+        """A `brief` session is for a call or two: it does not repack the weights, which takes time and memory.
+
+        With `trace`, it is profiled into a file whose name starts so.
+        """
+        if not path.is_file():
+            raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
+        self.device = device
+        with self._keeping_current_gpu():
+            self._session = _open(path, device, brief, trace)
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if METADATA_KEY not in metadata:
+            raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
+        try:
+            self.about: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+            is_newer = self.about["format"] > FORMAT
+            self.precision: str = "" if is_newer else self.about["precision"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise BadArgument(f"The metadata of {path} is damaged. Export it again.") from error
+        if is_newer:
+            raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
+        self.provider: str = self._session.get_providers()[0]
+        self._dtypes = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
+        self._optional = {value.name for value in self._session.get_inputs() if value.type.startswith("optional")}
+        self.inputs = {value.name: _described(value) for value in self._session.get_inputs()}
+
+    def end_trace(self) -> Path:
+        return Path(self._session.end_profiling())
+
+    def typed(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {name: torch.as_tensor(value, dtype=self._dtypes[name]).contiguous() for name, value in feeds.items()}
+
+    def run(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Tensor]:
+        """`sizes` gives named axes. An output whose shape they settle is written straight into torch's memory."""
+        binding, outputs, results = self._session.io_binding(), self._session.get_outputs(), {}
+        # Only the CPU provider can tell whether an optional input is there.
+        tensors = {
+            name: tensor.to("cpu" if name in self._optional else self.device)
+            for name, tensor in self.typed(feeds).items()
+        }
+        for name, tensor in tensors.items():
+            binding.bind_input(name, *_location(tensor))
+        for output in outputs:
+            shape = [axis if isinstance(axis, int) else sizes.get(axis, -1) for axis in output.shape]
+            if -1 in shape or not shape:
+                binding.bind_output(output.name)
+            else:
+                results[output.name] = torch.empty(shape, dtype=_dtype(output.type), device=self.device)
+                binding.bind_output(output.name, *_location(results[output.name]))
+        if self.device.type == "cuda":  # ONNX Runtime works on a stream of its own, and waits for that at the end
+            torch.cuda.current_stream(self.device).synchronize()
+        try:
+            with self._keeping_current_gpu():
+                self._session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise WorkbenchError(f"ONNX Runtime failed on these inputs. {explain(error)}") from error
+        return {
+            output.name: results[output.name]
+            if output.name in results
+            else torch.tensor(value.numpy(), device=self.device)
+            for output, value in zip(outputs, binding.get_outputs(), strict=True)
+        }
+
+    def _keeping_current_gpu(self) -> AbstractContextManager[object]:
+        """ONNX Runtime makes its own GPU the thread's current one, and leaves it so."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+
+def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
+    options.enable_cpu_mem_arena = not brief
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow whatever runs next
+    options.add_session_config_entry("session.disable_prepacking", str(int(brief)))
+    skipped = {"ConstantFolding"} if brief else set()
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda":
+        if _CUDA not in ort.get_available_providers():
+            raise WorkbenchError(
+                "This ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu."
+            )
+        ort.preload_dlls()  # the CUDA libraries that came with torch
+        torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch holds in reserve
+        providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
+    try:
+        session = ort.InferenceSession(path, options, providers, enable_fallback=0, disabled_optimizers=skipped)
+    except Exception as error:
+        raise WorkbenchError(f"ONNX Runtime cannot open {path.name} on {device}. {explain(error)}") from error
+    if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
+        raise WorkbenchError(
+            f"ONNX Runtime {ort.__version__} could not load its CUDA provider. It needs the CUDA and cuDNN versions "
+            f"it was built for, and torch brings CUDA {torch.version.cuda}. Install matching ones, or choose cpu."
+        )
+    return session
+
+
+def _dtype(described: str) -> torch.dtype:
+    """From ONNX Runtime's `tensor(int32)` or `optional(tensor(int32))`."""
+    return _DTYPES[described.rstrip(")").rpartition("(")[2]]
+
+
+def _described(value: Any) -> str:
+    kind = f"{dtype_name(_dtype(value.type))} ({', '.join(map(str, value.shape))})"
+    return f"{kind}, optional" if value.type.startswith("optional") else kind
+
+
+def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:
+    kind = np.dtype(dtype_name(tensor.dtype)).type
+    return tensor.device.type, tensor.device.index or 0, kind, tuple(tensor.shape), tensor.data_ptr()
 
 
 class Runner:

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.models.generation import as_list
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import FLOAT, Value
-from workbench.optimizations.onnx.rules import Rules
+from workbench.optimizations.onnx.logits_processors import LogitsProcessors
 
 UNSET = -1e9  # the score of a place that holds no hypothesis
 # From scores (batch, beams, vocabulary) and their history to each beam's best scores and tokens, by way of `best`.
@@ -18,7 +18,7 @@ Choose = Callable[[Value, Value, Callable[[Value], list[Value]]], list[Value]]
 @dataclass(frozen=True)
 class Search:
     decoder: Decoder
-    rules: Rules
+    processors: LogitsProcessors
     beams: Value  # (1,)
     length_penalty: Value  # (1,)
     pad: int
@@ -32,7 +32,7 @@ class Search:
         """
         g, prompt = self.decoder.g, fed["tokens"]
         batch = prompt.size(0)
-        blank = g.constant(self.pad).expand(batch, self.beams, self.rules.max_length)
+        blank = g.constant(self.pad).expand(batch, self.beams, self.processors.max_length)
         unset = g.constant(UNSET).expand(batch, self.beams)
         searching = {
             **fed,
@@ -64,10 +64,10 @@ class Search:
         return end["results"], end["scores"]
 
     def _step(self, state: State, memory: State) -> State:
-        g, settings, history = self.decoder.g, self.rules.settings, state["history"]
+        g, settings, history = self.decoder.g, self.processors.settings, state["history"]
         ends, live, length = as_list(settings.get("eos_token_id")), history.size(1), history.size(2) + 1
         logits, cache = self.decoder.run(state, memory, live)
-        scores = self.rules.apply(logits, history, state.get("first_mask"), memory.get("padding"))
+        scores = self.processors.apply(logits, history, state.get("first_mask"), memory.get("padding"))
 
         # Enough candidates that a full set of beams goes on, even if every beam also offers every end token.
         wanted = self.beams * max(2, 1 + len(ends))
@@ -82,18 +82,18 @@ class Search:
         parents, tokens = chosen // each, g.GatherElements(offered_tokens.reshape(0, -1), chosen, axis=1)
         candidates = g.Concat(_pick(history, parents), tokens.unsqueeze(2), axis=2)  # (batch, count, length)
 
-        at_limit = length >= self.rules.max_length
+        at_limit = length >= self.processors.max_length
         ending = at_limit.expand(g.Shape(tokens))
         for end in ends:
             ending |= tokens.equals(end)
         running_totals, running = g.TopK(g.Where(ending, totals + UNSET, totals), self.beams, outputs=2)
 
         # Only a candidate among the best `beams` may finish.
-        divisor = g.Pow((length - self.rules.prompt_length).to(FLOAT), self.length_penalty)
+        divisor = g.Pow((length - self.processors.prompt_length).to(FLOAT), self.length_penalty)
         finishing = ending & (g.count_to(count) < self.beams) & (totals > UNSET / 2)
         pool = g.Concat(state["finished_scores"], g.Where(finishing, totals / divisor, UNSET), axis=1)
         finished_scores, ranks = g.TopK(pool, self.beams, outputs=2)
-        padded = candidates.extended(self.pad, after=self.rules.max_length - length)
+        padded = candidates.extended(self.pad, after=self.processors.max_length - length)
 
         parents, tokens = (g.GatherElements(value, running, axis=1) for value in (parents, tokens))
         return {
@@ -108,13 +108,13 @@ class Search:
         }
 
     def _can_improve(self, best_running: Value, worst_finished: Value, divisor: Value) -> Value:
-        g, rules, early = self.decoder.g, self.rules, self.rules.settings["early_stopping"]
+        g, processors, early = self.decoder.g, self.processors, self.processors.settings["early_stopping"]
         if early == "never":  # a positive penalty favours the longest sequence that is allowed
-            longest = g.Pow((rules.max_length - rules.prompt_length).to(FLOAT), self.length_penalty)
+            longest = g.Pow((processors.max_length - processors.prompt_length).to(FLOAT), self.length_penalty)
             divisor = g.Max(divisor, g.Where(self.length_penalty > 0.0, longest, 0.0))
         has_room = worst_finished <= UNSET
         hopeful = best_running / divisor > worst_finished
-        return hopeful & (has_room if early is True else has_room | ~rules.greedy)
+        return hopeful & (has_room if early is True else has_room | ~processors.greedy)
 
 
 def _pick(rows: Value, indices: Value) -> Value:

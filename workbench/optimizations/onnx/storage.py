@@ -1,5 +1,6 @@
-"""Writing a graph as an ONNX file."""
+"""Writing a graph as an ONNX file, and beside a generator's, what a caller in another language needs."""
 
+import base64
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,13 +9,16 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from torch import Tensor
 
+from workbench.models.bans import token_bytes
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN, Graph
 
 OPSET, IR_VERSION = 18, 8
 FORMAT, METADATA_KEY = 1, "workbench"  # of the JSON in the file's metadata
 ONE_FILE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes and the metadata
 _PAGE = 65536  # external weights are aligned so that ONNX Runtime can map them
+SUFFIXES = (".tokens.json", ".example.json")
 
 
 def metadata(about: Mapping[str, Any]) -> dict[str, str]:
@@ -61,3 +65,27 @@ def _stored_beside(array: np.ndarray, name: str, path: Path) -> onnx.TensorProto
             tensor.external_data.add(key=key, value=str(value))
         file.write(array.data)
     return tensor
+
+
+def write_tokens(path: Path, tokenizer: Any, vocabulary: int) -> None:
+    """For each id, its bytes in base64, or null; and the names of the special tokens."""
+    spelled = [(text and base64.b64encode(text).decode()) or None for text in token_bytes(tokenizer, vocabulary)]
+    special = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
+    _write(path.with_suffix(SUFFIXES[0]), {"bytes_base64": spelled, "special": special})
+
+
+def write_example(path: Path, inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
+    """One call: each tensor with its type, its shape, and its values in row order."""
+
+    def plain(tensors: dict[str, Tensor]) -> dict[str, Any]:
+        arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        return {  # by way of str, which gives the shortest decimal that is the same float32
+            name: {"type": str(a.dtype), "shape": a.shape, "data": [json.loads(str(value)) for value in a.ravel()]}
+            for name, a in arrays.items()
+        }
+
+    _write(path.with_suffix(SUFFIXES[1]), {"inputs": plain(inputs), "outputs": plain(outputs)})
+
+
+def _write(path: Path, data: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format": 1, **data}, separators=(",", ":")), encoding="utf-8")

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,19 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from workbench.data import samples
+from workbench.data.batches import place
+from workbench.data.preprocessing import from_images, position_count
 from workbench.errors import BadArgument, Unsupported, explain
-from workbench.models import samples
-from workbench.models.batches import place
-from workbench.models.copies import twin
+from workbench.measure.environment import Setting
+from workbench.models.copies import shared_copy
 from workbench.models.loading import Subject
-from workbench.models.media import from_images
-from workbench.models.sentences import EMBEDDING, Pooling
-from workbench.models.tasks import Task, class_name, takes_text_and_image
-from workbench.models.texts import position_count
-from workbench.models.workload import Batch
+from workbench.models.sentences import Pooling
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN
+from workbench.tasks import Task, class_name, takes_text_and_image
+from workbench.tasks.tensors import EMBEDDING, Batch
 
 
 def support(config: PreTrainedConfig, task: Task) -> Support:
@@ -89,12 +90,12 @@ def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     precision, pooling = about["precision"], subject.sentences.pooling
-    model = twin(subject.model).to("cpu", torch.float32)
+    model = shared_copy(subject.model).to("cpu", torch.float32)
     model.config.use_cache = False
     batch, other = (example(replace(subject, model=model), probe) for probe in (False, True))
     try:
         names = list(_Float32Ends(model, pooling)(batch))
-        with _hushed():
+        with _quiet_exporter():
             program: Any = torch.onnx.export(
                 _Float32Ends(model.half() if precision == "fp16" else model, pooling).eval(),
                 (),
@@ -122,7 +123,7 @@ def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
 
     for weight in graph.graph.initializers.values():  # older quantizers transpose one, then trip over its stated shape
         weight.shape = weight.type = None
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, _hushed():
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, _quiet_exporter():
         onnx_ir.save(graph, Path(folder, "float.onnx"), external_data="float.data")
         quantize_dynamic(
             Path(folder, "float.onnx"),
@@ -136,10 +137,9 @@ def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
+def _quiet_exporter() -> Iterator[None]:
     """The exporter talks about its own internals."""
     with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
         for logger in map(logging.getLogger, ("root", "torch.onnx", "onnxscript", "onnx_ir")):
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+            restore.enter_context(Setting(partial(getattr, logger, "level"), logger.setLevel).at(logging.ERROR))
         yield

@@ -1,9 +1,10 @@
-"""ONNX as a variant in a study."""
+"""ONNX as a variant in a run."""
 
 import functools
 import shutil
 import tempfile
 import weakref
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
-from workbench.measure.findings import ExportedFile, Profile
 from workbench.measure.profile import onnx_profile
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.tasks import Task
-from workbench.models.workload import Batch
-from workbench.optimizations.base import Optimization, Support, Variant
-from workbench.optimizations.onnx import coverage, export, proof
-from workbench.optimizations.onnx.generating import Generator
+from workbench.optimizations.base import Calibration, Optimization, Support, Variant
+from workbench.optimizations.onnx import export
+from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import Encoder
-from workbench.optimizations.onnx.snippet import snippet
+from workbench.report.data import ExportedFile, Profile
+from workbench.tasks import Task
+from workbench.tasks.tensors import EMBEDDING, Batch
 
 _OWN = {torch.float32: "fp32", torch.float16: "fp16"}
 
@@ -36,14 +36,14 @@ class Onnx(Optimization):
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        return coverage.support(config, task)
+        return export.support(config, task)
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
         settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
         written = f"wb.onnx.export(subject, 'model.onnx', {self._precision or _OWN[subject.dtype]!r}{settings})"
         return (), f"wb.onnx.load({written}, {str(subject.device)!r})"
 
-    def build(self, subject: Subject, decoding: Decoding | None) -> Variant:
+    def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         own = _OWN.get(subject.dtype)
         precision = self._precision or own
         if precision is None:
@@ -51,11 +51,11 @@ class Onnx(Optimization):
         draft = _Draft(subject, precision, decoding)
         runner = draft.open()
         lossy = precision not in (own, "fp32")
-        traced = coverage.is_traced(subject.model.config, subject.task)
+        traced = export.is_traced(subject.model.config, subject.task)
         if decoding:
-            proof.prove_generator(subject, lambda: runner, decoding)
+            export.verify_generator(subject, lambda: runner, decoding)
         else:
-            proof.prove_encoder(subject, runner)
+            export.verify_encoder(subject, runner)
         fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items()) or "none"
         description = (
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
@@ -93,3 +93,44 @@ class _Draft:
 
 def _call(runner: Encoder | Generator, batch: Batch) -> Any:
     return runner.generate(**batch) if isinstance(runner, Generator) else runner(**batch)
+
+
+def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:
+    """Whatever a user wrote goes in through `repr`, so it stays text."""
+    name = repr(subject.origin or subject.name)
+    settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
+    loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
+    side = ", padding_side='left'" if subject.task.continues_prompt else ""
+    limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
+    lines = [
+        "import workbench as wb",
+        f"wb.onnx.export({subject.in_code}, 'model.onnx', {precision!r}{settings})",
+        "",
+        "# From here on, neither torch nor the workbench is needed.",
+        "import numpy as np, onnxruntime",
+        f"from transformers import {loader}",
+        "session = onnxruntime.InferenceSession('model.onnx', providers=['CPUExecutionProvider'])",
+        f"processor = {loader}.from_pretrained({name}{side})",
+    ]
+    if "input_ids" in inputs:
+        lines += [
+            f"batch = processor(['The soup was cold.']{limit}, return_tensors='np')",
+            "names = {value.name for value in session.get_inputs()} & batch.keys()",
+            f"feeds = {{name: batch[name].astype(np.{'int32' if decoding else 'int64'}) for name in names}}",
+        ]
+    elif "pixel_values" in inputs:
+        lines += [
+            "image = np.zeros((480, 640, 3), np.uint8)  # put yours here",
+            "feeds = dict(processor(images=image, return_tensors='np'))",
+        ]
+    else:
+        lines += [
+            "audio = np.zeros(16000, np.float32)  # put yours here: mono, at 16 kHz",
+            "feeds = dict(processor(audio, sampling_rate=16000, return_tensors='np'))",
+        ]
+    if subject.sentences.pooling:
+        return "\n".join([*lines, f"print(session.run([{EMBEDDING!r}], feeds))"])
+    if not decoding:
+        return "\n".join([*lines, "print(session.run(None, feeds))"])
+    lines.append("sequences, scores = session.run(None, feeds)")
+    return "\n".join([*lines, "print(processor.batch_decode(sequences[:, 0], skip_special_tokens=True))"])

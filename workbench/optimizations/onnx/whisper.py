@@ -9,11 +9,13 @@ from transformers import PreTrainedModel
 from workbench.models.generation import Decoding
 from workbench.models.parts import Attention, encoder_of
 from workbench.models.whisper import HOP, WhisperTokens, feature_extractor
-from workbench.optimizations.onnx.blocks import Blocks
+from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import Value
-from workbench.optimizations.onnx.rules import BANNED
+from workbench.optimizations.onnx.logits_processors import BANNED
 from workbench.optimizations.onnx.search import Choose
+
+SPEECH_FEATURES = BLOCK_FEATURES | {"convolutions", "padding", "ignores_mask"}
 
 
 def log_mel(waveform: Value, mels: int, frames: int) -> Value:

@@ -1,0 +1,45 @@
+"""A generator's tokens against the original's."""
+
+import pytest
+import torch
+from small_models import features, whisper
+
+import workbench as wb
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generation(beams):
+    def drifted(model):
+        model.model.decoder.layers[0].fc2.weight *= 2
+        return model
+
+    def own_generate(model):
+        model.generate = lambda input_features, **_: torch.full((len(input_features), 6), 7)
+        return model
+
+    model = whisper()
+    model.generation_config.do_sample = True
+    inputs, optimizations = {"input_features": features(model)}, ["jagged", "onnx", drifted, own_generate]
+    report = wb.compare(model, optimizations, inputs, batch_size=4, generate={"num_beams": beams})
+    assert [result.status for result in report.results[1:]] == ["unsupported", "match", "mismatch", "mismatch"]
+    assert "asks for sampling" in report.notes[0]
+    assert "not a tie" in report["drifted"].reason
+    assert report["drifted"].parity.word_error_rate > 0
+    assert [pair.same for pair in report["onnx"].parity.texts] == [True] * 6
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(("gap", "status"), [(1e-5, "close"), (1e-2, "mismatch")])
+def test_a_flipped_near_tie_is_close_and_a_wider_gap_is_not(beams, gap, status):
+    model, settings = whisper(tie_word_embeddings=False), {"num_beams": beams, "language": "en", "max_length": 5}
+    model.proj_out = torch.nn.Linear(32, 64)
+    model.proj_out.weight[[8, 9]] = 0
+    model.proj_out.bias[[8, 9]] = torch.tensor([9 + gap, 9])
+
+    def flipped(model):
+        model.proj_out.bias[9] += 2 * gap
+        return model
+
+    result = wb.compare(model, [flipped], generate=settings)["flipped"]
+    assert result.status == status
+    assert "At step 0 the original has 8 and the variant 9" in result.parity.texts[0].explanation

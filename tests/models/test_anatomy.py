@@ -1,0 +1,48 @@
+"""A back end computes a row only if it lists every feature that the row sets."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+from architectures import build
+from small_models import generator
+
+import workbench as wb
+from workbench.models.anatomy import ANATOMY, StackPaths
+from workbench.optimizations.onnx.export import is_traced
+from workbench.tasks import task_of
+
+
+def edit_row(monkeypatch, kind, side, make):
+    monkeypatch.setitem(ANATOMY, kind, replace(ANATOMY[kind], **{side: make(getattr(ANATOMY[kind], side))}))
+
+
+def test_onnx_refuses_a_window_that_its_probe_would_not_see(monkeypatch, tmp_path):
+    model = generator("qwen2", layer_types=["sliding_attention"] * 2)
+    edit_row(monkeypatch, "qwen2", "decoder", lambda paths: replace(paths, window="sliding_window"))
+    assert wb.check(model)["jagged"]
+    with pytest.raises(wb.WorkbenchError, match="qwen2 has a sliding window, which the ONNX graph lacks"):
+        wb.onnx.export(model, tmp_path / "model.onnx")
+
+
+def test_a_new_column_starts_refused_by_every_back_end(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class WithSinks(StackPaths):
+        sinks: str | None = None
+
+    for kind, side in (("roberta", "encoder"), ("bart", "encoder"), ("bart", "decoder")):
+        with monkeypatch.context() as patch:
+            edit_row(patch, kind, side, lambda paths: WithSinks(**vars(paths), sinks="attention.sinks"))
+            model = generator(kind) if kind == "bart" else build(kind)
+            refused = {name for name, support in wb.check(model).items() if "the feature sinks" in support.reason}
+            converts = {"bettertransformer", "jagged"} if side == "encoder" else set()  # they leave a decoder alone
+            assert refused == converts | ({"onnx"} if kind == "bart" else set())
+            if kind == "roberta":
+                assert is_traced(model.config, task_of(model))
+                with pytest.raises(wb.WorkbenchError, match="which the joined module lacks"):
+                    wb.tensorizer.join(model)
+
+
+def test_a_feature_counts_only_where_the_back_end_would_compute_it(monkeypatch):
+    for kind in ("bert", "electra"):  # electra's own code runs around its layers
+        edit_row(monkeypatch, kind, "encoder", lambda paths: replace(paths, first_position=2))
+    assert [wb.check(build(kind))["jagged"].ok for kind in ("bert", "electra")] == [False, True]

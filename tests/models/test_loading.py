@@ -1,0 +1,105 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from small_models import encoder
+
+import workbench as wb
+
+
+def test_auto_is_float32_on_a_cpu_but_a_loaded_model_keeps_its_own(tmp_path):
+    model = encoder().half()
+    model.save_pretrained(tmp_path)
+    assert wb.load(tmp_path, device="cpu").dtype == torch.float32
+    assert wb.load(model).model is model
+    assert (wb.load(model, dtype="float32").dtype, model.dtype) == (torch.float32, torch.float16)
+
+
+def test_check_needs_only_the_config(tmp_path):
+    encoder("roberta").config.save_pretrained(tmp_path)
+    assert [support.ok for support in wb.check(tmp_path).values()] == [True] * 3
+    with pytest.raises(ValueError, match="Cannot load"):
+        wb.load(tmp_path)
+
+
+def test_weights_that_the_checkpoint_lacks_are_noted(tmp_path):
+    model = encoder()
+    model.pooler = None
+    model.save_pretrained(tmp_path)
+    assert "pooler.dense.bias" in wb.load(tmp_path).notes[0]
+
+
+def test_a_head_that_the_checkpoint_lacks_is_left_out(tmp_path):
+    model = encoder()
+    model.save_pretrained(tmp_path)
+    model.config.architectures = ["BertForMaskedLM"]
+    model.config.save_pretrained(tmp_path)
+    assert wb.load(tmp_path).task.name == "feature-extraction"
+    with pytest.warns(UserWarning, match="encoder alone"):
+        wb.onnx.export(tmp_path, tmp_path / "model.onnx")
+
+
+def test_remote_code_is_not_run_unasked(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        wb.load(tmp_path)
+
+
+def test_remote_code_runs_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, folder = encoder(), tmp_path / "model"
+    model.config.auto_map = {"AutoModel": "own.OwnModel"}
+    model.save_pretrained(folder)
+    (folder / "own.py").write_text("from transformers import BertModel\nclass OwnModel(BertModel): pass")
+    assert type(wb.load(folder).model).__name__ == "BertModel"
+    monkeypatch.setattr("transformers.AutoModel.register", lambda *_, **__: None)  # it would outlast this test
+    assert type(wb.load(folder, trust_remote_code=True).model).__name__ == "OwnModel"
+
+
+def test_things_that_are_no_model(tmp_path):
+    cases = {"": "No model was named", "not/a/hub id": "neither a folder", tmp_path: "no config.json", 3: "got int"}
+    for model, message in cases.items():
+        with pytest.raises(ValueError, match=message):
+            wb.check(model)
+
+
+def test_a_model_spread_over_devices_is_refused():
+    model = encoder()
+    model.pooler.to("meta")
+    with pytest.raises(ValueError, match="spread over cpu, meta"):
+        wb.load(model)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_weights_are_never_unpickled_freely(tmp_path):
+    encoder().config.save_pretrained(tmp_path)
+    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(tmp_path / "sprung"), 2))
+    with pytest.raises(wb.WorkbenchError, match="Cannot load"):
+        wb.load(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_tokenizer_that_lost_its_vocabulary_is_no_tokenizer(tmp_path):
+    encoder().save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        wb.compare(tmp_path, inputs=["thanks"])
+
+
+@pytest.mark.parametrize("name", ["MyClassifier", "AutoModel"])
+def test_weights_that_are_left_out_are_noted(bert_folder, name, tmp_path):
+    config = Path(shutil.copytree(bert_folder, tmp_path / "model "), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [name]}))
+    assert "BertModel, which has no use for classifier.bias and 1 more" in wb.load(config.parent).notes[0]
+    assert not wb.load(bert_folder).notes

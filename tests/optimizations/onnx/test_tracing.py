@@ -1,0 +1,56 @@
+"""Text, vision and audio encoders beyond the anatomy table."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from small_models import assert_same, encoder, ragged, shaken
+
+import workbench as wb
+
+pytestmark = pytest.mark.slow
+SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 48}
+
+
+def exported(model, folder, precision="fp32"):
+    return wb.onnx.load(wb.onnx.export(model, folder / "model.onnx", precision), device="cpu")
+
+
+def test_text_at_any_batch_and_length(tmp_path):
+    model = encoder("electra")
+    assert "traced" in wb.check(model)["onnx"].reason
+    runner = exported(model, tmp_path)
+    for batch in (ragged(model), ragged(model, [1]), ragged(model, (70, 2))):
+        assert_same(runner(**batch), model(**batch), batch["attention_mask"])
+    assert runner.fused["SkipLayerNormalization"] >= 5
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-5), ("fp16", 1e-2), ("int8", 0.1)])
+def test_vision(precision, error, tmp_path):
+    torch.manual_seed(0)
+    model = shaken(transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=32)))
+    runner = exported(model, tmp_path, precision)
+    for images in (torch.randn(1, 3, 32, 32), torch.randn(5, 3, 32, 32)):
+        assert_same(runner(images), model(images), tolerance=error)
+
+
+def test_audio_through_compare_which_names_the_fusions():
+    torch.manual_seed(0)
+    model = shaken(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SIZES, conv_dim=[8] * 7)))
+    result = wb.compare(model, ["onnx"], {"input_values": torch.randn(3, 7001)}, batch_size=2)["onnx"]
+    assert result.status == "match", result.reason
+    assert "traced" in result.ran
+    assert re.search("2 (MultiHead)?Attention", result.ran)
+
+
+@pytest.mark.parametrize("size", [{"height": 24, "width": 24}, {"shortest_edge": 24}])
+def test_a_traced_file_takes_what_the_processor_makes(size):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
+    processor = transformers.ViTImageProcessorPil(size=size)
+    subject = wb.load(shaken(transformers.ResNetForImageClassification(config), 0.01), processor)
+    pictures = [Image.effect_noise(shape, 60) for shape in ((50, 30), (30, 90))]
+    result = wb.compare(subject, ["onnx"], pictures, batch_size=1)["onnx"]
+    assert result.status == "match", result.reason
+    assert ("24, 24" in result.file.inputs["pixel_values"]) == ("height" in size)

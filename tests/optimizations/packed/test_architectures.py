@@ -1,0 +1,274 @@
+"""Both conversions, over every row of the anatomy table, and over types outside it."""
+
+import copy
+import pickle
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from architectures import build, inputs_for, small_config
+from small_models import assert_same, ragged
+
+import workbench as wb
+from workbench.bettertransformer import BetterTransformer
+from workbench.models.anatomy import ANATOMY
+from workbench.models.masks import masks_of
+
+pytestmark = pytest.mark.filterwarnings("error:.*falling back")
+CONVERT = {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagged.substitute}
+FUSED = """albert bart bert bert-generation camembert clip data2vec-text deit distilbert electra ernie fsmt hubert
+layoutlm m2m_100 marian markuplm mbart prophetnet rembert roberta roc_bert roformer splinter tapas vilt vit vit_mae
+vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model""".split()  # noqa: SIM905
+UNPADDED = {"deit", "vit", "vit_mae", "vit_msn", "yolos", "whisper", "clip_vision_model"}
+CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", k) for k in ANATOMY if k not in UNPADDED]
+
+
+def run(model, batch):
+    torch.manual_seed(0)  # ViLT and ViT-MAE draw patches
+    return model(**batch)
+
+
+def check(model, converted, batch, **options):
+    torch.manual_seed(0)
+    masks = masks_of(model, batch)
+    actual, expected = run(converted, batch | options), run(model, batch | options)
+    assert_same(actual, expected, masks[0] if masks else None, 1e-4)
+    return actual
+
+
+def unused(*args, **kwargs):
+    raise AssertionError("a layer's own code ran")
+
+
+@pytest.mark.parametrize(("how", "kind"), CASES)
+def test_every_type(how, kind, monkeypatch):
+    model = build(kind)
+    assert wb.check(model)[how].ok
+    converted = CONVERT[how](model)
+    for shape in ("right", "holes", "wide"):
+        batch = inputs_for(model, shape)
+        output = check(model, converted, batch)
+    picklable = kind not in ("wav2vec2", "hubert")  # torch cannot pickle their weight norm
+    check(model, pickle.loads(pickle.dumps(converted)) if picklable else copy.deepcopy(converted), batch)
+    check(model, converted, batch, output_hidden_states=True)
+    assert isinstance(converted(**batch, return_dict=False), tuple)
+    state = output.get("encoder_last_hidden_state", output.get("last_hidden_state"))
+    if "input_ids" in batch and state is not None and kind != "vilt":
+        assert not state[batch["attention_mask"] == 0].any()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        check(model, converted, inputs_for(model, "left"))
+    assert all("starts with padding" in str(w.message) for w in caught if "falling back" in str(w.message))
+
+    paths = ANATOMY[kind].stacks[0]
+    for name, module in converted.named_modules():
+        if name.endswith(paths.down.rpartition("}")[2]) and "decoder" not in name and not name.startswith("vision"):
+            monkeypatch.setattr(module, "forward", unused)
+    check(model, converted, batch)
+
+
+HEADS = {
+    "SequenceClassification": "albert electra ernie layoutlm markuplm modernbert mpnet roformer tapas xlm gpt2 llama",
+    "MaskedLM": "albert electra modernbert mpnet rembert roc_bert xlm",
+    "QuestionAnswering": "splinter xlm camembert",
+    "CausalLM": "gpt2 qwen3",
+    "ImageClassification": "vit",
+    "AudioClassification": "wav2vec2",
+    "CTC": "hubert",
+}
+
+
+@pytest.mark.parametrize(("auto", "kind"), [(auto, kind) for auto, kinds in HEADS.items() for kind in kinds.split()])
+def test_task_heads(auto, kind):
+    model = build(kind, auto, **({"classifier_pooling": "mean"} if kind == "modernbert" else {}))
+    converted, batch = CONVERT["bettertransformer" if kind == "vit" else "jagged"](model), inputs_for(model)
+    check(model, converted, batch)
+    with warnings.catch_warnings(action="ignore"):
+        check(model, converted, inputs_for(model, "left"))
+
+
+@pytest.mark.parametrize("how", CONVERT)
+@pytest.mark.parametrize("kind", ["bart", "fsmt", "m2m_100", "marian", "mbart", "prophetnet"])
+def test_beam_search_gives_the_same_tokens(how, kind, tmp_path):
+    build(kind, "Seq2SeqLM").save_pretrained(tmp_path)
+    model = wb.load(tmp_path, device="cpu").model
+    converted, batch = CONVERT[how](model), ragged(model, width=25)
+    settings = {"num_beams": 3, "min_new_tokens": 5, "max_new_tokens": 8, "output_scores": True}
+    expected, actual = (m.generate(**batch, **settings, return_dict_in_generate=True) for m in (model, converted))
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.sequences_scores, expected.sequences_scores)
+    assert "3 of 3 layers" in wb.jagged.describe(converted)
+
+
+@pytest.mark.parametrize("how", CONVERT)
+def test_prophetnets_encoder_alone_and_its_width(how):
+    model = build("prophetnet").encoder
+    converted, batch = CONVERT[how](model), ragged(model, (3, 6), width=11)
+    assert check(model, converted, batch).last_hidden_state.shape == (2, 11, 32)
+    assert check(model, converted, ragged(model, (4, 2))).last_hidden_state.shape == (2, 4, 32)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "t5", "olmo2", "opt"])
+def test_generation_goes_on_from_a_packed_prompt(kind):
+    model = build(kind, "Seq2SeqLM" if kind == "t5" else "CausalLM")
+    converted, batch = wb.jagged.substitute(model), ragged(model, left=kind != "t5")
+    settings = {"num_beams": 2, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    settings |= {"decoder_start_token_id": 0} if kind == "t5" else {}
+    expected, actual = (m.generate(**batch, **settings) for m in (model, converted))
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "opt"])
+def test_a_decoders_classifier_that_would_read_padding(kind):
+    model = build(kind, "SequenceClassification")
+    ids, mask = ragged(model).values()
+    for given in ({"inputs_embeds": model.get_input_embeddings()(ids)}, {"input_ids": ids.where(mask == 1, 2)}):
+        with pytest.warns(UserWarning, match="last token"):
+            check(model, wb.jagged.substitute(model), given | {"attention_mask": mask})
+
+
+def test_texts_that_share_a_row_fall_back():
+    model = build("llama", use_cache=False)
+    batch = {"input_ids": torch.arange(4, 10)[None], "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}
+    with pytest.warns(UserWarning, match="several texts"):
+        check(model, wb.jagged.substitute(model), batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("t5", {"feed_forward_proj": "gated-gelu"}),
+        ("mpnet", {"max_position_embeddings": 320}),
+        ("modernbert", {"max_position_embeddings": 320, "local_attention": 128, "norm_bias": True, "mlp_bias": True}),
+        ("roformer", {"rotary_value": True, "max_position_embeddings": 320}),
+    ],
+)
+def test_past_the_reach_of_windows_and_biases(kind, changes):
+    model = build(kind, "TextEncoding" if kind == "t5" else None, **changes)
+    check(model, wb.jagged.substitute(model), ragged(model, (300, 140, 3)))
+
+
+def test_t5_in_half_precision_keeps_its_wide_stream(tmp_path):
+    build("t5", "TextEncoding").save_pretrained(tmp_path)
+    result = wb.compare(tmp_path, ["jagged"], dtype="float16", device="cpu")["jagged"]
+    assert result.status == "match", result.reason
+
+
+def test_hooks_on_layers_see_and_change_what_they_did():
+    model = build("electra")
+    converted, batch = wb.jagged.substitute(model), inputs_for(model)
+    for each in (model, converted):
+        each.encoder.layer[1].register_forward_hook(lambda module, args, output: output * 2)
+    check(model, converted, batch)
+    for each in (model, converted):
+        del each.encoder.layer[2]
+    check(model, converted, batch)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "words"),
+    [
+        ("bettertransformer", "roformer", "lacks rotary positions"),
+        ("bettertransformer", "clip", "lacks quick_gelu and causal attention"),
+        ("bettertransformer", "vit", "fused encoder layer. There is no padding"),
+        ("jagged", "mpnet", "tuned path"),
+        ("jagged", "xlm-roberta-xl", "general path"),
+    ],
+)
+def test_the_result_says_what_ran(how, kind, words):
+    result = wb.compare(build(kind), [how])[how]
+    assert result.status == "match", result.reason
+    assert words in result.ran
+
+
+@pytest.mark.parametrize("kind", ["vilt", "vit_mae", "hubert", "whisper", "prophetnet", "yolos"])
+def test_compare_counts_real_positions_only(kind):
+    model = build(kind)
+    result = wb.compare(model, ["bettertransformer"], inputs_for(model))["bettertransformer"]
+    assert result.status == "match", result.reason
+    assert len(result.parity.layers) == 3
+
+
+@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "roberta-prelayernorm", "olmo2", "gpt_neox", "phi", "pegasus"])
+def test_types_outside_the_table_take_the_general_path(kind):
+    model = build(kind)
+    assert "unverified" in wb.check(model)["jagged"].reason
+    converted = wb.jagged.substitute(model)
+    for shape in ("right", "holes", "wide"):
+        check(model, converted, inputs_for(model, shape), output_hidden_states=True)
+    assert model.config._attn_implementation == converted.config._attn_implementation
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("deberta-v2", {"relative_attention": True}, "relative-position"),
+        ("mistral", {"sliding_window": 64}, "sliding_window"),
+        ("gemma2", {"sliding_window": None, "layer_types": ["full_attention"] * 3}, "softcap"),
+        ("bloom", {}, "its own way"),
+        ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ("wav2vec2", {"add_adapter": True}, "add_adapter"),
+        ("vit", {}, "no padding to drop"),
+    ],
+)
+def test_what_jagged_lacks_is_refused_by_name(kind, changes, cause):
+    assert cause in wb.check(small_config(kind, **changes))["jagged"].reason
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.jagged.substitute(build(kind, **changes))
+
+
+@pytest.mark.parametrize(
+    "kind", ["blenderbot", "bloom", "codegen", "gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "pegasus", "t5"]
+)
+def test_sdpa_is_selected_where_transformers_has_it(kind):
+    model = build(kind, attn_implementation="eager")
+    if not model._supports_sdpa:
+        with pytest.raises(wb.WorkbenchError, match="no SDPA"):
+            wb.bettertransformer.convert(model)
+        return
+    with pytest.warns(UserWarning, match="already has it"):
+        converted = wb.bettertransformer.convert(model)
+    implementations = [
+        m.config._attn_implementation for m in (model, converted, wb.bettertransformer.revert(converted))
+    ]
+    assert implementations == ["eager", "sdpa", "eager"]
+    check(model, converted, inputs_for(model))
+    assert "baseline already has" in wb.compare(build(kind), ["bettertransformer"], inputs_for(model)).results[1].ran
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("modernbert", "sliding window"), ("mpnet", "relative-position bias")])
+def test_what_the_fused_layer_lacks_is_refused_by_name(kind, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.bettertransformer.convert(build(kind))
+
+
+def test_bark_and_blip_2_from_their_configs():
+    assert "no SDPA" in wb.check(transformers.BarkConfig())["bettertransformer"].reason
+    assert "baseline already has" in wb.check(transformers.Blip2Config())["bettertransformer"].reason
+
+
+@pytest.mark.parametrize("kind", ["bert", "albert"])
+def test_optimums_interface(kind, tmp_path):
+    model, untouched = build(kind), build(kind)
+    kept = BetterTransformer.transform(model, keep_original_model=True)
+    assert kept.use_bettertransformer and not wb.bettertransformer.describe(model)
+    assert BetterTransformer.transform(model) is model
+    assert "layers" in wb.bettertransformer.describe(model)
+    check(untouched, model, inputs_for(model))
+    with pytest.warns(UserWarning, match="starts with padding"):
+        check(untouched, model, inputs_for(model, "left"))
+    plain = BetterTransformer.reverse(model)
+    assert not any("forward" in vars(module) for module in plain.modules())
+    plain.save_pretrained(tmp_path)
+    torch.testing.assert_close(transformers.AutoModel.from_pretrained(tmp_path).state_dict(), untouched.state_dict())
+
+
+def test_the_support_table_is_current():
+    docs = Path(__file__).parents[3] / "docs"
+    rows = runpy.run_path(docs / "support_table.py")["table"]().splitlines()
+    ours = [row for row in rows if "fused" in row or "| – | tuned" in row]  # the others follow transformers' version
+    assert len(ours) > 10 and set(ours) <= set((docs / "models.md").read_text(encoding="utf-8").splitlines())

@@ -1,0 +1,64 @@
+"""A latency budget, from raw inputs to outputs."""
+
+import time
+
+import pytest
+import torch
+from small_models import encoder, ragged
+
+import workbench as wb
+from workbench.data.samples import FOLDER
+
+TEXTS = wb.read_inputs(FOLDER / "texts.txt")
+
+
+@pytest.mark.slow
+def test_a_budget_counts_distinct_full_batches(bert_folder):
+    texts = [f"{text[:40]} {word}" for text in TEXTS for word in ("soup", "ferry", "left", "cold")]
+    cases = {("meets", 64): (texts, 1e5), ("too few samples", 8): (texts[:17] * 9, 1e5), ("misses", 5): (texts, 1e-3)}
+    for (answer, samples), (inputs, budget_ms) in cases.items():
+        report = wb.compare(bert_folder, ["jagged"], inputs, batch_size=2, budget_ms=budget_ms, device="cpu")
+        assert [(result.budget.answer, result.budget.samples) for result in report] == [(answer, samples)] * 2
+        assert "Against a p95 budget" in report.verdict and answer in repr(report)
+    with pytest.raises(ValueError, match="budget_ms"):
+        wb.compare(bert_folder, budget_ms=0)
+
+
+def test_a_budget_includes_tokenizing(bert_folder):
+    subject = wb.load(bert_folder, device="cpu")
+
+    class Slow(type(subject.processor)):
+        def __call__(self, *args, **kwargs):
+            time.sleep(0.03)
+            return super().__call__(*args, **kwargs)
+
+    subject.processor.__class__ = Slow
+    assert wb.compare(subject, [], TEXTS[:4], batch_size=2, budget_ms=30)["baseline"].budget.answer == "misses"
+
+
+@pytest.mark.parametrize("who", ["baseline", "variant"])
+def test_a_failure_while_the_budget_is_checked_is_never_swallowed(who):
+    steps, model = [], encoder(num_hidden_layers=1)
+
+    def fail(module, *_):
+        if "budget" in steps[-1] and getattr(module, "role", "baseline") == who:
+            raise torch.OutOfMemoryError("out of memory")
+
+    def variant(copy):
+        copy.role = "variant"
+        return copy
+
+    def run():
+        options = {"batch_size": 1, "budget_ms": 1e4, "watch": lambda step: steps.append(step.message)}
+        return wb.compare(model, [variant, "jagged"], ragged(model), **options)
+
+    model.register_forward_hook(fail)
+    if who == "baseline":
+        with pytest.raises(wb.WorkbenchError, match=r"The untouched model fails .*out of memory"):
+            run()
+    else:
+        assert [(r.status, r.budget and r.budget.samples) for r in run()] == [
+            ("match", 5),
+            ("failed", None),
+            ("match", 5),
+        ]

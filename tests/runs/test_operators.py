@@ -1,0 +1,95 @@
+"""The comparison behind the Kernel tab and benchmarks/operators.py."""
+
+import itertools
+import os
+import threading
+
+import pytest
+import torch
+
+from workbench import kernels
+from workbench.report.data import Result
+from workbench.report.operators import OperatorReport
+from workbench.runs.operators import implementations
+from workbench.runs.operators.compare import compare_operator
+from workbench.runs.operators.workload import DISTRIBUTIONS, Workload
+
+SMALL = Workload("jagged_softmax", 6, 5, 8)
+
+
+@pytest.fixture(autouse=True)
+def uncompiled(request, monkeypatch):
+    if "slow" not in request.keywords:
+        monkeypatch.setattr(kernels, "jagged_softmax", kernels.reference.jagged_softmax)
+
+
+@pytest.mark.parametrize("operator", implementations.OPERATORS)
+@pytest.mark.slow
+def test_every_implementation_computes_the_operator(operator):
+    report = compare_operator(Workload(operator, 6, 5, 8, heads=2))
+    for result in report.results:
+        if result.name != implementations.FBGEMM or os.environ.get("CI") or result.status != "unsupported":
+            assert (result.status, len(result.rounds_ms)) == ("match", 3), result
+    assert report.complete and report.verdict.startswith(f"{operator} matches the reference, and on this CPU")
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_lengths_have_the_mean_and_the_cap(distribution):
+    load = Workload("jagged_softmax", 500, 30, 1, distribution=distribution, longest=100)
+    assert load.lengths.mean() == pytest.approx(30, rel=0.03)
+    assert load.lengths.min() >= 1 and load.length <= 100
+    assert load.padding == pytest.approx(1 - load.lengths.mean() / load.lengths.max())
+
+
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+def test_one_wrong_row_is_a_mismatch_and_gets_no_speed_up(monkeypatch, factor):
+    def wrong(*arguments):
+        weights = kernels.reference.jagged_softmax(*arguments)
+        weights[7] *= factor
+        return weights
+
+    monkeypatch.setattr(kernels, "jagged_softmax", wrong)
+    assert compare_operator(SMALL).verdict == "jagged_softmax does not give the reference's answers."
+
+
+def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
+    def broken(_):
+        raise OSError("<script> is not a library")
+
+    monkeypatch.setattr(implementations, "_fbgemm", broken)
+    report = compare_operator(SMALL)
+    assert [result.status for result in report.results] == ["match", "match", "match", "failed"]
+    assert "OSError: &lt;script&gt; is not a library" in report.as_html()
+
+
+def test_the_verdict_names_the_fastest_peer_that_is_right():
+    speeds = {"ours": ("match", 1), "wrong": ("mismatch", 2), "slow": ("match", 0.2), "near": ("match", 1 / 3)}
+    results = [Result(name, status, "", "", x, (x / 1.02, x * 1.02), 2 / x) for name, (status, x) in speeds.items()]
+    copy = Result("copy", "match", "", speedup=2)
+    report = OperatorReport("jagged_softmax", "", "cpu", "", 8_000_000, results, [copy], complete=True)
+    assert "3.00× (2.94–3.06×) the speed of its fastest peer, near. It reaches 50%" in report.verdict
+    assert report.bandwidth(results[0]) == 4
+
+
+def test_an_operator_that_goes_wrong_after_its_first_call_is_caught(monkeypatch):
+    calls = itertools.count()
+    monkeypatch.setattr(
+        kernels, "jagged_softmax", lambda *given: kernels.reference.jagged_softmax(*given) + next(calls)
+    )
+    assert "after the timing" in compare_operator(SMALL).results[0].reason
+
+
+def test_stopping_keeps_the_rounds_so_far():
+    stop = threading.Event()
+    report = compare_operator(SMALL, lambda message, share, report: "round" in message and stop.set(), stop)
+    assert not report.complete and len(report.floors[0].rounds_ms) == 1
+    assert report.verdict.startswith("So far")
+
+
+def test_impossible_workloads_are_refused():
+    with pytest.raises(ValueError, match=r"needs about .* GB on cpu"):
+        compare_operator(Workload("jagged_softmax", 1000, 2**20, 2**20))
+    with pytest.raises(ValueError, match="3 does not divide 8"):
+        compare_operator(Workload("jagged_attention", 2, 2, 8, heads=3))
+    with pytest.raises(ValueError, match="segments must be a whole number"):
+        Workload("jagged_softmax", 0, 2, 8)

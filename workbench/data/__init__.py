@@ -1,0 +1,1 @@
+"""From users' files and lists to batches of tensors."""

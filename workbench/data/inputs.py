@@ -1,0 +1,176 @@
+"""From a user's inputs to batches on the model's device, by way of a sample where they are many."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from workbench.data import samples
+from workbench.data.batches import Workload, place
+from workbench.data.preprocessing import MOST_CHANNELS, check_texts, from_audio, from_images, from_texts, longest_input
+from workbench.data.readers import read_inputs
+from workbench.errors import BadArgument
+from workbench.models.loading import Subject
+from workbench.tasks import Task, vocabulary_size
+from workbench.tasks.tensors import Batch, token_mask
+
+Sample: TypeAlias = int | Literal["auto", "all"]
+MOST_INPUTS = 2_000_000
+CALIBRATION_ROWS = 8  # in a batch
+USUAL_TEXTS, USUAL_OTHERS = 1000, 100  # the second for audio, images and generation, which cost far more
+
+
+def prepare(
+    subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int = 0, most: int = MOST_INPUTS
+) -> Workload:
+    """Past `most` inputs, a sample is taken. Where a model continues a text, that leaves room for `new_tokens`."""
+    source = ""
+    if inputs is None:
+        source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
+    elif isinstance(inputs, str | os.PathLike):
+        source, inputs = Path(inputs).name, read_inputs(inputs)
+    elif origin := getattr(inputs, "origin", None) if isinstance(inputs, list) else None:
+        source = Path(origin["path"]).name
+    elif hasattr(inputs, "columns"):  # iterating over it would give their names
+        raise BadArgument(f"inputs is a whole {type(inputs).__name__}. Give one of its columns, or zip two for pairs.")
+    elif _is_one(inputs, subject.task.takes):
+        inputs = [inputs]
+    elif isinstance(inputs, np.ndarray) and subject.task.takes_text:
+        inputs = inputs.tolist()
+
+    if isinstance(inputs, Mapping):
+        workload = _from_tensors(subject, inputs, batch_size, most, source)
+    else:
+        workload = _from_items(subject, inputs, batch_size, max_length, new_tokens, most, source)
+    if len(workload.sample) < workload.given:
+        workload.notes.insert(
+            0,
+            f"{len(workload.sample):,} of {workload.given:,} inputs were checked: a seeded sample across the lengths, "
+            "with the longest. To check them all, set sample='all', or --sample all.",
+        )
+    workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
+    return workload
+
+
+def calibration_batches(subject: Subject, judged: Workload, new_tokens: int = 0) -> list[Batch]:
+    """The task's calibration sample, without any input that is also among the `judged`."""
+    _, inputs = samples.for_subject(subject, min(longest_input(subject), 512), calibration=True)
+    workload, taken = prepare(subject, inputs, CALIBRATION_ROWS, None, new_tokens), set(judged.keys)
+    rows = [row for row, key in enumerate(workload.keys) if key not in taken]
+    batches = (workload.encode(rows[i : i + CALIBRATION_ROWS]) for i in range(0, len(rows), CALIBRATION_ROWS))
+    return [place(batch, subject.device, subject.dtype) for batch in batches]
+
+
+def _is_one(inputs: Any, takes: str) -> bool:
+    """Whether this is a single input, which iterating would take apart."""
+    shape = inputs.shape if isinstance(inputs, np.ndarray | torch.Tensor) and inputs.dtype != object else None
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "U":
+        return False
+    if takes == "images":
+        return hasattr(inputs, "getbands") or bool(shape and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)))
+    if takes == "audio":
+        return bool(shape and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= MOST_CHANNELS)))
+    return takes == "pairs" and isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
+
+
+def _from_items(
+    subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int, most: int, source: str
+) -> Workload:
+    if not hasattr(inputs, "__iter__"):
+        raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
+    everything, is_text = listed(inputs), subject.task.takes_text
+    sample = across_lengths([length_of(item, is_text) for item in everything], most)
+    items = [everything[number] for number in sample]
+    if subject.task.takes == "tensors":
+        raise BadArgument(
+            f"{subject.name} takes more than texts, audio or images alone. "
+            "In Python, give inputs as the dict of tensors that its processor returns."
+        )
+    if subject.processor is None:
+        raise BadArgument(
+            f"{subject.name} has no tokenizer or processor. Pass one to wb.load(model, processor=...), "
+            "or give inputs as a dict of tensors."
+        )
+    if subject.task.takes == "audio":
+        workload = from_audio(subject, items, batch_size, source)
+    elif subject.task.takes == "images":
+        workload = from_images(subject, items, batch_size, source)
+    else:
+        check_texts(subject, everything)
+        workload = from_texts(
+            subject, dict(zip(sample, items, strict=True)), batch_size, max_length, new_tokens, source
+        )
+    workload.given, workload.sample = len(everything), sample
+    return workload
+
+
+def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int, source: str) -> Workload:
+    try:
+        tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BadArgument(f"A dict of inputs must hold tensors, as a tokenizer returns them: {error}.") from error
+    counts = {len(value) if value.ndim > 1 else 0 for value in tensors.values()}
+    if len(counts) != 1 or not (count := counts.pop()):
+        shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in tensors.items()) or "none"
+        raise BadArgument(f"Input tensors must be (rows, ...), with the same rows. They are: {shapes}.")
+    if (ids := tensors.get("input_ids")) is not None:
+        vocabulary = vocabulary_size(subject.model.config)
+        if not ids.numel() or ids.min() < 0 or ids.max() >= vocabulary:  # on CUDA a bad id poisons the process
+            raise BadArgument(f"input_ids must be from 0 to {vocabulary - 1} for {subject.name}.")
+        if ids.shape[-1] > (limit := longest_input(subject)):
+            raise BadArgument(f"input_ids are {ids.shape[-1]} wide, and {subject.name} takes {limit} tokens at most.")
+    mask = token_mask(tensors)
+    sample = across_lengths([0] * count if mask is None else mask.sum(dim=1).tolist(), most)
+    tensors = {name: value[sample] for name, value in tensors.items()}
+    workload = Workload([], [f"row {row + 1}" for row in sample], source, is_raw=False, given=count, sample=sample)
+    first = next(iter(tensors.values())).detach().cpu().contiguous().view(torch.uint8).numpy()
+    workload.keys = [hash(row.tobytes()) for row in first]
+    return workload.fill(lambda rows: {name: value[list(rows)] for name, value in tensors.items()}, batch_size)
+
+
+def listed(inputs: Iterable[Any]) -> list[Any]:
+    items = list(itertools.islice(inputs, MOST_INPUTS + 1))
+    if len(items) > MOST_INPUTS:
+        raise BadArgument(f"A run takes {MOST_INPUTS:,} inputs at most. Give a part of them.")
+    if not items:
+        raise BadArgument("There are no inputs. Give at least one, or use the built-in sample.")
+    return items
+
+
+def checked_sample(sample: Any) -> Sample:
+    if isinstance(sample, Integral) and not isinstance(sample, bool) and int(sample) >= 1:
+        return int(sample)
+    if sample not in ("auto", "all"):
+        raise BadArgument(f"sample must be a whole number from 1 up, 'auto' or 'all', not {sample!r}.")
+    return sample
+
+
+def sample_size(sample: Sample, task: Task, at_least: int = 0) -> int:
+    if sample == "auto":
+        return max(at_least, USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS)
+    return MOST_INPUTS if sample == "all" else sample
+
+
+def across_lengths(lengths: Sequence[int], count: int) -> list[int]:
+    """In their own order: the longest, and a seeded one from each of `count - 1` equal steps through the others."""
+    if len(lengths) <= count:
+        return list(range(len(lengths)))
+    order = np.argsort(lengths, kind="stable")
+    edges = np.linspace(0, len(order) - 1, count).astype(int)
+    return sorted([*order[np.random.default_rng(0).integers(edges[:-1], edges[1:])].tolist(), int(order[-1])])
+
+
+def length_of(item: Any, is_text: bool) -> int:
+    """In bytes, which follow the length in tokens, samples or pixels well enough to sort by."""
+    if not is_text and isinstance(item, str | os.PathLike):
+        return Path(item).stat().st_size if os.path.isfile(item) else 0  # noqa: PTH113  (it takes any text)
+    if isinstance(item, str):
+        return len(item.encode(errors="replace"))
+    if is_text and isinstance(item, tuple | list):
+        return sum(length_of(part, True) for part in item)
+    return getattr(item, "nbytes", 0)

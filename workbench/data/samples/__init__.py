@@ -1,0 +1,90 @@
+"""Two ragged samples for each task, one to check on and one to calibrate on. README.md says where they are from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from workbench.data.readers import read_inputs
+from workbench.errors import BadArgument
+from workbench.models.loading import Subject
+from workbench.tasks import takes_text_and_image, task_of, vocabulary_size
+
+FOLDER = Path(__file__).parent
+
+
+def for_subject(subject: Subject, longest: int, calibration: bool = False) -> tuple[str, Any]:
+    """The task's sample and its name; or a second one, to calibrate on. With no processor, seeded random tensors."""
+    task = subject.task
+    if task.takes == "tensors" or subject.processor is None:
+        rows = 16 if task.takes_text and not task.generates else 4
+        longest = min(longest // 2 if task.generates else longest, 128)
+        lengths = [max(1, longest * 2 // (2 + i)) for i in range(rows)]
+        return "random tensors", random_inputs(subject.model, lengths, seed=int(calibration))
+    if task.sample is None:
+        return "the built-in sample", pictures((-0.1011, 0.9563)) if calibration else pictures()
+    columns = ("question", "passage") if task.takes == "pairs" else ()
+    files = sorted((FOLDER / "calibration" if calibration else FOLDER).glob(task.sample))
+    inputs = [item for file in files for item in read_inputs(file, *columns)]
+    return "the built-in sample", inputs[:4] if task.generates and not calibration else inputs
+
+
+def random_inputs(
+    model: PreTrainedModel, lengths: list[int], always_masked: bool = False, seed: int = 0
+) -> dict[str, Tensor]:
+    """Seeded inputs with a row for each length, which counts tokens, or for a waveform fiftieths of a second."""
+    config, name, rows = model.config, model.main_input_name, len(lengths)
+    if takes_text_and_image(type(model)):
+        text = random_tokens(getattr(config, "text_config", config), lengths, seed=seed)
+        return text | {"pixel_values": _noise(seed, rows, *_image_shape(getattr(config, "vision_config", config)))}
+    if name == "input_ids":
+        return random_tokens(config, lengths, left=task_of(model).continues_prompt, seed=seed)
+    if name == "pixel_values":
+        return {name: _noise(seed, rows, *_image_shape(getattr(config, "vision_config", config)))}
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return {name: _noise(seed, rows, config.num_mel_bins, 2 * config.max_source_positions)}
+    if name != "input_values" or not hasattr(config, "conv_stride"):
+        raise BadArgument(f"There is no built-in sample for {type(model).__name__}. Give inputs as a dict of tensors.")
+    ends = 320 * (torch.tensor(lengths)[:, None] + 1)
+    batch = {name: _noise(seed, rows, int(ends.max()))}
+    if always_masked or getattr(config, "feat_extract_norm", None) == "layer":  # the others are trained with no mask
+        batch["attention_mask"] = (torch.arange(int(ends.max())) < ends).long()
+    return batch
+
+
+def random_tokens(config: PreTrainedConfig, lengths: list[int], left: bool = False, seed: int = 0) -> dict[str, Tensor]:
+    """Seeded rows of these lengths, padded on the right or the left."""
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    vocabulary = vocabulary_size(config)
+    ids = torch.randint(vocabulary, mask.shape, generator=torch.Generator().manual_seed(seed))
+    is_clip, end = config.model_type == "clip_text_model", getattr(config, "eos_token_id", -1)
+    if isinstance(end, int) and (is_clip or (config.is_encoder_decoder and 0 <= end < vocabulary)):
+        # Their heads pool at the one end token of each row.
+        end = end if not is_clip or 2 < end < vocabulary else vocabulary - 1  # older CLIP configs mean the largest id
+        ids[ids == end] = end - 1 if end else 1
+        ids[torch.arange(len(lengths)), torch.tensor(lengths) - 1] = end
+    ids = ids.where(mask, getattr(config, "pad_token_id", None) or 0)
+    if left:
+        ids, mask = torch.stack([row.roll(len(row) - n) for row, n in zip(ids, lengths, strict=True)]), mask.flip(1)
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def _noise(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _image_shape(config: PreTrainedConfig) -> tuple[int, ...]:
+    size = getattr(config, "image_size", 224)
+    return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
+
+
+def pictures(centre: tuple[float, float] = (-0.7436, 0.1318)) -> list[Any]:
+    """Views of the Mandelbrot set, ever closer, which have edges and textures at every scale."""
+    from PIL import Image, ImageOps
+
+    (x, y), colours = centre, ("navy", "darkgreen", "maroon", "indigo")
+    views = [(x - 2**-i, y - 2**-i, x + 2**-i, y + 2**-i) for i in range(8)]
+    greys = [ImageOps.equalize(Image.effect_mandelbrot((256, 256), view, 200)) for view in views]
+    return [ImageOps.colorize(grey, colours[i % 4], "gold") for i, grey in enumerate(greys)]

@@ -1,0 +1,200 @@
+"""A stack's layers on packed tokens, through PyTorch's own operators. Subclasses put faster ones in their place."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+from transformers.activations import ACT2FN
+
+from workbench.errors import Unsupported
+from workbench.kernels.encoder import AttentionSpec, matmul, torch_ops
+from workbench.models.parts import Dense, Layer, Norm, Stack
+from workbench.optimizations.packed.packing import COLUMN, PLACE, POSITION, TOKEN, TYPE, Packing, gather, unpack
+
+CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
+TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # three spellings of one function
+
+
+@dataclass
+class Group:
+    """Rows that go through the layers together."""
+
+    table: Tensor  # their part of a packing's
+    lengths: list[int]
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+    memo: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the next
+
+
+class Engine:
+    """It is a cache, built again whenever the weights change or move. All but `qkv` are the model's own tensors."""
+
+    # Of an anatomy row, those inside the layers.
+    features = frozenset(
+        {"norm_first", "norm_first_by", "scores_scaled", "wide_residual", "gate", "shared_groups", "causal", "window"}
+        | {"rotary", "rotary_table", "relative_bias", "query_norm", "key_norm"}
+    )
+    add_norm = staticmethod(torch_ops.add_norm)
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+        joined = {id(layer): layer.attention.joined() for layer in stack.layers}
+        self.qkv = [joined[id(layer)] for layer in stack.layers]
+        self.device, self.dtype = self.qkv[0].weight.device, self.qkv[0].weight.dtype
+        self.activate = activation(stack.activation)
+        scale = None if stack.paths.scores_scaled else 1.0
+        windows = {layer.window for layer in stack.layers}
+        self._specs = {
+            window: AttentionSpec(scale, stack.paths.causal, window, stack.distance_bias) for window in windows
+        }
+        self._heads = [stack.heads, stack.key_heads, stack.key_heads]
+
+    def describe(self) -> str:
+        """Which operators run."""
+        layers = f"{len(self.qkv)} of {len(self.qkv)} layers on packed tokens, by the tuned path"
+        if self.device.type == "cuda":
+            cause = torch_ops.triton_unsupported_reason(self.qkv[0].weight, self.stack.head_width)
+            return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
+        return f"{layers}, with {matmul.describe(self.qkv[0].weight)}, and attention on each row at its own length."
+
+    def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
+        """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
+
+        `given` is padded: the hidden states; or with `embed`, what stands in for the word embeddings, if anything.
+        """
+        groups, parts = list(self.groups(packing)), []
+        for group in groups:
+            tokens = None if given is None else gather(given, group.table[PLACE])
+            states: list[Tensor] = []
+            for state in self.states(group, tokens, embed):
+                states = [*states, state] if every_layer else [state]
+            parts.append(states)
+        return _padded(parts, groups, packing)
+
+    def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
+        """For a caller that needs each layer apart. It takes a layer's number, its padded input and its arguments."""
+        groups = list(self.groups(packing))
+
+        def step(index: int, hidden: Tensor, call: dict[str, Any]) -> Tensor:
+            cache, parts = cache_in(call) if self.stack.paths.causal else None, []
+            for group in groups:
+                kept: list[Tensor] | None = None if cache is None else []
+                output = self.layer(gather(hidden, group.table[PLACE]), index, group, kept)
+                parts.append([output, *(kept or ())])
+            hidden, *keys_and_values = _padded(parts, groups, packing)
+            if cache is not None:
+                cache.update(*(x.transpose(1, 2) for x in keys_and_values), index)
+            return hidden
+
+        return step
+
+    def spans(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:
+        return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
+
+    def groups(self, packing: Packing) -> Iterator[Group]:
+        table = torch.from_numpy(packing.table).to(self.device)
+        holes = any(spec.by_distance for spec in self._specs.values()) and packing.has_holes
+        for span, lengths in self.spans(packing):
+            rows = torch_ops.segments_on(self.device, lengths, table[COLUMN, span] if holes else None)
+            yield Group(table[:, span], lengths, rows.attend)
+
+    def states(self, group: Group, x: Tensor | None, embed: bool) -> Iterator[Tensor]:
+        """The first layer's input, then each layer's output, as (tokens, width)."""
+        x = self._embed(group.table, x) if embed or x is None else x
+        yield x
+        for index in range(len(self.qkv)):
+            x = self.layer(x, index, group)
+            yield x
+
+    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
+        """`kept` gets the layer's keys and values."""
+        layer = self.stack.layers[index]
+        if self.stack.paths.norm_first:
+            x = x + self._attention(_norm(x, layer.attention.norm), index, group, kept)
+            return x + self._feed_forward(_norm(x, layer.norm), layer)
+        first, second = layer.attention.norm, layer.norm
+        assert first and first.bias is not None and second.bias is not None
+        x = self.add_norm(self._attention(x, index, group, kept), x, first.weight, first.bias, first.eps)
+        return self.add_norm(self._feed_forward(x, layer), x, second.weight, second.bias, second.eps)
+
+    def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
+        return self.activate(matmul.linear(x, *dense))
+
+    def _embed(self, table: Tensor, tokens: Tensor | None) -> Tensor:
+        stack, norm = self.stack, self.stack.embedding_norm
+        assert stack.token_embeddings is not None and stack.positions is not None and norm and norm.bias is not None
+        tokens = F.embedding(table[TOKEN], stack.token_embeddings) if tokens is None else tokens
+        if stack.token_types is not None:
+            tokens = tokens + F.embedding(table[TYPE], stack.token_types)
+        return self.add_norm(F.embedding(table[POSITION], stack.positions), tokens, norm.weight, norm.bias, norm.eps)
+
+    def _attention(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None) -> Tensor:
+        stack, layer = self.stack, self.stack.layers[index]
+        q, k, v = matmul.linear(x, *self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
+        q, k = _norm(q, layer.attention.query_norm), _norm(k, layer.attention.key_norm)
+        if stack.paths.rotary or stack.paths.rotary_table:
+            if layer.kind not in group.memo:
+                group.memo[layer.kind] = self._rotation(x, group.table[POSITION], layer.kind)
+            rotate = group.memo[layer.kind]
+            q, k, v = rotate(q), rotate(k), rotate(v) if stack.rotates_values else v
+        if kept is not None:
+            kept += [k, v]
+        return matmul.linear(group.attend(q, k, v, self._specs[layer.window]).flatten(1), *layer.attention.output)
+
+    def _rotation(self, x: Tensor, positions: Tensor, kind: str | None) -> Callable[[Tensor], Tensor]:
+        if self.stack.rotary_table is not None:
+            sin, cos = F.embedding(positions, self.stack.rotary_table)[:, None].chunk(2, dim=-1)
+            return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
+        angles = self.stack.rotary(x, positions[None], *([kind] if kind else []))
+        cos, sin = (part[0, :, None, : part.shape[-1] // 2] for part in angles)
+        return partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))
+
+    def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        inner = self.up_projection(x, layer.gate or layer.up)
+        if layer.gate:
+            inner *= matmul.linear(x, *layer.up)
+        return matmul.linear(inner.to(layer.down.weight.dtype), *layer.down)  # half-precision T5 has this in float32
+
+
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    """The model's own activation. It may write over its input."""
+    if name == "gelu" or name in TANH_GELUS:
+        return partial(torch.ops.aten.gelu_, approximate="none" if name == "gelu" else "tanh")
+    function = ACT2FN[name]
+    if list(function.parameters()):
+        raise Unsupported(f"The activation {name} has weights of its own, which the packed path lacks.")
+    return function
+
+
+def cache_in(call: dict[str, Any]) -> Any:
+    """Found by its type, since the argument's name differs between versions of transformers."""
+    return next((value for value in call.values() if isinstance(value, Cache)), None)
+
+
+def _norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.bias is not None:
+        return F.layer_norm(x, norm.weight.shape, *norm)
+    if x.dtype == norm.weight.dtype:
+        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    return F.rms_norm(x, norm.weight.shape, None, norm.eps).to(norm.weight.dtype) * norm.weight
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: tuple[int, int]) -> Tensor:
+    """Turn pairs of (tokens, heads, head): neighbours if `pairs` is (-1, 2), and the two halves if it is (2, -1)."""
+    x = x.unflatten(-1, pairs)
+    return x.flip(pairs.index(2) - 2).mul_(sin).addcmul_(x, cos).flatten(-2)
+
+
+def _padded(parts: list[list[Tensor]], groups: list[Group], packing: Packing) -> list[Tensor]:
+    """From some packed tensors for each group, those tensors whole and padded."""
+    if len(groups) == 1:
+        return [unpack(part, groups[0].table[PLACE], packing.shape) for part in parts[0]]
+    places = torch.cat([group.table[PLACE] for group in groups])
+    return [unpack(torch.cat(pieces), places, packing.shape) for pieces in zip(*parts, strict=True)]

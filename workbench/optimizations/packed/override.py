@@ -1,0 +1,198 @@
+"""Standing in for a module's `forward`: packed where that gives the original's result, and the original elsewhere."""
+
+import functools
+import inspect
+import warnings
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.utils import ModelOutput
+
+from workbench.errors import Unsupported
+from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.optimizations.packed.packing import Packing
+
+Call = dict[str, Any]  # arguments by name
+FLAGS = ("output_hidden_states", "return_dict", "use_cache")
+
+
+class Reads(Enum):
+    """Which padded positions a model's pooler or head reads. A value says why that makes a call fall back."""
+
+    NONE = ""
+    FIRST = "a row starts with padding, and the pooler or head reads that position"
+    ALL = "the head reads padded positions"
+    UNKNOWN = "the head does not take the probe's inputs, so it is not known whether it reads padded positions"
+
+
+@dataclass
+class HeadContext:
+    """One call of a whole model, shared between its head and the fast path inside it."""
+
+    fallback_reason: Callable[[np.ndarray], str | None]  # from the (batch, length) mask of real positions
+    packing: Packing | None = None
+
+
+HEAD_CONTEXT: ContextVar[HeadContext | None] = ContextVar("outer", default=None)
+
+
+class Fallback(Exception):
+    """This call needs the original `forward`, for the reason given. With none it is expected, and no warning."""
+
+
+class Override:
+    """Set on the instance, so that the module's class and state dict stay transformers' own."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The original `forward`. Pipelines read its signature through this name."""
+        return type(self.module).forward.__get__(self.module)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return _parameters(type(self.module).forward)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Call) -> Call:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+
+class FastPath(Override, ABC):
+    """The `forward` of the module that runs a stack. Its `conversion` makes the engine that computes the layers."""
+
+    features: frozenset[str]  # of an anatomy row, those outside the layers
+
+    def __init__(self, module: nn.Module, site: Site, config: PreTrainedConfig, conversion: Any) -> None:
+        super().__init__(module)
+        self.site, self.config, self.conversion = site, config, conversion
+        self.reads = Reads.NONE
+        self.fallbacks: Counter[str] = Counter()  # how many calls fell back, by reason
+        self._cache: tuple[_WeightSnapshot, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Of an anatomy row it keeps only the root, by which the row is found again: the table's columns may change."""
+        place = {"root": self.site.root, "layers": None if isinstance(self.site, StackPaths) else self.site.layers}
+        return {**place, **{n: vars(self)[n] for n in ("module", "config", "conversion")}, "reads": self.reads.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        root, config = state["root"], state["config"]
+        if state["layers"]:
+            site = Site(root=root, layers=state["layers"], stepwise=True)
+        else:
+            site = next(paths for paths in ANATOMY[config.model_type].stacks if paths.root == root)
+        FastPath.__init__(self, state["module"], site, config, state["conversion"])
+        self.reads = Reads[state["reads"]]
+
+    def engine(self) -> Any:
+        if self._cache is None or not self._cache[0].holds():
+            self._cache = None  # free the old weights first
+            with torch.inference_mode(False), torch.no_grad():
+                self._cache = _WeightSnapshot(self.module), self._new_engine()
+        return self._cache[1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.by_name(args, kwargs)
+        try:
+            return self._packed(call)
+        except (Fallback, Unsupported) as fallback:  # the second, if a module was replaced after the conversion
+            reason = str(fallback).rstrip(".")
+        if reason and reason not in self.fallbacks:
+            warnings.warn(
+                f"{self.conversion.name}: falling back to the original forward, because {reason}.", stacklevel=2
+            )
+        self.fallbacks.update([reason] if reason else [])
+        output = self.__wrapped__(**call)
+        if reason == Reads.FIRST.value and getattr(self.module, "pooler", None) is not None:  # it has read its position
+            return zeroed(output, call["attention_mask"] == 0)
+        return output
+
+    def _new_engine(self) -> Any:
+        return self.conversion.engine(self.module, self.site, self.config)
+
+    @abstractmethod
+    def _packed(self, call: Call) -> Any:
+        """The module's output. May raise `Fallback`."""
+
+    def _check_call(self, call: Call, understood: Collection[str]) -> None:
+        module, tensors = self.module, [value for value in call.values() if isinstance(value, Tensor)]
+        if module.training:
+            raise Fallback("the model is in training mode")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *module.parameters())):
+            raise Fallback("gradients are on (call it under torch.no_grad() for the fast path)")
+        if self._setting(call, "output_attentions"):
+            raise Fallback("attention weights were asked for")
+        if not tensors or not tensors[0].numel():
+            raise Fallback("the input is empty")
+        if torch.jit.is_tracing() or torch.compiler.is_compiling() or torch.is_autocast_enabled(tensors[0].device.type):
+            raise Fallback("it is being traced, compiled or autocast")
+        for name, value in call.items():
+            if not (name in understood or value is None or (value is False and name != "is_causal")):
+                raise Fallback(f"{name} was passed")
+        positions = call.get("position_ids")
+        if call.get("attention_mask") is None and positions is not None and (positions.diff() != 1).any():
+            raise Fallback("position_ids restart and there is no mask, which may mark several texts in one row")
+
+    def _check_packing(self, packing: Packing) -> None:
+        head = HEAD_CONTEXT.get()
+        if packing.has_padding:
+            if self.reads is not Reads.NONE and not (self.reads is Reads.FIRST and packing.real[:, 0].all()):
+                raise Fallback(self.reads.value)
+            if not packing.count:
+                raise Fallback("every position is padding")
+            if head and (fallback_reason := head.fallback_reason(packing.real)):
+                raise Fallback(fallback_reason)
+        if head:
+            head.packing = packing
+
+    def _setting(self, call: Call, name: str) -> Any:
+        return getattr(self.config, name) if call.get(name) is None else call[name]
+
+
+def zeroed(output: Any, padding: Tensor, done: Collection[int] = ()) -> Any:
+    """An output with zeros at the (batch, length) `padding` of its hidden states. `done` has the ids of some."""
+    if isinstance(output, ModelOutput):
+        return type(output)(**{name: zeroed(value, padding, done) for name, value in output.items()})
+    if isinstance(output, tuple):
+        return tuple(zeroed(value, padding, done) for value in output)
+    is_state = isinstance(output, Tensor) and output.ndim == 3 and output.shape[:2] == padding.shape
+    return output.masked_fill(padding[..., None], 0) if is_state and id(output) not in done else output
+
+
+class _WeightSnapshot:
+    """Tells in tens of microseconds whether any module or weight was added, replaced, moved or written to."""
+
+    def __init__(self, root: nn.Module) -> None:
+        slots: list[dict[str, Any]] = [slot for m in root.modules() for slot in (m._modules, m._parameters)]
+        self._links = [(slot, name, value) for slot in slots for name, value in slot.items()]
+        self._lists = [module._modules for module in root.modules() if isinstance(module, nn.ModuleList)]
+        self._weights: list[Tensor] = list(root.parameters())
+        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
+        self._storage = [weight.data for weight in self._weights]  # held, so that no address comes round again
+        self._marks = self._read()
+
+    def _read(self) -> tuple[list[int], ...]:
+        addresses = [weight.data_ptr() for weight in self._weights]
+        return addresses, [weight._version for weight in self._versioned], list(map(len, self._lists))
+
+    def holds(self) -> bool:
+        return self._read() == self._marks and all(slot.get(name) is value for slot, name, value in self._links)
+
+
+@functools.cache
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
+    named = [p.name for p in inspect.signature(forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    return tuple(named[1:])

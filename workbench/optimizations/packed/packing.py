@@ -1,0 +1,86 @@
+"""Dropping the padding. The bookkeeping is done on the host, where it costs one copy and no kernel launches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+# The rows of a packing's table: each token's flat place in the batch, its column, and its three ids.
+PLACE, COLUMN, POSITION, TOKEN, TYPE = FIELDS = range(5)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The real tokens of a (batch, width) input, laid end to end with the longest row first."""
+
+    real: np.ndarray  # (batch, width)
+    lengths: np.ndarray  # (rows that have tokens,)
+    table: np.ndarray  # (fields, tokens)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.real.shape[0], self.real.shape[1]
+
+    @property
+    def count(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def has_padding(self) -> bool:
+        return self.count < self.real.size
+
+    @property
+    def has_holes(self) -> bool:
+        ends, columns = self.lengths.cumsum(), self.table[COLUMN]
+        return bool((columns[ends - 1] - columns[ends - self.lengths] >= self.lengths).any())
+
+    def take(self, field: int, values: np.ndarray) -> None:
+        """Fill a row of the table from (batch or 1, width) values."""
+        whole = values if values.shape == self.real.shape else np.broadcast_to(values, self.real.shape)
+        self.table[field] = whole.take(self.table[PLACE])
+
+    def groups(self, most_tokens: int, least_share: float = 0.0) -> Iterator[tuple[slice, list[int]]]:
+        """Runs of whole rows, as their tokens and lengths. None is shorter than `least_share` of its run's longest."""
+        start = end = 0
+        lengths: list[int] = []
+        for length in self.lengths.tolist():
+            if lengths and (end - start + length > most_tokens or length < least_share * lengths[0]):
+                yield slice(start, end), lengths
+                start, lengths = end, []
+            lengths.append(length)
+            end += length
+        yield slice(start, end), lengths
+
+
+def pack(shape: tuple[int, ...], mask: Tensor | None, positions: Tensor | None = None) -> Packing:
+    """Where no positions are given, a token's position is its column."""
+    real = np.ones(shape, bool) if mask is None else host(mask.bool() if mask.is_floating_point() else mask) != 0
+    lengths = real.sum(axis=1)
+    order = np.argsort(-lengths, kind="stable")
+    lengths = lengths[order]
+    # The sorted mask's flat indices, moved back to the rows that they came from.
+    places = np.flatnonzero(real[order]) + np.repeat((order - np.arange(shape[0])) * shape[1], lengths)
+    table = np.zeros((len(FIELDS), len(places)), np.int64)
+    table[PLACE] = places
+    table[COLUMN] = table[POSITION] = places % shape[1]
+    packing = Packing(real, lengths[lengths > 0], table)
+    if positions is not None:
+        packing.take(POSITION, host(positions))
+    return packing
+
+
+def gather(padded: Tensor, places: Tensor) -> Tensor:
+    """(batch, length, ...) becomes a new (tokens, ...)."""
+    return padded.flatten(0, 1).index_select(0, places)
+
+
+def unpack(tokens: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
+    """(tokens, ...) becomes a new (batch, length, ...), zero at padded positions."""
+    size = shape[0] * shape[1]
+    padded = (tokens.new_empty if len(tokens) == size else tokens.new_zeros)((size, *tokens.shape[1:]))
+    return padded.index_copy_(0, places, tokens).unflatten(0, shape)
+
+
+def host(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy()

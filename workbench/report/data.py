@@ -1,0 +1,300 @@
+"""What a run finds, as plain data. A number that is NaN or infinite is stored as None."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
+Shape: TypeAlias = tuple[int, int | None, float | None]  # of a point in a sweep
+BudgetAnswer: TypeAlias = Literal["meets", "misses", "too few samples"]
+BASELINE = "baseline"
+AXES = ("batch_size", "length", "padding")
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The task's own measure of sameness, where 1 is full agreement."""
+
+    measure: str
+    value: float
+    text: str
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """One input's relative error at each token: after the embeddings, then after each layer."""
+
+    row: int
+    tokens: tuple[str, ...]
+    errors: tuple[tuple[float | None, ...], ...]
+    first: int = 0  # the place of the first of these tokens, where a long input is cut to those around its worst
+
+
+@dataclass(frozen=True)
+class WorstInput:
+    row: int
+    label: str
+    error: float | None  # the largest relative error of its outputs
+
+
+@dataclass(frozen=True)
+class Change:
+    """An input whose label, span or transcript is not the original's."""
+
+    row: int
+    label: str
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Where two generated sequences part. Margins are log-probabilities under the original model."""
+
+    step: int  # of the first generated token that differs, from 0
+    expected_token: int | None  # None past the end
+    actual_token: int | None
+    token_margin: float | None  # between those two tokens
+    search_margin: float | None  # by which the original's search preferred its own result; for one beam, the same
+    is_tie: bool
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """What the original and the variant generated for one input."""
+
+    label: str
+    expected: str
+    actual: str
+    same: bool
+    explanation: str = ""
+    divergence: Divergence | None = None
+    without_bans: str | None = None  # what the original writes when no words are banned
+
+
+@dataclass(frozen=True)
+class Parity:
+    max_abs: float | None = None
+    max_rel: float | None = None  # the largest relative L2 error of any token or pooled output
+    tolerance: float | None = None
+    agreement: Agreement | None = None
+    layers: tuple[float | None, ...] | None = None  # the largest relative error after each transformer layer
+    first_bad_layer: int | None = None
+    heat_map: HeatMap | None = None
+    texts: tuple[TextPair, ...] | None = None
+    word_error_rate: float | None = None  # of the variant's texts against the original's
+    ranking: Agreement | None = None  # of embedders and rerankers: whether the top results keep their order
+    worst: tuple[WorstInput, ...] = ()  # worst first
+    later_heat_maps: tuple[HeatMap, ...] = ()  # of the next worst inputs
+    changed: tuple[Change, ...] = ()
+
+    @property
+    def heat_maps(self) -> tuple[HeatMap, ...]:
+        return (self.heat_map, *self.later_heat_maps) if self.heat_map else ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """Against a user's labels."""
+
+    measure: str
+    value: float
+    change: float  # from the baseline's
+
+
+@dataclass(frozen=True)
+class Budget:
+    answer: BudgetAnswer
+    p95_ms: float | None  # from raw inputs to outputs
+    samples: int
+    late: int  # how many of them passed the budget
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    share: float  # of the time in all operators
+
+
+@dataclass(frozen=True)
+class Profile:
+    operators: tuple[Operator, ...]
+    product_share: float  # of matrix products and convolutions
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    size_bytes: int
+    inputs: dict[str, str]  # each one's type and shape
+    snippet: str  # Python that exports it again and runs it
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    reason: str
+    parity: Parity
+    answers: list[str] | None = None  # for each input, in words
+
+
+@dataclass(frozen=True)
+class Result:
+    """One variant. Times are for one batch; the speed-up is None until a round has been timed."""
+
+    name: str
+    status: Status
+    reason: str
+    ran: str = ""  # what really ran: kernels, provider, layers
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    latency_ms: float | None = None
+    latency_interval_ms: tuple[float, float] | None = None
+    device_ms: float | None = None  # between CUDA events
+    rounds_ms: tuple[float, ...] = ()
+    conversion_s: float | None = None
+    first_call_ms: float | None = None
+    parity: Parity = field(default_factory=Parity)
+    file: ExportedFile | None = None
+    p50_ms: float | None = None  # over single calls
+    p95_ms: float | None = None
+    throughput: float | None = None  # inputs a second
+    peak_bytes: int | None = None  # that one call takes, beyond the weights
+    operators: tuple[Operator, ...] = ()
+    product_share: float | None = None
+    score: Score | None = None
+    budget: Budget | None = None
+    code: str = ""  # Python that applies it
+    detoured: bool = False  # whether a conversion fell back to the original on any batch; `ran` says why
+
+    @property
+    def kept_parity(self) -> bool:
+        return self.status in ("match", "close")
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    source: str
+    count: int
+    batches: int
+    batch_size: int
+    padding: float | None  # the share of positions
+    truncated: int
+    given: int | None = None  # where `count` is a sample of them
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The data of a `Report`."""
+
+    model: str
+    task: str
+    device: str
+    dtype: str
+    hardware: str
+    versions: dict[str, str]
+    created: str
+    inputs: InputSummary
+    generate: dict[str, Any] | None
+    results: tuple[Result, ...]
+    sorted_baseline: Result | None = None  # the untouched model on batches sorted by length; only its time is taken
+    notes: tuple[str, ...] = ()
+    complete: bool = True  # False while the run goes on, and if it was stopped
+    noisy: bool = False  # a note says how
+    budget_ms: float | None = None
+    code: str = ""  # Python that repeats the run
+    starved: bool = False  # whether other processes held up a thread pool, which leaves no winner
+    interleaved: bool = True  # False if the variants ran one at a time, and so share no rounds
+
+    def __getitem__(self, name: str) -> Result:
+        return result_named(self.results, name)
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results)
+
+    def __contains__(self, name: object) -> bool:
+        return any(result.name == name for result in self)
+
+    @property
+    def winner(self) -> Result | None:
+        """The fastest variant that kept parity, if any is surely faster than the baseline."""
+        return None if self.starved else fastest(self.results)
+
+
+@dataclass(frozen=True)
+class Point:
+    """`point["jagged"]` is that variant's result on one batch. Images and audio have no length or padding."""
+
+    batch_size: int
+    length: int | None
+    padding: float | None  # as asked
+    real_padding: float | None  # as near to that as whole tokens come
+    results: tuple[Result, ...]
+    noisy: bool = False
+    starved: bool = False
+    notes: tuple[str, ...] = ()
+
+    def __getitem__(self, name: str) -> Result:
+        return result_named(self.results, name)
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results)
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch_size, self.length, self.padding
+
+    @property
+    def winner(self) -> str | None:
+        """The fastest variant that kept parity, ran as itself and surely beat the baseline; else the baseline.
+
+        None if that failed, or the run was starved.
+        """
+        if self.starved or not self.results[0].kept_parity:
+            return None
+        best = fastest([result for result in self if not result.detoured])
+        return best.name if best else BASELINE
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """The data of `Curves`."""
+
+    model: str
+    dtype: str
+    device: str
+    hardware: str
+    planned: tuple[Shape, ...]
+    points: tuple[Point, ...]
+    notes: tuple[str, ...]
+    complete: bool
+
+    def __iter__(self) -> Iterator[Point]:
+        return iter(self.points)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @property
+    def noisy(self) -> bool:
+        return any(point.noisy for point in self)
+
+
+def direction(result: Result) -> int | None:
+    """1 if surely faster than the baseline, -1 if surely slower, 0 if the interval holds 1, None with no interval."""
+    if result.speedup_interval is None:
+        return None
+    low, high = result.speedup_interval
+    return 1 if low > 1 else -1 if high < 1 else 0
+
+
+def fastest(results: Sequence[Result]) -> Result | None:
+    faster = [result for result in results if result.kept_parity and direction(result) == 1]
+    return max(faster, key=lambda result: result.speedup or 0, default=None)
+
+
+def result_named(results: Sequence[Result], name: str) -> Result:
+    for result in results:
+        if result.name == name:
+            return result
+    raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in results)}.")

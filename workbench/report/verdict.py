@@ -1,0 +1,165 @@
+"""A report's findings in words."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from workbench.report.data import BASELINE, Comparison, Result, Sweep, direction
+from workbench.stats import FEWEST_TO_MEET, speedup
+
+NO_DIFFERENCE = "no measurable difference"
+NOISY = "The run was noisy"
+UNRELIABLE = "The ranking is unreliable, so no winner is named: other processes starved this run's threads"
+LITTLE_PADDING = 0.2
+MOSTLY_MATMULS = 0.6
+
+
+def repaid_after(baseline: Result, result: Result) -> int | None:
+    """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
+    if direction(result) != 1 or not (result.speedup and baseline.latency_ms and result.conversion_s is not None):
+        return None
+    saved_ms = baseline.latency_ms * (1 - 1 / result.speedup)
+    slow_start_ms = max(0.0, (result.first_call_ms or 0) - (baseline.first_call_ms or 0))
+    return max(1, math.ceil((1e3 * result.conversion_s + slow_start_ms) / saved_ms))
+
+
+def speed(result: Result) -> str:
+    if result.speedup is None:
+        return ""
+    if result.speedup_interval is None:
+        return f"about {result.speedup:.2f}×"
+    return ratio(result.speedup, *result.speedup_interval)
+
+
+def ratio(median: float, low: float, high: float) -> str:
+    return f"{NO_DIFFERENCE if low <= 1 <= high else f'{median:.2f}×'} ({low:.2f}–{high:.2f}×)"
+
+
+def score(result: Result) -> str:
+    if not result.score:
+        return ""
+    change = f" ({100 * result.score.change:+.1f} points)" if result.score.change else ""
+    return f"{result.score.value:.1%}{change}"
+
+
+def of_report(report: Comparison) -> str:
+    variants, best = report.results[1:], report.winner
+    kept = [result for result in variants if result.kept_parity]
+    timed = [result for result in kept if direction(result) is not None]
+    where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
+
+    if report.starved:
+        sentences = [UNRELIABLE, *([f"{_names(kept, 'keeps', 'keep')} parity"] if kept else [])]
+    elif best:
+        same = "keeps parity" if best.status == "match" else "stays close to the original, though not identical"
+        sentences = [f"{best.name} runs at {speed(best)} the speed of transformers {where} and {same}"]
+        sentences += _about_the_winner(report, best)
+    elif timed:
+        level, slower = ([result for result in timed if direction(result) == way] for way in (0, -1))
+        clauses = [f"{_names(level, 'makes', 'make')} {NO_DIFFERENCE}"] if level else []
+        clauses += [f"{_names(slower, 'is', 'are')} slower than transformers"] if slower else []
+        sentences = [
+            f"Nothing measurably helps {where}: {'; '.join(clauses)}",
+            *_why(report, level),
+        ]
+    elif kept:
+        sentences = [f"{_names(kept, 'keeps', 'keep')} parity, with too few timing rounds to tell the speed"]
+    else:
+        sentences = []
+
+    if fell_back := [result for result in kept if result.detoured]:
+        sentences.append(
+            f"{_names(fell_back, 'fell', 'fell')} back to the original model on some or all of these inputs"
+        )
+    if wrong := [result for result in variants if result.status == "mismatch"]:
+        sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
+    if failed := [result for result in variants if result.status == "failed"]:
+        sentences.append(_names(failed, "failed", "failed"))
+    if not sentences:
+        sentences = [
+            f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"
+        ]
+    sentences += _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
+    return f"{'' if report.complete else 'So far: '}{'. '.join(sentences)}."
+
+
+def of_sweep(curves: Sweep) -> str:
+    total, wins = len(curves), Counter(point.winner for point in curves if not point.starved)
+    if not total:
+        return "No point was measured."
+    failures, unbeaten = wins.pop(None, 0), wins.pop(BASELINE, 0)
+    counts = Counter({f"{name} is fastest": count for name, count in wins.most_common()})
+    counts["no variant is surely faster"] = unbeaten
+    counts["the ranking is unreliable, as other processes starved its threads,"] = sum(p.starved for p in curves)
+    counts["the timing was noisy"] = sum(point.noisy and not point.starved for point in curves)
+    counts["the untouched model fails"] = failures
+    results = [result for point in curves for result in point.results[1:]]
+    counts.update(f"{r.name} fell back to the original" for r in results if r.detoured)
+    faults = [f"{r.name} {'loses parity' if r.status == 'mismatch' else 'fails'}" for r in results if not r.kept_parity]
+    counts.update(faults)
+    clauses = [f"{what} at {n} of {total} {'point' if total == 1 else 'points'}" for what, n in counts.items() if n]
+    held = "" if faults or failures else " Parity holds at every point."
+    return f"{'In this sweep' if curves.complete else 'So far'}, {'; '.join(clauses)}.{held}"
+
+
+def _about_the_winner(report: Comparison, best: Result) -> list[str]:
+    sentences, alone = [], report.sorted_baseline
+    if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
+        sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
+    if calls := repaid_after(report.results[0], best):
+        sentences.append(
+            f"Converting takes {best.conversion_s:,.2f} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
+        )
+    if best.score:
+        moved = f"goes from {score(report.results[0])} to" if best.score.change else "stays at"
+        sentences.append(f"The {best.score.measure} {moved} {best.score.value:.1%}")
+    if alone and alone.speedup and best.speedup and direction(alone) == 1:
+        share = (1 - 1 / alone.speedup) / (1 - 1 / best.speedup)  # of the time that the winner saves
+        if share > 0.5:
+            gain = "all" if share >= 1 else "most"
+            sentences.append(f"Sorting the inputs by length alone gives {alone.speedup:.2f}×, {gain} of that gain")
+    return sentences
+
+
+def _ties(report: Comparison, result: Result, best: Result) -> bool:
+    """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
+    if not (result.kept_parity and direction(result) == 1 and result.speedup_interval and best.speedup_interval):
+        return False
+    if not report.interleaved:
+        return result.speedup_interval[1] >= best.speedup_interval[0]
+    paired = len(result.rounds_ms) == len(best.rounds_ms) and speedup(result.rounds_ms, best.rounds_ms)[1]
+    return bool(paired and paired[0] <= 1)
+
+
+def _why(report: Comparison, level: list[Result]) -> list[str]:
+    padding, matmuls = report.inputs.padding, report.results[0].product_share
+    causes = []
+    if padding is None or padding < LITTLE_PADDING:
+        causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
+    if matmuls and matmuls >= MOSTLY_MATMULS:
+        causes.append(f"the baseline is already bound by matrix products ({matmuls:.0%} of its time)")
+    if any(
+        result.speedup_interval and result.speedup_interval[1] > 1.5 * result.speedup_interval[0] for result in level
+    ):
+        causes.append("the timings are too spread out to show a small gain")
+    return [f"Here {', and '.join(causes)}"] if causes else []
+
+
+def _budget(report: Comparison) -> list[str]:
+    held = [(result, result.budget) for result in report if result.budget and result.kept_parity]
+    if not held:
+        return []
+    clauses = []
+    for answer, verbs in (("meets", ("meets", "meet")), ("misses", ("misses", "miss"))):
+        if group := [result for result, budget in held if budget.answer == answer]:
+            clauses.append(f"{_names(group, *verbs)} it")
+    if unsure := [(result, budget) for result, budget in held if budget.answer == "too few samples"]:
+        count, who = unsure[0][1].samples, _names([result for result, _ in unsure], "has", "have")
+        need = f"meeting it takes {FEWEST_TO_MEET}" if count < FEWEST_TO_MEET else "the p95 is close to it"
+        clauses.append(f"{who} too few samples ({count} distinct full batches, and {need})")
+    return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"]
+
+
+def _names(results: Sequence[Result], one: str, many: str) -> str:
+    *others, last = (result.name for result in results)
+    return f"{', '.join(others)} and {last} {many}" if others else f"{last} {one}"

@@ -1,0 +1,1 @@
+"""Comparisons, sweeps and operator comparisons, which all measure through `measurement`."""

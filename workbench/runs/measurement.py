@@ -1,0 +1,232 @@
+"""The one way to measure: build, check, time, check again, and notice noise."""
+
+import statistics
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from workbench.data.batches import copied, rows_in
+from workbench.errors import BadArgument, Unsupported, explain
+from workbench.measure import environment
+from workbench.measure.noise import Noise, NoiseMonitor
+from workbench.measure.reference import Run
+from workbench.measure.timing import Timer, benchmark, timed
+from workbench.optimizations.base import Variant, describe_fallbacks
+from workbench.report.data import Result
+from workbench.stats import median_interval, speedup
+from workbench.tasks import Batch
+
+WARM_MS = 1000  # on a CPU, the calls that checked parity are warm-up enough if each took longer than this
+Floor: TypeAlias = tuple[Result, Sequence[Callable[[], Any]]]  # timed beside the variants, and not checked
+
+
+class Cancelled(BaseException):
+    """Not an Exception, so that nothing takes it for a variant's failure."""
+
+
+def cancel_checker(stop: threading.Event | None) -> Callable[[], None]:
+    """A function to call between measurements, which raises `Cancelled` once `stop` is set."""
+    if not (stop is None or hasattr(stop, "is_set")):
+        raise BadArgument(f"stop must be a threading.Event, not {stop!r}.")
+
+    def check_cancelled() -> None:
+        if stop and stop.is_set():
+            raise Cancelled
+
+    return check_cancelled
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A variant on its way to a result. One that was refused, has failed or was released has no variant."""
+
+    result: Result
+    variant: Variant | None = None
+    timer: Timer | None = None
+    earlier_fallbacks: Counter[str] = field(default_factory=Counter)  # as at a sweep's other points
+
+    @classmethod
+    def build(cls, name: str, make: Callable[[], Variant]) -> "Candidate":
+        candidate, start = cls(Result(name, "match", "")), time.perf_counter()
+        with candidate.failing_alone():
+            candidate.variant = make()
+            candidate.update(conversion_s=time.perf_counter() - start, file=candidate.variant.file)
+        return candidate
+
+    def update(self, **fields: Any) -> None:
+        self.result = replace(self.result, **fields)
+
+    @contextmanager
+    def failing_alone(self, when: str = "") -> Iterator[None]:
+        """An error inside becomes this candidate's result, and the run goes on."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            status: Any = "unsupported" if isinstance(error, Unsupported) else "failed"
+            self.result = Result(self.result.name, status, when + explain(environment.released(error)))
+            self.variant = self.timer = None
+
+
+@dataclass(eq=False)
+class Measurement(ABC):
+    """A baseline and its variants on the same batches. A subclass says how their outputs are checked.
+
+    `on_step` is told what comes next, and the share of `run` that is done. Whenever it is called, and after
+    `Cancelled`, the results, the noise and the notes hold all that has been measured.
+    """
+
+    device: torch.device
+    batches: Sequence[Batch]
+    check_cancelled: Callable[[], None]
+    on_step: Callable[[str, float], None] = lambda *_: None
+    seconds: float | None = None  # the most to spend on rounds
+    burst: int = 1  # calls that are timed as one
+
+    def __post_init__(self) -> None:
+        self.candidates: list[Candidate] = []  # the baseline first
+        self.floors: list[Candidate] = []
+        self.timed_batches: Sequence[int] = range(len(self.batches))
+        self._monitor = NoiseMonitor(self.device)
+
+    def start(self, baseline: Candidate) -> None:
+        """Check and warm up the baseline, whose failure ends the run."""
+        self.candidates.append(baseline)
+        self._admit(baseline)
+
+    def run(self, builders: Mapping[str, Callable[[], Candidate]], floors: Sequence[Floor] = ()) -> None:
+        """Measure these variants beside the baseline."""
+        for index, (name, build) in enumerate(builders.items()):
+            self.on_step(f"Building and checking {name}", 0.3 * index / len(builders))
+            self.check_cancelled()
+            self._admit(candidate := build())
+            self.candidates.append(candidate)
+        self._finish_checks()
+        self.on_step("Timing", 0.4)
+        self._benchmark(floors)
+        self.on_step("Checking once more", 1.0)
+        self._recheck([candidate for candidate in self.running if candidate.result.kept_parity])
+
+    @abstractmethod
+    def _check(self, candidate: Candidate, run: "ObservedCalls") -> None:
+        """Call `run`, and give the candidate its status."""
+
+    def _finish_checks(self) -> None:  # noqa: B027
+        """Any checking that is done for all the variants together."""
+
+    @abstractmethod
+    def _recheck(self, candidates: list[Candidate]) -> None:
+        """Catch an answer that depends on earlier calls, as through a stale buffer."""
+
+    @contextmanager
+    def baseline_errors(self) -> Iterator[None]:
+        """Around a call of the baseline."""
+        yield
+
+    def guard(self, candidate: Candidate, when: str = "") -> Any:
+        """Around any call of a candidate: a variant's failure is its result, and the baseline's is raised."""
+        return self.baseline_errors() if candidate is self.candidates[0] else candidate.failing_alone(when)
+
+    @property
+    def running(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.variant]
+
+    def release(self) -> None:
+        """Keep the figures of the variants so far, and free their models."""
+        for candidate in (*self.candidates[1:], *self.floors):
+            candidate.variant = None
+            if candidate.timer:
+                candidate.timer.calls = ()
+        environment.free_memory()
+
+    def results(self, candidates: Sequence[Candidate] | None = None) -> tuple[Result, ...]:
+        return tuple(map(self._with_times, self.candidates if candidates is None else candidates))
+
+    def noise(self) -> Noise:
+        return self._monitor.noise(*(candidate.timer.wall_ms for candidate in self.candidates if candidate.timer))
+
+    def note_what_ran(self, candidate: Candidate) -> None:
+        if variant := candidate.variant:
+            fallbacks = variant.fallbacks() - candidate.earlier_fallbacks
+            ran = f"{variant.describe()} {describe_fallbacks(fallbacks)}".strip()
+            candidate.update(ran=ran, detoured=bool(fallbacks))
+
+    def _admit(self, candidate: Candidate) -> None:
+        """Check a candidate that was built, and give it a timer and a first estimate of its time."""
+        if not (variant := candidate.variant):
+            return
+        with self.guard(candidate):
+            candidate.earlier_fallbacks = variant.fallbacks()
+            self._check(candidate, calls := ObservedCalls(variant.run, self.device, self.check_cancelled))
+            self.note_what_ran(candidate)
+            timer = Timer([partial(variant.run, copied(self.batches[i])) for i in self.timed_batches], self.burst)
+            is_warm = self.device.type == "cpu" and min(calls.times) > WARM_MS
+            estimate = statistics.mean(calls.times) if is_warm else timer.warm_up(self.device, self.check_cancelled)
+            peak = None if variant.profile else calls.peak_bytes or None  # torch cannot see another runtime's memory
+            candidate.update(first_call_ms=calls.times[0], latency_ms=estimate, peak_bytes=peak)
+            candidate.timer = timer
+
+    def _benchmark(self, floors: Sequence[Floor]) -> None:
+        for result, calls in floors:
+            with (floor := Candidate(result)).failing_alone():
+                floor.timer = Timer(calls, self.burst)
+                floor.update(latency_ms=floor.timer.warm_up(self.device, self.check_cancelled))
+            self.floors.append(floor)
+        timers = {c: c.timer for c in (*self.candidates, *self.floors) if c.timer and c.timer.calls}
+        rounds = benchmark(list(timers.values()), self.device, self.seconds, self.check_cancelled)
+        for number, share in enumerate(self._monitor.during(rounds), 1):
+            for candidate, timer in timers.items():
+                with self.guard(candidate, "While it was being measured: "):
+                    if candidate.timer and timer.error:
+                        raise timer.error
+                    self.note_what_ran(candidate)
+            self.on_step(f"Timing: round {number} done", 0.4 + 0.6 * share)
+
+    def _with_times(self, candidate: Candidate) -> Result:
+        if not ((timer := candidate.timer) and timer.wall_ms):
+            return candidate.result
+        is_baseline = candidate is self.candidates[0]
+        ratio, interval = (1.0, (1.0, 1.0)) if is_baseline else speedup(timer.baseline_ms, timer.wall_ms)
+        latency, (p50, p95) = statistics.median(timer.wall_ms), np.percentile(timer.calls_ms, [50, 95]).tolist()
+        rows = [rows_in(batch) for index in self.timed_batches if (batch := self.batches[index])]
+        return replace(
+            candidate.result,
+            speedup=ratio,
+            speedup_interval=interval,
+            latency_ms=latency,
+            latency_interval_ms=median_interval(timer.wall_ms),
+            device_ms=statistics.median(timer.device_ms) if timer.device_ms else None,
+            rounds_ms=tuple(timer.wall_ms),
+            p50_ms=p50,
+            p95_ms=p95,
+            throughput=1e3 * statistics.mean(rows) / latency if rows else None,
+        )
+
+
+class ObservedCalls:
+    """The calls that check parity, with their times, and on CUDA the most memory that one took."""
+
+    def __init__(self, run: Run, device: torch.device, check_cancelled: Callable[[], None]) -> None:
+        self._run, self._device, self._check_cancelled = run, device, check_cancelled
+        self.times: list[float] = []
+        self.peak_bytes = 0
+
+    def __call__(self, batch: Batch) -> Any:
+        self._check_cancelled()
+        call, on_gpu, before = partial(self._run, copied(batch)), self._device.type == "cuda", 0
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self._device)
+            before = torch.cuda.memory_allocated(self._device)
+        output, wall_ms, _ = timed(call, self._device)
+        if on_gpu:  # here, since a CUDA graph takes its memory on the first call only
+            self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(self._device) - before)
+        self.times.append(wall_ms)
+        return output

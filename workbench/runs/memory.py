@@ -1,0 +1,155 @@
+"""Getting a run its model: whether all its variants fit in memory, or one at a time; and the model that is kept."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import psutil
+import torch
+import transformers
+from torch import nn
+
+from workbench.errors import WorkbenchError
+from workbench.hub.checkpoints import stamp
+from workbench.hub.reading import quiet
+from workbench.measure.environment import exclusive, free_memory
+from workbench.models.devices import choose_device, choose_dtype
+from workbench.models.loading import ModelLike, Subject, config_of, load_once, with_float32_fallback, wrap
+from workbench.optimizations.base import Optimization
+from workbench.tasks import class_name
+from workbench.units import size_text
+
+WORKING_SHARE = 0.1  # of the weights, for activations; a batch that needs more fails its variant alone
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    one_at_a_time: bool = False
+    refused: dict[str, str] = field(default_factory=dict)  # the reason for each variant that does not fit
+    notes: tuple[str, ...] = ()
+
+
+def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimization]) -> MemoryPlan:
+    """Estimated from the config, so before any download. Raises if the model, or every variant, does not fit."""
+    config, task = config_of(model)
+    loaded = wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None
+    place = choose_device(loaded.device if loaded and device == "auto" else device)
+    precision = choose_dtype(loaded.dtype if loaded and dtype == "auto" else dtype, place)
+    count = loaded.model.num_parameters() if loaded else _parameter_count(config)
+    weights, free, name = count * precision.itemsize, free_bytes(place), loaded.name if loaded else model
+    is_there = loaded and (loaded.device, loaded.dtype) == (place, precision)
+    # Half precision is judged by a float32 copy. An encoder's run keeps one, and each probe makes its own.
+    exact = 4 * count if precision.itemsize < 4 else 0
+    base = int(weights * (WORKING_SHARE + (not is_there))) + (0 if task.generates else exact)
+
+    def too_much(needed: int, where: torch.device = place, left: int = free) -> str:
+        return f"needs about {size_text(needed)} on {where}, and {size_text(left)} is free"
+
+    advice = "Free some memory, or choose a smaller model or another device."
+    if base > free:
+        raise WorkbenchError(f"{name} {too_much(base)}. {advice}")
+    if not loaded and place.type != "cpu" and weights > (host := free_bytes(torch.device("cpu"))):
+        raise WorkbenchError(f"To be loaded, {name} {too_much(weights, torch.device('cpu'), host)}. {advice}")
+
+    shares = {n: o.memory for n, o in chosen.items() if o.support(config, task)}
+    costs = {n: (int(weights * held), int(weights * peak) + exact) for n, (held, peak) in shares.items()}
+    refused = {
+        n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free
+    }
+    if costs and len(refused) == len(costs):
+        raise WorkbenchError(
+            f"With any of its variants, {name} {too_much(base + min(p for _, p in costs.values()))}. {advice}"
+        )
+    fitting = [cost for n, cost in costs.items() if n not in refused]
+    together = base + sum(held for held, _ in fitting) + max((peak - held for held, peak in fitting), default=0)
+    if together <= free:
+        return MemoryPlan(False, refused)
+    return MemoryPlan(
+        True,
+        refused,
+        (f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}.",),
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's own limit; it reads "max" where there is none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _parameter_count(config: Any) -> int:
+    """0 where the config alone cannot build the model, which leaves the run to try."""
+    if getattr(config, "quantization_config", None):
+        return 0
+    with suppress(Exception), quiet(), torch.device("meta"):
+        return getattr(transformers, class_name(config) or "")(config).num_parameters()
+    return 0
+
+
+class ModelCache:
+    """The last model that was loaded by name, kept between runs."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._subject: Subject | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._subject.model.parameters()) if self._subject else 0
+
+    def get(self, model: ModelLike, device: Any, dtype: Any) -> Subject | None:
+        """The model, if it is held and its folder is unchanged. Any other is freed."""
+        key = (model, device, dtype, stamp(model)) if isinstance(model, str) else None
+        if self._subject and key != self._key:
+            self.clear()
+        self._key = key
+        return self._subject
+
+    def put(self, subject: Subject) -> None:
+        """Keep what the last `get` asked for."""
+        self._subject = subject if self._key else None
+
+    def clear(self) -> None:
+        self._subject = None
+        free_memory()
+
+
+class Cached(NamedTuple):
+    """What the panel gives a run for its model."""
+
+    model: ModelLike
+    cache: ModelCache
+
+
+def run_on_model(
+    given: "ModelLike | Cached",
+    device: Any,
+    dtype: Any,
+    threads: int | None,
+    plan: Callable[[ModelLike, Any, Any], MemoryPlan],
+    run: Callable[[Subject, MemoryPlan], T],
+) -> T:
+    """Plan, load and run, alone in this process. A second attempt, in float32, is planned anew."""
+    model, cache = given if isinstance(given, Cached) else (given, None)
+
+    def attempt(precision: Any, notes: tuple[str, ...]) -> T:
+        if notes:  # the first attempt's model is still in memory
+            cache.clear() if cache else free_memory()
+        held = cache.get(model, device, dtype) if cache else None
+        memory = plan(held or model, device, precision)
+        subject = held or load_once(model, device, precision, notes)
+        if cache:
+            cache.put(subject)
+        with exclusive(subject.device, threads):
+            return run(subject, memory)
+
+    with exclusive(torch.device("cpu")), ExitStack() as after:
+        after.callback(free_memory)
+        return with_float32_fallback(attempt, model, dtype)

@@ -1,0 +1,197 @@
+"""Measuring a model's variants against the untouched model, as comparisons and sweeps do."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from workbench.data.batches import Workload, rows_in, size_of
+from workbench.data.inputs import calibration_batches
+from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.measure.labels import Scorer, changes
+from workbench.measure.parity import ParityAccumulator, ParityChecker
+from workbench.measure.reference import Run
+from workbench.measure.tokens import TokenChecker
+from workbench.models.generation import Decoding, decoding_for
+from workbench.models.loading import Subject
+from workbench.optimizations.base import Calibration, Optimization, torch_variant
+from workbench.optimizations.packed.conversion import describe, original_of
+from workbench.report.data import BASELINE, Finding, Parity, Result
+from workbench.runs import snippets
+from workbench.runs.measurement import Candidate, Measurement, ObservedCalls
+from workbench.tasks import Batch
+
+ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
+FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
+GROWTH = 3  # allowed, in the recheck, to an error that was accepted: one batch is too few inputs to set the bar again
+
+
+@dataclass(frozen=True)
+class Original:
+    """The untouched model, and how it generates, if it does."""
+
+    subject: Subject
+    decoding: Decoding | None
+
+    @classmethod
+    def of(cls, subject: Subject, generate: Mapping[str, Any] | None) -> "Original":
+        """A plain eval-mode copy of the model, with notes on it."""
+        notes = ["The model came already converted. The baseline is its original."] if describe(subject.model) else []
+        subject = original_of(subject)
+        if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
+            subject.model.config.use_cache = False  # nothing would read it
+        if pooling := subject.sentences.pooling:
+            notes.append(f"Parity covers the final embedding: {pooling}.")
+        decoding = decoding_for(subject, generate)
+        return cls(replace(subject, notes=(*subject.notes, *notes, *(decoding.notes if decoding else ()))), decoding)
+
+    def prompted(self, batch: Batch) -> Batch:
+        return self.decoding.prompted(self.subject.model, batch) if self.decoding else batch
+
+    def baseline(self) -> Candidate:
+        model = self.subject.model
+        ran = f"It runs as transformers does, with {model.config._attn_implementation} attention."
+        result = Result(BASELINE, "match", "The untouched model.", parity=Parity(max_abs=0.0))
+        return Candidate(result, torch_variant(model, self.decoding, lambda: ran))
+
+    def optimized(
+        self, name: str, optimization: Optimization, calibration: Calibration, refusal: str | None = None
+    ) -> Candidate:
+        subject, decoding = self.subject, self.decoding
+        if not (support := optimization.support(subject.model.config, subject.task)) or refusal:
+            return Candidate(Result(name, "unsupported", refusal or support.reason))
+        candidate = Candidate.build(name, partial(optimization.build, subject, decoding, calibration))
+        if candidate.variant:
+            candidate.update(code=snippets.applying(optimization, subject, decoding))
+        return candidate
+
+    def calibration(self, workload: Workload) -> Calibration:
+        """Batches that share no input with `workload`, made when they are first asked for."""
+        new_tokens = self.decoding.new_tokens if self.decoding else 0
+        return cache(lambda: list(map(self.prompted, calibration_batches(self.subject, workload, new_tokens))))
+
+    def checker(self, workload: Workload, baseline: Run) -> ParityChecker | TokenChecker:
+        if self.decoding:
+            return TokenChecker(self.subject, workload, baseline, self.decoding)
+        return ParityChecker(self.subject, workload.batches, baseline, workload)
+
+
+class ModelMeasurement(Measurement):
+    """`on_first_calls` is told the baseline's time for one batch, early, to estimate the whole run by."""
+
+    def __init__(
+        self,
+        original: Original,
+        workload: Workload,
+        scorer: Scorer | None = None,
+        on_first_calls: Callable[[float, Batch], None] = lambda *_: None,
+        **options: Any,
+    ) -> None:
+        super().__init__(original.subject.device, workload.batches, **options)
+        self.original, self.workload, self._scorer, self._on_first_calls = original, workload, scorer, on_first_calls
+        self._checker: ParityChecker | TokenChecker | None = None
+        self._unfinished: dict[Candidate, ParityAccumulator] = {}  # those with streamed batches still to check
+
+    @property
+    def notes(self) -> list[str]:
+        notes, total, checker = [], len(self.batches), self._checker
+        if self._scorer and checker and checker.answers is None:
+            notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
+        if self._unfinished and isinstance(checker, ParityChecker):
+            notes.append(f"So far, parity covers only the first {checker.streamed.start} of {total} batches.")
+        elif len(self.timed_batches) < total:
+            notes.append(f"Parity covers all {total} batches, and timing {len(self.timed_batches)} evenly spaced ones.")
+        return notes
+
+    @contextmanager
+    def baseline_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            advice = "If it needs more than its processor gives, pass inputs as a dict of tensors."
+            raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
+
+    def _check(self, candidate: Candidate, run: ObservedCalls) -> None:
+        variant = candidate.variant
+        assert variant
+        if self._checker is None:
+            self._run_baseline(run)
+        elif isinstance(self._checker, TokenChecker):
+            self._record(candidate, self._checker.check(run, variant.lossy))
+        else:
+            accumulator = self._checker.start(run, variant.hidden_states, variant.lossy)
+            self._record(candidate, accumulator.finding())
+            self._unfinished |= {candidate: accumulator} if self._checker.streamed else {}
+
+    def _run_baseline(self, run: ObservedCalls) -> None:
+        count = len(self.batches)
+
+        def baseline(batch: Batch) -> Any:
+            output = run(batch)
+            if len(run.times) == min(2, count):  # the first call may be a slow one
+                self._on_first_calls(run.times[-1], batch)
+            return output
+
+        self._checker = self.original.checker(self.workload, baseline)
+        self._score_baseline()
+        if (fitting := max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(run.times)))) < count:
+            self.timed_batches = ((np.arange(fitting) + 0.5) * count / fitting).astype(int).tolist()
+
+    def _finish_checks(self) -> None:
+        """Run the original once on each streamed batch, and compare every variant with it before the next."""
+        if not (isinstance(checker := self._checker, ParityChecker) and checker.streamed):
+            return
+        for index in checker.streamed:
+            self.on_step(f"Checking batch {index + 1} of {len(self.batches)}", 0.3 + 0.1 * index / len(self.batches))
+            with self.baseline_errors():
+                checker.reference.expected(index)
+            self._unfinished = {candidate: kept for candidate, kept in self._unfinished.items() if candidate.variant}
+            for candidate, accumulator in self._unfinished.items():
+                with self.guard(candidate):
+                    accumulator.update(index)
+        self._score_baseline()
+        for candidate in self.running[1:]:
+            with self.guard(candidate):
+                self._record(candidate, self._unfinished[candidate].finding())
+                self.note_what_ran(candidate)
+        self._unfinished = {}
+
+    def _score_baseline(self) -> None:
+        if self._scorer and self._checker:
+            self.candidates[0].update(score=self._scorer.score(self._checker.answers))
+
+    def _record(self, candidate: Candidate, finding: Finding) -> None:
+        parity, expected = finding.parity, self._checker.answers if self._checker else None
+        if finding.answers and expected and not self.original.decoding:  # a generator's texts are listed anyway
+            parity = replace(parity, changed=changes(self.workload, expected, finding.answers))
+        score = self._scorer and self._scorer.score(finding.answers, self.candidates[0].result.score)
+        candidate.update(status=finding.status, reason=finding.reason, parity=parity, score=score)
+
+    def _recheck(self, candidates: list[Candidate]) -> None:
+        """Run the smallest timed batch with its rows reversed: the shape is the same, and the contents are not."""
+        runs = {c: c.variant.run for c in candidates if c.variant and not (self.original.decoding and c.variant.lossy)}
+        baseline = runs.pop(self.candidates[0])
+        if not runs:
+            return
+        index = min(self.timed_batches, key=lambda i: (rows_in(self.batches[i]) < 2, size_of(self.batches[i])))
+        self.check_cancelled()
+        with self.baseline_errors():
+            checker = self.original.checker(self.workload.reversed_batch(index), baseline)
+        for candidate, run in runs.items():
+            with self.guard(candidate):
+                finding = checker.check(ObservedCalls(run, self.device, self.check_cancelled))
+                if finding.status == "mismatch" and not _is_no_worse(finding.parity, candidate.result.parity):
+                    reason = (
+                        f"It was right at first, but not on a batch in reverse order after the timing: {finding.reason}"
+                    )
+                    candidate.update(status="mismatch", reason=reason, parity=finding.parity, score=None)
+
+
+def _is_no_worse(now: Parity, before: Parity) -> bool:
+    return now.max_abs is not None and (now.max_rel or 0) <= GROWTH * max(before.max_rel or 0, before.tolerance or 0)

@@ -1,0 +1,1 @@
+"""One jagged operator beside its peers, for the Kernel tab and the benchmarks."""

@@ -1,0 +1,134 @@
+"""Check each implementation of an operator against the reference, then time them beside a plain copy."""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.errors import BadArgument, Unsupported, explain
+from workbench.kernels.library import backend
+from workbench.measure.differences import finite, tolerance_for
+from workbench.measure.environment import exclusive, hardware
+from workbench.optimizations.base import Variant
+from workbench.report.data import Parity, Result
+from workbench.report.operators import OperatorReport
+from workbench.runs.measurement import Cancelled, Candidate, Measurement, ObservedCalls, cancel_checker
+from workbench.runs.memory import free_bytes
+from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
+from workbench.runs.operators.workload import Data, Workload
+from workbench.units import size_text
+
+BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
+_RAN = {"cpu": "Numba kernels.", "cuda": "Triton kernels.", "reference": "The reference, as Triton is not installed."}
+
+
+def compare_operator(
+    workload: Workload,
+    watch: Callable[[str, float, OperatorReport | None], None] = lambda *_: None,
+    stop: threading.Event | None = None,
+    budget_s: float | None = None,
+    floors: Callable[[Data], dict[str, Call]] = lambda _: {},
+) -> OperatorReport:
+    """`watch` is told a message, the share done and the report so far. `floors` gives more calls to time, unchecked."""
+    if workload.operator not in OPERATORS:
+        raise BadArgument(f"Unknown operator {workload.operator!r}. Choose {', '.join(OPERATORS)}.")
+    device, check_cancelled = workload.device, cancel_checker(stop)
+
+    def report(complete: bool = False) -> OperatorReport:
+        about = workload.operator, str(workload), str(device), hardware(device), least_bytes
+        results, timed_only = measurement.results(), measurement.results(measurement.floors)
+        return OperatorReport(*about, results, timed_only, complete=complete, **vars(measurement.noise()))
+
+    def build(name: str) -> Variant:
+        if reason := _too_large(workload, padded=name not in (OURS, FBGEMM)):
+            raise Unsupported(reason)
+        call = operator.implementations[name]()
+        return Variant(lambda _: call(), lambda: _ran(workload) if name == OURS else "")
+
+    with exclusive(device):
+        if reason := _too_large(workload, padded=False):
+            raise BadArgument(reason)
+        watch("Computing the reference", 0.0, None)
+        operator = OPERATORS[workload.operator](data := Data(workload))
+        measurement = _OperatorMeasurement(data, operator, check_cancelled=check_cancelled, seconds=budget_s)
+        measurement.on_step = lambda message, share: watch(message, share, report())
+        least_bytes = (operator.values_read + measurement.expected.numel()) * workload.dtype.itemsize
+        source = torch.ones(-(-least_bytes // 8), device=device, dtype=torch.float32)
+        calls: dict[str, Call] = {"copy": partial(torch.zeros_like(source).copy_, source), **floors(data)}
+        peers = [name for name in operator.implementations if name != OURS]
+        with suppress(Cancelled):
+            measurement.start(Candidate(Result(OURS, "match", ""), build(OURS)))
+            measurement.run(
+                {name: partial(Candidate.build, name, partial(build, name)) for name in peers},
+                [(Result(name, "match", ""), [call]) for name, call in calls.items()],
+            )
+            return report(complete=True)
+        return report()
+
+
+class _OperatorMeasurement(Measurement):
+    """Each implementation holds its inputs in its own layout, so the one batch is empty."""
+
+    def __init__(self, data: Data, problem: Problem, **options: Any) -> None:
+        device = data.workload.device
+        super().__init__(device, [{}], burst=BURST if device.type == "cuda" else 1, **options)
+        self.data, self.expected = data, problem.expected().float()
+
+    def _check(self, candidate: Candidate, run: ObservedCalls, when: str = "") -> None:
+        dtype = self.data.workload.dtype
+        try:
+            output = _as_ours(run({}), self.expected, self.data)
+        except NotImplementedError as error:  # a peer lacks this dtype or device
+            raise Unsupported(explain(error)) from error
+        worst, tolerance = _worst_error(self.expected, output, dtype), tolerance_for(dtype, 0.0)
+        status, reason = ("match", "") if worst <= tolerance else ("mismatch", f"A row is off by {worst:.1e}{when}.")
+        candidate.update(status=status, reason=reason, parity=Parity(max_rel=finite(worst), tolerance=tolerance))
+
+    def _recheck(self, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            assert candidate.variant
+            with self.guard(candidate):
+                run = ObservedCalls(candidate.variant.run, self.device, self.check_cancelled)
+                self._check(candidate, run, " after the timing, though it was right at first")
+
+
+def _ran(workload: Workload) -> str:
+    if workload.operator == "jagged_attention" and workload.device.type == "cpu":
+        return "PyTorch's fused attention, on each segment at its own length."
+    return _RAN[backend(workload.device, workload.dtype).__name__.rpartition(".")[2]]
+
+
+def _as_ours(output: Tensor, expected: Tensor, data: Data) -> Tensor:
+    if output.is_nested:
+        return output.values()
+    return output[data.mask] if output.ndim > expected.ndim else output
+
+
+def _worst_error(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> float:
+    """The largest relative L2 error of a row. A sum can lie near 0 by chance, so no row counts as under the median."""
+    if actual.shape != expected.shape:
+        return math.inf
+    sizes = expected.flatten(1).norm(dim=1)
+    floor = max(float(sizes.median()), torch.finfo(dtype).tiny * math.sqrt(expected[0].numel()))
+    worst = float(((actual - expected).flatten(1).norm(dim=1) / sizes.clamp(min=floor)).max())
+    return math.inf if math.isnan(worst) else worst
+
+
+def _too_large(workload: Workload, padded: bool) -> str | None:
+    """Why it may not fit in memory: it takes a few copies of the values, which the reference holds in float64."""
+    operator, width, heads = workload.operator, workload.width, workload.heads
+    attends, pads = operator == "jagged_attention", operator in ("jagged_to_padded_dense", "dense_to_jagged")
+    pools = operator in ("jagged_jagged_bmm", "AttentionPooling")
+    columns = (2 if attends else 1) * (width + (heads if pools else 0))
+    needed = 32 * (workload.rows * columns + (workload.segments * heads * width if pools else 0))
+    needed += 32 * heads * workload.length**2 if attends else 0
+    needed += 16 * workload.segments * workload.length * columns if padded or pads else 0
+    if needed <= (free := free_bytes(workload.device)):
+        return None
+    sizes = f"{size_text(needed)} on {workload.device}, where {size_text(free)} is free"
+    return f"This needs about {sizes}. Choose fewer, shorter or narrower segments."

@@ -1,0 +1,157 @@
+"""Each operator as we and our peers compute it. A peer starts and ends in its own layout, with its masks and indices
+made beforehand, so that it pays for no conversion."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench import kernels
+from workbench.errors import BadArgument, Unsupported
+from workbench.kernels import reference
+from workbench.runs.operators.workload import Data
+
+OURS, PADDED, NESTED, FBGEMM = "workbench", "padded PyTorch", "torch.nested", "FBGEMM"
+Call = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Problem:
+    values_read: int  # the fewest that the operator must read
+    expected: Call  # by the reference, in float64
+    implementations: dict[str, Callable[[], Call]]  # each prepares its inputs, and gives the call to time
+
+
+def _fbgemm(name: str) -> Any:
+    if not find_spec("fbgemm_gpu"):
+        raise Unsupported("Not installed. Its package is fbgemm-gpu, or fbgemm-gpu-cpu.")
+    with warnings.catch_warnings(action="ignore"):
+        import_module("fbgemm_gpu")
+    return getattr(torch.ops.fbgemm, name)
+
+
+def _first(function: Callable[..., Any], *arguments: Any) -> Tensor:
+    return function(*arguments)[0]
+
+
+def _softmax(data: Data) -> Problem:
+    x, offsets = data.values(data.workload.width), data.offsets
+
+    def padded(dense: Tensor, filler: Tensor) -> Tensor:
+        return dense.masked_fill(filler, -math.inf).softmax(1)
+
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(kernels.jagged_softmax, x, offsets),
+        PADDED: lambda: partial(padded, data.padded(x), ~data.mask[..., None]),
+        NESTED: lambda: partial(torch.softmax, data.nested(x), 1),
+        FBGEMM: lambda: partial(_first, _fbgemm("jagged_softmax"), x, offsets, data.workload.length),
+    }
+    return Problem(x.numel(), lambda: reference.jagged_softmax(x.double(), offsets), implementations)
+
+
+def _to_padded(data: Data) -> Problem:
+    x, offsets, length = data.values(data.workload.width), data.offsets, data.workload.length
+
+    def padded(places: Tensor) -> Tensor:
+        return x.new_zeros(data.mask.numel(), x.shape[1]).index_copy_(0, places, x).view(*data.mask.shape, -1)
+
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(kernels.jagged_to_padded_dense, x, offsets, length),
+        PADDED: lambda: partial(padded, data.mask.flatten().nonzero()[:, 0]),
+        NESTED: lambda: partial(data.nested(x).to_padded_tensor, 0.0),
+        FBGEMM: lambda: partial(_fbgemm("jagged_to_padded_dense"), x, [offsets], [length]),
+    }
+    return Problem(x.numel(), lambda: reference.jagged_to_padded_dense(x, offsets, length), implementations)
+
+
+def _to_jagged(data: Data) -> Problem:
+    dense, offsets, rows = data.padded(data.values(data.workload.width)), data.offsets, data.workload.rows
+
+    def nested(lengths: Tensor) -> Tensor:
+        return torch.nested.narrow(dense, 1, 0, lengths, layout=torch.jagged).contiguous()
+
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(kernels.dense_to_jagged, dense, offsets, rows),
+        PADDED: lambda: partial(dense.flatten(0, 1).index_select, 0, data.mask.flatten().nonzero()[:, 0]),
+        NESTED: lambda: partial(nested, offsets.diff()),
+        FBGEMM: lambda: partial(_first, _fbgemm("dense_to_jagged"), dense, [offsets], rows),
+    }
+    return Problem(rows * dense.shape[2], lambda: reference.dense_to_jagged(dense, offsets), implementations)
+
+
+def _product(data: Data) -> Problem:
+    x, y, offsets = data.values(data.workload.heads), data.values(data.workload.width), data.offsets
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(kernels.jagged_jagged_bmm, x, y, offsets),
+        PADDED: lambda: partial(torch.bmm, data.padded(x).mT, data.padded(y)),
+        NESTED: lambda: partial(torch.matmul, data.nested(x).transpose(1, 2), data.nested(y)),
+        FBGEMM: lambda: partial(_fbgemm("jagged_jagged_bmm"), x, y, offsets, data.workload.length),
+    }
+    return Problem(
+        x.numel() + y.numel(), lambda: reference.jagged_jagged_bmm(x.double(), y.double(), offsets), implementations
+    )
+
+
+def _pooling(data: Data) -> Problem:
+    load, x, offsets = data.workload, data.values(data.workload.width), data.offsets
+    with torch.random.fork_rng(devices=[]):
+        jagged = kernels.AttentionPooling(load.width, load.heads).to(x)
+        padded = kernels.PaddedAttentionPooling(load.width, load.heads).to(x)
+    padded.load_state_dict(jagged.state_dict())
+
+    def nested(histories: Tensor) -> Tensor:
+        return jagged.score(histories).softmax(1).transpose(1, 2) @ histories
+
+    def fbgemm(softmax: Any, bmm: Any) -> Tensor:
+        return bmm(softmax(jagged.score(x), offsets, load.length)[0], x, offsets, load.length)
+
+    def expected() -> Tensor:
+        weights = reference.jagged_softmax(F.linear(x.double(), jagged.score.weight.double()), offsets)
+        return reference.jagged_jagged_bmm(weights, x.double(), offsets)
+
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(jagged, x, offsets),
+        PADDED: lambda: partial(padded, data.padded(x), data.mask),
+        NESTED: lambda: partial(nested, data.nested(x)),
+        FBGEMM: lambda: partial(fbgemm, _fbgemm("jagged_softmax"), _fbgemm("jagged_jagged_bmm")),
+    }
+    return Problem(x.numel(), expected, implementations)
+
+
+def _attention(data: Data) -> Problem:
+    width, heads, offsets = data.workload.width, data.workload.heads, data.offsets
+    if width % heads:
+        raise BadArgument(f"Attention shares the width among its heads, and {heads} does not divide {width}.")
+    q, k, v = (data.values(heads, width // heads) for _ in range(3))
+
+    def dense(mask: Tensor | None, *inputs: Tensor) -> Tensor:
+        queries, keys, values = (x.transpose(1, 2) for x in inputs)
+        return F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2)
+
+    implementations: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(kernels.jagged_attention, q, k, v, offsets),
+        PADDED: lambda: partial(dense, data.mask[:, None, None], *map(data.padded, (q, k, v))),
+        NESTED: lambda: partial(dense, None, *map(data.nested, (q, k, v))),
+    }
+    return Problem(
+        3 * q.numel(), lambda: reference.jagged_attention(q.double(), k.double(), v.double(), offsets), implementations
+    )
+
+
+OPERATORS = {
+    "jagged_softmax": _softmax,
+    "jagged_to_padded_dense": _to_padded,
+    "dense_to_jagged": _to_jagged,
+    "jagged_jagged_bmm": _product,
+    "jagged_attention": _attention,
+    "AttentionPooling": _pooling,
+}
+WITH_HEADS = ("jagged_jagged_bmm", "jagged_attention", "AttentionPooling")

@@ -1,0 +1,49 @@
+"""Python that applies a variant in a user's own program, and that repeats a run. Their text goes in by `repr`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.models.devices import dtype_name
+from workbench.models.generation import Decoding
+from workbench.models.loading import Subject
+from workbench.optimizations.base import Optimization
+
+MOST_INLINE = 4000  # characters of inputs; more are left to a variable
+
+
+def applying(optimization: Optimization, subject: Subject, decoding: Decoding | None) -> str:
+    imports, expression = optimization.code(subject, decoding)
+    call = "model.generate(**batch)" if decoding else "model(**batch)"
+    lines = [*sorted(f"import {name}" for name in {*imports, "workbench as wb"}), ""]
+    lines += [f"subject = wb.load({subject.in_code}, {_placement(subject)})", f"model = {expression}"]
+    return "\n".join([*lines, f"# Call {call} as before, under torch.no_grad(); subject.processor makes the batch."])
+
+
+def repeating(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
+    names = ", ".join(optimization.reference for optimization in chosen.values())
+    arguments = [subject.in_code, f"[{names}]", *([] if inputs is None else [f"inputs={_inputs(inputs)}"])]
+    arguments += [
+        *(f"{name}={value!r}" for name, value in settings.items() if value not in (None, "auto")),
+        _placement(subject),
+    ]
+    lines = ["import workbench as wb", "", "report = wb.compare(", *(f"    {line}," for line in arguments), ")"]
+    return "\n".join([*lines, "print(report)"])
+
+
+def _placement(subject: Subject) -> str:
+    return f"device={str(subject.device)!r}, dtype={dtype_name(subject.dtype)!r}"
+
+
+def _inputs(inputs: Any) -> str:
+    if isinstance(inputs, str | os.PathLike):
+        return repr(str(Path(inputs).expanduser().absolute()))
+    if origin := getattr(inputs, "origin", None):
+        return f"wb.read_inputs({', '.join(f'{name}={value!r}' for name, value in origin.items() if value)})"
+    if isinstance(inputs, list) and not getattr(inputs, "labels", None) and len(inputs) < MOST_INLINE:
+        plain = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in inputs]
+        is_text = all(isinstance(part, str) for item in plain for part in (item if isinstance(item, tuple) else [item]))
+        if is_text and len(repr(plain)) <= MOST_INLINE:
+            return repr(plain)
+    return "your_inputs"

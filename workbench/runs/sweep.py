@@ -1,0 +1,154 @@
+"""Latency, throughput and parity over a grid of batch sizes, lengths and shares of padding."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from workbench.data.batches import Workload, padding_share
+from workbench.data.inputs import prepare, sample_size
+from workbench.data.preprocessing import longest_input
+from workbench.data.shaping import Shaper
+from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, optional_count
+from workbench.measure import environment, timing
+from workbench.models.devices import dtype_name
+from workbench.models.generation import Decoding
+from workbench.models.loading import ModelLike, Subject
+from workbench.report.api import Curves
+from workbench.report.data import BASELINE, Point, Result, Shape
+from workbench.runs.catalog import Choice, resolve
+from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
+from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
+from workbench.runs.model_measurement import ModelMeasurement, Original
+from workbench.tasks import Batch
+
+BATCH_SIZES, LENGTHS, PADDINGS = (1, 4, 16), (32, 128), (0.0, 0.35, 0.7)
+MOST_POINTS = 500
+POINT_SHARE = 1 / 15  # of a comparison's time for its rounds
+
+
+def sweep(
+    model: ModelLike,
+    optimizations: Iterable[Choice] | None = None,
+    inputs: Any = None,
+    batch_size: Iterable[int] | int | None = None,
+    length: Iterable[int] | int | None = None,
+    padding: Iterable[float] | float | None = None,
+    *,
+    generate: Mapping[str, Any] | None = None,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    threads: int | None = None,
+    watch: Callable[[Curves], None] | None = None,
+    stop: threading.Event | None = None,
+) -> Curves:
+    """Check and time every optimization at each combination of the values given.
+
+    `length` is a batch's width in tokens, and `padding` the share of its positions that are padding. Batches are cut
+    from the tokens of `inputs`. With no axis given, all three have a few values; otherwise one that is left out has
+    one. Images and audio vary in batch size only. `watch` gets the curves so far after each point, and `stop` keeps
+    the finished points.
+    """
+    chosen = resolve(optimizations)
+    threads, check_cancelled = optional_count("threads", threads), cancel_checker(stop)
+    check_watch(watch)
+    axes = {
+        "batch_size": _axis("batch_size", batch_size),
+        "length": _axis("length", length),
+        "padding": _axis("padding", padding),
+    }
+
+    def plan(model: ModelLike, device: Any, dtype: Any) -> MemoryPlan:
+        if (found := plan_memory(model, device, dtype, chosen)).one_at_a_time or found.refused:
+            raise WorkbenchError("A sweep holds all its variants at once, and they do not fit in memory. Choose fewer.")
+        return found
+
+    def run(subject: Subject, _: MemoryPlan) -> Curves:
+        original = Original.of(subject, generate)
+        subject = original.subject
+        workload = prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task))
+        shaper, calibration = Shaper(subject, workload), original.calibration(workload)
+        shapes = _grid(subject, shaper.has_tokens, original.decoding, **axes)
+        place = dtype_name(subject.dtype), str(subject.device), environment.hardware(subject.device)
+        curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=subject.notes, complete=False)
+        with suppress(Cancelled):
+            built = []
+            for name, optimization in chosen.items():
+                check_cancelled()
+                built.append(candidate := original.optimized(name, optimization, calibration))
+                if not candidate.variant:
+                    how = "is unsupported" if candidate.result.status == "unsupported" else "is left out"
+                    curves = replace(curves, notes=(*curves.notes, f"{name} {how}. {candidate.result.reason}"))
+            for shape in shapes:
+                point = _measure(original, built, shape, original.prompted(shaper.batch(*shape)), check_cancelled)
+                curves = replace(curves, points=(*curves.points, point))
+                if watch:
+                    watch(curves)
+            return replace(curves, complete=True)
+        return replace(curves, notes=(*curves.notes, "The sweep was stopped early."))
+
+    return run_on_model(model, device, dtype, threads, plan, run)
+
+
+def _measure(
+    original: Original, built: list[Candidate], shape: Shape, batch: Batch, check_cancelled: Callable[[], None]
+) -> Point:
+    """A point keeps no heat maps and no texts."""
+    workload, padding = Workload([batch], [f"row {row + 1}" for row in range(shape[0])], ""), padding_share([batch])
+    seconds = timing.BUDGET_S * POINT_SHARE
+    measurement = ModelMeasurement(original, workload, check_cancelled=check_cancelled, seconds=seconds)
+    builders: dict[str, Callable[[], Candidate]] = {
+        c.result.name: partial(Candidate, c.result, replace(c.variant, hidden_states=None)) for c in built if c.variant
+    }
+    try:
+        measurement.start(original.baseline())
+        measurement.run(builders)
+    except BadArgument as error:  # the untouched model fails, as when this batch does not fit
+        return Point(*shape, padding, (Result(BASELINE, "failed", explain(environment.released(error))),))
+    results = tuple(replace(r, parity=replace(r.parity, texts=None)) for r in measurement.results())
+    noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
+    notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
+    return Point(*shape, padding, results, noise.noisy, noise.starved, (*notes, *noise.notes))
+
+
+def _axis(name: str, given: Any) -> list[Any] | None:
+    if given is None:
+        return None
+    values: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if name == "padding":
+        if not values or not all(isinstance(value, Real) and 0 <= float(value) < 1 for value in values):
+            raise BadArgument(f"padding must list shares from 0 to under 1, such as 0.7, not {given!r}.")
+        return sorted({float(value) for value in values})
+    if not values or not all(isinstance(value, Integral) and int(value) >= 1 for value in values):
+        raise BadArgument(f"{name} must list whole numbers from 1 up, not {given!r}.")
+    return sorted({int(value) for value in values})
+
+
+def _grid(
+    subject: Subject, has_tokens: bool, decoding: Decoding | None, batch_size: Any, length: Any, padding: Any
+) -> list[Shape]:
+    """The lines through the last values come first, so that each curve is whole early."""
+    if not has_tokens:
+        if length or padding:
+            raise BadArgument(f"{subject.name} does not take tokens alone, so only batch_size can be swept.")
+        return [(size, None, None) for size in batch_size or BATCH_SIZES]
+    limit = longest_input(subject)
+    if decoding and not subject.model.config.is_encoder_decoder:
+        limit -= decoding.new_tokens
+    if length and length[-1] > limit:
+        raise BadArgument(f"length must be at most {limit} for {subject.name}, not {length[-1]}.")
+    usual: list[Sequence[Any]] = [BATCH_SIZES, sorted({min(value, limit) for value in LENGTHS}), PADDINGS]
+    if batch_size or length or padding:
+        usual = [batch_size or (8,), length or usual[1][-1:], padding or (0.5,)]
+    shapes = list(itertools.product(*usual))
+    if len(shapes) > MOST_POINTS:
+        raise BadArgument(
+            f"That is {len(shapes):,} points, and a sweep takes {MOST_POINTS} at most. Give fewer values."
+        )
+    return sorted(shapes, key=lambda shape: sum(a != b for a, b in zip(shape, shapes[-1], strict=True)) > 1)

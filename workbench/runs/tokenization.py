@@ -1,0 +1,175 @@
+"""A scripted tensorizer beside the Hub's tokenizer: where their tokens differ, and what each takes."""
+
+import difflib
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.errors import BadArgument
+from workbench.measure import environment
+from workbench.measure.noise import Noise, NoiseMonitor
+from workbench.measure.timing import Timer, benchmark
+from workbench.models.loading import ModelLike, config_of
+from workbench.report import views
+from workbench.stats import speedup
+from workbench.tensorizer import XLMTensorizer, probe, torchscript
+from workbench.tensorizer.building import Source
+from workbench.tensorizer.reading import is_xlm, languages_of, read_layout
+from workbench.units import duration
+
+CPU = torch.device("cpu")
+BENCHMARK_S = 2.0
+MOST_SHOWN = 20  # rows; every one counts in the verdict
+# The languages of XLM's XNLI checkpoints, for trying PyText's layout on a model that has none of its own.
+XNLI_LANGUAGES = ("ar", "bg", "de", "el", "en", "es", "fr", "hi", "ru", "sw", "th", "tr", "ur", "vi", "zh")
+
+
+class Token(NamedTuple):
+    piece: str
+    id: int
+    language: int | None = None  # a Hub tokenizer gives neither of these
+    position: int | None = None
+
+
+class Column(NamedTuple):
+    """One of the two is None where that side has no token to set against the other's."""
+
+    scripted: Token | None
+    hub: Token | None
+
+    @property
+    def same(self) -> bool:
+        return bool(self.scripted and self.hub and self.scripted.id == self.hub.id)
+
+
+@dataclass(frozen=True)
+class Row:
+    sentences: tuple[str, ...]
+    columns: tuple[Column, ...]
+    full: bool  # whether either side used all of max_length, and so may have cut the text
+
+    @property
+    def same(self) -> bool:
+        return all(column.same for column in self.columns)
+
+
+@dataclass(frozen=True)
+class Times:
+    """Milliseconds for the whole batch, from strings to padded tensors, one for each round."""
+
+    scripted: list[float]
+    hub: list[float]
+    noise: Noise | None = None
+
+    def __str__(self) -> str:
+        notes = self.noise.notes if self.noise else ()
+        return " ".join(notes if self.noise and self.noise.starved else (self._comparison(), *notes))
+
+    def _comparison(self) -> str:
+        ratio, interval = speedup(self.scripted, self.hub)
+        medians = (duration(statistics.median(times)) for times in (self.scripted, self.hub))
+        both = "The batch takes {} scripted, and {} with the Hub's tokenizer".format(*medians)
+        if not ratio or not interval:
+            return f"{both}."
+        if interval[0] <= 1 <= interval[1]:
+            return f"{both}: no measurable difference."
+        low, high = interval if ratio > 1 else (1 / interval[1], 1 / interval[0])
+        faster = "the Hub's" if ratio > 1 else "the scripted one"
+        return f"{both}: {faster} is {max(ratio, 1 / ratio):.1f}× as fast ({low:.1f}–{high:.1f})."
+
+
+def verdict(rows: Sequence[Row]) -> str:
+    if differing := sum(not row.same for row in rows):
+        return f"The ids differ from the Hub tokenizer's in {differing} of {len(rows)} rows."
+    return f"All {sum(len(row.columns) for row in rows):,} ids are the Hub tokenizer's."
+
+
+def language_names(model: ModelLike, pytext: bool) -> list[str]:
+    """The languages to choose from, by the config alone. Empty if the tensorizer would read none."""
+    return list(languages_of(config_of(model)[0]) or (XNLI_LANGUAGES if pytext else ()))
+
+
+class SideBySide:
+    """A model's Hub tokenizer, and its scripted tensorizer."""
+
+    def __init__(self, model: ModelLike) -> None:
+        source = Source.of(model)
+        self.hub, self._config, self.scripted = source.hub, source.config, source.script()
+        self._tokenizer, self._layout = self.scripted.tokenizer, (0, False)
+        self._pieces: list[str] = self._tokenizer.pieces
+
+    def lay_out(self, max_length: int | None, pytext: bool) -> None:
+        """Keep the tokenizer, which is slow to build. With `pytext`, `XLMTensorizer` lays its pieces out."""
+        if (layout := (max_length or 0, pytext)) == self._layout:
+            return
+        module: Any = read_layout(self.hub, self._config, self._tokenizer, max_length or None)
+        if pytext:
+            languages = module.languages or {name: number for number, name in enumerate(XNLI_LANGUAGES)}
+            special = (module.eos_id, module.pad_id, self.hub.unk_token_id)
+            module = XLMTensorizer(self.hub.get_vocab(), languages, module.max_length, *special, None, self._tokenizer)
+        self.scripted, self._layout = torchscript.compiled(module), layout
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"Rows are cut at {self.scripted.max_length} tokens. Both tokenizers run on the CPU."]
+        if is_xlm(self.hub):
+            notes.append("XLM's scripted tokenizer is given words that Moses split; only the Hub's time includes that.")
+        return notes
+
+    def rows(self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None) -> list[Row]:
+        """Each row is a sentence or a pair."""
+        ours = [tensor.tolist() for tensor in self.calls(rows, languages)[0]()]
+        limit, found = self.scripted.max_length, []
+        for row, ids, mask, language_ids, positions in zip(rows, *ours, strict=True):
+            real = itertools.compress(zip(ids, language_ids, positions, strict=True), mask)
+            scripted = [Token(self._pieces[number], number, *rest) for number, *rest in real]
+            hub_ids = probe.hub_ids(self.hub, row, self.scripted.input_type(), truncation=True, max_length=limit)
+            hub = list(map(Token, self.hub.convert_ids_to_tokens(hub_ids), hub_ids))
+            found.append(Row(tuple(row), tuple(_aligned(scripted, hub)), limit in (len(scripted), len(hub))))
+        return found
+
+    def calls(
+        self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None
+    ) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """The scripted tensorizer and the Hub's tokenizer, each making padded tensors of these rows."""
+        if not rows or any(len(row) not in (1, 2) for row in rows):
+            raise BadArgument("Give at least one row, each of one sentence or two.")
+        given = probe.arguments(self.hub, rows, self.scripted.input_type())
+        options = {"truncation": True, "max_length": self.scripted.max_length, "padding": True, "return_tensors": "pt"}
+        batch = [row[0] if len(row) == 1 else tuple(row) for row in rows]
+        return (
+            functools.partial(self.scripted, **given, languages=languages),
+            functools.partial(self.hub, batch, **options),
+        )
+
+    def benchmark(
+        self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None
+    ) -> Generator[tuple[float, Times], None, None]:
+        """After each round, the share that is done, and the times so far."""
+        scripted, hub = timers = [Timer([call]) for call in self.calls(rows, languages)]
+        with environment.exclusive(CPU):
+            for timer in timers * 3:  # TorchScript optimizes during its first two calls
+                timer.repeats = 1
+                timer.warm_up(CPU)
+            monitor = NoiseMonitor(CPU)
+            for share in monitor.during(benchmark(timers, CPU, BENCHMARK_S)):
+                if error := scripted.error or hub.error:
+                    raise error
+                yield share, Times(scripted.wall_ms, hub.wall_ms, monitor.noise(scripted.wall_ms, hub.wall_ms))
+
+
+def _aligned(scripted: list[Token], hub: list[Token]) -> Iterator[Column]:
+    """So that one token too many marks one column, and not all that follow."""
+    ids, hub_ids = ([token.id for token in side] for side in (scripted, hub))
+    matcher = difflib.SequenceMatcher(None, ids, hub_ids, autojunk=False)
+    for _, start, end, hub_start, hub_end in matcher.get_opcodes():
+        yield from itertools.starmap(Column, itertools.zip_longest(scripted[start:end], hub[hub_start:hub_end]))
+
+
+def as_html(rows: Sequence[Row]) -> str:
+    return str(views.html("tokenization").rows(rows, MOST_SHOWN))

@@ -1,1 +1,0 @@
-"""Comparing variants of a model, and the report that comes of it."""

@@ -1,1 +1,0 @@
-"""One jagged operator raced against its peers, for the Kernel tab and the benchmarks."""

@@ -1,0 +1,84 @@
+"""A model's inputs and outputs as tensors, and which of their positions are real."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Batch: TypeAlias = dict[str, Tensor]
+EMBEDDING = "sentence_embedding"
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """An output without its padding: a vector for each real token, or for each row if it is pooled."""
+
+    shape: tuple[int, ...]  # of the output as the model gave it
+    values: Tensor  # (vectors, width), float32, on the CPU
+    rows: Tensor  # (vectors,), the batch row of each
+
+    def by_row(self) -> Sequence[Tensor]:
+        return self.values.split(torch.bincount(self.rows, minlength=self.shape[0]).tolist())
+
+
+Outputs: TypeAlias = dict[str, Vectors]
+
+
+def token_mask(batch: Mapping[str, Tensor]) -> Tensor | None:
+    """(batch, length), true at real tokens. None where the inputs are not sequences of tokens."""
+    tokens = batch.get("input_ids", batch.get("inputs_embeds"))
+    if tokens is None:
+        return None
+    mask = batch.get("attention_mask")
+    if mask is None or mask.ndim != 2:
+        return torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    return mask != 0
+
+
+def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
+    """The tensors or arrays that a model returned. A bare tensor or a tuple takes `names` in order."""
+    if not isinstance(output, Mapping):
+        values = output if isinstance(output, tuple | list) else [output]
+        output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
+    arrays = {name: value for name, value in output.items() if isinstance(value, Tensor | np.ndarray) and value.ndim}
+    return {name: torch.as_tensor(value) for name, value in arrays.items()}
+
+
+def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor]) -> Outputs:
+    """A matrix is one vector a row, but for the logits that have one value for each token."""
+
+    def per_token(name: str, value: Tensor) -> bool:
+        return value.ndim > 2 or name in ("start_logits", "end_logits")
+
+    return {name: real_vectors(value, masks if per_token(name, value) else ()) for name, value in output.items()}
+
+
+def real_vectors(value: Tensor, masks: Sequence[Tensor]) -> Vectors:
+    """The first of `masks` that fits tells the real positions."""
+    mask = next((mask for mask in masks if mask.shape == value.shape[:2]), None)
+    if mask is not None:
+        values, rows = value[mask.to(value.device)], mask.nonzero()[:, 0].cpu()
+    elif value.ndim == 3:
+        values, rows = value.flatten(0, 1).clone(), torch.arange(len(value)).repeat_interleave(value.shape[1])
+    else:
+        values, rows = value.clone(), torch.arange(len(value))
+    return Vectors(tuple(value.shape), values.reshape(len(rows), math.prod(values.shape[1:])).float().cpu(), rows)
+
+
+class RowBuffer:
+    """Rows that pile up over a run, in one buffer: many small tensors would pin the freed memory between them."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+
+    def add(self, rows: Tensor) -> None:
+        array = rows.detach().numpy()
+        self._kind, self._shape = array.dtype, array.shape[1:]
+        self._bytes += array.tobytes()
+
+    def read(self) -> Tensor:
+        return torch.from_numpy(np.frombuffer(self._bytes, self._kind).reshape(-1, *self._shape).copy())
