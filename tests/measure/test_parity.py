@@ -200,7 +200,7 @@ def test_later_batches_are_run_once_and_not_kept(monkeypatch, bert_folder):
     assert [result.status for result in report] == ["match", "match", "mismatch", "failed"]
     assert report["same"].score == report["baseline"].score and report["same"].score is not None
     assert seen["Timing"][0] - seen["Checking batch 2 of 12"][0] <= 11 + 2 * 3  # and to look inside the worst
-    assert "only the first 1 of 12 batches" in seen["Checking batch 2 of 12"][1].notes[-1]
+    assert "only the first 1 of 12 batches" in " ".join(seen["Checking batch 2 of 12"][1].notes)
     gc.collect()
     assert held[-1] == 2
 

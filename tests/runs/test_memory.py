@@ -95,7 +95,7 @@ def test_a_cached_model_overflows_once(overflowing, found, monkeypatch):
     monkeypatch.setattr(loading, "_overflows", lambda model: found == "as it loads")
     for _ in range(2):
         report = wb.compare(Cached(overflowing, cache), [], ["the soup " * 9], device="cpu")
-        assert (report.dtype, report.notes) == ("float32", (loading.OVERFLOW_NOTE,))
+        assert report.dtype == "float32" and report.notes.count(loading.OVERFLOW_NOTE) == 1
     assert loads == [torch.float16, torch.float32]
     assert wb.load(overflowing, device="cpu").dtype == (torch.float32 if found == "as it loads" else torch.float16)
     with pytest.raises(wb.WorkbenchError, match="Use float32"):

@@ -160,7 +160,7 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     expect(page.locator(".wb-results")).to_contain_text("301 inputs")
     expect(page.locator(".wb-table .wb-match").first).to_be_visible()
     press(page, "Stop")
-    expect(page.locator(".wb-status").first).to_contain_text("Cancelled")
+    expect(page.locator(".wb-status").first).to_contain_text("Stopped")
     expect(page.locator(".wb-error").first).to_be_hidden()
     expect(page.locator(".wb-verdict")).to_contain_text("So far")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
@@ -205,7 +205,7 @@ def test_the_timing_chart_is_the_table_in_every_run(page, bert_folder):
         expect(status).to_contain_text("Timing: round")
         if stopped:
             press(page, "Stop")
-        expect(status).to_contain_text("Cancelled" if stopped else "Finished")
+        expect(status).to_contain_text("Stopped" if stopped else "Finished")
         assert {*assert_the_bars_are_the_tables(page)} == {
             "baseline",
             "sorted baseline",
@@ -287,7 +287,7 @@ def test_uploaded_speech_with_a_banned_word(page):
     expect(cells.nth(3)).to_contain_text("second street")
     expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
     press(page, "Stop")
-    expect(page.locator(".wb-status").first).to_contain_text("Cancelled")
+    expect(page.locator(".wb-status").first).to_contain_text("Stopped")
     page.locator(".wb-results .wb-file summary").click()
     expect(page.locator(".wb-results .wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
     expect(page.locator(".wb-results .wb-file pre")).to_contain_text("'ban_words': ['library']")

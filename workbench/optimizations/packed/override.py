@@ -42,7 +42,7 @@ class HeadContext:
     packing: Packing | None = None
 
 
-HEAD_CONTEXT: ContextVar[HeadContext | None] = ContextVar("outer", default=None)
+HEAD_CONTEXT: ContextVar[HeadContext | None] = ContextVar("head_context", default=None)
 
 
 class Fallback(Exception):
