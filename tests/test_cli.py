@@ -1,4 +1,5 @@
 import io
+import json
 import subprocess
 import sys
 
@@ -57,3 +58,23 @@ def test_check_and_export(tmp_path, capsys):
 def test_importing_the_package_and_the_command_line_loads_nothing_heavy():
     code = "import sys, workbench.cli; assert not {'torch', 'transformers', 'plotly'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_sweep(bert_folder, tmp_path, capsys):
+    files = ["--json", str(tmp_path / "s.json"), "--html", str(tmp_path / "s.html")]
+    axes = ["--batch-size", "1,2", "--length", "8", "--padding", "0.25"]
+    assert main(["sweep", bert_folder, "--only", "jagged", "--threads", "1", *axes, *files]) == 0
+    assert "Parity holds at every point" in capsys.readouterr().out
+    assert [point["batch_size"] for point in json.loads((tmp_path / "s.json").read_bytes())["points"]] == [1, 2]
+    assert "Parity holds" in (tmp_path / "s.html").read_text(encoding="utf-8")
+    with pytest.raises(ValueError, match="a saved sweep"):
+        wb.Report.load(tmp_path / "s.json")
+
+
+def test_compare_passes_on_threads_lengths_and_language(tmp_path, bert_folder):
+    whisper().save_pretrained(tmp_path / "w")
+    file, common = tmp_path / "run.json", ["--only", "bettertransformer", "--threads", "1", "--json"]
+    assert main(["compare", str(tmp_path / "w"), "--language", "fr", "--max-new-tokens", "3", *common, str(file)]) == 0
+    assert wb.Report.load(file).generate == {"language": "fr", "max_new_tokens": 3}
+    assert main(["compare", bert_folder, "--max-length", "8", "--sort", "--max-drop", "0.1", *common, str(file)]) == 0
+    assert all(part in wb.Report.load(file).code for part in ("max_length=8", "threads=1", "sort=True", "max_drop=0.1"))

@@ -112,7 +112,7 @@ def test_pickled_results(folder):
 
 def test_damage_that_still_parses(tmp_path):
     model, path = encoder(), tmp_path / "m.onnx"
-    with pytest.raises(wb.WorkbenchError, match="failed on these inputs"):
+    with pytest.raises(wb.WorkbenchError, match="token_type_ids must be from 0 to 1"):
         batch = ragged(model)
         wb.onnx.load(wb.onnx.export(model, path), "cpu")(**batch | {"token_type_ids": batch["input_ids"] + 99})
     graph = onnx.load(path)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from workbench import bettertransformer, jagged, kernels, onnx, tensorizer
     from workbench.data.readers import read_inputs
     from workbench.models.loading import load
+    from workbench.optimizations.external import lossy
     from workbench.report.api import Report
     from workbench.runs.catalog import check
     from workbench.runs.compare import compare
@@ -23,10 +24,11 @@ _HOMES = {
     "check": "runs.catalog",
     "compare": "runs.compare",
     "load": "models.loading",
+    "lossy": "optimizations.external",
     "read_inputs": "data.readers",
     "sweep": "runs.sweep",
 }
-__all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "read_inputs", "sweep"]
+__all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "lossy", "read_inputs", "sweep"]
 __all__ += ["bettertransformer", "jagged", "kernels", "onnx", "tensorizer"]
 
 

@@ -1,6 +1,6 @@
 """The errors that a user can mend, and the checks of arguments that raise them."""
 
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -30,6 +30,18 @@ def count_of(name: str, value: Any) -> int:
 
 def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else count_of(name, value)
+
+
+def optional_share(name: str, value: Any) -> float | None:
+    if not (value is None or (isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1)):
+        raise BadArgument(f"{name} must be from 0 to 1, such as 0.02 for two points, not {value!r}.")
+    return None if value is None else float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise BadArgument(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def check_watch(watch: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from workbench.errors import optional_count
 from workbench.files import as_path
 from workbench.models import loading
 from workbench.models.devices import choose_device
@@ -28,19 +29,23 @@ def export(
     vocab_mask: bool = True,
     prefix_vocab_mask: bool = True,
     waveform: bool = False,
+    max_length: int | None = None,
 ) -> Path:
     """Write `path`, once the file has agreed with the model on a probe. Until then an older file stays as it is.
 
     `precision` is fp32, fp16 or int8, which is lossy. `generate` changes a generator's defaults and bakes in its other
     settings; the mask flags keep or leave out those inputs. With `waveform`, Whisper takes samples, not features.
+    A traced file is probed at `max_length` tokens or samples, and refuses longer inputs.
     """
-    path = as_path(path)
+    path, max_length = as_path(path), optional_count("max_length", max_length)
     if isinstance(model, PreTrainedModel) and not (task_of(model).generates or task_of(model).takes == "images"):
         model = loading.wrap(model)  # it needs no processor
     subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)
-    _export.export(subject, path, precision, generate, Interface(vocab_mask, prefix_vocab_mask, waveform))
+    interface = Interface(vocab_mask, prefix_vocab_mask, waveform)
+    for note in _export.export(subject, path, precision, generate, interface, max_length):
+        warnings.warn(note, stacklevel=2)
     return path
 
 

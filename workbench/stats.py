@@ -1,8 +1,10 @@
-"""The statistics of timing: medians with their intervals, and whether a 95th percentile is within a budget."""
+"""Intervals: of a median time, of a 95th percentile against a budget, and of a fall in quality."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 FEWEST_ROUNDS = 3
 # Two copies of one model differ by about this much for a whole run (where their weights lie, say), and no number of
@@ -11,6 +13,7 @@ STANDING_BIAS = 1.02
 _STUDENT_95 = {3: 4.303, 4: 3.182, 5: 2.776}  # by the number of samples
 TAIL = 0.05  # the share of calls that may pass the budget
 DOUBT = 0.05  # how often a latency that sits right at the budget may get each definite answer
+RESAMPLES = 1000
 FEWEST_TO_MEET = math.ceil(math.log(DOUBT) / math.log(1 - TAIL))
 
 
@@ -46,3 +49,30 @@ def speedup(baseline: Sequence[float], variant: Sequence[float]) -> tuple[float 
 def chance_of_at_most(late: int, count: int) -> float:
     """That so few of `count` calls are late, if the 95th percentile were exactly the budget."""
     return sum(math.comb(count, k) * TAIL**k * (1 - TAIL) ** (count - k) for k in range(late + 1))
+
+
+def paired_bootstrap(counts: np.ndarray, statistic: Callable[[np.ndarray], float]) -> tuple[float, float]:
+    """A seeded 95% interval of a statistic of the sum of the rows. Each row holds both sides' counts for one input."""
+    kinds, repeats = np.unique(counts, axis=0, return_counts=True)
+    draws, shares = np.random.default_rng(0), repeats / len(counts)
+    values = [
+        statistic(draws.multinomial(len(counts), shares) @ kinds) for _ in range(RESAMPLES if kinds[1:].size else 1)
+    ]
+    low, high = np.percentile(values, [2.5, 97.5])
+    return float(low), float(high)
+
+
+def inputs_to_decide(count: int, drop: float, interval: tuple[float, float], limit: float) -> int | None:
+    """About how many inputs would tell which side of the limit a drop is on. None if `count` already does.
+
+    Resampling cannot show a change that no input happened to have. Among n inputs, one that strikes 3 in n goes unseen
+    one time in twenty, so it takes 3 / limit of them to be under a limit.
+    """
+    low, high = interval
+    fewest = math.ceil(3 / max(limit, 1e-3) - 1e-9) if drop <= limit else 0
+    if count >= fewest and (low > limit or high <= limit):
+        return None
+    reach, gap = high - drop if drop <= limit else drop - low, max(abs(limit - drop), limit / 10, 1e-3)
+    needed = max(fewest, count + 1, math.ceil(count * (reach / gap) ** 2))
+    step = 10 ** max(0, len(str(needed)) - 2)
+    return math.ceil(needed / step) * step

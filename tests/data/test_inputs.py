@@ -97,7 +97,7 @@ def test_a_missing_pad_token_is_supplied_without_touching_the_tokenizer(bert_fol
 def test_sorting_keeps_every_token():
     model = encoder()
     batches = prepare(wb.load(model), ragged(model, (2, 9, 8, 1)), 2, None).batches
-    ordered = sorted_by_length(batches)
+    ordered = sorted_by_length(batches, 2)
     assert [batch["attention_mask"].sum(1).tolist() for batch in ordered] == [[9, 8], [2, 1]]
     assert torch.equal(ordered[0]["input_ids"][0], batches[0]["input_ids"][1])
     assert padding_share(ordered) == pytest.approx(2 / 22)

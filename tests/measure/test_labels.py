@@ -11,8 +11,9 @@ from workbench.cli import main
 from workbench.data.inputs import prepare
 from workbench.data.readers import Inputs
 from workbench.data.samples import FOLDER
-from workbench.measure.labels import Scorer
-from workbench.tasks.metrics import word_error_rate
+from workbench.measure.finding import Predictions
+from workbench.measure.labels import Scorer, rows_of
+from workbench.tasks.tallies import word_errors
 
 TEXTS = wb.read_inputs(FOLDER / "texts.txt")
 
@@ -72,7 +73,8 @@ def test_every_label_of_a_multi_label_model_counts():
 
 def test_right_answers_are_scored_as_right():
     def score(subject, inputs, labels, answers):
-        return Scorer(subject, prepare(subject, inputs, 8, None), labels).score(answers).value
+        workload = prepare(subject, inputs, 8, None)
+        return Scorer(subject.task, rows_of(subject, workload), workload, labels).score(Predictions((), answers)).total
 
     spans = ["$3.50", "Jean-Luc", "Zürich.", "1,200"], ["$ 3. 50", "jean - luc", "zurich", "12, 00"]
     assert score(reading_words("QuestionAnswering"), [("the", "soup")] * 4, *spans) == 0.75
@@ -81,4 +83,4 @@ def test_right_answers_are_scored_as_right():
     long_and_short = [np.zeros(61 * 16000, np.float32), np.zeros(4000, np.float32)]
     windows = ["LABEL_0", "LABEL_1", "LABEL_1", "LABEL_0"]
     assert score(speech_model("AudioClassification"), long_and_short, ["1", "0"], windows) == 1
-    assert word_error_rate(["今天天气很好 ok"], ["今天天气真好 ok"]) == pytest.approx(1 / 7)
+    assert word_errors(["今天天气很好 ok"], ["今天天气真好 ok"]).total == pytest.approx(1 / 7)

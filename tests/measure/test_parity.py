@@ -121,12 +121,6 @@ def test_a_baseline_that_overflows_is_no_reference():
         wb.compare(model, dtype="float16")
 
 
-def test_a_lossy_precision_is_close_only_over_its_floor(monkeypatch):
-    assert wb.compare(encoder(), ["onnx:int8"])["onnx:int8"].status == "close"
-    monkeypatch.setattr("workbench.tasks.metrics.Cosine.lossy_floor", 1.0)
-    assert wb.compare(encoder(), ["onnx:int8"])["onnx:int8"].status == "mismatch"
-
-
 class Cliff(torch.nn.Module):
     """Amplifies the rounding of one token's product hundreds of times, as ModernBERT does to a token now and then."""
 
@@ -216,3 +210,53 @@ def test_a_lossy_variant_is_not_close_on_no_comparisons():
     subject = reading_words("SequenceClassification", num_labels=1)
     result = wb.compare(subject, ["onnx:int8"], [("thanks", "the soup")], device="cpu")["onnx:int8"]
     assert (result.status, result.parity.agreement) == ("mismatch", None)
+
+
+def shaky(model, everywhere=False):
+    """In bfloat16, its logits are unrelated to float32's at the token 7, or at all."""
+
+    def amplify(module, args, kwargs, output):
+        is_shaky = (kwargs["input_ids"] == 7)[..., None] | everywhere
+        output.logits = torch.where(is_shaky, torch.sin(3e3 * output.logits.float()), output.logits.float())
+
+    model.register_forward_hook(amplify, with_kwargs=True)
+    return model
+
+
+def itself(model):
+    return model
+
+
+def test_one_unstable_token_sets_no_others_tolerance():
+    model = shaky(encoder(head="TokenClassification", num_labels=32))
+    batch = ragged(model, (9, 17, 4))
+    batch["input_ids"][batch["input_ids"] == 7] = 8
+    batch["input_ids"][1, 3] = 7
+
+    def zeros(model):
+        return lambda **batch: model(**batch).logits * 0
+
+    def one_other_token(model):
+        return lambda **batch: (
+            model(**batch).logits * (1 + 0.3 * (batch["input_ids"] == batch["input_ids"][1, 9]))[..., None]
+        )
+
+    report = wb.compare(model, [zeros, dropped_mask, one_other_token, itself], batch, dtype="bfloat16")
+    assert [result.status for result in report.results[1:]] == ["mismatch"] * 3 + ["close"]
+    assert report.stable_dtype == "float32" and "In bfloat16 the original is itself too unstable" in report.verdict
+
+
+def test_nothing_passes_where_the_original_is_noise():
+    model = shaky(encoder(head="TokenClassification", num_labels=32), everywhere=True)
+    result = wb.compare(model, [itself], ragged(model), dtype="bfloat16")["itself"]
+    assert result.status == "mismatch" and "to judge anything by. Use float32" in result.reason
+
+
+def test_a_lossy_variant_with_a_stale_buffer_is_caught_after_the_timing():
+    def stale(model):
+        model.bfloat16()
+        first = {}
+        return lambda **batch: first.setdefault(batch["input_ids"].shape, model(**batch))
+
+    result = wb.compare(encoder(), [wb.lossy(stale)])["stale"]
+    assert result.status == "mismatch" and "reverse order" in result.reason

@@ -43,3 +43,21 @@ def test_a_flipped_near_tie_is_close_and_a_wider_gap_is_not(beams, gap, status):
     result = wb.compare(model, [flipped], generate=settings)["flipped"]
     assert result.status == status
     assert "At step 0 the original has 8 and the variant 9" in result.parity.texts[0].explanation
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("after", ["other tokens", "nothing"])
+def test_what_follows_a_tie_is_checked_too(beams, after):
+    model, settings = whisper(tie_word_embeddings=False), {"num_beams": beams, "language": "en", "max_length": 8}
+    model.proj_out = torch.nn.Linear(32, 64)
+    model.proj_out.weight[[8, 9, 10]] = 0
+    model.proj_out.bias[[8, 9, 10]] = torch.tensor([9 + 1e-5, 9, 8])
+
+    def broken_after_a_tie(model):
+        tokens = torch.tensor([[9, 10, 8, 8] if after == "other tokens" else [9]])
+        model.generate = lambda decoder_input_ids, **_: torch.cat([decoder_input_ids, tokens], dim=1)
+        return model
+
+    report = wb.compare(model, [broken_after_a_tie], {"input_features": features(model, 1)}, generate=settings)
+    assert report["broken_after_a_tie"].status == "mismatch"
+    assert beams > 1 or "no tie explains" in report["broken_after_a_tie"].reason

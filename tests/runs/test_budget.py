@@ -62,3 +62,14 @@ def test_a_failure_while_the_budget_is_checked_is_never_swallowed(who):
             ("failed", None),
             ("match", 5),
         ]
+
+
+@pytest.mark.parametrize(("count", "advice"), [(130, "or use a batch size of 2"), (9, "or 59 at a batch size of 1")])
+def test_inputs_that_cannot_meet_a_budget_say_so_before_the_run(count, advice):
+    model, seen = encoder(num_hidden_layers=1), []
+    inputs = {"input_ids": torch.randint(4, 90, (count, 6), generator=torch.Generator().manual_seed(0))}
+    report = wb.compare(model, [], inputs, budget_ms=1e-6, watch=seen.append)
+    warning = next(step for step in seen if "Give 1,888 distinct inputs" in step.message)
+    assert advice in warning.message and warning.message in report.notes
+    assert not any(step.report for step in seen[: seen.index(warning) + 1])
+    assert report["baseline"].budget.answer == "misses"

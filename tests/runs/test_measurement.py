@@ -76,7 +76,7 @@ def test_a_variant_that_exits_at_any_step_fails_alone(calls_before):
         return run if calls_before else sys.exit("gone")
 
     model = encoder(num_hidden_layers=1)
-    _, exited, jagged = report = wb.compare(model, [exits, "jagged"], ragged(model))
+    _, exited, jagged = report = wb.compare(model, [exits, "jagged"], ragged(model, (5, 5)))
     assert "SystemExit: gone" in f"{exited.reason} {report.notes}" and jagged.speedup
     assert exited.status == ("failed" if calls_before < 7 else "match")  # the last call is the profiler's
 

@@ -61,7 +61,7 @@ def test_a_new_task_is_one_definition(monkeypatch):
         def fits(self, config):
             return config.problem_type == "regression"
 
-        def metric(self, config, rows):
+        def metric(self, rows):
             return metrics.SameAnswer(lambda outputs: outputs["logits"].values.round(), "same rounded score", "inputs")
 
     row = Regression("text-classification", "text"), {"bert": "BertForSequenceClassification"}

@@ -1,7 +1,10 @@
 """Batches of tensors, with what is known of the inputs that they came from."""
 
+import hashlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -15,9 +18,10 @@ class Workload:
     source: str
     notes: list[str] = field(default_factory=list)
     truncated: int = 0
-    queries: list[str] | None = None  # of pairs, the first text of each
-    owners: list[int] | None = None  # for each row, the input that it is a part of, where inputs were split
-    keys: list[Hashable] = field(default_factory=list)  # equal for rows that are the same
+    texts: list[Any] = field(default_factory=list)  # each row's text or pair, where those were given
+    lengths: list[int] = field(default_factory=list)  # of each row, in tokens or samples, where they differ
+    owners: list[int] | None = None  # for each row, the input that it is from, where inputs were split or sorted
+    keys: list[Hashable] = field(default_factory=list)  # equal for rows that are the same, in any process
     is_raw: bool = True  # whether `encode` starts from texts, samples or pictures
     encode: Callable[[Sequence[int]], Batch] = field(init=False)  # any rows as one batch, on the host
 
@@ -38,6 +42,29 @@ class Workload:
         self.encode, rows = encode, range(len(self.display_names))
         self.batches = [encode(rows[start : start + batch_size]) for start in rows[::batch_size]]
         return self
+
+    def sort(self, batch_size: int) -> None:
+        """Batch the rows again, longest first. The windows of a clip keep their order."""
+        order, encode = sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row]), self.encode
+        if order:
+            self.owners = self.owners or list(range(len(order)))
+            for name in ("display_names", "texts", "lengths", "owners", "keys"):
+                values = getattr(self, name)
+                setattr(self, name, values and [values[row] for row in order])
+            self.fill(lambda rows: _trimmed(encode([order[row] for row in rows])), batch_size)
+
+
+def key_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _trimmed(batch: Batch) -> Batch:
+    """Without the columns at either end that are padding in every row."""
+    mask = token_mask(batch)
+    if mask is None or not mask.any() or any(value.shape[:2] != mask.shape for value in batch.values()):
+        return batch
+    used = mask.any(dim=0).nonzero()[:, 0].tolist()
+    return {name: value[:, used[0] : used[-1] + 1].contiguous() for name, value in batch.items()}
 
 
 def place(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
@@ -62,18 +89,20 @@ def padding_share(batches: Sequence[Batch]) -> float | None:
     return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks) if masks else None
 
 
-def sorted_by_length(batches: Sequence[Batch]) -> list[Batch] | None:
-    """The same rows, batched again longest first. None where there is nothing to sort."""
+def sorted_by_length(batches: Sequence[Batch], count: int) -> list[Batch] | None:
+    """The same rows in up to `count` batches, longest first. None where they are not rows of tokens."""
     rows = []
     for batch in batches:
         mask = token_mask(batch)
         if mask is None or any(value.shape != mask.shape for value in batch.values()):
             return None
         rows += [{name: value[i][mask[i]] for name, value in batch.items()} for i in range(len(mask))]
-    if len(batches) < 2 or "attention_mask" not in batches[0]:
+    if not batches[0].keys() >= {"input_ids", "attention_mask"} or not (
+        rows := [r for r in rows if len(r["input_ids"])]
+    ):
         return None
     rows.sort(key=lambda row: -len(row["input_ids"]))
-    size = rows_in(batches[0])
+    size = math.ceil(len(rows) / count)
     return [
         {name: torch.nn.utils.rnn.pad_sequence([row[name] for row in rows[i : i + size]], True) for name in rows[0]}
         for i in range(0, len(rows), size)

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from workbench.data import samples
-from workbench.data.batches import Workload, place
+from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import MOST_CHANNELS, check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import read_inputs
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
 from workbench.tasks import Task, vocabulary_size
+from workbench.tasks.metrics import by_query
 from workbench.tasks.tensors import Batch, token_mask
 
 Sample: TypeAlias = int | Literal["auto", "all"]
@@ -26,7 +27,13 @@ USUAL_TEXTS, USUAL_OTHERS = 1000, 100  # the second for audio, images and genera
 
 
 def prepare(
-    subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int = 0, most: int = MOST_INPUTS
+    subject: Subject,
+    inputs: Any,
+    batch_size: int,
+    max_length: int | None,
+    new_tokens: int = 0,
+    most: int = MOST_INPUTS,
+    sort: bool = False,
 ) -> Workload:
     """Past `most` inputs, a sample is taken. Where a model continues a text, that leaves room for `new_tokens`."""
     source = ""
@@ -53,6 +60,8 @@ def prepare(
             f"{len(workload.sample):,} of {workload.given:,} inputs were checked: a seeded sample across the lengths, "
             "with the longest. To check them all, set sample='all', or --sample all.",
         )
+    if sort:
+        workload.sort(batch_size)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
 
@@ -84,7 +93,10 @@ def _from_items(
     if not hasattr(inputs, "__iter__"):
         raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
     everything, is_text = listed(inputs), subject.task.takes_text
-    sample = across_lengths([length_of(item, is_text) for item in everything], most)
+    if is_text:
+        check_texts(subject, everything)
+    lengths = [length_of(item, is_text) for item in everything]
+    sample = (subject.task.ranks and _whole_queries(everything, lengths, most)) or across_lengths(lengths, most)
     items = [everything[number] for number in sample]
     if subject.task.takes == "tensors":
         raise BadArgument(
@@ -101,7 +113,6 @@ def _from_items(
     elif subject.task.takes == "images":
         workload = from_images(subject, items, batch_size, source)
     else:
-        check_texts(subject, everything)
         workload = from_texts(
             subject, dict(zip(sample, items, strict=True)), batch_size, max_length, new_tokens, source
         )
@@ -129,7 +140,8 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
     tensors = {name: value[sample] for name, value in tensors.items()}
     workload = Workload([], [f"row {row + 1}" for row in sample], source, is_raw=False, given=count, sample=sample)
     first = next(iter(tensors.values())).detach().cpu().contiguous().view(torch.uint8).numpy()
-    workload.keys = [hash(row.tobytes()) for row in first]
+    workload.keys = [key_of(row.tobytes()) for row in first]
+    workload.lengths = [] if mask is None else mask.sum(dim=1)[sample].tolist()
     return workload.fill(lambda rows: {name: value[list(rows)] for name, value in tensors.items()}, batch_size)
 
 
@@ -163,6 +175,16 @@ def across_lengths(lengths: Sequence[int], count: int) -> list[int]:
     order = np.argsort(lengths, kind="stable")
     edges = np.linspace(0, len(order) - 1, count).astype(int)
     return sorted([*order[np.random.default_rng(0).integers(edges[:-1], edges[1:])].tolist(), int(order[-1])])
+
+
+def _whole_queries(pairs: Sequence[Any], lengths: Sequence[int], count: int) -> list[int]:
+    """Up to `count` rows, as queries with all their documents, since a part of them would be an easier search."""
+    searches = by_query([pair[0] if isinstance(pair, tuple | list) else "" for pair in pairs])
+    if len(pairs) <= count or sum(map(len, searches)) < len(pairs) / 2 or max(map(len, searches)) > count:
+        return []
+    longest = [max(lengths[row] for row in rows) for rows in searches]
+    chosen = across_lengths(longest, count // max(map(len, searches)))
+    return sorted(row for number in chosen for row in searches[number])
 
 
 def length_of(item: Any, is_text: bool) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedConfig
 
-from workbench.data.batches import Workload
+from workbench.data.batches import Workload, key_of
 from workbench.data.media_files import read_audio, read_image
 from workbench.errors import BadArgument
 from workbench.models.anatomy import ANATOMY
@@ -56,8 +56,6 @@ def from_texts(
     items: list[Any] = [item if isinstance(item, str) else tuple(item) for item in by_number.values()]
     tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
     workload = Workload([], [item if isinstance(item, str) else " | ".join(item) for item in items], source)
-    if all(isinstance(item, tuple) for item in items):
-        workload.queries = [item[0] for item in items]
     if subject.sentences.lower_case:
         items = [item.lower() if isinstance(item, str) else tuple(map(str.lower, item)) for item in items]
     if tokenizer.pad_token is None:
@@ -80,10 +78,11 @@ def from_texts(
         if 0 in lengths:
             number = list(by_number)[start + lengths.index(0)] + 1
             raise BadArgument(f"Input {number} is empty, and gives this model no token. Remove it.")
+        workload.lengths += lengths
         workload.truncated += sum(length > limit for length in lengths)
     if workload.truncated:
         workload.notes.append(f"{workload.truncated} of {len(items)} inputs were truncated to {limit} tokens.")
-    workload.keys = items
+    workload.keys = workload.texts = items
 
     def encode(rows: Sequence[int]) -> Batch:
         chosen = [items[row] for row in rows]
@@ -112,7 +111,8 @@ def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str)
             workload.display_names.append(label if len(wave) <= window else f"{label} from {start // rate} s")
     if len(windows) > len(items):
         workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.")
-    workload.owners, workload.keys = owners, [hash(piece.tobytes()) for piece in windows]
+    workload.owners, workload.keys = owners, [key_of(piece.tobytes()) for piece in windows]
+    workload.lengths = list(map(len, windows))
     options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
 
     def encode(rows: Sequence[int]) -> Batch:
@@ -132,11 +132,14 @@ def _mono(samples: np.ndarray) -> np.ndarray:
 def from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
     is_file = [isinstance(item, str | os.PathLike) for item in items]
     names = [Path(item).name if is_file[row] else f"image {row + 1}" for row, item in enumerate(items)]
-    keys: list[Hashable] = [item if is_file[row] else id(item) for row, item in enumerate(items)]
+    keys: list[Hashable] = [""] * len(items)
     taken = inspect.signature(subject.model.forward).parameters
 
     def encode(rows: Sequence[int]) -> Batch:
-        tensors = subject.processor(images=[read_image(items[row], names[row]) for row in rows], return_tensors="pt")
+        images = [read_image(items[row], names[row]) for row in rows]
+        for row, image in zip(rows, images, strict=True):
+            keys[row] = keys[row] or key_of(image.tobytes())
+        tensors = subject.processor(images=images, return_tensors="pt")
         return {name: value for name, value in tensors.items() if name in taken}
 
     return Workload([], names, source, keys=keys).fill(encode, batch_size)

@@ -189,8 +189,14 @@ def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
                 row = json.loads(line, parse_constant=lambda _: None)  # NaN marks a missing value
             except json.JSONDecodeError as error:
                 raise BadArgument(f"{path}, line {number} is not JSON: {error.msg}.") from error
-            rows[number] = row if isinstance(row, dict) else {"text": row}
+            rows[number] = {k: _joined(v) for k, v in row.items()} if isinstance(row, dict) else {"text": row}
     return rows
+
+
+def _joined(value: Any) -> Any:
+    """A list of words, or of their tags, as one text."""
+    is_words = isinstance(value, list) and all(isinstance(x, str | int) and len(str(x).split()) == 1 for x in value)
+    return " ".join(map(str, value)) if is_words else value
 
 
 def _label(value: object) -> str:

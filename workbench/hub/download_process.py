@@ -35,6 +35,9 @@ def _fetch(name: str, file: str, before: int) -> int:
     class Bar(tqdm):
         """Xet has one bar for bytes received and one for bytes written, and either may lead."""
 
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"mininterval": 0, "miniters": 1})  # so a stall shows where it is
+
         def display(self, *_: Any, **__: Any) -> bool:
             nonlocal furthest
             furthest = max(furthest, int(self.n))

@@ -10,6 +10,7 @@ from workbench.tasks.tensors import Outputs, RowBuffer
 
 FLOAT32_TOLERANCE = 2e-4
 HALF_FACTOR = 3
+HALF_CAP = 0.25  # no vector's tolerance is wider, however far off the baseline is there
 NARROW = 16  # outputs of fewer values than this can lie near zero by chance
 
 
@@ -18,11 +19,15 @@ def relative_errors(expected: Tensor, actual: Tensor) -> Tensor:
     return _ratio((actual - expected).norm(dim=1), expected.norm(dim=1))
 
 
-def tolerance_for(dtype: torch.dtype, baseline_error: float) -> float:
-    """Fixed in float32. In half precision, a multiple of the baseline's own error against float32."""
+def tolerance_for(dtype: torch.dtype, baseline_errors: Tensor) -> Tensor:
+    """For each vector. Fixed in float32; in half precision, a multiple of the baseline's own error against float32.
+
+    That error may be small at one vector by chance, so it counts as no less than is usual among them all.
+    """
     if dtype.itemsize >= 4:
-        return FLOAT32_TOLERANCE
-    return HALF_FACTOR * max(baseline_error, torch.finfo(dtype).eps)
+        return torch.full_like(baseline_errors, FLOAT32_TOLERANCE)
+    usual = max(float(min(baseline_errors.max(), 2 * baseline_errors.median())), torch.finfo(dtype).eps)
+    return (HALF_FACTOR * baseline_errors.clamp(min=usual)).clamp(max=HALF_CAP)
 
 
 def finite(value: float) -> float | None:
@@ -37,6 +42,7 @@ class Differences:
         self.max_abs = 0.0
         self._seen: dict[str, tuple[RowBuffer, ...]] = defaultdict(lambda: (RowBuffer(), RowBuffer(), RowBuffer()))
         self._widths: dict[str, int] = {}
+        self._moments: dict[str, tuple[_Moments, ...]] = defaultdict(lambda: (_Moments(), _Moments()))
 
     def add(self, expected: Outputs, actual: Outputs, first_row: int) -> bool:
         """Returns whether the batch had every output in the right shape."""
@@ -59,7 +65,22 @@ class Differences:
             parts = gap.norm(dim=1), want.values.norm(dim=1), want.rows + first_row
             for buffer, part in zip(self._seen[name], parts, strict=True):
                 buffer.add(part)
+            for moments, side in zip(self._moments[name], (want, actual[name]), strict=True):
+                moments.add(side.values)
         return True
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._seen)
+
+    def sizes(self, name: str) -> tuple[float, float, float]:
+        """As root mean squares: an output's vectors; their distance from their mean; and that of the variant's."""
+        expected, actual = self._moments[name]
+        return max(math.sqrt(expected.squares / expected.count), 1e-30), expected.spread(), actual.spread()
+
+    def distances(self, name: str) -> tuple[Tensor, Tensor]:
+        """For each vector of one output: how far off it is, and its row."""
+        return self._seen[name][0].read(), self._seen[name][2].read()
 
     def worst(self) -> dict[str, tuple[float, int]]:
         """For each output, its largest relative error, and the row that has it."""
@@ -80,6 +101,26 @@ class Differences:
         if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
             norms = norms.maximum(norms.square().mean().sqrt())
         return _ratio(distances, norms), norms, rows
+
+
+class _Moments:
+    """Sums over vectors. Those of each width have their own mean: a table of scores is as wide as its batch."""
+
+    def __init__(self) -> None:
+        self.count, self.squares = 0, 0.0
+        self._sums: dict[int, tuple[Tensor | float, int]] = {}
+
+    def add(self, values: Tensor) -> None:
+        total, count = self._sums.get(values.shape[1], (0.0, 0))
+        self._sums[values.shape[1]] = total + values.sum(dim=0).double(), count + len(values)
+        self.count, self.squares = (
+            self.count + len(values),
+            self.squares + float(values.norm(dim=1).double().square().sum()),
+        )
+
+    def spread(self) -> float:
+        common = sum(float(torch.as_tensor(total).square().sum()) / count for total, count in self._sums.values())
+        return math.sqrt(max(0.0, self.squares - common) / self.count)
 
 
 def _ratio(distances: Tensor, norms: Tensor) -> Tensor:

@@ -1,11 +1,19 @@
 """A model's answers in words: those that changed, and their score against a user's labels."""
 
+import random
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from workbench.data.batches import Workload
+from workbench.data.readers import Inputs
 from workbench.errors import BadArgument
+from workbench.measure.finding import Predictions
 from workbench.models.loading import Subject
-from workbench.report.data import Change, Score
+from workbench.report.data import Change
+from workbench.tasks.base import Answers, Rows, Task
+from workbench.tasks.definitions import relevance
+from workbench.tasks.tallies import Tally
 
 MOST_CHANGES = 50
 
@@ -14,23 +22,76 @@ def changes(workload: Workload, expected: Sequence[str], actual: Sequence[str]) 
     rows = [row for row, (want, got) in enumerate(zip(expected, actual, strict=False)) if want != got]
     return tuple(
         Change(workload.number(row), workload.display_names[row][:200], expected[row][:500], actual[row][:500])
-        for row in rows[:MOST_CHANGES]
+        for row in sorted(rows, key=workload.number)[:MOST_CHANGES]
     )
 
 
-class Scorer:
-    def __init__(self, subject: Subject, workload: Workload, labels: Sequence[str]) -> None:
-        if len(labels) != workload.given:
-            raise BadArgument(f"There are {len(labels)} labels for {workload.given} inputs. Read the file again.")
-        self._task, self._owners = subject.task, workload.owners or range(len(workload.display_names))
-        self._labels = self._task.read_labels([labels[i] for i in workload.sample], subject.model.config, subject.name)
+def rows_of(subject: Subject, workload: Workload, has_labels: bool = False) -> Rows:
+    count = len(workload.display_names)
+    return Rows(subject.name, subject.model.config, subject.tokenizer, count, workload.texts, has_labels)
 
-    def score(self, answers: Sequence[str] | None, baseline: Score | None = None) -> Score | None:
-        """None until every row has its answer."""
-        if len(answers or ()) != len(self._owners):
-            return None
-        windows: list[list[str]] = [[] for _ in self._labels]  # a long clip was split into rows
-        for owner, answer in zip(self._owners, answers or (), strict=True):
-            windows[owner].append(answer)
-        measure, value = self._task.score(self._labels, windows)
-        return Score(measure, value, value - baseline.value if baseline else 0.0)
+
+class Scorer:
+    """Finds nothing until every row has been run."""
+
+    def __init__(self, task: Task, rows: Rows, workload: Workload, labels: Sequence[Any]) -> None:
+        check_count(labels, workload.given)
+        self._task, self._rows, self._windows = task, rows, defaultdict[int, list[int]](list)
+        for row in range(rows.count):  # a long clip was split into rows
+            self._windows[workload.number(row)].append(row)
+        self._labels = task.read_labels([labels[number] for number in self._windows], rows)
+
+    def tallies(self, found: Predictions) -> list[Tally]:
+        answers = self._by_input(found)
+        if not (answers or (found.values is not None and len(found.values) == self._rows.count)):
+            return []
+        return self._task.labelled_quality(self._labels, answers, found.values, self._rows)
+
+    def score(self, found: Predictions) -> Tally | None:
+        return self._task.score(self._labels, answers) if (answers := self._by_input(found)) else None
+
+    def _by_input(self, found: Predictions) -> Answers:
+        if found.answers is None or len(found.answers) != self._rows.count:
+            return []
+        return [[found.answers[row] for row in rows] for rows in self._windows.values()]
+
+
+def check_count(labels: Sequence[Any], count: int) -> None:
+    if len(labels) != count:
+        raise BadArgument(f"There are {len(labels)} labels for {count} inputs. Read the file again.")
+
+
+def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) -> tuple[Inputs, list[Any], str]:
+    """For an embedder: the queries and then the texts to search, with their labels, and a note on them.
+
+    A row is a query whose label is a text to find, or a query and a text whose label is its relevance. Past `most`
+    texts in all, a seeded sample of the queries is taken, each with all of its texts.
+    """
+    check_count(labels, len(inputs))
+    relevant: dict[str, dict[str, float]] = defaultdict(dict)
+    for item, label in zip(inputs, labels, strict=True):
+        if not (isinstance(item, tuple) or any(map(str.isalpha, label))):
+            raise BadArgument(
+                f"{model} is an embedder, so a label is a text that the query should find, not {label!r:.80}. For "
+                "grades of relevance, give the texts as the pair column. Or leave out the label column."
+            )
+        if isinstance(item, tuple):
+            relevant[item[0]][item[1]] = relevance(label, model)
+        else:
+            relevant[item][label] = 1.0
+    queries = [query for query, gains in relevant.items() if any(gains.values())]
+    chosen, texts = set[str](), set[str]()
+    for query in random.Random(0).sample(list(relevant), len(relevant)):
+        if len(chosen) + len(texts) >= most and len(texts) > 1 and not chosen.isdisjoint(queries):
+            break
+        chosen.add(query)
+        texts.update(relevant[query])
+    asked = [query for query in queries if query in chosen]
+    searched = list(dict.fromkeys(text for gains in relevant.values() for text in gains if text in texts))
+    if not asked or len(searched) < 2:
+        raise BadArgument(
+            "There is nothing to search for. Give at least two texts, and a query that one is relevant to."
+        )
+    count = f"{len(asked):,}" if asked == queries else f"A seeded sample of {len(asked):,} of the {len(queries):,}"
+    note = f"{count} queries each search the same {len(searched):,} texts. Inputs are numbered with the queries first."
+    return Inputs([*asked, *searched], origin=inputs.origin), [*(relevant[query] for query in asked), *searched], note

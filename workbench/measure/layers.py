@@ -29,12 +29,12 @@ def hidden_states_of(model: Callable[..., Any]) -> HiddenStates:
 
 def with_layers(
     parity: Parity, reference: Reference, hidden_states: HiddenStates, numbers: dict[int, int], failed: bool
-) -> Parity:
+) -> tuple[Parity, list[float]]:
     """Look inside on some rows, worst first; `numbers` has each one's number among the user's inputs.
 
-    If the first failed, its whole batch is run, as that may be the cause.
+    If the first failed, its whole batch is run, as that may be the cause. Also gives the median error at each depth.
     """
-    by_batch, maps = defaultdict(list), dict[int, HeatMap]()
+    by_batch, maps, medians = defaultdict(list), dict[int, HeatMap](), list[float]()
     for row in numbers:
         by_batch[reference.find(row)[0]].append(row)
     for index, together in by_batch.items():
@@ -48,18 +48,19 @@ def with_layers(
         errors, limits, mask = found
         if not maps:
             peaks = errors.amax(dim=1).tolist()
-            bad = [max(0, i - 1) for i, (peak, limit) in enumerate(zip(peaks, limits, strict=True)) if peak > limit]
+            medians, over = errors.median(dim=1).values.tolist(), (errors > limits).any(dim=1).tolist()
+            bad = [max(0, i - 1) for i, is_over in enumerate(over) if is_over and (failed or not reference.is_half)]
             parity = replace(parity, layers=tuple(map(finite, peaks[1:])), first_bad_layer=bad[0] if bad else None)
         for place, row in zip(places, together, strict=True):
             maps[row] = _heat_map(errors, mask, batch, place, numbers[row], reference.subject.tokenizer)
     ordered = [maps[row] for row in numbers if row in maps]
-    return replace(parity, heat_map=next(iter(ordered), None), later_heat_maps=tuple(ordered[1:]))
+    return replace(parity, heat_map=next(iter(ordered), None), later_heat_maps=tuple(ordered[1:])), medians
 
 
 def _look_inside(
     reference: Reference, batch: Batch, hidden_states: HiddenStates
-) -> tuple[Tensor, list[float], Tensor] | None:
-    """The errors after each layer, each layer's tolerance, and the mask of the positions that they are for."""
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The errors after each layer, their tolerances, and the mask of the positions that they are for."""
     subject, expected = (
         reference.subject,
         reference.call(hidden_states_of(reference.exact), reference.in_float32(batch)),
@@ -77,7 +78,7 @@ def _look_inside(
     if reference.is_half:
         own = _errors(expected, reference.call(hidden_states_of(subject.model), batch), mask)
     assert own is not None
-    return errors, [tolerance_for(subject.dtype, peak) for peak in own.amax(dim=1).tolist()], mask
+    return errors, torch.stack([tolerance_for(subject.dtype, layer) for layer in own]), mask
 
 
 def _errors(expected: Sequence[Tensor], actual: Sequence[Tensor] | None, mask: Tensor) -> Tensor | None:

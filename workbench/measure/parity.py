@@ -3,47 +3,53 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from workbench.data.batches import Workload
-from workbench.measure.differences import FLOAT32_TOLERANCE, HALF_FACTOR, Differences, finite
+from workbench.measure.damage import damage_of
+from workbench.measure.differences import HALF_FACTOR, Differences, finite
+from workbench.measure.finding import Finding, Predictions
+from workbench.measure.labels import rows_of
 from workbench.measure.layers import HiddenStates, with_layers
 from workbench.measure.reference import Reference, Run
-from workbench.models.copies import shared_copy
+from workbench.measure.tolerance import Worst, excess_over_rounding, worst_vectors
+from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
-from workbench.report.data import Finding, Parity, WorstInput
+from workbench.report.data import Parity, Status, WorstInput
 from workbench.tasks.metrics import Metric
 from workbench.tasks.tensors import Batch, Outputs
 
 WORST_INPUTS, HEAT_MAPS = 8, 3
-# At a few tokens, some models amplify rounding thousands of times.
-ROUNDING = 3e-7  # about the relative error of one float32 matrix product
-DRAWS = 4
-# Where rounding alone moves a vector of the original by UNSTABLE, a variant may be off by MOST_EXCESS times that and
-# still be close. A true fault shows at stable vectors too.
-UNSTABLE, MOST_EXCESS = FLOAT32_TOLERANCE / 4, 30
-MOST_UNSTABLE = 64  # inputs
 
 
 class ParityChecker:
-    """Compares variants with the original's outputs. With the `workload` of the batches, findings name its inputs."""
+    """Compares variants with the original's outputs. With the `workload` of the batches, findings name its inputs.
+
+    Without one it is a probe, which measures no quality.
+    """
 
     def __init__(
-        self, subject: Subject, batches: Sequence[Batch], baseline: Run, workload: Workload | None = None
+        self,
+        subject: Subject,
+        batches: Sequence[Batch],
+        baseline: Run,
+        workload: Workload | None = None,
+        has_labels: bool = False,
     ) -> None:
         self.subject, self.batches, self.workload = subject, batches, workload
-        self._answers = _Answers(self)
-        self.reference = Reference(subject, batches, baseline, self._answers.add)
+        self.rows = workload and rows_of(subject, workload, has_labels)
+        self._baseline = _Answers(self)
+        self.reference = Reference(subject, batches, baseline, self._baseline.add)
 
     @property
-    def answers(self) -> list[str] | None:
-        """The original's, on the batches so far."""
-        return self._answers.so_far
+    def baseline(self) -> Predictions:
+        """On the batches so far. In half precision it is itself held against float32."""
+        return self._baseline.predictions()
+
+    @property
+    def stable_dtype(self) -> str | None:
+        return self.reference.stable_dtype() if self.reference.is_half else None
 
     @property
     def streamed(self) -> range:
@@ -68,117 +74,92 @@ class ParityAccumulator:
     """One variant's differences, which add up batch by batch."""
 
     def __init__(self, checker: ParityChecker, run: Run, hidden_states: HiddenStates | None, lossy: bool) -> None:
-        self._checker, self._reference, subject = checker, checker.reference, checker.subject
+        self._checker, self._reference = checker, checker.reference
         self._run, self._hidden_states, self._lossy = run, hidden_states, lossy
         self._differences, self._answers = Differences(), _Answers(checker)
-        self._metric: Metric | None = subject.task.metric(subject.model.config, self._reference.first_rows[-1])
 
     def update(self, index: int) -> None:
         expected = self._reference.expected(index)
         actual = self._reference.outputs(self._run, index, list(expected))
-        if not self._differences.add(expected, actual, self._reference.first_rows[index]):
-            self._metric = self._answers.so_far = None
-            return
-        self._answers.add(index, actual)
-        if self._metric:
-            self._metric.update(expected, actual)
+        if self._differences.add(expected, actual, self._reference.first_rows[index]):
+            self._answers.add(index, expected, actual)
+        else:
+            self._answers.metric = self._answers.so_far = None
 
     def finding(self) -> Finding:
         """On the batches so far."""
-        differences, tolerances, workload = self._differences, self._reference.tolerances(), self._checker.workload
-        if not (worst := differences.worst()):
-            return Finding("mismatch", f"{differences.fault}.", Parity())
-        name = max(worst, key=lambda name: worst[name][0] / tolerances[name])
-        error, tolerance, fault = worst[name][0], tolerances[name], differences.fault
-        excess = 0.0 if error <= tolerance and not fault else math.inf
-        if excess and not (fault or self._reference.is_half or self._lossy):
-            excess = excess_over_rounding(self._reference, differences)
+        differences, reference, workload = self._differences, self._reference, self._checker.workload
+        if not differences.names:
+            return Finding.of_fault(differences.fault or "It gives no outputs")
+        tolerances, number = reference.tolerances(), workload.number if workload else int
+        deciding, largest = worst_vectors(differences, tolerances)
+        excess = math.inf if differences.fault or deciding.error > deciding.tolerance else 0.0
+        if excess and not (differences.fault or self._lossy):
+            excess = excess_over_rounding(reference, differences, tolerances)
 
-        rows = differences.worst_rows(name, WORST_INPUTS)
-        number = workload.number if workload else int
-        parity = Parity(finite(differences.max_abs), finite(error), tolerance)
-        if metric := self._metric:
-            ranking = metric.ranking(workload.queries if workload else None)
-            parity = replace(parity, agreement=metric.agreement(), ranking=ranking)
+        rows, by_layer = differences.worst_rows(largest.output, WORST_INPUTS), list[float]()
+        parity = Parity(finite(differences.max_abs), finite(largest.error), largest.tolerance)
+        if metric := self._answers.metric:
+            parity = replace(parity, agreement=metric.agreement(), ranking=metric.ranking())
         if workload:
             listed = tuple(WorstInput(number(row), workload.display_names[row][:200], finite(e)) for row, e in rows)
             parity = replace(parity, worst=listed)
         if self._hidden_states:
             inspected = {row: number(row) for row, _ in rows[:HEAT_MAPS]}
-            parity = with_layers(parity, self._reference, self._hidden_states, inspected, excess > HALF_FACTOR)
+            parity, by_layer = with_layers(parity, reference, self._hidden_states, inspected, excess == math.inf)
+        status, reason = self._status(deciding if excess else largest, number(deciding.row), excess, parity)
+        damage = damage_of(reference, differences, workload and self._run, by_layer, number)
+        return Finding(status, reason, parity, damage, self._answers.predictions())
 
-        where, answers = f"on input {number(rows[0][0]) + 1}", self._answers.so_far
-        if not excess:
-            return Finding("match", f"Relative error {error:.1e}, within {tolerance:.1e}.", parity, answers)
-        if excess <= MOST_EXCESS:
-            reason = (
-                f"Relative error {error:.1e} {where}. It passes {tolerance:.1e} only where the original is itself "
-                f"unstable, and is at most {excess:.1f} times what rounding alone does to the original there."
+    def _status(self, worst: Worst, number: int, excess: float, parity: Parity) -> tuple[Status, str]:
+        reference, fault, where = self._reference, self._differences.fault, f"on input {number + 1}"
+        unstable = f"In {dtype_name(reference.subject.dtype)} the original is itself"
+        if reference.hides_faults and not fault and self._is_like_the_baseline():
+            reason = f"{unstable} too far from float32 to judge anything by. Use {self._checker.stable_dtype}."
+            return "mismatch" if self._checker.workload else "close", reason  # a probe can ask no more than that
+        if excess == math.inf:
+            cause = (
+                fault or f"{worst.output} is off by {worst.error:.1e} {where}, over the {worst.tolerance:.1e} allowed"
             )
-            return Finding("match" if excess <= HALF_FACTOR else "close", reason, parity, answers)
-        if self._lossy and metric and (agreed := parity.agreement) and not fault:
-            floor = metric.lossy_floor
-            side = "over" if agreed.value >= floor else "under"
-            reason = f"Lossy precision: {agreed.text}, {side} the floor of {floor}."
-            return Finding("close" if side == "over" else "mismatch", reason, parity, answers)
-        cause = fault or f"{name} is off by {error:.1e} {where}, over the {tolerance:.1e} allowed"
-        layer = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
-        return Finding("mismatch", f"{cause}.{layer}", parity, answers)
+            layer = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
+            return "mismatch", f"{cause}.{layer}"
+        reason = f"Relative error {worst.error:.1e}, within {worst.tolerance:.1e}."
+        if excess:
+            reason = (
+                f"Relative error {worst.error:.1e} {where}. It passes {worst.tolerance:.1e} only where the original is "
+                f"itself unstable, and is at most {excess:.1f} times what rounding alone does to the original there."
+            )
+        if self._checker.workload and (better := self._checker.stable_dtype):
+            return "close", f"{reason} {unstable} unstable on these inputs, so it is no sure match. Use {better}."
+        return "match" if excess <= HALF_FACTOR else "close", reason
+
+    def _is_like_the_baseline(self) -> bool:
+        """Neither plainly worse than it, nor so much better as to be right on any count."""
+        medians, eps = self._reference.own_medians(), torch.finfo(self._reference.subject.dtype).eps
+        errors = {name: self._differences.errors(name)[0] for name in self._differences.names}
+        is_exact = all(found.max() <= HALF_FACTOR * eps for found in errors.values())
+        return not is_exact and all(found.median() <= HALF_FACTOR * medians[name] for name, found in errors.items())
 
 
 class _Answers:
-    """Answers in words, until a batch has none."""
+    """One model's metric against the exact outputs, and its answers in words until a batch has none."""
 
     def __init__(self, checker: ParityChecker) -> None:
-        subject, self._batches = checker.subject, checker.batches
-        self._decode = partial(subject.task.decode, config=subject.model.config, tokenizer=subject.tokenizer)
-        self.so_far: list[str] | None = [] if checker.workload else None
+        self._task, self._rows, self._batches = checker.subject.task, checker.rows, checker.batches
+        self.metric: Metric | None = self._task.metric(self._rows) if self._rows else None
+        self.so_far: list[str] | None = [] if self._rows else None
 
-    def add(self, index: int, outputs: Outputs) -> None:
-        if self.so_far is not None and (more := self._decode(outputs, self._batches[index])) is not None:
-            self.so_far += more
-        else:
-            self.so_far = None
+    def add(self, index: int, expected: Outputs, actual: Outputs) -> None:
+        if self.metric:
+            self.metric.update(expected, actual)
+        if self._rows and self.so_far is not None:
+            more = self._task.decode(actual, self._batches[index], self._rows.config, self._rows.tokenizer)
+            if more is None:
+                self.so_far = None
+            else:
+                self.so_far += more
 
-
-def excess_over_rounding(reference: Reference, differences: Differences) -> float:
-    """The errors over the tolerance, as a multiple of the original's own. Infinite if one is at a stable vector."""
-    found = {name: differences.errors(name) for name in differences.worst()}
-    over = {row for errors, _, rows in found.values() for row in rows[errors > FLOAT32_TOLERANCE].tolist()}
-    if len(over) > MOST_UNSTABLE or any(len(e) > 1 and e.median() > FLOAT32_TOLERANCE for e, _, _ in found.values()):
-        return math.inf
-    excess = 0.0
-    for row in sorted(over):
-        index, place = reference.find(row)
-        moves = _rounding_error(reference, {name: value[[place]] for name, value in reference.batches[index].items()})
-        for name, (errors, norms, rows) in found.items():
-            errors, norms = errors[rows == row], norms[rows == row]
-            if len(errors) != len(moves[name]):
-                return math.inf
-            own = (moves[name] / norms)[errors > FLOAT32_TOLERANCE]
-            if (own < UNSTABLE).any():
-                return math.inf
-            excess = max([excess, *(errors[errors > FLOAT32_TOLERANCE] / own).tolist()])
-    return excess
-
-
-def _rounding_error(reference: Reference, batch: Batch) -> dict[str, Tensor]:
-    """For each output, the farthest that each of its vectors moves when every product is rounded another way."""
-    model, masks = reference.subject.model, reference.masks_of(batch)
-    draws, shaken = torch.Generator(model.device).manual_seed(0), shared_copy(model)
-
-    def shake(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        noise = torch.randn(output.shape, generator=draws, device=output.device, dtype=output.dtype)
-        return output.addcmul(output, noise, value=ROUNDING)
-
-    def outputs_of(which: Any) -> Outputs:
-        return reference.real(reference.call(lambda batch: which(**batch), batch), masks)
-
-    for module in shaken.modules():
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | Conv1D):
-            module.register_forward_hook(shake)
-    still, runs = outputs_of(model), [outputs_of(shaken) for _ in range(DRAWS)]
-    return {
-        name: torch.stack([(run[name].values - vectors.values).norm(dim=1) for run in runs]).amax(dim=0)
-        for name, vectors in still.items()
-    }
+    def predictions(self) -> Predictions:
+        if not (self.metric and self.metric.count):
+            return Predictions()
+        return Predictions(self.metric.tallies(), self.so_far, self.metric.predictions())

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from workbench.data.batches import place, rows_in
 from workbench.errors import Overflow, WorkbenchError
-from workbench.measure.differences import Differences, tolerance_for
+from workbench.measure.differences import HALF_CAP, HALF_FACTOR, Differences, tolerance_for
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
@@ -27,9 +28,13 @@ class Reference:
     """`head` batches are run at once and kept. Ask for the others in order: only the latest of those is held."""
 
     def __init__(
-        self, subject: Subject, batches: Sequence[Batch], baseline: Run, on_batch: Callable[[int, Outputs], None]
+        self,
+        subject: Subject,
+        batches: Sequence[Batch],
+        baseline: Run,
+        on_batch: Callable[[int, Outputs, Outputs], None],
     ) -> None:
-        """`on_batch` is told of the baseline's outputs, once for each batch."""
+        """`on_batch` is told of the exact outputs and the baseline's, once for each batch."""
         self.subject, self.batches, self._baseline, self._on_batch = subject, batches, baseline, on_batch
         self.is_half = subject.dtype.itemsize < 4
         self.exact = moved(subject.model, subject.device, torch.float32) if self.is_half else subject.model
@@ -37,18 +42,19 @@ class Reference:
         self._masks = [self.masks_of(batch) for batch in batches]
         self._own, self._seen = Differences(), 0
         self._held: dict[int, Outputs] = {}
+        self._advice: dict[int, str] = {}
         self.head = size = 0
         while self.head < len(batches) and size < KEPT_BYTES:
             size += sum(vectors.values.nbytes for vectors in self.expected(self.head).values())
             self.head += 1
-        if not self.tolerances():
+        if not self._own.names:
             raise WorkbenchError(f"{subject.name} gives no outputs to compare on these inputs. Is every token masked?")
 
     def expected(self, index: int) -> Outputs:
         if index not in self._held:
             self._held = {kept: outputs for kept, outputs in self._held.items() if kept < self.head}
             outputs = self.outputs(self._baseline, index)
-            self._held[index] = self.outputs(self._run_exact, index) if self.is_half else outputs
+            self._held[index] = self.outputs(self.run_exact, index) if self.is_half else outputs
             if index == self._seen:
                 self._seen += 1
                 self._own.add(self._held[index], outputs, self.first_rows[index])
@@ -57,39 +63,76 @@ class Reference:
                     if self.is_half:
                         raise Overflow(f"{cause} Use float32.")
                     raise WorkbenchError(f"{cause} Check its weights and the inputs.")
-                self._on_batch(index, outputs)
+                self._on_batch(index, self._held[index], outputs)
         return self._held[index]
 
-    def tolerances(self) -> dict[str, float]:
-        """For each output. In half precision they follow the baseline's own error on the batches so far."""
-        return {name: tolerance_for(self.subject.dtype, error) for name, (error, _) in self._own.worst().items()}
+    def tolerances(self) -> dict[str, Tensor]:
+        """For each vector of each output, on the batches so far."""
+        return {name: tolerance_for(self.subject.dtype, self._own.errors(name)[0]) for name in self._own.names}
+
+    def own_medians(self) -> dict[str, float]:
+        """The baseline's typical error against float32, in each output."""
+        return {name: float(self._own.errors(name)[0].median()) for name in self._own.names}
+
+    @property
+    def hides_faults(self) -> bool:
+        """Whether the baseline is so far off at most vectors that a broken variant would look no worse."""
+        return HALF_FACTOR * max(self.own_medians().values()) > HALF_CAP
+
+    def stable_dtype(self) -> str | None:
+        """None unless the baseline itself is over any tolerance somewhere. Else a dtype in which it is not."""
+        error, row = max(self._own.worst().values())
+        if error <= HALF_CAP and not self.hides_faults:
+            return None
+
+        def is_stable(model: PreTrainedModel) -> bool:
+            batch, found = self.row(row), Differences()
+            masks, narrow = self.masks_of(batch), place(batch, model.device, model.dtype)
+            exact, own = self.call(self.run_exact, batch), self.call(lambda given: model(**given), narrow)
+            found.add(self.real(exact, batch, masks), self.real(own, batch, masks), 0)
+            return not found.fault and max(found.worst().values())[0] <= HALF_CAP / HALF_FACTOR
+
+        if row not in self._advice:
+            self._advice[row] = stable_dtype(self.subject, is_stable)
+        return self._advice[row]
 
     def outputs(self, run: Run, index: int, names: Sequence[str] = ()) -> Outputs:
-        return self.real(self.call(run, self.batches[index]), self._masks[index], names)
+        return self.real(self.call(run, self.batches[index]), self.batches[index], self._masks[index], names)
 
-    def real(self, returned: Any, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
+    def real(self, returned: Any, batch: Batch, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
         """With an embedder's final embedding, which is made here for a variant that ends at the hidden states."""
         output = named(returned, [name for name in names if name != EMBEDDING])
         pooling, hidden = self.subject.sentences.pooling, output.get("last_hidden_state")
         if pooling and EMBEDDING not in output and hidden is not None:
             with suppress(RuntimeError):  # a changed shape, which the differences will name
                 output[EMBEDDING] = pooling(hidden, masks[0])
-        return real_outputs(output, masks)
+        return real_outputs(output, masks, batch)
 
     def call(self, run: Run, batch: Batch) -> Any:
         with same_draws(self.subject.model):
             return run(batch)
 
-    def masks_of(self, batch: Batch) -> list[Tensor]:
-        return self.call(partial(masks_of, self.subject.model), batch)
+    def masks_of(self, batch: Batch, model: PreTrainedModel | None = None) -> list[Tensor]:
+        return self.call(partial(masks_of, model or self.subject.model), batch)
 
     def find(self, row: int) -> tuple[int, int]:
         """The batch that holds a row of the run, and its place there."""
         index = bisect.bisect_right(self.first_rows, row) - 1
         return index, row - self.first_rows[index]
 
+    def row(self, row: int) -> Batch:
+        """One row of the run, as a batch."""
+        index, place = self.find(row)
+        return {name: value[[place]] for name, value in self.batches[index].items()}
+
     def in_float32(self, batch: Batch) -> Batch:
         return place(batch, self.exact.device, self.exact.dtype)
 
-    def _run_exact(self, batch: Batch) -> Any:
+    def run_exact(self, batch: Batch) -> Any:
         return self.exact(**self.in_float32(batch))
+
+
+def stable_dtype(subject: Subject, is_stable: Callable[[PreTrainedModel], object]) -> str:
+    """What to use in place of a half precision that is too unstable: float16 if a trial says so, or else float32."""
+    works = subject.dtype == torch.bfloat16 and is_stable(moved(subject.model, subject.device, torch.float16))
+    return "float16" if works else "float32"

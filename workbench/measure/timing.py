@@ -1,7 +1,9 @@
 """Timing several callables against each other, interleaved in rounds."""
 
 import gc
+import itertools
 import math
+import operator
 import random
 import statistics
 import time
@@ -46,11 +48,12 @@ class Timer:
 
     calls: Sequence[Callable[[], Any]]
     burst: int = 1  # calls that are queued together, and timed as one
+    weights: Sequence[float] | None = None  # of each call's time in a round's; by default they are averaged
     repeats: int = 1
     wall_ms: list[float] = field(default_factory=list)
     baseline_ms: list[float] = field(default_factory=list)  # the first timer's, in the same rounds
     device_ms: list[float] = field(default_factory=list)
-    calls_ms: list[float] = field(default_factory=list)  # of every single call in a round
+    calls_ms: list[float] = field(default_factory=list)  # of every single call in a round, unless they have weights
     error: BaseException | None = None
 
     def sample(self, device: torch.device, check_cancelled: Callable[[], None]) -> tuple[list[float], list[float]]:
@@ -63,11 +66,16 @@ class Timer:
             events += [] if device_ms is None else [device_ms / self.burst]
         return wall, events
 
+    def per_batch(self, times: Sequence[float]) -> float:
+        if self.weights is None:
+            return statistics.fmean(times)
+        return sum(map(operator.mul, times, itertools.cycle(self.weights))) * len(self.weights) / len(times)
+
     def warm_up(self, device: torch.device, check_cancelled: Callable[[], None] = lambda: None) -> float:
         """Run every call once, and learn how many passes make a sample. Returns the time for each call."""
-        call_ms = statistics.fmean(self.sample(device, check_cancelled)[0])
-        self.repeats = math.ceil(SAMPLE_S * 1e3 / (call_ms * self.burst * len(self.calls)))
-        return call_ms
+        times = self.sample(device, check_cancelled)[0]
+        self.repeats = math.ceil(SAMPLE_S * 1e3 / (statistics.fmean(times) * self.burst * len(self.calls)))
+        return self.per_batch(times)
 
 
 def _repeat(call: Callable[[], Any], times: int) -> None:
@@ -100,10 +108,10 @@ def benchmark(
             yield 1.0
             return
         for timer, (wall, events) in samples.items():
-            timer.calls_ms += wall
-            timer.wall_ms.append(statistics.fmean(wall))
+            timer.calls_ms += wall if timer.weights is None else []
+            timer.wall_ms.append(timer.per_batch(wall))
             timer.baseline_ms.append(statistics.fmean(samples[timers[0]][0]))
-            timer.device_ms += [statistics.fmean(events)] if events else []
+            timer.device_ms += [timer.per_batch(events)] if events else []
 
         spent = (time.perf_counter() - start) / budget_s if budget_s else 1.0
         intervals = [speedup(timer.baseline_ms, timer.wall_ms)[1] for timer in timers[1:] if timer.error is None]

@@ -1,28 +1,41 @@
-"""Whether a variant of a generator gives the original's tokens, and if not, what tells a near-tie from a fault."""
+"""Whether a variant of a generator gives the original's tokens."""
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.data.batches import Workload, place, rows_in
-from workbench.measure.differences import HALF_FACTOR, finite
-from workbench.measure.reference import Run
+from workbench.measure import ties
+from workbench.measure.finding import Damage, Finding, Predictions
+from workbench.measure.forcing import Steps, Walk, finish_walks, follow, sequences_in
+from workbench.measure.reference import Run, stable_dtype
 from workbench.models.copies import moved
-from workbench.models.generation import Decoding, prompt_length
+from workbench.models.devices import dtype_name
+from workbench.models.generation import Decoding, length_limit, prompt_length
 from workbench.models.loading import Subject
-from workbench.report.data import Agreement, Divergence, Finding, Parity, TextPair
+from workbench.report.data import Agreement, Divergence, Generated, Parity, TextPair
 from workbench.tasks import Batch
-from workbench.tasks.metrics import Metric, word_error_rate
+from workbench.tasks.tallies import Tally, word_errors
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
-TIE = 1e-4  # in log-probability
+LOST = 0.25  # of the way from the original's best token down to an average one
+
+
+@dataclass
+class _Difference:
+    """A sequence that is not the original's."""
+
+    row: Batch
+    steps: Steps | None = None  # along it, under the original in float32; None if no model could have generated it
+    margin: float = ties.TIE  # the widest that rounding can flip there
 
 
 class TokenChecker:
@@ -30,88 +43,189 @@ class TokenChecker:
 
     def __init__(self, subject: Subject, workload: Workload, baseline: Run, decoding: Decoding) -> None:
         self._subject, self._workload, self._decoding = subject, workload, decoding
-        self._returned = decoding.settings["num_return_sequences"]
+        self._returned, self._beams = decoding.settings["num_return_sequences"], decoding.settings["num_beams"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
-        self.answers: list[str] | None = [self._text(tokens) for tokens in self._expected[:: self._returned]]
+        self.stable_dtype: str | None = None  # set once this one turns out too unstable to judge by
         self._without_bans: list[str | None] = [None] * len(self._expected)
         if free := decoding.without_bans(subject.model):
             outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
             self._without_bans = [self._text(tokens) for rows in outputs for tokens in rows]
 
-    def check(self, run: Run, lossy: bool = False) -> Finding:
-        actual, rows = [], []
+    @cached_property
+    def baseline(self) -> Predictions:
+        return self._predictions(self._expected, None)
+
+    @property
+    def generated(self) -> Generated:
+        """By the original."""
+        return self._counted(self._expected)
+
+    def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
+        """`generate` is `run` with other settings, through which free text is measured step by step."""
+        actual = []
         for batch in self._workload.batches:
-            output = run(batch)
-            output = output.get("sequences") if isinstance(output, Mapping) else output
-            count = rows_in(batch) * self._returned
+            output, count = sequences_in(run(batch)), rows_in(batch) * self._returned
             if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count:
                 form = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-                return Finding("mismatch", f"Expected {count} sequences of tokens, and got {form}.", Parity())
+                return Finding.of_fault(f"Expected {count} sequences of tokens, and got {form}")
             actual += self._generated(output, batch)
-            rows += [{k: v[i // self._returned][None] for k, v in batch.items()} for i in range(count)]
 
-        texts, faults = [], list[str]()
+        differences, texts, faults = self._differences(actual), [], list[str]()
         for index, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
             label, explanation, found = self._workload.display_names[index // self._returned][:200], "", None
-            if want != got and len(faults) < EXPLAINED_FAULTS:
-                tie = self._tie(rows[index], want)
-                found = diverge(self._subject.model, self._decoding, rows[index], want, got, tie)
-                explanation = self._explain(found)
-                faults += (
-                    []
-                    if found.is_tie
-                    else [f"Input {self._workload.number(index // self._returned) + 1}: {explanation}"]
-                )
+            if index in differences and len(faults) < EXPLAINED_FAULTS:
+                found, explanation = self._divergence(index, got, differences[index])
+                faults += [] if found.is_tie else [f"Input {self._number(index)}: {explanation}"]
             sides = self._text(want), self._text(got)
             texts.append(TextPair(label, *sides, want == got, explanation, found, self._without_bans[index]))
 
-        same = sum(pair.same for pair in texts)
-        summary = f"same tokens on {same} of {len(texts)} sequences"
-        word_errors = (
-            0.0 if same == len(texts) else word_error_rate(*zip(*((p.expected, p.actual) for p in texts), strict=True))
+        same, errors = (
+            len(texts) - len(differences),
+            word_errors(*zip(*((t.expected, t.actual) for t in texts), strict=True)),
         )
-        summary += "" if same == len(texts) else f", word error rate {word_errors:.1%}"
+        summary = f"same tokens on {same} of {len(texts)} sequences"
+        summary += f", word error rate {errors.total:.1%}" if differences else ""
         agreed = Agreement("same tokens", same / len(texts), summary)
-        parity = Parity(agreement=agreed, texts=_shown(texts), word_error_rate=word_errors)
-        found_as = partial(Finding, parity=parity, answers=[pair.actual for pair in texts[:: self._returned]])
-        if same == len(texts):
-            return found_as("match", "Every token is the original's.")
+        parity = Parity(agreement=agreed, texts=_shown(texts), word_error_rate=errors.total)
+        rest = parity, self._damage(differences), self._predictions(actual, generate), self._counted(actual)
+        if not differences:
+            return Finding("match", "Every token is the original's.", *rest)
         if not faults:
-            return found_as("close", f"Near-ties flipped on {len(texts) - same} of {len(texts)} sequences.")
-        if lossy:
-            close = word_errors <= (allowed := 1 - Metric.lossy_floor)
-            side = "within" if close else "over"
-            reason = f"Lossy precision: word error rate {word_errors:.1%}, {side} the {allowed:.0%} allowed."
-            return found_as("close" if close else "mismatch", reason)
-        return found_as("mismatch", faults[0])
+            return Finding("close", f"Near-ties flipped on {len(differences)} of {len(texts)} sequences.", *rest)
+        return Finding("mismatch", faults[0], *rest)
+
+    def _differing(self, actual: list[list[int]]) -> Iterator[tuple[list[int], Batch]]:
+        """Batch by batch, the sequences that are not the original's: their indices, and a row of inputs for each."""
+        first = 0
+        for batch in self._workload.batches:
+            indices = range(first, first := first + rows_in(batch) * self._returned)
+            if found := [index for index in indices if actual[index] != self._expected[index]]:
+                rows = [(index - indices.start) // self._returned for index in found]
+                yield found, {name: value[rows] for name, value in batch.items()}
+
+    def _differences(self, actual: list[list[int]]) -> dict[int, _Difference]:
+        found: dict[int, _Difference] = {}
+        vocabulary = range(self._subject.model.config.get_text_config().vocab_size)
+        for indices, batch in self._differing(actual):
+            found |= {index: _Difference(_rows(batch, [row])) for row, index in enumerate(indices)}
+            possible = [row for row, i in enumerate(indices) if actual[i] and all(t in vocabulary for t in actual[i])]
+            if not possible:
+                continue
+            batch, sequences = _rows(batch, possible), [actual[indices[row]] for row in possible]
+            steps = follow(self._exact, self._decoding, place(batch, self._exact.device, self._exact.dtype), sequences)
+            for row, along, margin in zip(possible, steps, self._margins(batch, sequences, steps), strict=True):
+                found[indices[row]].steps, found[indices[row]].margin = along, margin
+        return found
+
+    def _margins(self, batch: Batch, sequences: list[list[int]], exact: list[Steps]) -> list[float]:
+        """For each sequence, the widest margin that the run's dtype can flip."""
+
+        def margins(model: PreTrainedModel) -> list[float]:
+            half = follow(model, self._decoding, place(batch, model.device, model.dtype), sequences, exact)
+            return [ties.rounding_margin(*pair, self._beams) for pair in zip(exact, half, strict=True)]
+
+        if self._subject.dtype.itemsize >= 4:
+            return [ties.TIE] * len(sequences)
+        found = margins(self._subject.model)
+        if np.median(found) > ties.WIDEST_TIE and not self.stable_dtype:
+            self.stable_dtype = stable_dtype(self._subject, lambda model: np.median(margins(model)) <= ties.WIDEST_TIE)
+        return found
+
+    def _divergence(self, index: int, actual: list[int], difference: _Difference) -> tuple[Divergence, str]:
+        """A tie explains a sequence only if the original would also have written what follows it."""
+        decoding, row, tie = self._decoding, difference.row, min(difference.margin, ties.WIDEST_TIE)
+        found = ties.diverge(self._subject.model, decoding, row, self._expected[index], actual, tie)
+        want, got = self._token(found.expected_token), self._token(found.actual_token)
+        where = f"At step {found.step} the original has {want} and the variant {got}."
+        if found.token_margin is None or found.search_margin is None or difference.steps is None:
+            return replace(found, is_tie=False), f"{where} The original could not have generated that."
+        search = f", and the search's by {found.search_margin:.2g}" if self._beams > 1 else ""
+        where += f" Under the original model their scores differ by {found.token_margin:.2g}{search}"
+        shortfall = difference.steps.shortfall(decoding.kept_at_each_step)
+        worst, step = float(shortfall.max()), int(shortfall.argmax())
+        if max(worst, found.search_margin) > tie and max(worst, found.search_margin) <= difference.margin:
+            dtype = dtype_name(self._subject.dtype)
+            why = f"In {dtype} the original's own scores are too unsure to tell a tie from a fault"
+            return replace(found, is_tie=False), f"{where}. {why}. Use {self.stable_dtype or 'float32'}."
+        if not found.is_tie:
+            return found, f"{where}: not a tie."
+        if worst > tie:
+            after = f"at step {step} it has {self._token(actual[step])}, which falls {worst:.2g} short"
+        elif not self._decoding.is_whole(actual, self._most_new(row)):
+            after = "it stops before its end"
+        elif self._beams > 1 and not ties.search_can_give(
+            self._exact,
+            decoding,
+            place(row, self._exact.device, self._exact.dtype),
+            actual,
+            index % self._returned,
+            tie,
+        ):
+            after = "the search would not have come to its result"
+        else:
+            return found, f"{where}: a near-tie."
+        return replace(found, is_tie=False), f"{where}, but no tie explains the variant's text: {after}."
+
+    def _damage(self, differences: dict[int, _Difference]) -> Damage:
+        lost = []
+        for index, difference in differences.items():
+            if (steps := difference.steps) is None:
+                return Damage(f"For input {self._number(index)} it gives no tokens, or some outside the vocabulary")
+            depth = steps.shortfall(self._decoding.kept_at_each_step) / (steps.best[:, 0] - steps.average)
+            # Rounding can tip the rule that forces a timestamp, which bans every word.
+            if (depth.nan_to_num(posinf=0.0 if self._decoding.timestamps else 1.0) > LOST).any():
+                lost.append(index)
+        if not lost:
+            return Damage()
+        reason = f"For input {self._number(lost[0])}{_and_more(lost)} it writes what the original all but rules out"
+        return Damage(lost=len(lost) / len(self._expected), lost_reason=reason, worst=len(lost))
+
+    def _predictions(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Predictions:
+        tallies = [self._same_top(actual, generate)] if self._subject.task.continues_prompt else []
+        return Predictions(tallies, list(map(self._text, actual[:: self._returned])))
+
+    def _same_top(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Tally:
+        """At how many steps of the original's own sequences the variant has the original's best token."""
+        counts, model = np.array([(len(tokens),) * 2 for tokens in self._expected], float), self._subject.model
+        for indices, batch in self._differing(actual):
+            sequences = tops = [self._expected[index] for index in indices]
+            if self._beams > 1:
+                tops = [steps.best_tokens[:, 0].tolist() for steps in follow(model, self._decoding, batch, sequences)]
+            masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+            prompts = [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
+            walks = list(map(Walk, prompts, sequences, tops))
+            for walk, index in zip(walks, indices, strict=True) if self._beams == 1 else ():
+                walk.advance(actual[index])
+            if generate:
+                finish_walks(generate, self._decoding, walks, model.device)
+            counts[indices] = [(walk.agreed, max(1, walk.done)) for walk in walks]
+        by_input = counts.reshape(-1, self._returned, 2).sum(axis=1)
+        return Tally("same top token", by_input, max_drop=0.1)
+
+    def _counted(self, sequences: list[list[int]]) -> Generated:
+        limits = [self._most_new(b) for b in self._workload.batches for _ in range(rows_in(b) * self._returned)]
+        ends = set(self._decoding.end_tokens)
+        unforced = ends - {self._decoding.settings.get("forced_eos_token_id")}
+        empty = sum(ends.issuperset(tokens) or not self._text(tokens) for tokens in sequences)
+        cut_off = sum(len(s) >= most and s[-1] not in unforced for s, most in zip(sequences, limits, strict=True))
+        return Generated(len(sequences), sum(map(len, sequences)), empty, cut_off)
+
+    def _most_new(self, batch: Batch) -> int:
+        prompt = prompt_length(self._subject.model, batch)
+        return length_limit(self._decoding.settings, prompt, None) - prompt
 
     def _generated(self, sequences: Tensor, batch: Batch) -> list[list[int]]:
         """Each row after its prompt, up to and with its end token."""
         rows = sequences[:, prompt_length(self._subject.model, batch) :].tolist()
         return [self._decoding.until_end(row) for row in rows]
 
-    def _explain(self, found: Divergence) -> str:
-        want, got = self._token(found.expected_token), self._token(found.actual_token)
-        where = f"At step {found.step} the original has {want} and the variant {got}."
-        if found.token_margin is None or found.search_margin is None:
-            return f"{where} The original could not have generated that."
-        search = f", and the search's by {found.search_margin:.2g}" if self._decoding.settings["num_beams"] > 1 else ""
-        kind = "a near-tie" if found.is_tie else "not a tie"
-        return f"{where} Under the original model their scores differ by {found.token_margin:.2g}{search}: {kind}."
-
-    def _tie(self, row: Batch, tokens: list[int]) -> float:
-        """The margin that counts as a tie. In half precision it follows the baseline's own error in scoring."""
-        if self._subject.dtype.itemsize >= 4:
-            return TIE
-        beams = self._decoding.settings["num_beams"]
-        half = token_scores(self._subject.model, self._decoding, row, tokens, beams)
-        exact = token_scores(self._exact, self._decoding, place(row, self._exact.device, torch.float32), tokens, beams)
-        errors = [a - b for a, b in zip(half, exact, strict=True) if min(a, b) > -1e8]
-        return max([TIE, *(HALF_FACTOR * abs(error) for error in (*errors, *itertools.accumulate(errors)))])
+    def _number(self, index: int) -> int:
+        return self._workload.number(index // self._returned) + 1
 
     @cached_property
     def _exact(self) -> PreTrainedModel:
-        return moved(self._subject.model, self._subject.device, torch.float32)
+        model = self._subject.model
+        return moved(model, model.device, torch.float32) if model.dtype.itemsize < 4 else model
 
     def _text(self, tokens: list[int]) -> str:
         tokenizer = self._subject.tokenizer
@@ -135,86 +249,9 @@ def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:
     return tuple(texts if count == len(texts) else ordered[:count])
 
 
-def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens: list[int], beams: int) -> list[float]:
-    """What the search adds to a hypothesis for each of these generated tokens, all its rules applied."""
-    scores: list[float] = []
-
-    def force(ids: Tensor, offered: Tensor) -> Tensor:
-        token = tokens[min(len(scores), len(tokens) - 1)]
-        scores.append(float(_as_ranked(offered, decoding, beams)[0, token]))
-        return torch.full_like(offered, -math.inf).index_fill_(1, ids.new_tensor([token]), 0.0)
-
-    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
-        return ids.new_full((len(ids),), len(scores) >= len(tokens), dtype=torch.bool)
-
-    decoding.generate(
-        model, row, [force], num_beams=min(beams, 2), num_return_sequences=1, stopping_criteria=[finished]
-    )
-    return (scores + [-math.inf] * len(tokens))[: len(tokens)]  # past its last step, the search offers nothing
+def _rows(batch: Batch, rows: list[int]) -> Batch:
+    return {name: value[rows] for name, value in batch.items()}
 
 
-def _as_ranked(offered: Tensor, decoding: Decoding, beams: int) -> Tensor:
-    """Greedy search hands processors raw logits, and renormalizing comes after the last of them."""
-    return offered.log_softmax(1) if beams == 1 or decoding.settings.get("renormalize_logits") else offered
-
-
-def diverge(
-    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], tie: float
-) -> Divergence:
-    """Compare two different sequences of generated tokens for one input. `expected` is the original's."""
-    step, (want, got) = next((i, p) for i, p in enumerate(itertools.zip_longest(expected, actual)) if p[0] != p[1])
-    if want is None or got is None or not all(0 <= token < model.config.vocab_size for token in actual):
-        return Divergence(step, want, got, None, None, False)  # no score explains a missing or impossible token
-    token_margin, search_margin = _margins(model, decoding, row, expected, actual, step)
-    return Divergence(step, want, got, finite(token_margin), finite(search_margin), search_margin <= tie)
-
-
-def _margins(
-    model: PreTrainedModel, decoding: Decoding, row: Batch, expected: list[int], actual: list[int], step: int
-) -> tuple[float, float]:
-    beams = decoding.settings["num_beams"]
-    ours, theirs = (token_scores(model, decoding, row, tokens, beams) for tokens in (expected, actual))
-    token_margin = abs(ours[step] - theirs[step])
-    if beams == 1:
-        return token_margin, token_margin
-
-    cuts = _cuts(model, decoding, row)
-    for total, token, (kept, _, finishing) in zip(itertools.accumulate(theirs), actual, cuts, strict=False):
-        shortfall = (finishing if token in decoding.end_tokens else kept) - total
-        if shortfall > TIE / 2:  # the original's search dropped it here; scoring it twice leaves less than this
-            return token_margin, shortfall
-    # It was never dropped. So the final ranking flipped, or the variant dropped the original's result on the way.
-    penalty = decoding.settings["length_penalty"]
-    final = abs(sum(ours) / len(ours) ** penalty - sum(theirs) / len(theirs) ** penalty)
-    slack = [
-        abs(total - dropped)
-        for totals in (ours, theirs)
-        for total, (_, dropped, _) in list(zip(itertools.accumulate(totals[:-1]), cuts, strict=False))[step:]
-    ]
-    return token_margin, min([final, *slack])
-
-
-def _cuts(model: PreTrainedModel, decoding: Decoding, row: Batch) -> list[tuple[float, float, float]]:
-    """For each step of the original's search: the scores of the last beam kept, the first dropped, and the last that
-    was allowed to finish."""
-    beams, prompt = decoding.settings["num_beams"], prompt_length(model, row)
-    totals: dict[tuple[int, ...], float] = {(): 0.0}
-    cuts = []
-
-    def watch(ids: Tensor, offered: Tensor) -> Tensor:
-        best = _as_ranked(offered, decoding, beams).topk(min(offered.shape[1], beams + 1 + len(decoding.end_tokens)))
-        candidates = {
-            (*prefix, token): totals.get(tuple(prefix), -math.inf) + score
-            for prefix, tokens, scores in zip(
-                ids[:, prompt:].tolist(), best.indices.tolist(), best.values.tolist(), strict=True
-            )
-            for token, score in zip(tokens, scores, strict=True)
-        }
-        totals.update(candidates)
-        ranked = sorted(candidates.items(), key=lambda item: -item[1])
-        running = [score for tokens, score in ranked if tokens[-1] not in decoding.end_tokens] + [-math.inf] * beams
-        cuts.append((running[beams - 1], running[beams], ranked[beams - 1][1]))
-        return offered
-
-    decoding.generate(model, row, [watch])
-    return cuts
+def _and_more(found: Sequence[int]) -> str:
+    return f" and {len(found) - 1} more" if found[1:] else ""

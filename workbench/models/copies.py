@@ -42,12 +42,18 @@ def shared_copy(model: Module, replacements: dict[int, Any] | None = None) -> Mo
     """
     with torch.inference_mode(False):
         shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference()) for p in model.parameters()}
-        result: Any = copy.deepcopy(model, shared | (replacements or {}))
+        result: Any = copy.deepcopy(model, shared | computed_tensors(model) | (replacements or {}))
     for module in result.modules():
         if module._parameters and not getattr(module, "_unshares_on_load", False):
             module._unshares_on_load = True
             module.register_load_state_dict_pre_hook(unshare)
     return result.eval()
+
+
+def computed_tensors(model: nn.Module) -> dict[int, Any]:
+    """For `deepcopy`, which refuses them: tensors that modules computed with gradients on, as pruning does a weight."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return {id(value): value.detach() for value in values if isinstance(value, torch.Tensor) and not value.is_leaf}
 
 
 @stable

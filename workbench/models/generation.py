@@ -83,6 +83,11 @@ class Decoding:
         return start
 
     @property
+    def kept_at_each_step(self) -> int:
+        """How many of one hypothesis's best next tokens can be in a result."""
+        return 1 if self.settings["num_beams"] == 1 else self.settings["num_beams"] + len(self.end_tokens)
+
+    @property
     def timestamps(self) -> bool:
         return bool(self.settings.get("return_timestamps"))
 
@@ -95,6 +100,10 @@ class Decoding:
         """Up to and with the first end token."""
         ends = self.end_tokens
         return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in ends), len(tokens))]
+
+    def is_whole(self, tokens: list[int], most: int) -> bool:
+        """Whether generated tokens stop where a search would: at an end token, or at the most that it may add."""
+        return len(tokens) == most or (len(tokens) < most and tokens[-1] in self.end_tokens)
 
     def prompted(self, model: PreTrainedModel, batch: Batch) -> Batch:
         """The batch with Whisper's prompt made explicit. Detecting the language is done here, off the clock."""

@@ -47,6 +47,7 @@ class Subject:
     notes: tuple[str, ...] = ()  # what a reader of the results should know about how it was loaded
     sentences: Sentences = field(default_factory=Sentences)
     origin: str | None = None  # the Hub id or folder that gives this very model again, if it came from one
+    missing_weights: frozenset[str] = frozenset()  # those that the checkpoint lacks, and so are random
 
     @property
     def task(self) -> Task:
@@ -202,7 +203,7 @@ def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
     unused = [key for key in info["unexpected_keys"] if not _SPARE.search(key)]
     if unused and not (notes or sentences.pools(name, options["revision"])):
         notes.append(f"The checkpoint is loaded as {type(model).__name__}, which has no use for {_some(unused)}.")
-    return Subject(name, model.eval(), notes=tuple(notes))
+    return Subject(name, model.eval(), notes=tuple(notes), missing_weights=frozenset(info["missing_keys"]))
 
 
 def _some(keys: list[str]) -> str:

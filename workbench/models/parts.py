@@ -249,19 +249,26 @@ def _distance_bias(module: Any) -> Tensor:
 # These give None for any other module. A subclass, such as an adapter or a quantized layer, computes something else.
 def _dense(module: Any) -> Dense | None:
     if type(module) is Conv1D:
-        return Dense(module.weight.T, module.bias)
-    return Dense(module.weight, module.bias) if type(module) is nn.Linear else None
+        return Dense(_tensor(module, "weight").T, _tensor(module, "bias"))
+    return Dense(_tensor(module, "weight"), _tensor(module, "bias")) if type(module) is nn.Linear else None
 
 
 def _norm(module: Any) -> Norm | None:
     if type(module) is nn.LayerNorm:
-        return Norm(module.weight, torch.zeros_like(module.weight) if module.bias is None else module.bias, module.eps)
+        weight, bias = _tensor(module, "weight"), _tensor(module, "bias")
+        return Norm(weight, torch.zeros_like(weight) if bias is None else bias, module.eps)
     is_rms = _is_stock(module) and hasattr(module, "variance_epsilon")
-    return Norm(module.weight, None, module.variance_epsilon) if is_rms else None
+    return Norm(_tensor(module, "weight"), None, module.variance_epsilon) if is_rms else None
 
 
 def _table(module: Any) -> Tensor | None:
-    return module.weight if isinstance(module, nn.Embedding) and _is_stock(module) else None
+    return _tensor(module, "weight") if isinstance(module, nn.Embedding) and _is_stock(module) else None
+
+
+def _tensor(module: Any, name: str) -> Any:
+    """A pruned module computes it at the start of each call, so what it holds may be stale."""
+    whole = getattr(module, f"{name}_orig", None)
+    return getattr(module, name) if whole is None else whole * getattr(module, f"{name}_mask")
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from transformers import PreTrainedConfig
@@ -39,6 +40,9 @@ class Variant:
     file: ExportedFile | None = None
     profile: Callable[[Batch], Profile] | None = None  # where torch's profiler cannot see inside
     fallbacks: Callable[[], Counter[str]] = Counter  # how many calls so far fell back, by reason
+    generate: Callable[..., Any] | None = None  # of a generator: `run`, with changes to its settings by name
+    recompiles: bool = False  # whether a call at another shape may slow the later ones
+    to_declare_lossy: str = ""  # how its author would
 
 
 class Optimization(ABC):
@@ -66,7 +70,7 @@ class Optimization(ABC):
 def torch_variant(model: Any, decoding: Decoding | None, describe: Callable[[], str]) -> Variant:
     """A variant from anything that is called as a transformers model is."""
     if decoding:
-        return Variant(lambda batch: decoding.generate(model, batch), describe)
+        return Variant(generate := partial(decoding.generate, model), describe, generate=generate)
     return Variant(lambda batch: model(**batch), describe, hidden_states_of(model))
 
 

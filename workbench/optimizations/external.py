@@ -25,18 +25,41 @@ from workbench.tasks import Task
 GROUP = "workbench.optimizations"
 
 
-class Function(Optimization):
+class Lossy:
+    """What `lossy` returns. It is called as the function is."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def lossy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark your own optimization as one that gives up precision, so that `max_drop` judges it, as it does int8."""
+    if not callable(function):
+        raise BadArgument(f"lossy takes a function, not {function!r:.100}. A named optimization knows if it is lossy.")
+    return function if isinstance(function, Lossy) else Lossy(function)
+
+
+class Function(Optimization):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self._is_lossy = (function.function, True) if isinstance(function, Lossy) else (function, False)
+        function = self.function
         self.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
     @property
     def reference(self) -> str:
+        return f"wb.lossy({self._in_code})" if self._is_lossy else self._in_code
+
+    @property
+    def _in_code(self) -> str:
         is_plain = self.name.isidentifier() and not hasattr(self.function, "func")
         return self.name if is_plain else "your_function"
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
-        return (), f"{self.reference}({_arguments(self.function)})"
+        return (), f"{self._in_code}({_arguments(self.function)})"
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         arguments = {"calibration": list(map(copied, calibration()))} if _takes_calibration(self.function) else {}
@@ -53,7 +76,9 @@ class Function(Optimization):
             )
         if not callable(model):
             raise BadArgument(f"{self.name} returned {type(model).__name__}. It must return the model to measure.")
-        return variant_of(model, decoding, f"The {type(model).__name__} that {self.name} returned.")
+        variant = variant_of(model, decoding, f"The {type(model).__name__} that {self.name} returned.")
+        advice = f"pass wb.lossy({self._in_code})"
+        return replace(variant, lossy=self._is_lossy, to_declare_lossy=advice, recompiles=hasattr(model, "_orig_mod"))
 
 
 class BrokenPlugin(WorkbenchError):
@@ -99,7 +124,8 @@ class Plugin(Optimization):
         function = Function(optimize)
         function.name = self.name
         variant = function.build(subject, decoding, calibration)
-        return replace(variant, describe=lambda: self._summary(module), lossy=_is_lossy(module))
+        variant = replace(variant, lossy=_is_lossy(module), to_declare_lossy="set LOSSY = True in the plug-in")
+        return replace(variant, describe=lambda: self._summary(module))
 
     def _module(self) -> Any:
         try:
@@ -154,7 +180,7 @@ class Compile(Optimization):
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         mode = _mode(subject)
         model = torch.compile(shared_copy(subject.model), mode=mode)
-        return Variant(lambda batch: model(**batch), lambda: f"torch.compile, in its {mode} mode.")
+        return Variant(lambda batch: model(**batch), lambda: f"torch.compile, in its {mode} mode.", recompiles=True)
 
 
 def _mode(subject: Subject) -> str:

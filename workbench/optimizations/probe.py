@@ -9,11 +9,11 @@ from workbench.data.batches import place
 from workbench.data.preprocessing import position_count
 from workbench.data.samples import random_inputs, random_tokens
 from workbench.errors import Unsupported
+from workbench.measure.finding import Finding
 from workbench.measure.parity import ParityChecker
 from workbench.measure.reference import Run
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
-from workbench.report.data import Finding
 from workbench.tasks import Batch, task_of
 
 _LENGTH = 13
@@ -39,11 +39,10 @@ def probe_batch(model: PreTrainedModel, left: bool = False) -> Batch:
 def verify(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = None) -> None:
     """Raise `Unsupported` unless `run` gives what the original gives, by the rules that a comparison uses.
 
-    A lower precision may instead be off by the relative error `lossy_error`.
+    A lower precision may instead have a median relative error of `lossy_error` in each output.
     """
     finding = ParityChecker(subject, [batch], lambda batch: subject.model(**batch)).check(run)
-    parity = finding.parity
-    if not (lossy_error and parity.max_abs is not None and (parity.max_rel or 0) <= lossy_error):
+    if not lossy_error or finding.damage.fault or finding.damage.typical > lossy_error:
         require(finding)
 
 

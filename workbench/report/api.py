@@ -28,15 +28,7 @@ class Report(Comparison):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """As JSON that `load` reads, or as one HTML page that opens offline."""
-        path = as_path(path)
-        check_destination(path)
-        if path.suffix.lower() == ".json":
-            text = json.dumps({"format": FORMAT, "verdict": self.verdict, **asdict(self)}, allow_nan=False) + "\n"
-        else:
-            text = import_module("workbench.report.page").as_page(self)
-        with staged(path) as draft:
-            draft.write_text(text, encoding="utf-8", errors="replace")
-        return path
+        return _save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
@@ -53,6 +45,8 @@ class Report(Comparison):
             raise BadArgument(f"{path} is not a saved report: it has no format number.")
         if data["format"] > FORMAT:
             raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
+        if "points" in data:
+            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison.")
         try:
             report = cls(**vars(TypeAdapter(Comparison).validate_python(data)))
             repr(report)  # figures of the right types may still not add up to a verdict
@@ -70,6 +64,18 @@ class Report(Comparison):
         return str(views.html().report(self))
 
 
+def _save(results: "Report | Curves", path: str | os.PathLike[str]) -> Path:
+    path = as_path(path)
+    check_destination(path)
+    if path.suffix.lower() == ".json":
+        text = json.dumps({"format": FORMAT, "verdict": results.verdict, **asdict(results)}, allow_nan=False) + "\n"
+    else:
+        text = import_module("workbench.report.page").as_page(results)
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+    return path
+
+
 def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", ".htm")) -> None:
     if path.suffix.lower() not in suffixes:
         raise BadArgument(f"{path} must end in {' or '.join(suffixes[:2])}.")
@@ -85,6 +91,10 @@ class Curves(Sweep):
     @property
     def verdict(self) -> str:
         return verdict.of_sweep(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """As JSON, or as one HTML page that opens offline."""
+        return _save(self, path)
 
     def __repr__(self) -> str:
         return views.sweep_as_text(self)

@@ -103,6 +103,44 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Quality:
+    """In the task's own metric, on a scale of 0 to 1: against a user's labels, or else against the original."""
+
+    metric: str
+    value: float
+    baseline: float  # the untouched model's
+    drop: float  # above 0 where the variant is worse, so for an error rate it is the rise
+    interval: tuple[float, float]  # of the drop, at 95%
+    count: int  # of the units that it rests on
+    unit: str = "inputs"
+    labelled: bool = False
+    max_drop: float | None = None  # the limit, where one decided the status
+    needed: int | None = None  # where `count` is too few to tell which side of that it is on, about how many would do
+    others: tuple["Quality", ...] = ()  # the task's further metrics, which decide nothing
+
+    @property
+    def is_within(self) -> bool:
+        """A drop that equals the limit is, however the two were rounded."""
+        return self.max_drop is None or self.drop <= self.max_drop + 1e-9
+
+
+@dataclass(frozen=True)
+class Generated:
+    sequences: int
+    new_tokens: int  # in all of them, end tokens included
+    empty: int
+    cut_off: int  # by the length limit
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """A variant against the untouched model, with both on the same inputs sorted by length."""
+
+    speedup: float
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
 class Budget:
     answer: BudgetAnswer
     p95_ms: float | None  # from raw inputs to outputs
@@ -128,14 +166,6 @@ class ExportedFile:
     size_bytes: int
     inputs: dict[str, str]  # each one's type and shape
     snippet: str  # Python that exports it again and runs it
-
-
-@dataclass(frozen=True)
-class Finding:
-    status: Status
-    reason: str
-    parity: Parity
-    answers: list[str] | None = None  # for each input, in words
 
 
 @dataclass(frozen=True)
@@ -166,6 +196,10 @@ class Result:
     budget: Budget | None = None
     code: str = ""  # Python that applies it
     detoured: bool = False  # whether a conversion fell back to the original on any batch; `ran` says why
+    quality: Quality | None = None
+    lossy: bool = False  # whether its quality decided its status
+    generated: Generated | None = None
+    bulk: Bulk | None = None
 
     @property
     def kept_parity(self) -> bool:
@@ -181,6 +215,7 @@ class InputSummary:
     padding: float | None  # the share of positions
     truncated: int
     given: int | None = None  # where `count` is a sample of them
+    sorted: bool = False  # whether they were batched by length
 
 
 @dataclass(frozen=True, repr=False)
@@ -205,6 +240,8 @@ class Comparison:
     code: str = ""  # Python that repeats the run
     starved: bool = False  # whether other processes held up a thread pool, which leaves no winner
     interleaved: bool = True  # False if the variants ran one at a time, and so share no rounds
+    stable_dtype: str | None = None  # where the original is too unstable in `dtype` to judge by, one that is not
+    fingerprint: dict[str, str] | None = None  # equal for two runs of the same work
 
     def __getitem__(self, name: str) -> Result:
         return result_named(self.results, name)
@@ -268,6 +305,7 @@ class Sweep:
     points: tuple[Point, ...]
     notes: tuple[str, ...]
     complete: bool
+    failed: tuple[str, ...] = ()  # the variants that could not be built; a note says why
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self.points)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from workbench.report.data import BASELINE, Comparison, Result, Sweep, direction
+from workbench.report.data import BASELINE, Comparison, Quality, Result, Sweep, direction
 from workbench.stats import FEWEST_TO_MEET, speedup
 
 NO_DIFFERENCE = "no measurable difference"
@@ -42,6 +42,30 @@ def score(result: Result) -> str:
     return f"{result.score.value:.1%}{change}"
 
 
+def points(share: float) -> str:
+    """A difference between two percentages."""
+    return f"{100 * share:.{1 if abs(share) >= 0.001 or not share else 3}f}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.{3 if 0.999 < share < 1 else 1}%}"
+
+
+def quality_against_limit(quality: Quality) -> str:
+    limit, (low, high) = quality.max_drop or 0, quality.interval
+    return (
+        f"{quality.metric} {percent(quality.value)} where the original has {percent(quality.baseline)}, a loss of "
+        f"{points(quality.drop)} points ({points(low)} to {points(high)}), {'within' if quality.is_within else 'over'} "
+        f"the limit of {100 * limit:g}"
+    )
+
+
+def too_few(quality: Quality) -> str:
+    if quality.needed is None:
+        return ""
+    return f"With {quality.count:,}, the {quality.unit} are too few to be sure: about {quality.needed:,} would do."
+
+
 def of_report(report: Comparison) -> str:
     variants, best = report.results[1:], report.winner
     kept = [result for result in variants if result.kept_parity]
@@ -71,7 +95,11 @@ def of_report(report: Comparison) -> str:
         sentences.append(
             f"{_names(fell_back, 'fell', 'fell')} back to the original model on some or all of these inputs"
         )
-    if wrong := [result for result in variants if result.status == "mismatch"]:
+    wrong = [result for result in variants if result.status == "mismatch"]
+    if costly := [result for result in wrong if result.quality and not result.quality.is_within]:
+        unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
+        sentences.append(f"{_names(costly, 'loses', 'lose')} more quality than the limit allows{unsure}")
+    if wrong := [result for result in wrong if result not in costly]:
         sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
     if failed := [result for result in variants if result.status == "failed"]:
         sentences.append(_names(failed, "failed", "failed"))
@@ -79,7 +107,7 @@ def of_report(report: Comparison) -> str:
         sentences = [
             f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"
         ]
-    sentences += _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
+    sentences += _caveats(report) + _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
     return f"{'' if report.complete else 'So far: '}{'. '.join(sentences)}."
 
 
@@ -103,21 +131,55 @@ def of_sweep(curves: Sweep) -> str:
 
 
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:
-    sentences, alone = [], report.sorted_baseline
+    quality, alone, sentences = best.quality, report.sorted_baseline, _serving_and_bulk(report, best)
+    if quality and best.lossy:
+        sentences += filter(None, [f"It has {quality_against_limit(quality)}", too_few(quality).removesuffix(".")])
     if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
         sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
     if calls := repaid_after(report.results[0], best):
         sentences.append(
             f"Converting takes {best.conversion_s:,.2f} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
         )
-    if best.score:
+    if quality and quality.labelled and not best.lossy:
+        moved = f"goes from {percent(quality.baseline)} to" if quality.drop else "stays at"
+        sentences.append(f"The {quality.metric} {moved} {percent(quality.value)}")
+    elif best.score and not (quality and quality.labelled):
         moved = f"goes from {score(report.results[0])} to" if best.score.change else "stays at"
         sentences.append(f"The {best.score.measure} {moved} {best.score.value:.1%}")
-    if alone and alone.speedup and best.speedup and direction(alone) == 1:
+    if alone and alone.speedup and best.speedup and direction(alone) == 1 and not best.bulk:
         share = (1 - 1 / alone.speedup) / (1 - 1 / best.speedup)  # of the time that the winner saves
         if share > 0.5:
             gain = "all" if share >= 1 else "most"
             sentences.append(f"Sorting the inputs by length alone gives {alone.speedup:.2f}×, {gain} of that gain")
+    return sentences
+
+
+def _serving_and_bulk(report: Comparison, best: Result) -> list[str]:
+    if report.inputs.sorted and report.inputs.batches > 1:
+        return ["That is on batches sorted by length, which fits bulk work"]
+    if not (best.bulk and best.bulk.interval):
+        return []
+    serving = f"That is on batches as they come, at {report.inputs.padding:.0%} padding, which fits serving"
+    bulk = f"For bulk work, with both sides sorted by length, it is {ratio(best.bulk.speedup, *best.bulk.interval)}"
+    gains = {result.name: result.bulk for result in report if result.kept_parity and result.bulk}
+    name = max(gains, key=lambda name: gains[name].speedup)
+    if name != best.name and (interval := gains[name].interval) and interval[0] > 1:
+        bulk += f", and {name} has {ratio(gains[name].speedup, *interval)}"
+    return [serving, bulk]
+
+
+def _caveats(report: Comparison) -> list[str]:
+    """What makes the original itself a poor standard."""
+    sentences, own = [], report.results[0].generated
+    if report.stable_dtype:
+        sentences.append(
+            f"In {report.dtype} the original is itself too unstable to judge by: use {report.stable_dtype}"
+        )
+    if own and own.empty:
+        nothing = ", so this run says nothing about generating" * (own.empty == own.sequences)
+        sentences.append(f"The original's output is empty for {own.empty:,} of {own.sequences:,} sequences{nothing}")
+    if own and own.cut_off:
+        sentences.append(f"The length limit cut off {own.cut_off:,} of the original's {own.sequences:,} outputs")
     return sentences
 
 

@@ -81,6 +81,7 @@ def timed_rows(report: Comparison) -> list[Result]:
 def tables(report: Comparison) -> tuple[Table, Table]:
     """The findings, and the figures beside them. A column that has nothing is left out."""
     rows, baseline = timed_rows(report), report.results[0]
+    own, score = baseline.quality, baseline.score
 
     def table(columns: dict[str, Callable[[Result], str]]) -> Table:
         cells = {title: found for title, cell in columns.items() if any(found := list(map(cell, rows)))}
@@ -90,13 +91,18 @@ def tables(report: Comparison) -> tuple[Table, Table]:
         "Parity": lambda r: "" if r is baseline or r is report.sorted_baseline else f"{MARKS[r.status]} {r.status}",
         "Per batch": lambda r: duration(r.latency_ms) + (f" (device {duration(r.device_ms)})" if r.device_ms else ""),
         "Speed-up": lambda r: "" if r is baseline else verdict.speed(r),
-        baseline.score.measure.capitalize() if baseline.score else "": verdict.score,
+        "Sorted, for bulk": lambda r: (
+            verdict.ratio(r.bulk.speedup, *r.bulk.interval) if r.bulk and r.bulk.interval else ""
+        ),
+        _capital(own.metric) if own else "Quality": _quality,
+        **({_capital(score.measure): verdict.score} if score and not (own and own.value == score.value) else {}),
         f"Budget of {report.budget_ms or 0:g} ms": _budget,
     }
     figures: dict[str, Callable[[Result], str]] = {
         "p50": lambda r: duration(r.p50_ms),
         "p95": lambda r: duration(r.p95_ms),
         "Inputs/s": lambda r: "" if r.throughput is None else number(r.throughput),
+        "New tokens": _new_tokens,
         "Peak memory": lambda r: size_text(r.peak_bytes) if r.peak_bytes else "",
         "Conversion": lambda r: duration(r.conversion_s and r.conversion_s * 1e3),
         "First call": lambda r: duration(r.first_call_ms),
@@ -151,13 +157,16 @@ def operators(result: Result) -> str:
 
 def details(result: Result) -> str:
     measures = [found.text for found in (result.parity.agreement, result.parity.ranking) if found]
-    agreed = [f"{text[0].upper()}{text[1:]}." for text in measures if text[1:] not in result.reason]
+    others = result.quality.others if result.quality else ()
+    measures += [f"{found.metric} {verdict.percent(found.value)}" for found in others]
+    agreed = [f"{_capital(text)}." for text in measures if text[1:] not in result.reason]
     return " ".join(part for part in (result.reason, *agreed, result.ran) if part)
 
 
 def context(report: Comparison) -> list[str]:
     inputs = report.inputs
     padding = "" if inputs.padding is None else f", {inputs.padding:.0%} padding"
+    padding = " sorted by length" * inputs.sorted + padding
     settings = "".join(f", {name}={value}" for name, value in (report.generate or {}).items())
     source = (f" of {inputs.given:,}" if inputs.given else "") + (f" from {inputs.source}" if inputs.source else "")
     rounds = len(report.results[0].rounds_ms)
@@ -173,6 +182,27 @@ def marked_words(text: str, other: str) -> list[tuple[str, bool]]:
     words = text.split(" ")
     edits = difflib.SequenceMatcher(None, words, other.split(" "), autojunk=False).get_opcodes()
     return [(" ".join(words[start:end]), kind != "equal") for kind, start, end, _, _ in edits if end > start]
+
+
+def _quality(result: Result) -> str:
+    if not (quality := result.quality):
+        return ""
+    if quality.interval == (0, 0):
+        return verdict.percent(quality.value)
+    low, high = map(verdict.points, quality.interval)
+    return f"{verdict.percent(quality.value)} (loss {verdict.points(quality.drop)}, {low} to {high})"
+
+
+def _new_tokens(result: Result) -> str:
+    if not (found := result.generated):
+        return ""
+    flaws = [f"{count:,} {what}" for what, count in (("empty", found.empty), ("cut off", found.cut_off)) if count]
+    return ", ".join([f"{found.new_tokens:,} in {_count(found.sequences, 'sequence')}", *flaws])
+
+
+def _capital(text: str) -> str:
+    """Names such as chrF and nDCG keep their case."""
+    return text[0].upper() + text[1:] if text.split()[0].islower() else text
 
 
 def _budget(result: Result) -> str:

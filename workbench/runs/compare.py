@@ -13,20 +13,23 @@ from typing import Any
 
 import torch
 
-from workbench.data.batches import Workload, copied, padding_share, size_of, sorted_by_length
-from workbench.data.inputs import Sample, checked_sample, prepare, sample_size
-from workbench.errors import BadArgument, check_watch, count_of, explain, optional_count
+from workbench.data.batches import Workload, copied, padding_share, size_of
+from workbench.data.inputs import MOST_INPUTS, Sample, checked_sample, prepare, sample_size
+from workbench.errors import BadArgument, check_watch, count_of, explain, flag, optional_count, optional_share
 from workbench.measure import environment, timing
-from workbench.measure.labels import Scorer
+from workbench.measure.labels import as_searches
 from workbench.measure.profile import torch_profile
+from workbench.measure.quality import Grader
 from workbench.models.devices import dtype_name
 from workbench.models.loading import ModelLike, Subject
 from workbench.report.api import Report
-from workbench.report.data import InputSummary, Result
+from workbench.report.data import InputSummary
 from workbench.runs import snippets
-from workbench.runs.budget import check_budget
+from workbench.runs.budget import check_budget, why_undecidable
+from workbench.runs.bulk import BulkTimes
 from workbench.runs.catalog import Choice, resolve
-from workbench.runs.measurement import Cancelled, Candidate, Floor, cancel_checker
+from workbench.runs.fingerprint import fingerprint
+from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
 from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, ModelMeasurement, Original
 from workbench.stats import FEWEST_ROUNDS
@@ -40,7 +43,9 @@ class Progress:
     message: str
     fraction: float
     report: Report | None
-    is_estimate: bool = False  # told once, before the bulk of a run that is sampled or long
+    is_estimate: bool = (
+        False  # a warning before the long part of a run: of its time, or of a budget that it cannot meet
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Settings:
     threads: int | None
     budget_ms: float | None
     sample: Sample
+    max_drop: float | None
+    sort: bool
 
 
 def compare(
@@ -68,6 +75,8 @@ def compare(
     sample: Sample = "auto",
     watch: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
+    max_drop: float | None = None,
+    sort: bool = False,
 ) -> Report:
     """Check each optimization's outputs against the untouched model's, and time them side by side.
 
@@ -75,6 +84,8 @@ def compare(
     `inputs` is a list, a file, a folder or a dict of tensors; None is the task's built-in sample.
     `budget_ms` is a limit on the 95th percentile of one batch's latency, from raw inputs to outputs.
     `sample` is how many inputs to check: a number, "all", or "auto" for 1,000 texts or 100 costlier inputs.
+    `max_drop` is the fall in the task's metric, from 0 to 1, that a lossy variant may cost; each task has a default.
+    `sort` batches the inputs by length, as a bulk job does.
     `watch` is told of each step, with the report so far. Setting `stop` ends the run at the next measurement, and the
     report holds what was measured.
     """
@@ -88,20 +99,24 @@ def compare(
         optional_count("threads", threads),
         budget_ms and float(budget_ms),
         checked_sample(sample),
+        optional_share("max_drop", max_drop),
+        flag("sort", sort),
     )
     check_watch(watch)
     tell, check_cancelled = watch or _warn_of_long_runs, cancel_checker(stop)
 
     def run(subject: Subject, plan: MemoryPlan) -> Report:
         original = Original.of(subject, generate)
-        workload = _prepare(original, inputs, settings)
-        labels = getattr(inputs, "labels", None) if isinstance(inputs, list) else None
-        scorer = None if labels is None else Scorer(original.subject, workload, labels)
+        workload, labels = _prepare(original, inputs, settings, tell)
+        grader = Grader(original.subject, workload, labels, settings.max_drop)
         asked = vars(settings) | {"generate": original.decoding.asked or None if original.decoding else None}
         code = snippets.repeating(original.subject, chosen, inputs, asked)
-        progress = _Reporter(tell, _blank_report(original.subject, workload, asked, plan, code), len(chosen))
+        blank = _blank_report(original.subject, workload, asked, plan, code)
+        blank = replace(blank, fingerprint=fingerprint(original.subject, workload, labels, asked))
+        progress = _Reporter(tell, blank, len(chosen))
         hooks: dict[str, Any] = {"on_first_calls": progress.estimate, "on_step": progress.measuring}
-        progress.measurement = ModelMeasurement(original, workload, scorer, check_cancelled=check_cancelled, **hooks)
+        progress.measurement = ModelMeasurement(original, workload, grader, check_cancelled=check_cancelled, **hooks)
+        progress.bulk = BulkTimes(progress.measurement)
         build = partial(original.optimized, calibration=original.calibration(workload))
         builders = {name: partial(build, name, chosen[name], refusal=plan.refused.get(name)) for name in chosen}
         with suppress(Cancelled):
@@ -121,7 +136,7 @@ def _measure(builders: Mapping[str, Callable[[], Candidate]], settings: Settings
     groups = [builders] if progress.blank.interleaved else [{name: build} for name, build in builders.items()]
     for index, group in enumerate(groups):
         progress.group = index
-        measurement.run(group, floors=[] if index else _sorted_baseline(measurement))
+        measurement.run(group, tuple if settings.sort else progress.bulk.floors)
         if settings.budget_ms:
             for share in check_budget(measurement, settings.batch_size, settings.budget_ms):
                 progress.tell("Timing each distinct batch once, for the budget", 0.7 + 0.25 * share)
@@ -131,23 +146,27 @@ def _measure(builders: Mapping[str, Callable[[], Candidate]], settings: Settings
             measurement.release()
 
 
-def _prepare(original: Original, inputs: Any, settings: Settings) -> Workload:
+def _prepare(
+    original: Original, inputs: Any, settings: Settings, tell: Callable[[Progress], None]
+) -> tuple[Workload, list[Any] | None]:
+    """The batches, and the label of each input if they have any."""
     subject, new_tokens = original.subject, original.decoding.new_tokens if original.decoding else 0
     most = sample_size(settings.sample, subject.task, 100 * settings.batch_size if settings.budget_ms else 0)
-    workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most)
+    labels, notes = getattr(inputs, "labels", None) if isinstance(inputs, list) else None, []
+    if labels is not None and subject.task.retrieves:
+        inputs, labels, note = as_searches(subject.name, inputs, labels, most)
+        most, notes = MOST_INPUTS, [note]
+    workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most, settings.sort)
     workload.batches = list(map(original.prompted, workload.batches))
+    if settings.sort and len(workload.batches) == 1 and padding_share(workload.batches):
+        notes.append("The inputs fit in one batch, so sorting removed no padding. Give more, or a smaller batch size.")
     if settings.budget_ms and not workload.is_raw:
-        workload.notes.append("The inputs came as tensors, so the budget does not count preparing them.")
-    return workload
-
-
-def _sorted_baseline(measurement: ModelMeasurement) -> list[Floor]:
-    timed = [measurement.batches[index] for index in measurement.timed_batches]
-    if measurement.original.decoding or not (batches := sorted_by_length(timed)):
-        return []
-    reason = f"The untouched model on the same inputs sorted by length, at {padding_share(batches):.0%} padding."
-    calls = [partial(measurement.original.subject.model, **batch) for batch in batches]
-    return [(Result("sorted baseline", "match", reason), calls)]
+        notes.append("The inputs came as tensors, so the budget does not count preparing them.")
+    if settings.budget_ms and (warning := why_undecidable(workload, settings.batch_size)):
+        tell(Progress(warning, 0.0, None, True))
+        notes.append(warning)
+    workload.notes += notes
+    return workload, labels
 
 
 def _profile(measurement: ModelMeasurement) -> Iterator[str]:
@@ -170,7 +189,9 @@ def _blank_report(subject: Subject, workload: Workload, asked: dict[str, Any], p
     """All that is known before anything runs."""
     batches, count = workload.batches, len(workload.display_names)
     size, given = min(asked["batch_size"], count), workload.given if len(workload.sample) < workload.given else None
-    inputs = InputSummary(workload.source, count, len(batches), size, padding_share(batches), workload.truncated, given)
+    inputs = InputSummary(
+        workload.source, count, len(batches), size, padding_share(batches), workload.truncated, given, asked["sort"]
+    )
     return Report(
         model=subject.name,
         task=subject.task.name,
@@ -193,6 +214,7 @@ class _Reporter:
     """Makes the report so far, and tells `watch` of each step."""
 
     measurement: ModelMeasurement
+    bulk: BulkTimes
 
     def __init__(self, watch: Callable[[Progress], None], blank: Report, variants: int) -> None:
         self.watch, self.blank, self._variants = watch, blank, variants
@@ -203,8 +225,9 @@ class _Reporter:
         measurement, noise = self.measurement, self.measurement.noise()
         return replace(
             self.blank,
-            results=measurement.results(),
-            sorted_baseline=next(iter(measurement.results(measurement.floors)), None),
+            results=self.bulk.added_to(measurement.results()),
+            sorted_baseline=self.bulk.baseline(),
+            stable_dtype=measurement.stable_dtype,
             notes=(*self.notes, *measurement.notes, *more_notes, *noise.notes),
             complete=complete,
             noisy=noise.noisy,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from workbench.stats import median_interval, speedup
 from workbench.tasks import Batch
 
 WARM_MS = 1000  # on a CPU, the calls that checked parity are warm-up enough if each took longer than this
-Floor: TypeAlias = tuple[Result, Sequence[Callable[[], Any]]]  # timed beside the variants, and not checked
 
 
 class Cancelled(BaseException):
@@ -76,6 +75,15 @@ class Candidate:
             self.variant = self.timer = None
 
 
+class Floor(Candidate):
+    """Timed beside the variants, and not checked."""
+
+    def __init__(
+        self, result: Result, calls: Sequence[Callable[[], Any]], weights: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(result, timer=Timer(calls, weights=weights))
+
+
 @dataclass(eq=False)
 class Measurement(ABC):
     """A baseline and its variants on the same batches. A subclass says how their outputs are checked.
@@ -102,8 +110,10 @@ class Measurement(ABC):
         self.candidates.append(baseline)
         self._admit(baseline)
 
-    def run(self, builders: Mapping[str, Callable[[], Candidate]], floors: Sequence[Floor] = ()) -> None:
-        """Measure these variants beside the baseline."""
+    def run(
+        self, builders: Mapping[str, Callable[[], Candidate]], floors: Callable[[], Sequence[Floor]] = tuple
+    ) -> None:
+        """Measure these variants beside the baseline. `floors` is asked once they are checked."""
         for index, (name, build) in enumerate(builders.items()):
             self.on_step(f"Building and checking {name}", 0.3 * index / len(builders))
             self.check_cancelled()
@@ -111,7 +121,7 @@ class Measurement(ABC):
             self.candidates.append(candidate)
         self._finish_checks()
         self.on_step("Timing", 0.4)
-        self._benchmark(floors)
+        self._benchmark(floors())
         self.on_step("Checking once more", 1.0)
         self._recheck([candidate for candidate in self.running if candidate.result.kept_parity])
 
@@ -175,9 +185,10 @@ class Measurement(ABC):
             candidate.timer = timer
 
     def _benchmark(self, floors: Sequence[Floor]) -> None:
-        for result, calls in floors:
-            with (floor := Candidate(result)).failing_alone():
-                floor.timer = Timer(calls, self.burst)
+        for floor in floors:
+            with floor.failing_alone():
+                assert floor.timer
+                floor.timer.burst = self.burst
                 floor.update(latency_ms=floor.timer.warm_up(self.device, self.check_cancelled))
             self.floors.append(floor)
         timers = {c: c.timer for c in (*self.candidates, *self.floors) if c.timer and c.timer.calls}
@@ -195,7 +206,8 @@ class Measurement(ABC):
             return candidate.result
         is_baseline = candidate is self.candidates[0]
         ratio, interval = (1.0, (1.0, 1.0)) if is_baseline else speedup(timer.baseline_ms, timer.wall_ms)
-        latency, (p50, p95) = statistics.median(timer.wall_ms), np.percentile(timer.calls_ms, [50, 95]).tolist()
+        latency = statistics.median(timer.wall_ms)
+        p50, p95 = np.percentile(timer.calls_ms, [50, 95]).tolist() if timer.calls_ms else (None, None)
         rows = [rows_in(batch) for index in self.timed_batches if (batch := self.batches[index])]
         return replace(
             candidate.result,

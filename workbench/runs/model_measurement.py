@@ -12,22 +12,25 @@ import numpy as np
 from workbench.data.batches import Workload, rows_in, size_of
 from workbench.data.inputs import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain
-from workbench.measure.labels import Scorer, changes
+from workbench.measure.finding import Finding
+from workbench.measure.labels import changes
 from workbench.measure.parity import ParityAccumulator, ParityChecker
+from workbench.measure.quality import Grader
 from workbench.measure.reference import Run
 from workbench.measure.tokens import TokenChecker
+from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding, decoding_for
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Calibration, Optimization, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
-from workbench.report.data import BASELINE, Finding, Parity, Result
+from workbench.report.data import BASELINE, Parity, Quality, Result
 from workbench.runs import snippets
 from workbench.runs.measurement import Candidate, Measurement, ObservedCalls
 from workbench.tasks import Batch
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
-GROWTH = 3  # allowed, in the recheck, to an error that was accepted: one batch is too few inputs to set the bar again
+GROWTH = 2  # allowed, in the recheck, to an error that was accepted: one batch is too few inputs to set the bar again
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,10 @@ class Original:
         new_tokens = self.decoding.new_tokens if self.decoding else 0
         return cache(lambda: list(map(self.prompted, calibration_batches(self.subject, workload, new_tokens))))
 
-    def checker(self, workload: Workload, baseline: Run) -> ParityChecker | TokenChecker:
+    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> ParityChecker | TokenChecker:
         if self.decoding:
             return TokenChecker(self.subject, workload, baseline, self.decoding)
-        return ParityChecker(self.subject, workload.batches, baseline, workload)
+        return ParityChecker(self.subject, workload.batches, baseline, workload, has_labels)
 
 
 class ModelMeasurement(Measurement):
@@ -87,25 +90,40 @@ class ModelMeasurement(Measurement):
         self,
         original: Original,
         workload: Workload,
-        scorer: Scorer | None = None,
+        grader: Grader,
         on_first_calls: Callable[[float, Batch], None] = lambda *_: None,
         **options: Any,
     ) -> None:
         super().__init__(original.subject.device, workload.batches, **options)
-        self.original, self.workload, self._scorer, self._on_first_calls = original, workload, scorer, on_first_calls
+        self.original, self.workload, self._grader, self._on_first_calls = original, workload, grader, on_first_calls
+        self._worst: dict[Candidate, float] = {}  # the size of each one's worst error
         self._checker: ParityChecker | TokenChecker | None = None
         self._unfinished: dict[Candidate, ParityAccumulator] = {}  # those with streamed batches still to check
 
     @property
     def notes(self) -> list[str]:
-        notes, total, checker = [], len(self.batches), self._checker
-        if self._scorer and checker and checker.answers is None:
+        notes, total, checker = self.unstable_notes, len(self.batches), self._checker
+        baseline, rows = self.candidates[0].result if self.candidates else None, self._grader.rows
+        if rows.has_labels and checker and checker.baseline.answers is None and not rows.tokenizer:
             notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
+        if baseline and baseline.generated and baseline.generated.empty and getattr(rows.tokenizer, "chat_template", 0):
+            notes.append("This model has a chat template. Put each text through tokenizer.apply_chat_template first.")
         if self._unfinished and isinstance(checker, ParityChecker):
             notes.append(f"So far, parity covers only the first {checker.streamed.start} of {total} batches.")
         elif len(self.timed_batches) < total:
             notes.append(f"Parity covers all {total} batches, and timing {len(self.timed_batches)} evenly spaced ones.")
         return notes
+
+    @property
+    def stable_dtype(self) -> str | None:
+        return self._checker.stable_dtype if self._checker else None
+
+    @property
+    def unstable_notes(self) -> list[str]:
+        said = f"In {dtype_name(self.original.subject.dtype)}, rounding alone takes the untouched model far from its "
+        return (
+            [f"{said}float32 self, which could hide a fault. In {to} it does not."] if (to := self.stable_dtype) else []
+        )
 
     @contextmanager
     def baseline_errors(self) -> Iterator[None]:
@@ -123,7 +141,7 @@ class ModelMeasurement(Measurement):
         if self._checker is None:
             self._run_baseline(run)
         elif isinstance(self._checker, TokenChecker):
-            self._record(candidate, self._checker.check(run, variant.lossy))
+            self._record(candidate, self._checker.check(run, variant.generate))
         else:
             accumulator = self._checker.start(run, variant.hidden_states, variant.lossy)
             self._record(candidate, accumulator.finding())
@@ -138,7 +156,7 @@ class ModelMeasurement(Measurement):
                 self._on_first_calls(run.times[-1], batch)
             return output
 
-        self._checker = self.original.checker(self.workload, baseline)
+        self._checker = self.original.checker(self.workload, baseline, self._grader.rows.has_labels)
         self._score_baseline()
         if (fitting := max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(run.times)))) < count:
             self.timed_batches = ((np.arange(fitting) + 0.5) * count / fitting).astype(int).tolist()
@@ -163,19 +181,31 @@ class ModelMeasurement(Measurement):
         self._unfinished = {}
 
     def _score_baseline(self) -> None:
-        if self._scorer and self._checker:
-            self.candidates[0].update(score=self._scorer.score(self._checker.answers))
+        assert self._checker
+        grader, generated = self._grader, self._checker.generated if isinstance(self._checker, TokenChecker) else None
+        found = grader.baseline = self._checker.baseline
+        quality = grader.quality(found)
+        self.candidates[0].update(quality=_without_limit(quality), score=grader.score(found), generated=generated)
 
     def _record(self, candidate: Candidate, finding: Finding) -> None:
-        parity, expected = finding.parity, self._checker.answers if self._checker else None
-        if finding.answers and expected and not self.original.decoding:  # a generator's texts are listed anyway
-            parity = replace(parity, changed=changes(self.workload, expected, finding.answers))
-        score = self._scorer and self._scorer.score(finding.answers, self.candidates[0].result.score)
-        candidate.update(status=finding.status, reason=finding.reason, parity=parity, score=score)
+        assert candidate.variant
+        variant, grader, found = candidate.variant, self._grader, finding.predictions
+        parity, quality, status, reason = finding.parity, grader.quality(found), finding.status, finding.reason
+        if found.answers and grader.baseline.answers and not self.original.decoding:  # whose texts are listed anyway
+            parity = replace(parity, changed=changes(self.workload, grader.baseline.answers, found.answers))
+        if is_lossy := variant.lossy and status != "match":
+            status, reason = grader.judge_lossy(finding, quality)
+        elif status == "mismatch" and variant.to_declare_lossy and grader.judge_lossy(finding, quality)[0] == "close":
+            reason += (
+                f" Its quality is within the limit: if it gives up precision on purpose, {variant.to_declare_lossy}."
+            )
+        self._worst[candidate] = finding.damage.worst
+        candidate.update(status=status, reason=reason, parity=parity, lossy=is_lossy, generated=finding.generated)
+        candidate.update(quality=quality if is_lossy else _without_limit(quality), score=grader.score(found))
 
     def _recheck(self, candidates: list[Candidate]) -> None:
         """Run the smallest timed batch with its rows reversed: the shape is the same, and the contents are not."""
-        runs = {c: c.variant.run for c in candidates if c.variant and not (self.original.decoding and c.variant.lossy)}
+        runs = {c: c.variant.run for c in candidates if c.variant}
         baseline = runs.pop(self.candidates[0])
         if not runs:
             return
@@ -186,12 +216,20 @@ class ModelMeasurement(Measurement):
         for candidate, run in runs.items():
             with self.guard(candidate):
                 finding = checker.check(ObservedCalls(run, self.device, self.check_cancelled))
-                if finding.status == "mismatch" and not _is_no_worse(finding.parity, candidate.result.parity):
+                if finding.status == "mismatch" and not self._is_no_worse(finding, candidate):
                     reason = (
                         f"It was right at first, but not on a batch in reverse order after the timing: {finding.reason}"
                     )
-                    candidate.update(status="mismatch", reason=reason, parity=finding.parity, score=None)
+                    candidate.update(status="mismatch", reason=reason, parity=finding.parity, score=None, quality=None)
+
+    def _is_no_worse(self, finding: Finding, candidate: Candidate) -> bool:
+        """One batch is too few inputs to judge quality by, or to set a tolerance in half precision."""
+        assert candidate.variant
+        is_strict = not candidate.variant.lossy and (
+            self.original.decoding or self.original.subject.dtype.itemsize >= 4
+        )
+        return not (is_strict or finding.damage.fault) and finding.damage.worst <= GROWTH * self._worst[candidate]
 
 
-def _is_no_worse(now: Parity, before: Parity) -> bool:
-    return now.max_abs is not None and (now.max_rel or 0) <= GROWTH * max(before.max_rel or 0, before.tolerance or 0)
+def _without_limit(quality: Quality | None) -> Quality | None:
+    return quality and replace(quality, max_drop=None, needed=None)

@@ -25,7 +25,11 @@ def repeating(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any,
     names = ", ".join(optimization.reference for optimization in chosen.values())
     arguments = [subject.in_code, f"[{names}]", *([] if inputs is None else [f"inputs={_inputs(inputs)}"])]
     arguments += [
-        *(f"{name}={value!r}" for name, value in settings.items() if value not in (None, "auto")),
+        *(
+            f"{name}={value!r}"
+            for name, value in settings.items()
+            if value not in (None, "auto") and value is not False
+        ),
         _placement(subject),
     ]
     lines = ["import workbench as wb", "", "report = wb.compare(", *(f"    {line}," for line in arguments), ")"]

@@ -15,8 +15,9 @@ from workbench.data.batches import Workload, padding_share
 from workbench.data.inputs import prepare, sample_size
 from workbench.data.preprocessing import longest_input
 from workbench.data.shaping import Shaper
-from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, optional_count
+from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, optional_count, optional_share
 from workbench.measure import environment, timing
+from workbench.measure.quality import Grader
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import ModelLike, Subject
@@ -47,6 +48,7 @@ def sweep(
     threads: int | None = None,
     watch: Callable[[Curves], None] | None = None,
     stop: threading.Event | None = None,
+    max_drop: float | None = None,
 ) -> Curves:
     """Check and time every optimization at each combination of the values given.
 
@@ -57,6 +59,7 @@ def sweep(
     """
     chosen = resolve(optimizations)
     threads, check_cancelled = optional_count("threads", threads), cancel_checker(stop)
+    max_drop = optional_share("max_drop", max_drop)
     check_watch(watch)
     axes = {
         "batch_size": _axis("batch_size", batch_size),
@@ -85,8 +88,11 @@ def sweep(
                 if not candidate.variant:
                     how = "is unsupported" if candidate.result.status == "unsupported" else "is left out"
                     curves = replace(curves, notes=(*curves.notes, f"{name} {how}. {candidate.result.reason}"))
+                    curves = replace(curves, failed=(*curves.failed, *[name] * (candidate.result.status == "failed")))
             for shape in shapes:
-                point = _measure(original, built, shape, original.prompted(shaper.batch(*shape)), check_cancelled)
+                point = _measure(
+                    original, built, shape, original.prompted(shaper.batch(*shape)), max_drop, check_cancelled
+                )
                 curves = replace(curves, points=(*curves.points, point))
                 if watch:
                     watch(curves)
@@ -97,12 +103,18 @@ def sweep(
 
 
 def _measure(
-    original: Original, built: list[Candidate], shape: Shape, batch: Batch, check_cancelled: Callable[[], None]
+    original: Original,
+    built: list[Candidate],
+    shape: Shape,
+    batch: Batch,
+    max_drop: float | None,
+    check_cancelled: Callable[[], None],
 ) -> Point:
     """A point keeps no heat maps and no texts."""
     workload, padding = Workload([batch], [f"row {row + 1}" for row in range(shape[0])], ""), padding_share([batch])
     seconds = timing.BUDGET_S * POINT_SHARE
-    measurement = ModelMeasurement(original, workload, check_cancelled=check_cancelled, seconds=seconds)
+    grader = Grader(original.subject, workload, max_drop=max_drop)
+    measurement = ModelMeasurement(original, workload, grader, check_cancelled=check_cancelled, seconds=seconds)
     builders: dict[str, Callable[[], Candidate]] = {
         c.result.name: partial(Candidate, c.result, replace(c.variant, hidden_states=None)) for c in built if c.variant
     }
@@ -114,7 +126,9 @@ def _measure(
     results = tuple(replace(r, parity=replace(r.parity, texts=None)) for r in measurement.results())
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
     notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
-    return Point(*shape, padding, results, noise.noisy, noise.starved, (*notes, *noise.notes))
+    return Point(
+        *shape, padding, results, noise.noisy, noise.starved, (*notes, *measurement.unstable_notes, *noise.notes)
+    )
 
 
 def _axis(name: str, given: Any) -> list[Any] | None:

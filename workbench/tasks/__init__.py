@@ -7,7 +7,8 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from workbench.tasks.definitions import TASKS, Task
+from workbench.tasks.base import Task
+from workbench.tasks.definitions import TASKS
 from workbench.tasks.tensors import Batch
 
 __all__ = ["Batch", "Task", "class_name", "encoder_name", "takes_text_and_image", "task_of", "vocabulary_size"]

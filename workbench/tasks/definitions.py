@@ -1,86 +1,57 @@
 """Every task, with its sample, its outputs and its metric. A new one is a subclass, and a line of `TASKS`."""
 
-import unicodedata
+import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-import regex
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto as auto
 
 from workbench.errors import BadArgument
-from workbench.tasks import metrics
+from workbench.tasks import metrics, tallies
+from workbench.tasks.base import Answers, Rows, Task
+from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs, token_mask
-
-
-@dataclass(frozen=True)
-class Task:
-    """A forward pass of no known purpose, and the defaults of all other tasks."""
-
-    name: str
-    takes: Literal["text", "pairs", "audio", "images", "tensors"]
-    generates: bool = False
-
-    outputs: ClassVar[tuple[str, ...]] = ("logits",)  # their names in transformers
-    has_head: ClassVar[bool] = True
-    pools: ClassVar[bool] = False  # whether the head gives one answer for a whole input
-    predicts_tokens: ClassVar[bool] = False  # whether the head scores the vocabulary at each position
-    continues_prompt: ClassVar[bool] = False  # if so, inputs are padded on the left, and new tokens share their limit
-    writes_text: ClassVar[bool] = False
-    in_sentence_transformers: ClassVar[bool] = False  # whether that library may add modules after the model
-
-    @property
-    def takes_text(self) -> bool:
-        return self.takes in ("text", "pairs")
-
-    @property
-    def sample(self) -> str | None:
-        """The built-in sample, as a pattern of files in data/samples. None for pictures, which are drawn."""
-        return {"text": "texts.txt", "pairs": "pairs.tsv", "audio": "*.flac"}.get(self.takes)
-
-    def fits(self, config: PreTrainedConfig) -> bool:
-        """Where tasks share a transformers class, whether a config is of this one."""
-        return True
-
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        """How alike two models' outputs are, over so many inputs. Generated tokens are compared as they are."""
-        return metrics.Cosine()
-
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
-        """Each row's answer in words. None where the answer is a vector, or needs a tokenizer that is not there."""
-        return None
-
-    def read_labels(self, labels: Sequence[str], config: PreTrainedConfig, model: str) -> list[str]:
-        """A user's right answers, as `score` takes them."""
-        if not self.writes_text:
-            raise BadArgument(f"Labels cannot be scored for {self.name}. Leave out the label column.")
-        return list(labels)
-
-    def score(self, labels: Sequence[str], answers: Sequence[Sequence[str]]) -> tuple[str, float]:
-        """A measure's name and value. Each input has an answer for each window that it was split into."""
-        return "word error rate", metrics.word_error_rate(labels, list(map(" ".join, answers)))
 
 
 class FeatureExtraction(Task):
     outputs, has_head = ("last_hidden_state",), False
 
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.Retrieval(1 if rows.has_labels else math.ceil(rows.count / metrics.MOST_NEIGHBOURS))
+
 
 class TextEmbedding(FeatureExtraction):
-    in_sentence_transformers = True
+    """A query's label has the relevance of each text that it should find. The other inputs are the texts to search."""
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.Retrieval(rows)
+    in_sentence_transformers = retrieves = True
+
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        return list(labels)
+
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        documents = [row for row, label in enumerate(labels) if isinstance(label, str)]
+        texts, embeddings = [labels[row] for row in documents], predictions[documents]
+        searches = (
+            (np.array([relevant.get(text, 0.0) for text in texts]), embeddings @ predictions[row])
+            for row, relevant in enumerate(labels)
+            if not isinstance(relevant, str)
+        )
+        return tallies.search_quality(searches, "recall@10")
 
 
 class Classification(Task):
     pools = True
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.SameAnswer(partial(_classes, config), "same label", "inputs")
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.SameAnswer(partial(_classes, rows.config), "same label", "inputs")
 
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         rows, names = _classes(config, outputs).tolist(), config.id2label
@@ -88,58 +59,100 @@ class Classification(Task):
             return [", ".join(names[label] for label, has in enumerate(row) if has) for row in rows]
         return [names[label] for (label,) in rows]
 
-    def read_labels(self, labels: Sequence[str], config: PreTrainedConfig, model: str) -> list[str]:
-        if _is_multi_label(config):
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        if _is_multi_label(rows.config):
             raise BadArgument("Labels cannot be scored for several labels an input. Leave out the label column.")
-        return _class_names(labels, config.id2label, model)
+        return _class_names(labels, rows.config.id2label, rows.model)
 
-    def score(self, labels: Sequence[str], answers: Sequence[Sequence[str]]) -> tuple[str, float]:
-        return "accuracy", metrics.accuracy(labels, answers)
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        return tallies.accuracy_and_macro_f1(labels, tallies.voted(answers))
+
+    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
+        return tallies.accuracy_and_macro_f1(labels, tallies.voted(answers))[0]
 
 
 class Reranking(Classification):
-    """One score for each query and passage."""
+    """One score for each query and passage. A label is the passage's relevance."""
 
-    in_sentence_transformers = True
+    in_sentence_transformers = ranks = True
 
     def fits(self, config: PreTrainedConfig) -> bool:
         return config.num_labels == 1
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.Ranking()
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.Ranking(rows.queries)
 
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         return [str(int(score > 0)) for score in outputs["logits"].values[:, 0].tolist()]
 
-    def read_labels(self, labels: Sequence[str], config: PreTrainedConfig, model: str) -> list[str]:
-        return _class_names(labels, {0: "0", 1: "1"}, model)
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        return [relevance(label, rows.model) for label in labels]
+
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        """Where no query has a choice to make, there is only the accuracy."""
+        gains = np.array(labels)
+        searches = [
+            (gains[found], predictions[found]) for found in metrics.by_query(rows.queries) if gains[found].any()
+        ]
+        return tallies.search_quality(searches, "MRR") if searches else [self.score(labels, answers)]
+
+    def score(self, labels: list[Any], answers: Answers) -> Tally:
+        return tallies.accuracy_and_macro_f1([str(int(gain > 0)) for gain in labels], tallies.voted(answers))[0]
 
 
 class TokenClassification(Task):
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.SameAnswer(partial(_classes, config), "same label", "tokens")
+    """A label has a tag for each word, with spaces between. A word's tag is that of its first token."""
+
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.SameEntities(_tags(rows.config))
 
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         if (rows := _real_ids(batch, tokenizer)) is None:
             return None
-        tags = [logits.argmax(dim=1).tolist() for logits in outputs["logits"].by_row()]
-        return [  # label 0 is the one for no entity
-            ", ".join(f"{tokenizer.decode([i])}: {config.id2label[tag]}" for i, tag in zip(*row, strict=True) if tag)
-            for row in zip(rows, tags, strict=True)
+        found, tags = [logits.argmax(dim=1).tolist() for logits in outputs["logits"].by_row()], _tags(config)
+        return [
+            ", ".join(f"{tokenizer.decode([i])}: {tags[tag]}" for i, tag in zip(*row, strict=True) if tags[tag] != "O")
+            for row in zip(rows, found, strict=True)
         ]
+
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        """For each input, the tag at the first token of each word."""
+        if not getattr(rows.tokenizer, "is_fast", False) or not all(isinstance(text, str) for text in rows.inputs):
+            raise BadArgument("Tags are scored only on single texts, with a tokenizer that tells its tokens' offsets.")
+        names, found = rows.config.id2label, []
+        tags = dict(zip(names.values(), _tags(rows.config).values(), strict=True))
+        for text, label in zip(rows.inputs, labels, strict=True):
+            starts, given = [word.start() for word in re.finditer(r"\S+", text)], label.split()
+            if len(starts) != len(given):
+                raise BadArgument(
+                    f"{text!r:.80} has {len(starts)} words and {len(given)} tags. Give one tag for each word, with "
+                    "spaces between the words and between the tags."
+                )
+            places = map(rows.tokenizer(text, verbose=False).char_to_token, starts)
+            named = [tags.get(name, "O") for name in _class_names(given, {-1: "O", **names}, rows.model)]
+            found.append([(place, tag) for place, tag in zip(places, named, strict=True) if place is not None])
+        return found
+
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        closing = int(rows.tokenizer.num_special_tokens_to_add() > 0)  # in a text that was cut, it has a word's place
+        words = [
+            [(tag, tags[place]) for place, tag in label if place < len(tags) - closing]
+            for label, tags in zip(labels, predictions, strict=True)
+        ]
+        return [tallies.entity_f1(*([[word[side] for word in row] for row in words] for side in (0, 1)))]
 
 
 class FillMask(Task):
     predicts_tokens = True
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.SameAnswer(partial(_classes, config), "same top word", "tokens")
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.SameAnswer(partial(_classes, rows.config), "same top word", "tokens")
 
 
 class QuestionAnswering(Task):
     outputs = ("start_logits", "end_logits")
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
+    def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(self._spans, "same span", "inputs")
 
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
@@ -148,11 +161,14 @@ class QuestionAnswering(Task):
         spans = zip(rows, self._spans(outputs).tolist(), strict=True)
         return [tokenizer.decode(ids[start : end + 1], skip_special_tokens=True) for ids, (start, end) in spans]
 
-    def read_labels(self, labels: Sequence[str], config: PreTrainedConfig, model: str) -> list[str]:
-        return list(map(_plain_span, labels))
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        return list(labels)
 
-    def score(self, labels: Sequence[str], answers: Sequence[Sequence[str]]) -> tuple[str, float]:
-        return "accuracy", metrics.accuracy(labels, [list(map(_plain_span, windows)) for windows in answers])
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        return tallies.exact_match_and_f1(labels, tallies.voted(answers)) if answers else []
+
+    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
+        return replace(tallies.exact_match_and_f1(labels, tallies.voted(answers))[0], metric="accuracy")
 
     def _spans(self, outputs: Outputs) -> Tensor:
         """(rows, 2): the first and last token, counted among the real ones."""
@@ -160,13 +176,18 @@ class QuestionAnswering(Task):
         return torch.tensor(ends).T
 
 
-class SpeechCTC(Task):
-    """A letter or a blank for each frame."""
-
+class Speech(Task):
     writes_text = True
 
-    def metric(self, config: PreTrainedConfig, rows: int) -> metrics.Metric:
-        return metrics.SameAnswer(partial(_classes, config), "same letter", "frames")
+    def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
+        return [tallies.word_errors(right, found)]
+
+
+class SpeechCTC(Speech):
+    """A letter or a blank for each frame."""
+
+    def metric(self, rows: Rows) -> metrics.Metric:
+        return metrics.SameAnswer(partial(_classes, rows.config), "same letter", "frames")
 
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         if not hasattr(tokenizer, "decode"):
@@ -177,9 +198,14 @@ class SpeechCTC(Task):
 class Seq2Seq(Task):
     writes_text = True
 
+    def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
+        return [tallies.chrf(right, found)]
 
-class TextGeneration(Seq2Seq):
-    predicts_tokens = continues_prompt = True
+
+class TextGeneration(Task):
+    """Free text parts ways for good after one changed token, so its quality is not taken from whole texts."""
+
+    writes_text = predicts_tokens = continues_prompt = True
 
 
 # By a model's main input, each task with transformers' classes for it by model type. The first that fits is taken.
@@ -201,7 +227,7 @@ TASKS: dict[str, list[tuple[Task, Mapping[str, Any]]]] = {
         (FeatureExtraction("feature-extraction", "audio"), auto.MODEL_MAPPING_NAMES),
     ],
     "input_features": [
-        (Seq2Seq("automatic-speech-recognition", "audio", True), {"whisper": "WhisperForConditionalGeneration"}),
+        (Speech("automatic-speech-recognition", "audio", True), {"whisper": "WhisperForConditionalGeneration"}),
     ],
     "pixel_values": [
         (Classification("image-classification", "images"), auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES),
@@ -240,7 +266,13 @@ def _real_ids(batch: Batch, tokenizer: Any) -> list[list[int]] | None:
     return [ids[real].tolist() for ids, real in zip(batch["input_ids"], mask, strict=True)]
 
 
-def _plain_span(text: str) -> str:
-    """Decoding puts spaces around punctuation, and may have lost the case and the accents."""
-    joined = regex.sub(r"[\s\p{Mn}]", "", unicodedata.normalize("NFKD", text.casefold()))
-    return regex.sub(r"^\p{P}+|\p{P}+$", "", joined)
+def _tags(config: PreTrainedConfig) -> dict[int, str]:
+    """With O for the label of no entity. A model whose labels have no names keeps that one first."""
+    return {number: "O" if name in ("LABEL_0", "o") else name for number, name in config.id2label.items()}
+
+
+def relevance(label: str, model: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(label) < math.inf:
+            return float(label)
+    raise BadArgument(f"{label!r:.80} is not a label of {model}. Use a relevance: 0, 1 or a higher grade.")

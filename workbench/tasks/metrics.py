@@ -1,29 +1,27 @@
-"""The metrics that tasks choose from: of two models' outputs against each other, and of answers against labels."""
+"""How alike two models' outputs are, by the measures that tasks choose from."""
 
 import math
-import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import regex
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.report.data import Agreement
+from workbench.tasks.tallies import TOP, Tally, entity_f1, mean
 from workbench.tasks.tensors import EMBEDDING, Outputs, RowBuffer
 
-TOP = 10
 MOST_QUERIES, MOST_NEIGHBOURS = 256, 1000  # of an embedder's inputs, evenly spaced
 _TIE = 2e-6  # relative: scores this near, as of two copies of a text, have no order in float32
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 
 
 class Metric(ABC):
     """Whether a variant answers as the original does, added up batch by batch."""
 
-    lossy_floor = 0.95  # the least agreement at which a lossy precision is still close
     count = 0
 
     @abstractmethod
@@ -32,90 +30,169 @@ class Metric(ABC):
     @abstractmethod
     def agreement(self) -> Agreement | None: ...
 
-    def ranking(self, queries: Sequence[str] | None) -> Agreement | None:
-        """Whether searches give their best results in the same order. `queries` has each pair's first text."""
+    @abstractmethod
+    def tallies(self) -> list[Tally]:
+        """The variant's quality against the original. The first one decides."""
+
+    def ranking(self) -> Agreement | None:
+        """Whether searches give their best results in the same order."""
+        return None
+
+    def predictions(self) -> Any:
+        """The variant's for each row, where labels are scored against more than its answers in words."""
         return None
 
 
 class SameAnswer(Metric):
-    """`predict` gives a row of whole numbers for each `unit`."""
+    """`predict` gives a row of whole numbers for each `unit`: an input, or each vector of its first output."""
 
     def __init__(self, predict: Callable[[Outputs], Tensor], measure: str, unit: str) -> None:
-        self._predict, self._measure, self._unit, self._same = predict, measure, unit, 0
+        self._predict, self._measure, self._unit = predict, measure, unit
+        self._by_row = RowBuffer()
 
     def update(self, expected: Outputs, actual: Outputs) -> None:
         same = (self._predict(expected) == self._predict(actual)).all(dim=1)
-        self._same, self.count = self._same + int(same.sum()), self.count + len(same)
+        rows = torch.arange(len(same)) if self._unit == "inputs" else expected["logits"].rows
+        self._by_row.add(torch.stack([rows.bincount(same.double()), rows.bincount().double()], dim=1))
+        self.count += len(same)
 
     def agreement(self) -> Agreement | None:
-        text = f"{self._measure} on {self._same:,} of {self.count:,} {self._unit}"
-        return Agreement(self._measure, self._same / self.count, text) if self.count else None
+        if not self.count:
+            return None
+        same = int(self._by_row.read()[:, 0].sum())
+        return Agreement(
+            self._measure, same / self.count, f"{self._measure} on {same:,} of {self.count:,} {self._unit}"
+        )
+
+    def tallies(self) -> list[Tally]:
+        return [Tally(self._measure, self._by_row.read().numpy())] if self.count else []
+
+
+class SameEntities(SameAnswer):
+    """Most tokens are outside any entity, so their labels agree whatever a variant does."""
+
+    def __init__(self, tags: Mapping[int, str]) -> None:
+        super().__init__(lambda outputs: outputs["logits"].values.argmax(dim=1, keepdim=True), "same label", "tokens")
+        self._tags, self._rows = tags, (list[list[str]](), list[list[str]]())
+
+    def update(self, expected: Outputs, actual: Outputs) -> None:
+        super().update(expected, actual)
+        for rows, outputs in zip(self._rows, (expected, actual), strict=True):
+            rows += [[self._tags[i] for i in row.argmax(dim=1).tolist()] for row in outputs["logits"].by_row()]
+
+    def tallies(self) -> list[Tally]:
+        return [entity_f1(*self._rows)]
+
+    def predictions(self) -> list[list[str]]:
+        return self._rows[1]
 
 
 class Cosine(Metric):
-    lossy_floor, _lowest = 0.99, 1.0
+    def __init__(self) -> None:
+        self._cosines = RowBuffer()
 
     def update(self, expected: Outputs, actual: Outputs) -> None:
-        if len(want := _embeddings(expected)):
-            self._add(want, _embeddings(actual))
+        name = next((name for name in (EMBEDDING, "last_hidden_state") if name in expected), next(iter(expected)))
+        if len(want := _pooled(expected, name)):
+            self._add(want, _pooled(actual, name))
 
     def _add(self, want: Tensor, got: Tensor) -> None:
-        self._lowest = min(self._lowest, float(F.cosine_similarity(want.double(), got.double()).nan_to_num().min()))
+        cosines = F.cosine_similarity(want.double(), got.double()).nan_to_num().clamp(max=1)
+        self._cosines.add(cosines.where((want != got).any(dim=1), 1.0))
         self.count += len(want)
 
     def agreement(self) -> Agreement | None:
-        text = f"cosine of embeddings {self._lowest:.6f} or more"
-        return Agreement("lowest cosine of embeddings", self._lowest, text) if self.count else None
+        if not self.count:
+            return None
+        lowest = float(self._cosines.read().min())
+        return Agreement("lowest cosine of embeddings", lowest, f"cosine of embeddings {lowest:.6f} or more")
+
+    def tallies(self) -> list[Tally]:
+        return [mean("mean cosine", self._cosines.read().tolist(), max_drop=0.01)] if self.count else []
 
 
 class Retrieval(Cosine):
-    """Each input also looks for its nearest neighbours among the others. Of many `rows`, only some are kept."""
+    """Each input also looks for its nearest neighbours among the others. Only every `step`th one is kept for that."""
 
-    def __init__(self, rows: int) -> None:
-        self._step, self._kept = math.ceil(rows / MOST_NEIGHBOURS), (RowBuffer(), RowBuffer())
+    def __init__(self, step: int) -> None:
+        super().__init__()
+        self._step, self._kept = step, (RowBuffer(), RowBuffer())
 
     def _add(self, want: Tensor, got: Tensor) -> None:
         for buffer, embeddings in zip(self._kept, (want, got), strict=True):
             buffer.add(embeddings[-self.count % self._step :: self._step])
         super()._add(want, got)
 
-    def ranking(self, queries: Sequence[str] | None) -> Agreement | None:
+    def _searches(self, most: int) -> list[tuple[Tensor, Tensor]]:
         if self.count < 3:
-            return None
+            return []
         want, got = (F.normalize(buffer.read()) for buffer in self._kept)
         rows = torch.arange(len(want))
-        askers = rows[:: math.ceil(len(rows) / MOST_QUERIES)]
-        return same_top_results([((want @ want[i])[rows != i], (got @ got[i])[rows != i]) for i in askers])
+        return [((want @ want[i])[rows != i], (got @ got[i])[rows != i]) for i in rows[:: math.ceil(len(rows) / most)]]
+
+    def ranking(self) -> Agreement | None:
+        return same_top_results(searches) if (searches := self._searches(MOST_QUERIES)) else None
+
+    def tallies(self) -> list[Tally]:
+        """Among few others, the top is the nearer half: the top 10 of 10 would always be the same."""
+        if not (searches := self._searches(MOST_NEIGHBOURS)):
+            return super().tallies()
+        top = min(TOP, len(searches[0][0]) // 2)
+        overlaps = [_overlap(want, got, top) for want, got in searches]
+        return [mean(f"top-{top} overlap", overlaps, max_drop=0.1), *super().tallies()]
+
+    def predictions(self) -> np.ndarray:
+        return F.normalize(self._kept[1].read()).numpy()
 
 
 class Ranking(Metric):
-    """Of a reranker's scores. Its searches are the inputs that share a query; if none do, all inputs are one."""
+    """Of a reranker's scores. Only the inputs that share a query compete; if none do, all are one search."""
 
-    def __init__(self) -> None:
-        self._scores = RowBuffer(), RowBuffer()
+    def __init__(self, queries: Sequence[str] | None) -> None:
+        self._queries, self._scores = queries or (), (RowBuffer(), RowBuffer())
 
     def update(self, expected: Outputs, actual: Outputs) -> None:
         for buffer, outputs in zip(self._scores, (expected, actual), strict=True):
             buffer.add(outputs["logits"].values[:, 0])
         self.count += len(expected["logits"].values)
 
-    def agreement(self) -> Agreement | None:
+    def _searches(self) -> list[tuple[Tensor, Tensor]]:
         if self.count < 2:
-            return None
+            return []
         want, got = (buffer.read() for buffer in self._scores)
-        ranked, pairs = got[want.argsort(stable=True)], math.comb(self.count, 2)
-        kept = sum(int((ranked[i + 1 :] >= ranked[i]).sum()) for i in range(len(ranked)))
+        return [(want[rows], got[rows]) for rows in by_query(self._queries[: self.count])] or [(want, got)]
+
+    def agreement(self) -> Agreement | None:
+        if not (searches := self._searches()):
+            return None
+        kept = round(sum(sum(_in_order(want, got)) for want, got in searches) / 2)
+        pairs = sum(math.comb(len(want), 2) for want, _ in searches)
         return Agreement("same ranking", kept / pairs, f"same order in {kept:,} of {pairs:,} pairs")
 
-    def ranking(self, queries: Sequence[str] | None) -> Agreement | None:
-        if self.count < 2:
-            return None
-        want, got = (buffer.read() for buffer in self._scores)
-        by_query = defaultdict(list)
-        for row, query in enumerate((queries or ())[: self.count]):
-            by_query[query].append(row)
-        searches = [rows for rows in by_query.values() if rows[1:]] or [list(range(self.count))]
-        return same_top_results([(want[rows], got[rows]) for rows in searches])
+    def ranking(self) -> Agreement | None:
+        return same_top_results(searches) if (searches := self._searches()) else None
+
+    def tallies(self) -> list[Tally]:
+        """The overlap is averaged over the top 1, the top 2 and so on, so the first results count most."""
+        if not (searches := self._searches()):
+            return []
+        if not by_query(self._queries[: self.count]):
+            return [mean("same ranking", [kept / (self.count - 1) for kept in _in_order(*searches[0])])]
+        overlaps = [
+            np.mean([_overlap(want, got, top) for top in range(1, min(TOP + 1, len(want)))]) for want, got in searches
+        ]
+        return [mean("same top results", overlaps, unit="queries")]
+
+    def predictions(self) -> np.ndarray:
+        return self._scores[1].read().numpy()
+
+
+def by_query(queries: Sequence[str]) -> list[list[int]]:
+    """The rows of each query that has several."""
+    found = defaultdict(list)
+    for row, query in enumerate(queries):
+        found[query].append(row)
+    return [rows for rows in found.values() if rows[1:]]
 
 
 def same_top_results(searches: Sequence[tuple[Tensor, Tensor]]) -> Agreement:
@@ -129,24 +206,25 @@ def same_top_results(searches: Sequence[tuple[Tensor, Tensor]]) -> Agreement:
     return Agreement("same top results", kept / total, f"top {top} in the same order in {kept:,} of {total:,} searches")
 
 
-def accuracy(labels: Sequence[str], answers: Sequence[Sequence[str]]) -> float:
-    """The windows of an input vote."""
-    return statistics.fmean(label == statistics.mode(windows) for label, windows in zip(labels, answers, strict=True))
+def _overlap(want: Tensor, got: Tensor, top: int) -> float:
+    """The share of the variant's top results that are among the original's. In a tie, the worse one counts."""
+    expected, actual = want.numpy(), got.nan_to_num().numpy()
+    last = np.partition(expected, -top)[-top] - _TIE * np.abs(expected).max()
+    chosen = np.flatnonzero(actual >= np.partition(actual, -top)[-top])
+    return float(np.mean(expected[chosen[np.lexsort((expected[chosen], -actual[chosen]))[:top]]] >= last))
 
 
-def word_error_rate(right: Sequence[str], found: Sequence[str]) -> float:
-    """Case and punctuation are ignored. In a script that has no spaces, each character counts as a word."""
-    import jiwer
+def _in_order(want: Tensor, got: Tensor) -> list[int]:
+    """For each document, how many others stay on their side of it."""
+    expected, actual, tie = want.numpy(), got.numpy(), _TIE * float(want.abs().max())
+    return [
+        int((((expected - a) * (actual - b) > 0) | (np.abs(expected - a) <= tie)).sum()) - 1
+        for a, b in zip(expected, actual, strict=True)
+    ]
 
-    plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.RemoveWhiteSpace(True)])
-    return float(jiwer.wer(*(plain([_UNSPACED.sub(r" \g<0> ", text) for text in side]) for side in (right, found))))
 
-
-def _embeddings(outputs: Outputs) -> Tensor:
-    """(rows, width): the model's own, or else the sum of each row's hidden states, which points as their mean does."""
-    if EMBEDDING in outputs:
-        return outputs[EMBEDDING].values
-    if (hidden := outputs.get("last_hidden_state")) is None:
-        return torch.empty(0)
-    sums = hidden.values.new_zeros(hidden.shape[0], hidden.values.shape[1]).index_add_(0, hidden.rows, hidden.values)
-    return sums[hidden.rows.unique()]
+def _pooled(outputs: Outputs, name: str) -> Tensor:
+    """(rows, width): the sum of each row's vectors, which points as their mean does."""
+    found = outputs[name]
+    sums = found.values.new_zeros(found.shape[0], found.values.shape[1]).index_add_(0, found.rows, found.values)
+    return sums[found.rows.unique()]

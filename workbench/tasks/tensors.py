@@ -40,21 +40,37 @@ def token_mask(batch: Mapping[str, Tensor]) -> Tensor | None:
 
 
 def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
-    """The tensors or arrays that a model returned. A bare tensor or a tuple takes `names` in order."""
+    """The tensors or arrays that a model returned, with those of its parts as `part.name`.
+
+    A bare tensor or a tuple takes `names` in order. Caches, and every layer's states and attention, are no answers.
+    """
     if not isinstance(output, Mapping):
         values = output if isinstance(output, tuple | list) else [output]
-        output = dict(zip(names or [f"output {i}" for i in range(len(values))], values, strict=False))
-    arrays = {name: value for name, value in output.items() if isinstance(value, Tensor | np.ndarray) and value.ndim}
-    return {name: torch.as_tensor(value) for name, value in arrays.items()}
+        fields = list(dict.fromkeys(name.partition(".")[0] for name in names))
+        output = dict(zip(fields or [f"output {i}" for i in range(len(values))], values, strict=False))
+    found: dict[str, Tensor] = {}
+    for name, value in output.items():
+        inner = [other.removeprefix(f"{name}.") for other in names if other.startswith(f"{name}.")]
+        if isinstance(value, Tensor | np.ndarray):
+            found |= {name: torch.as_tensor(value)} if value.ndim else {}
+        elif inner or isinstance(value, Mapping):
+            found |= {f"{name}.{key}": part for key, part in named(value, inner).items()}
+    return found
 
 
-def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor]) -> Outputs:
-    """A matrix is one vector a row, but for the logits that have one value for each token."""
+def real_outputs(output: Mapping[str, Tensor], masks: Sequence[Tensor], batch: Mapping[str, Tensor]) -> Outputs:
+    """Each through its own mask. `masks` are those of the main input."""
 
-    def per_token(name: str, value: Tensor) -> bool:
-        return value.ndim > 2 or name in ("start_logits", "end_logits")
+    def masks_for(name: str, value: Tensor) -> Sequence[Tensor]:
+        if (value.ndim < 3 and name not in ("start_logits", "end_logits")) or name.startswith(("vision_", "image_")):
+            return ()  # a matrix is one vector a row, and pictures have no padding
+        part = name.partition("_")[0]
+        if part != "encoder" and batch.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
+            part = "decoder"
+        own = batch.get(f"{part}_attention_mask")
+        return [own != 0] if own is not None else () if part in ("decoder", "entity") else masks
 
-    return {name: real_vectors(value, masks if per_token(name, value) else ()) for name, value in output.items()}
+    return {name: real_vectors(value, masks_for(name, value)) for name, value in output.items()}
 
 
 def real_vectors(value: Tensor, masks: Sequence[Tensor]) -> Vectors:

@@ -123,7 +123,7 @@ def _verify(joined: Any, model: PreTrainedModel) -> None:
     with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
         actual = joined(**call)
     differences = Differences()
-    want, got = (real_outputs({"its output": output}, [mask.bool()]) for output in (expected, actual))
+    want, got = (real_outputs({"its output": output}, [mask.bool()], {}) for output in (expected, actual))
     differences.add(want, got, 0)
     if differences.fault or (error := differences.worst()["its output"][0]) > FLOAT32_TOLERANCE:
         cause = differences.fault or f"its output is off by {error:.1e}, over the {FLOAT32_TOLERANCE:.1e} allowed"

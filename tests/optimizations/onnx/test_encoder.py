@@ -166,3 +166,17 @@ def test_mpnet_is_written_from_its_weights_with_its_relative_positions(tmp_path)
     assert "traced" not in wb.check(model)["onnx"].reason and runner.fused["MultiHeadAttention"] == 3
     for batch in (ragged(model), ragged(model, [1]), ragged(model, (70, 2))):
         assert_same(runner(**batch), model(**batch), batch["attention_mask"])
+
+
+def test_token_types_are_taken_as_the_model_takes_them(path):
+    model = encoder()
+    runner, batch, types = exported(model, path), ragged(model, (9, 9)), torch.arange(9)[None] % 2
+    assert_same(runner(**batch, token_type_ids=types), model(**batch, token_type_ids=types))
+    for wrong in (torch.zeros(2, 12).long(), torch.zeros(2, 9), types - 1, types + 1):
+        with pytest.raises(wb.WorkbenchError, match="token_type_ids must be"):
+            runner(**batch, token_type_ids=wrong)
+
+
+def test_a_lossy_export_says_what_was_not_checked(path):
+    with pytest.warns(UserWarning, match="Not checked: its quality on your inputs"):
+        exported(encoder(), path, precision="int8")

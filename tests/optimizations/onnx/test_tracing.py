@@ -2,6 +2,7 @@
 
 import re
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -54,3 +55,22 @@ def test_a_traced_file_takes_what_the_processor_makes(size):
     result = wb.compare(subject, ["onnx"], pictures, batch_size=1)["onnx"]
     assert result.status == "match", result.reason
     assert ("24, 24" in result.file.inputs["pixel_values"]) == ("height" in size)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_file_is_limited_to_the_length_that_it_was_probed_at(precision, tmp_path):
+    """Past 14 blocks, BigBird's attention turns sparse, which a short trace never sees."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"vocab_size": 99, "block_size": 32, "max_position_embeddings": 640, "num_hidden_layers": 1}
+    model, path = shaken(transformers.BigBirdModel(transformers.BigBirdConfig(**sizes))), tmp_path / "model.onnx"
+    with pytest.warns(UserWarning, match="takes 320 tokens at most"):
+        runner = exported(model, tmp_path, precision)
+    assert model.attention_type == "block_sparse"
+    assert runner(**ragged(model, [320])).last_hidden_state.shape == (1, 320, 32)
+    with pytest.raises(wb.WorkbenchError, match="length it was probed at"):
+        runner(**ragged(model, [321]))
+    feeds = {name: ragged(model, [321])["attention_mask"].numpy() for name in runner.inputs}
+    with pytest.raises(Exception, match="takes a length of 320 at most"):
+        onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
+    with pytest.raises(wb.WorkbenchError, match=r"At a length of 640: .* differs"):
+        wb.onnx.export(model, path, precision, max_length=640)

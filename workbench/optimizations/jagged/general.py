@@ -17,9 +17,10 @@ import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from workbench.errors import Unsupported
+from workbench.errors import Unsupported, explain
 from workbench.kernels.encoder import AttentionSpec, torch_ops
 from workbench.models.anatomy import Site, unsupported_reason
+from workbench.models.copies import computed_tensors
 from workbench.models.parts import layer_modules
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, unpack
@@ -66,6 +67,8 @@ def site_of(model: PreTrainedModel) -> Site:
     """The layers are the list of modules that holds the most weights."""
     root = "encoder" if model.config.is_encoder_decoder else "decoder"
     root = root if isinstance(getattr(model.base_model, root, None), PreTrainedModel) else ""
+    if model.config.is_encoder_decoder and not root and model.can_generate():
+        raise Unsupported(f"{type(model).__name__} has no one encoder to pack, and the general path lacks the rest.")
     lists = {
         name: m for name, m in model.base_model.get_submodule(root).named_modules() if isinstance(m, nn.ModuleList)
     }
@@ -80,7 +83,7 @@ class GeneralEngine:
         AttentionInterface.register(ATTENTION, _attention)
         layers = layer_modules(root, site, config)
         shared = {id(tensor): tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
-        self._layers = copy.deepcopy(layers, shared)
+        self._layers = [layer.eval() for layer in copy.deepcopy(layers, shared | computed_tensors(root))]
         for module in (module for layer in self._layers for module in layer.modules()):
             if isinstance(own := getattr(module, "config", None), PreTrainedConfig):
                 own._attn_implementation_internal = ATTENTION
@@ -123,6 +126,10 @@ class GeneralEngine:
             token = _LAYER_CALL.set(visit)
             try:
                 output = type(layer).forward(layer, **arguments)
+            except (Unsupported, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise Unsupported(f"Layer {index} fails on packed tokens ({explain(error)[:200]}).") from error
             finally:
                 _LAYER_CALL.reset(token)
             if not visit.attended:

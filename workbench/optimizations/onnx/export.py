@@ -1,5 +1,6 @@
 """Which models export and by which route, from a model to a file that has passed its probe, and opening one."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,19 +14,20 @@ from workbench import tasks
 from workbench.data import samples
 from workbench.data.batches import place
 from workbench.data.media_files import read_audio
+from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged
 from workbench.measure.environment import exclusive
-from workbench.measure.tokens import token_scores
+from workbench.measure.ties import token_scores
 from workbench.models.anatomy import ANATOMY, GENERATORS, missing_feature, unsupported_reason
-from workbench.models.copies import moved
+from workbench.models.copies import moved, shared_copy
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
 from workbench.models.whisper import HOP, RATE, feature_extractor
 from workbench.optimizations import probe
 from workbench.optimizations.base import Support
-from workbench.optimizations.onnx import storage, tracing
+from workbench.optimizations.onnx import lengths, storage, tracing
 from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
 from workbench.optimizations.onnx.decoder import DECODER_FEATURES
 from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
@@ -38,8 +40,9 @@ from workbench.optimizations.packed.conversion import original_of
 from workbench.tasks import Batch, Task
 
 # What the probe allows a lower precision: enough for rounding, and not for a wrong graph or an overflow. For an
-# encoder it is a relative error, and for a generator a mean log-probability.
-_LOSSY_ERROR = {"fp16": 0.1, "int8": 1.0}
+# encoder it is each output's median relative error, and for a generator a mean log-probability.
+_LOSSY_ERROR = {"fp16": 0.02, "int8": 0.5}
+_LOSSY_SCORE_ERROR = {"fp16": 0.1, "int8": 1.0}
 _SCORE_ERROR = 1e-3
 _BRIEF: dict[str, Any] = {
     "num_beams": 2,
@@ -86,19 +89,46 @@ def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
 
 
 def export(
-    subject: Subject, path: Path, precision: str, generate: Mapping[str, Any] | None, interface: Interface
-) -> None:
+    subject: Subject,
+    path: Path,
+    precision: str,
+    generate: Mapping[str, Any] | None,
+    interface: Interface,
+    max_length: int | None = None,
+) -> list[str]:
+    """Returns what the user should know of the file's limits."""
     subject = original_of(subject)
-    decoding = decoding_for(subject, generate)
+    decoding, notes = decoding_for(subject, generate), list[str]()
+    if max_length and not (is_traced(subject.model.config, subject.task) and subject.task.takes != "images"):
+        raise BadArgument(f"max_length limits a traced text or audio file, and that of {subject.name} is none.")
+
+    def find_longest(draft: Path) -> int:
+        runner = open_file(draft, torch.device("cpu"), brief=True)
+        longest = lengths.longest_probed(subject, max_length, partial(verify_encoder, subject, runner))
+        if not max_length and longest < (longest_input(subject) if subject.task.takes_text else math.inf):
+            unit = "tokens" if subject.task.takes_text else "samples"
+            notes.append(
+                f"The file takes {longest:,} {unit} at most, the longest at which it passed a probe. To probe it at "
+                "another length, give max_length."
+            )
+        return longest
+
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
-        write(subject, draft, precision, decoding, interface)
+        write(subject, draft, precision, decoding, interface, find_longest=find_longest)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
-        if decoding is None:
+        if decoding:
+            storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
+            if subject.tokenizer is not None:
+                storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
+        else:
             verify_encoder(subject, open_runner())
-            return
-        storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
-        if subject.tokenizer is not None:
-            storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
+    if precision in _LOSSY_ERROR:
+        checked = "it scores one short sequence roughly" if decoding else "its outputs are finite and roughly"
+        notes.append(
+            f"{precision} is lossy. Checked, on a probe: the file runs, and {checked} as the original's. Not checked: "
+            f"its quality on your inputs. Measure that with compare, on onnx:{precision}."
+        )
+    return notes
 
 
 def write(
@@ -108,6 +138,7 @@ def write(
     decoding: Decoding | None,
     interface: Interface | None = None,
     every_layer: bool = False,
+    find_longest: Callable[[Path], int] | None = None,
 ) -> None:
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
@@ -119,12 +150,13 @@ def write(
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision}
     if model.main_input_name == "input_ids":
         about["vocabulary"] = tasks.vocabulary_size(config)
+        about["token_types"] = getattr(config, "type_vocab_size", None)
     if pooling := subject.sentences.pooling:
         about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
     if decoding:
         save(generator_graph(model, decoding, precision, interface), path, about | _about_search(subject, decoding))
     elif is_traced(config, subject.task):
-        tracing.write(subject, path, about)
+        tracing.write(subject, path, about, find_longest)
     else:
         graph = encoder_graph(model, precision, pooling, every_layer)
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
@@ -157,10 +189,11 @@ def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
     return about
 
 
-def verify_encoder(subject: Subject, runner: Any) -> None:
-    exact = replace(subject, model=moved(subject.model, subject.device, torch.float32))
+def verify_encoder(subject: Subject, runner: Any, length: int | None = None) -> None:
+    """On a fresh copy of the original: BigBird gives up its sparse attention for good after one short input."""
+    exact = replace(subject, model=shared_copy(subject.model).to(torch.float32))
     traced = is_traced(exact.model.config, exact.task)
-    batch = tracing.example(exact, probe=True) if traced else probe.probe_batch(exact.model)
+    batch = tracing.example(exact, True, length) if traced else probe.probe_batch(exact.model)
     probe.verify(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 
 
@@ -184,7 +217,10 @@ def verify_generator(subject: Subject, open_runner: Callable[[], Any], decoding:
     given = (
         {"waveform": wave, "decoder_input_ids": batch["decoder_input_ids"]} if "waveform" in runner.inputs else batch
     )
-    (inputs, outputs), allowed = runner.exchange(**given, **_BRIEF), _LOSSY_ERROR.get(runner.precision, _SCORE_ERROR)
+    (inputs, outputs), allowed = (
+        runner.exchange(**given, **_BRIEF),
+        _LOSSY_SCORE_ERROR.get(runner.precision, _SCORE_ERROR),
+    )
     del runner
 
     tokens = decoding.until_end(outputs["sequences"][0, 0, prompt_length(exact, batch) :].tolist())

@@ -1,6 +1,7 @@
 """Exported files in ONNX Runtime, on the device that was asked for, called the way their transformers models are."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -185,9 +186,17 @@ class Runner:
         mask = torch.ones_like(ids) if attention_mask is None else self._tensor("attention_mask", attention_mask) != 0
         if mask.shape != ids.shape:
             raise BadArgument(f"attention_mask is {tuple(mask.shape)}, and input_ids are {tuple(ids.shape)}.")
-        if (longest := self._about.get("longest_input")) and ids.shape[1] > longest:
-            raise BadArgument(f"input_ids are {ids.shape[1]} wide, and the model takes {longest} tokens at most.")
+        self._check_length("input_ids", ids, "tokens")
         return {"input_ids": ids, "attention_mask": mask}
+
+    def _check_length(self, name: str, values: Tensor, unit: str) -> None:
+        if (longest := self._about.get("longest_input")) and values.ndim == 2 and values.shape[1] > longest:
+            is_probed = self._about.get("traced")
+            advice = (
+                " That is the length it was probed at. Export it again with a larger max_length." if is_probed else ""
+            )
+            whose = "this file" if is_probed else "the model"
+            raise BadArgument(f"{name} are {values.shape[1]} wide, and {whose} takes {longest} {unit} at most.{advice}")
 
     def _named(self, first: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. One that came without a name is the file's first input."""
@@ -207,10 +216,30 @@ class Encoder(Runner):
             if "token_type_ids" not in self.inputs:  # as the model itself ignores them
                 feeds.pop("token_type_ids", None)
         first = self._tensor(*next(iter(feeds.items())))
-        if "attention_mask" in self.inputs and "attention_mask" not in feeds:
-            feeds["attention_mask"] = torch.ones_like(first)
-        if "token_type_ids" in self.inputs and "token_type_ids" not in feeds:
-            feeds["token_type_ids"] = torch.zeros_like(first)
+        self._check_length(next(iter(feeds)), first, "samples")
+        if "attention_mask" in self.inputs:
+            mask = feeds["attention_mask"] = self._tensor(
+                "attention_mask", feeds.get("attention_mask", torch.ones_like(first))
+            )
+            if mask.shape != first.shape:
+                raise BadArgument(f"attention_mask is {tuple(mask.shape)}, and the input is {tuple(first.shape)}.")
+        if "token_type_ids" in self.inputs:
+            given = feeds.get("token_type_ids")
+            feeds["token_type_ids"] = (
+                torch.zeros_like(first) if given is None else self._token_types(given, first.shape)
+            )
         if unknown := feeds.keys() - self.inputs.keys():
             raise BadArgument(f"This file has no input {unknown.pop()}. It has: {', '.join(self.inputs)}.")
         return ModelOutput(self.session.run(feeds, dict(zip(("batch", "length"), first.shape, strict=False))))
+
+    def _token_types(self, given: Any, shape: torch.Size) -> Tensor:
+        """One row may stand for all, as in the model. An older file does not say how many types there are."""
+        types, count = self._tensor("token_type_ids", given), self._about.get("token_types") or math.inf
+        if types.is_floating_point() or types.shape not in (shape, (1, shape[1]), shape[1:]):
+            raise BadArgument(
+                f"token_type_ids must be whole numbers of shape {tuple(shape)}, not {tuple(types.shape)}."
+            )
+        least, most = torch.stack(types.aminmax()).tolist()
+        if least < 0 or most >= count:
+            raise BadArgument(f"token_type_ids must be from 0 {'up' if count == math.inf else f'to {count - 1}'}.")
+        return types.expand(shape)

@@ -4,7 +4,7 @@ import logging
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from workbench.models.copies import shared_copy
 from workbench.models.loading import Subject
 from workbench.models.sentences import Pooling
 from workbench.optimizations.base import Support
-from workbench.optimizations.onnx import storage
+from workbench.optimizations.onnx import lengths, storage
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN
 from workbench.tasks import Task, class_name, takes_text_and_image
 from workbench.tasks.tensors import EMBEDDING, Batch
@@ -45,8 +45,8 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
     return Support(True, f"This {config.model_type} is unverified: it is traced, which is slow, and then probed.")
 
 
-def example(subject: Subject, probe: bool = False) -> Batch:
-    """The probe has another batch size and length than the trace, and is long enough to pass a sliding window.
+def example(subject: Subject, probe: bool = False, length: int | None = None) -> Batch:
+    """The probe has another batch size and length than the trace. With `length`, it is one row of that many positions.
 
     Pictures are of the size that the processor makes, which need not be the config's.
     """
@@ -54,9 +54,11 @@ def example(subject: Subject, probe: bool = False) -> Batch:
     if subject.task.takes == "images" and subject.processor is not None:
         pictures = [picture.resize((240, 320) if probe else (360, 240)) for picture in samples.pictures()[: 2 + probe]]
         return place(from_images(subject, pictures, len(pictures), "").batches[0], model.device, torch.float32)
-    longest = min(200 if probe else 9, position_count(model.config) - 2)
+    longest = min(lengths.SHORT_TOKENS if probe else 9, position_count(model.config) - 2)
+    rows = [longest, 3, 5] if probe else [longest // 2, longest - 1]
     try:
-        batch = samples.random_inputs(model, [longest, 3, 5] if probe else [longest // 2, longest - 1])
+        batch = samples.random_inputs(model, [length if subject.task.takes_text else length // 320] if length else rows)
+        batch = {name: value[:, :length] for name, value in batch.items()}
     except BadArgument:
         raise Unsupported(f"onnx has no example input to trace {type(model).__name__} with.") from None
     if "input_ids" in batch and (getattr(model.config, "type_vocab_size", 0) or 0) > 1:
@@ -85,7 +87,10 @@ class _Float32Ends(nn.Module):
         return tensors
 
 
-def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
+def write(
+    subject: Subject, path: Path, about: Mapping[str, Any], find_longest: Callable[[Path], int] | None = None
+) -> None:
+    """`find_longest` probes a file, and gives the length to limit it to. That is before int8, which hides faults."""
     import onnx_ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
@@ -94,7 +99,7 @@ def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
     model.config.use_cache = False
     batch, other = (example(replace(subject, model=model), probe) for probe in (False, True))
     try:
-        names = list(_Float32Ends(model, pooling)(batch))
+        names = list(_Float32Ends(shared_copy(model), pooling)(batch))
         with _quiet_exporter():
             program: Any = torch.onnx.export(
                 _Float32Ends(model.half() if precision == "fp16" else model, pooling).eval(),
@@ -113,7 +118,14 @@ def write(subject: Subject, path: Path, about: Mapping[str, Any]) -> None:
         ) from error
 
     fused = Counter(node.op_type for node in graph.graph if node.domain == RUNTIME_DOMAIN)
-    graph.metadata_props.update(storage.metadata({"fused": fused, **about}))
+    about = {"fused": fused, "traced": True, **about}
+    if find_longest and _free_axes(*(next(iter(inputs.values())) for inputs in (batch, other))).get(1) == "length":
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            graph.metadata_props.update(storage.metadata(about | {"precision": precision.replace("int8", "fp32")}))
+            onnx_ir.save(graph, Path(folder, "draft.onnx"), external_data="draft.data")
+            about["longest_input"] = find_longest(Path(folder, "draft.onnx"))
+        lengths.refuse_longer(graph.graph, about["longest_input"])
+    graph.metadata_props.update(storage.metadata(about))
     size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values() if weight.const_value)
     is_large = size > storage.ONE_FILE_BYTES
     if precision != "int8":

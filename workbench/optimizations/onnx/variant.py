@@ -74,7 +74,8 @@ class Onnx(Optimization):
         every_layer = functools.cache(lambda: _Draft(subject, precision, None, every_layer=True))
         file = ExportedFile(draft.size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))
         layers = None if decoding or traced else hidden_states
-        return Variant(functools.partial(_call, runner), lambda: description, layers, lossy, file, profile)
+        run = functools.partial(_call, runner)
+        return Variant(run, lambda: description, layers, lossy, file, profile, generate=run if decoding else None)
 
 
 class _Draft:
@@ -91,8 +92,8 @@ class _Draft:
         return export.open_file(self.path, self._device, brief, trace)
 
 
-def _call(runner: Encoder | Generator, batch: Batch) -> Any:
-    return runner.generate(**batch) if isinstance(runner, Generator) else runner(**batch)
+def _call(runner: Encoder | Generator, batch: Batch, **changes: Any) -> Any:
+    return runner.generate(**batch, **changes) if isinstance(runner, Generator) else runner(**batch)
 
 
 def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:

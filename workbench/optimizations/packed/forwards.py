@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPoolingAndCrossAttentions
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.encoder import matmul
 from workbench.models.masks import root_mask
 from workbench.models.parts import Stack, layer_modules
@@ -59,7 +59,7 @@ class WholeForward(FastPath):
         if not isinstance(every_layer := self._setting(call, "output_hidden_states"), bool | None):
             raise Fallback("only some hidden states were asked for")
 
-        engine: Engine = self.engine()
+        engine: Engine = self.engine_for_call()
         stack = engine.stack
         if stack.paths.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
             mask = torch.arange(ids.shape[1], device=ids.device) < (ids != self.config.pad_index).sum(1, keepdim=True)
@@ -148,6 +148,10 @@ class LayeredForward(FastPath):
         token = _PASS.set(current)
         try:
             output = self.__wrapped__(**call)
+        except Unsupported as error:
+            if cache is not None and cache.get_seq_length():  # the original forward would take that for earlier tokens
+                raise WorkbenchError(f"{error} The cache is half filled, so it cannot fall back. Revert it.") from error
+            raise
         finally:
             _PASS.reset(token)
         if current.done != len(self.layers):
@@ -183,11 +187,13 @@ class _Pass:
 
     def __init__(self, root: LayeredForward, call: Call, mask: Tensor | None) -> None:
         self.root, self.done = root, 0
-        self._engine, self._call, self._mask = root.engine(), call, mask
+        self._engine, self._call, self._mask = root.engine_for_call(), call, mask
         self._step: Callable[[int, Tensor, Call], Tensor] | None = None
 
     def layer(self, forward: "LayerForward", call: Call) -> Any:
         root, hidden = self.root, call[forward.parameters[0]]
+        if root.layers[self.done : self.done + 1] != [forward.module]:
+            raise Unsupported("The model does not run each of its layers once, in order.")
         hidden = hidden.transpose(0, 1) if root.site.sequence_first else hidden
         if not self.done:
             self.packing = root.start(hidden, self._mask, self._call.get("position_ids"))

@@ -20,6 +20,7 @@ from transformers.utils import ModelOutput
 from workbench.errors import Unsupported
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.optimizations.packed.packing import Packing
+from workbench.optimizations.packed.snapshot import WeightSnapshot
 
 Call = dict[str, Any]  # arguments by name
 FLAGS = ("output_hidden_states", "return_dict", "use_cache")
@@ -81,7 +82,7 @@ class FastPath(Override, ABC):
         self.site, self.config, self.conversion = site, config, conversion
         self.reads = Reads.NONE
         self.fallbacks: Counter[str] = Counter()  # how many calls fell back, by reason
-        self._cache: tuple[_WeightSnapshot, Any] | None = None
+        self._cache: tuple[WeightSnapshot, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Of an anatomy row it keeps only the root, by which the row is found again: the table's columns may change."""
@@ -101,8 +102,14 @@ class FastPath(Override, ABC):
         if self._cache is None or not self._cache[0].holds():
             self._cache = None  # free the old weights first
             with torch.inference_mode(False), torch.no_grad():
-                self._cache = _WeightSnapshot(self.module), self._new_engine()
+                self._cache = WeightSnapshot(self.module), self._new_engine()
         return self._cache[1]
+
+    def engine_for_call(self) -> Any:
+        engine = self.engine()
+        if self._cache and self._cache[0].has_dropout_on():  # as for Monte Carlo estimates
+            raise Fallback("a module with dropout is in training mode")
+        return engine
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.by_name(args, kwargs)
@@ -170,26 +177,6 @@ def zeroed(output: Any, padding: Tensor, done: Collection[int] = ()) -> Any:
         return tuple(zeroed(value, padding, done) for value in output)
     is_state = isinstance(output, Tensor) and output.ndim == 3 and output.shape[:2] == padding.shape
     return output.masked_fill(padding[..., None], 0) if is_state and id(output) not in done else output
-
-
-class _WeightSnapshot:
-    """Tells in tens of microseconds whether any module or weight was added, replaced, moved or written to."""
-
-    def __init__(self, root: nn.Module) -> None:
-        slots: list[dict[str, Any]] = [slot for m in root.modules() for slot in (m._modules, m._parameters)]
-        self._links = [(slot, name, value) for slot in slots for name, value in slot.items()]
-        self._lists = [module._modules for module in root.modules() if isinstance(module, nn.ModuleList)]
-        self._weights: list[Tensor] = list(root.parameters())
-        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
-        self._storage = [weight.data for weight in self._weights]  # held, so that no address comes round again
-        self._marks = self._read()
-
-    def _read(self) -> tuple[list[int], ...]:
-        addresses = [weight.data_ptr() for weight in self._weights]
-        return addresses, [weight._version for weight in self._versioned], list(map(len, self._lists))
-
-    def holds(self) -> bool:
-        return self._read() == self._marks and all(slot.get(name) is value for slot, name, value in self._links)
 
 
 @functools.cache

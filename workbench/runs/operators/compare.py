@@ -17,7 +17,7 @@ from workbench.measure.environment import exclusive, hardware
 from workbench.optimizations.base import Variant
 from workbench.report.data import Parity, Result
 from workbench.report.operators import OperatorReport
-from workbench.runs.measurement import Cancelled, Candidate, Measurement, ObservedCalls, cancel_checker
+from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
 from workbench.runs.memory import free_bytes
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
 from workbench.runs.operators.workload import Data, Workload
@@ -65,7 +65,7 @@ def compare_operator(
             measurement.start(Candidate(Result(OURS, "match", ""), build(OURS)))
             measurement.run(
                 {name: partial(Candidate.build, name, partial(build, name)) for name in peers},
-                [(Result(name, "match", ""), [call]) for name, call in calls.items()],
+                lambda: [Floor(Result(name, "match", ""), [call]) for name, call in calls.items()],
             )
             return report(complete=True)
         return report()
@@ -85,7 +85,7 @@ class _OperatorMeasurement(Measurement):
             output = _as_ours(run({}), self.expected, self.data)
         except NotImplementedError as error:  # a peer lacks this dtype or device
             raise Unsupported(explain(error)) from error
-        worst, tolerance = _worst_error(self.expected, output, dtype), tolerance_for(dtype, 0.0)
+        worst, tolerance = _worst_error(self.expected, output, dtype), float(tolerance_for(dtype, torch.zeros(1)))
         status, reason = ("match", "") if worst <= tolerance else ("mismatch", f"A row is off by {worst:.1e}{when}.")
         candidate.update(status=status, reason=reason, parity=Parity(max_rel=finite(worst), tolerance=tolerance))
 

@@ -1,19 +1,17 @@
-"""The command line. It exits 0, 1 on a mismatch, a failed variant or a broken install, and 2 on bad input."""
+"""The command line. It exits 0, 1 on a mismatch, a failed variant or gate or a broken install, and 2 on bad input."""
 
 import argparse
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import workbench as wb
+from workbench.cli import runs
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import as_path
 from workbench.units import size_text
-
-if TYPE_CHECKING:
-    from workbench.runs.compare import Progress
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,22 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     fetch.add_argument("--dry-run", action="store_true", help="only say the sizes")
     fetch.set_defaults(run=_fetch)
 
-    compare = commands.add_parser("compare", parents=[model, beams], help="check parity and speed of optimizations")
-    compare.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
-    compare.add_argument(
-        "--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)"
-    )
-    compare.add_argument("--text", metavar="COLUMN", help="the table's column of texts")
-    compare.add_argument("--pair", metavar="COLUMN", help="the table's column of second texts")
-    compare.add_argument("--label", metavar="COLUMN", help="the table's column of right answers")
-    compare.add_argument("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
-    compare.add_argument("--sample", default="auto", metavar="N", help="how many inputs to check, or all")
-    compare.add_argument("--batch-size", type=int, default=32, metavar="N", help="default: 32")
-    compare.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
-    compare.add_argument("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
-    compare.add_argument("--json", type=Path, metavar="FILE", help="save the report")
-    compare.add_argument("--html", type=Path, metavar="FILE", help="save the report as one page that opens offline")
-    compare.set_defaults(run=_compare)
+    runs.add_commands(commands, [model, beams])
 
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
     check.set_defaults(run=_check)
@@ -80,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
     )
     export.add_argument("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
+    export.add_argument("--max-length", type=int, metavar="N", help="the longest input to probe a traced file at")
     export.add_argument("--no-head", action="store_true", help="make FILE.pt give hidden states, not logits")
     export.set_defaults(run=_export)
     return parser
@@ -97,39 +81,6 @@ def _fetch(arguments: argparse.Namespace) -> int:
 
     fetch(arguments.dry_run)
     return 0
-
-
-def _compare(arguments: argparse.Namespace) -> int:
-    from workbench.report.api import check_destination
-
-    files = {path: suffix for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")) if path}
-    for path, suffix in files.items():
-        check_destination(as_path(path), [suffix])
-    inputs, columns = arguments.inputs, (arguments.text, arguments.pair, arguments.label)
-    if any(columns):
-        if not inputs:
-            raise BadArgument("--text, --pair and --label name columns of a table. Give the table with --inputs.")
-        inputs = wb.read_inputs(inputs, *columns)
-    report = wb.compare(
-        arguments.model,
-        None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
-        inputs,
-        batch_size=arguments.batch_size,
-        generate=_generate(arguments),
-        device=arguments.device,
-        dtype=arguments.dtype,
-        budget_ms=arguments.budget_ms,
-        sample=int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample,
-        watch=_ProgressLine(),
-    )
-    if sys.stderr.isatty():
-        print("\r\033[K", end="", file=sys.stderr, flush=True)
-    try:
-        print(report)
-    finally:  # the reader may have gone, as after `| head -1`
-        for path in files:
-            report.save(path)
-    return int(any(result.status in ("mismatch", "failed") for result in report))
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -155,21 +106,25 @@ def _export(arguments: argparse.Namespace) -> int:
         raise BadArgument(f"{arguments.file} must end in .onnx, or in .pt for TorchScript.")
     if arguments.no_head:
         raise BadArgument("--no-head is for a .pt file.")
-    path = wb.onnx.export(
-        arguments.model,
-        arguments.file,
-        arguments.precision,
-        _generate(arguments),
-        vocab_mask=not arguments.no_vocab_mask,
-        prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
-        waveform=arguments.waveform,
-    )
+    with warnings.catch_warnings(record=True) as notes:
+        path = wb.onnx.export(
+            arguments.model,
+            arguments.file,
+            arguments.precision,
+            None if arguments.beams is None else {"num_beams": arguments.beams},
+            vocab_mask=not arguments.no_vocab_mask,
+            prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
+            waveform=arguments.waveform,
+            max_length=arguments.max_length,
+        )
     print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
+    for note in notes:
+        print(f"Note: {note.message}")
     return 0
 
 
 def _export_script(arguments: argparse.Namespace) -> int:
-    usual = {"precision": "fp32", "beams": None} | dict.fromkeys(
+    usual = {"precision": "fp32", "beams": None, "max_length": None} | dict.fromkeys(
         ("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False
     )
     if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
@@ -180,21 +135,3 @@ def _export_script(arguments: argparse.Namespace) -> int:
     path = wb.tensorizer.save(joined, arguments.file)
     print(f"Wrote {path} ({size_text(path.stat().st_size)}). {joined.describe()} It passed its probe.")
     return 0
-
-
-def _generate(arguments: argparse.Namespace) -> dict[str, int] | None:
-    return None if arguments.beams is None else {"num_beams": arguments.beams}
-
-
-class _ProgressLine:
-    """A terminal's one line is rewritten. A log gets a line for each new message."""
-
-    _last = ""
-
-    def __call__(self, progress: "Progress") -> None:
-        line = f"{progress.fraction:4.0%} {progress.message}"
-        if sys.stderr.isatty():
-            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
-        elif progress.message != self._last:
-            print(line, file=sys.stderr, flush=True)
-        self._last = progress.message

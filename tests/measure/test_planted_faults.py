@@ -1,0 +1,63 @@
+"""The checker as a whole: in every task and precision, no planted fault passes, and every honest variant does."""
+
+import pytest
+from architectures import speech_model
+from faults import as_lossy, eager_attention, faults_for, in_bfloat16, int8_weights
+from small_models import encoder, features, generator, ragged, whisper
+
+import workbench as wb
+from workbench.data.samples import random_inputs
+
+LENGTHS = (5, 17, 3, 16, 9, 4, 12, 7, 6, 14, 3, 10, 8, 17, 5, 11, 4, 13, 6, 9, 15, 3, 7, 12)
+
+
+def text_encoder(head, **changes):
+    model = encoder(head=head, initializer_range=0.1, **changes)
+    return model, ragged(model, LENGTHS)
+
+
+def text_generator(name):
+    model = generator(name)
+    return model, ragged(model, LENGTHS[:6], left=not model.config.is_encoder_decoder)
+
+
+def speech_to_letters():
+    model = speech_model().model
+    return model, random_inputs(model, list(LENGTHS[:8]))
+
+
+TASKS = {
+    "embedder": lambda: text_encoder(""),
+    "reranker": lambda: text_encoder("SequenceClassification", num_labels=1),
+    "classifier": lambda: text_encoder("SequenceClassification", num_labels=3),
+    "token classifier": lambda: text_encoder("TokenClassification", num_labels=5),
+    "question answering": lambda: text_encoder("QuestionAnswering"),
+    "speech to letters": speech_to_letters,
+    "speech": lambda: (model := whisper(), {"input_features": features(model)}),
+    "translation": lambda: text_generator("bart"),
+    "free text": lambda: text_generator("gpt2"),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_timing(monkeypatch):
+    monkeypatch.setattr("workbench.runs.measurement.Measurement._benchmark", lambda *_: None)
+    monkeypatch.setattr("workbench.measure.timing.Timer.warm_up", lambda *_: 1.0)
+    monkeypatch.setattr("workbench.runs.compare._profile", lambda _: ())
+
+
+@pytest.mark.parametrize(
+    "precision", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float16", "bfloat16")), "lossy"]
+)
+@pytest.mark.parametrize("task", TASKS)
+def test_faults_fail_and_honest_variants_pass(task, precision):
+    model, inputs = TASKS[task]()
+    faults, honest = faults_for(wb.load(model)), [eager_attention, "bettertransformer"]
+    if precision == "lossy":
+        faults, honest = list(map(as_lossy, faults)), [wb.lossy(int8_weights), wb.lossy(in_bfloat16)]
+    limit = 0.25 if task == "speech" else None  # in a random model's six short texts, one changed word is 2 points
+    report = wb.compare(model, [*faults, *honest], inputs, dtype=precision.replace("lossy", "float32"), max_drop=limit)
+    wrong, right = report.results[1 : 1 + len(faults)], report.results[1 + len(faults) :]
+    assert not {r.name: r.reason for r in wrong if r.status != "mismatch"}
+    assert not {r.name: r.reason for r in right if not r.kept_parity}
+    assert len(wrong) >= 4 and all(result.quality for result in right)

@@ -1,0 +1,174 @@
+"""The commands that measure: `compare` and `sweep`."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import workbench as wb
+from workbench.errors import BadArgument
+from workbench.files import as_path
+
+if TYPE_CHECKING:
+    from workbench.report.api import Curves, Report
+    from workbench.runs.compare import Progress
+
+
+def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
+    shared = argparse.ArgumentParser(add_help=False, parents=parents)
+    add = shared.add_argument
+    add("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
+    add("--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)")
+    add("--text", metavar="COLUMN", help="the table's column of texts")
+    add("--pair", metavar="COLUMN", help="the table's column of second texts")
+    add("--max-new-tokens", type=int, metavar="N", help="the most to generate (default: the checkpoint's)")
+    add("--language", metavar="L", help="for Whisper (default: it is detected)")
+    add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
+    add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
+    add("--threads", type=int, metavar="N", help="on a CPU (default: torch's)")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
+
+    compare = commands.add_parser("compare", parents=[shared], help="check parity and speed of optimizations")
+    add = compare.add_argument
+    add("--label", metavar="COLUMN", help="the table's column of right answers")
+    add("--sample", default="auto", metavar="N", help="how many inputs to check, or all")
+    add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
+    add("--max-length", type=int, metavar="N", help="truncate texts to so many tokens (default: the model's limit)")
+    add("--sort", action="store_true", help="batch by length, as a bulk job does")
+    add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
+    add(
+        "--strict", action="store_true", help="also exit 1 if a variant is unsupported, falls back or misses the budget"
+    )
+    add("--against", type=Path, metavar="FILE", help="exit 1 if a variant is worse than in this saved run")
+    add("--max-slowdown", type=float, metavar="X", help="the slowing that --against allows (default: 0.2, or 20%%)")
+    compare.set_defaults(run=_compare)
+
+    sweep = commands.add_parser("sweep", parents=[shared], help="the same over batch sizes, lengths and padding")
+    add = sweep.add_argument
+    add("--batch-size", type=_listed(int), metavar="N,N", help="such as 1,4,16")
+    add("--length", type=_listed(int), metavar="N,N", help="in tokens, such as 32,128")
+    add("--padding", type=_listed(float), metavar="X,X", help="shares of a batch, such as 0,0.7")
+    sweep.set_defaults(run=_sweep, label=None)
+
+
+def _listed(kind: type) -> Callable[[str], list[Any]]:
+    def numbers(text: str) -> list[Any]:
+        return [kind(part) for part in text.split(",")]
+
+    return numbers
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from workbench.report import gate
+
+    shared, saved, name = _shared(arguments), None, str(arguments.against)
+    slowdown = gate.MAX_SLOWDOWN if arguments.max_slowdown is None else arguments.max_slowdown
+    if not 0 <= slowdown < math.inf:
+        raise BadArgument(f"--max-slowdown must be 0 or more, such as 0.2 for 20%, not {slowdown}.")
+    if arguments.against:
+        gate.check_comparable(saved := wb.Report.load(arguments.against), name)
+        shared["optimizations"] = _with_saved(shared["optimizations"], saved, name)
+    elif arguments.max_slowdown is not None:
+        raise BadArgument("--max-slowdown is a limit against a saved run. Give that with --against.")
+
+    def watch(progress: "Progress") -> None:
+        if saved and progress.report:
+            gate.check_same_work(saved, progress.report, name)
+        line.show(progress.fraction, progress.message, progress.is_estimate)
+
+    with _ProgressLine() as line:
+        report = wb.compare(
+            **shared,
+            batch_size=arguments.batch_size,
+            max_length=arguments.max_length,
+            budget_ms=arguments.budget_ms,
+            sample=int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample,
+            sort=arguments.sort,
+            watch=watch,
+        )
+    gates = {f"Against {name}": gate.against(saved, report, slowdown)} if saved else {}
+    gates |= {"--strict": found} if arguments.strict and (found := gate.strictly(report)) else {}
+    said = [
+        "\n".join([f"\n{title}:", *(f"{'✕' if x.fails else ' '} {x.text}" for x in xs)]) for title, xs in gates.items()
+    ]
+    _put_out(report, arguments, *said)
+    has_fault = any(result.status in ("mismatch", "failed") for result in report)
+    return int(has_fault or any(found.fails for lines in gates.values() for found in lines))
+
+
+def _with_saved(chosen: list[str] | None, saved: "Report", name: str) -> list[str]:
+    """With none chosen, the saved run's variants."""
+    names = [result.name for result in saved.results[1:]]
+    if chosen is not None and set(chosen).isdisjoint(names):
+        raise BadArgument(f"{name} has none of the chosen variants. It has: {', '.join(names) or 'only the baseline'}.")
+    return names if chosen is None else chosen
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    shared, axes = _shared(arguments), {name: getattr(arguments, name) for name in ("batch_size", "length", "padding")}
+
+    def watch(curves: "Curves") -> None:
+        line.show(len(curves) / len(curves.planned), f"Point {len(curves)} of {len(curves.planned)} done")
+
+    with _ProgressLine() as line:
+        curves = wb.sweep(**shared, **axes, watch=watch)
+    _put_out(curves, arguments)
+    return int(any(not result.kept_parity for point in curves for result in point) or bool(curves.failed))
+
+
+def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that both commands pass on. A file that cannot be written is told before the run."""
+    from workbench.report.api import check_destination
+
+    for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")):
+        if path:
+            check_destination(as_path(path), [suffix])
+    inputs, columns = arguments.inputs, (arguments.text, arguments.pair, arguments.label)
+    if any(columns):
+        if not inputs:
+            raise BadArgument("--text, --pair and --label name columns of a table. Give the table with --inputs.")
+        inputs = wb.read_inputs(inputs, *columns)
+    generate = {
+        "num_beams": arguments.beams,
+        "max_new_tokens": arguments.max_new_tokens,
+        "language": arguments.language,
+    }
+    return {
+        "optimizations": None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
+        "inputs": inputs,
+        "generate": {name: value for name, value in generate.items() if value is not None} or None,
+        **{name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")},
+    }
+
+
+def _put_out(results: "Report | Curves", arguments: argparse.Namespace, *more: str) -> None:
+    try:
+        print(results, *more, sep="\n")
+    finally:  # the reader may have gone, as after `| head -1`
+        for path in filter(None, (arguments.json, arguments.html)):
+            results.save(path)
+
+
+class _ProgressLine:
+    """A terminal's one line is rewritten, unless it is to stay. A log gets a line for each new message."""
+
+    _last = ""
+
+    def show(self, fraction: float, message: str, stays: bool = False) -> None:
+        line = f"{fraction:4.0%} {message}"
+        if sys.stderr.isatty():
+            print(f"\r\033[K{line}", end="\n" * stays, file=sys.stderr, flush=True)
+        elif message != self._last:
+            print(line, file=sys.stderr, flush=True)
+        self._last = message
+
+    def __enter__(self) -> "_ProgressLine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if sys.stderr.isatty():
+            print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,46 @@
+"""What checking one variant finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.report.data import Generated, Parity, Status
+from workbench.tasks.tallies import Tally
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What a model's quality is measured from."""
+
+    tallies: Sequence[Tally] = ()  # against the original, unless the task's metric is one of the answers
+    answers: list[str] | None = None  # for each row, in words
+    values: Any = None  # for each row: an embedding, a score or tags
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What no rounding would do, which a task's metric may be too coarse or too lucky to see."""
+
+    fault: str = ""  # that no limit excuses
+    lost: float = 0.0  # the share of inputs whose outputs are not their own
+    lost_reason: str = ""
+    drift: float = 0.0  # the typical error, over the most that rounding explains
+    drift_reason: str = ""
+    worst: float = 0.0  # a size of the worst error, to hold a later check against
+    typical: float = 0.0  # the median relative error, in the output where that is largest
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The status is by the strict rule. A lossy variant's follows from its predictions and its damage."""
+
+    status: Status
+    reason: str
+    parity: Parity
+    damage: Damage
+    predictions: Predictions = field(default_factory=Predictions)
+    generated: Generated | None = None
+
+    @classmethod
+    def of_fault(cls, fault: str) -> "Finding":
+        return cls("mismatch", f"{fault}.", Parity(), Damage(fault))

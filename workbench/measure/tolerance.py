@@ -1,0 +1,116 @@
+"""The strict rule for an encoder: each vector within its own tolerance, unless the original is unstable there."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from workbench.measure.differences import HALF_CAP, HALF_FACTOR, Differences
+from workbench.measure.reference import Reference
+from workbench.models.copies import shared_copy
+from workbench.tasks.tensors import Batch, Outputs
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """At a few tokens, some models amplify rounding thousands of times. Noise on every product shows at which."""
+
+    noise: float  # about the relative error of one matrix product
+    draws: tuple[int, ...]  # a multiple of that noise for each run, by which the movement is divided again
+    unstable: float  # the share of the usual tolerance by which a vector must move to be called so
+    most_excess: float  # the multiple of that movement by which a variant may be off there, and still be close
+    most_rows: int  # that are looked at
+
+
+def rounding_in(dtype: torch.dtype) -> Rounding:
+    """In half precision a token may flip between two states, which louder noise finds in fewer runs."""
+    if dtype.itemsize >= 4:
+        return Rounding(3e-7, (1, 1, 1, 1), 1 / 4, 30, 64)
+    return Rounding(torch.finfo(dtype).eps / 2, (2, 2, 4, 4, 8, 8), 1 / 6, 10, 16)
+
+
+@dataclass(frozen=True)
+class Worst:
+    """A vector's error."""
+
+    output: str
+    row: int
+    error: float
+    tolerance: float
+
+
+def worst_vectors(differences: Differences, tolerances: dict[str, Tensor]) -> tuple[Worst, Worst]:
+    """The one that is farthest over its tolerance, or nearest to it; and in that output, the largest error."""
+    found = []
+    for name in differences.names:
+        errors, _, rows = differences.errors(name)
+        limits = tolerances[name][: len(errors)]
+        places = (errors / limits).argmax(), errors.argmax()
+        found.append([Worst(name, int(rows[i]), float(errors[i]), float(limits[i])) for i in places])
+    deciding, largest = max(found, key=lambda pair: pair[0].error / pair[0].tolerance)
+    return deciding, largest
+
+
+def excess_over_rounding(reference: Reference, differences: Differences, tolerances: dict[str, Tensor]) -> float:
+    """The errors over their tolerance, as a multiple of the original's own. Infinite if one is at a stable vector."""
+    rounding, found = rounding_in(reference.subject.dtype), {n: differences.errors(n) for n in differences.names}
+    peaks: dict[int, float] = {}
+    for name, (errors, _, rows) in found.items():
+        limits = tolerances[name][: len(errors)]
+        over = errors > limits
+        if len(errors) > 1 and (errors / limits).median() > 1:
+            return math.inf
+        for row, ratio in zip(rows[over].tolist(), (errors / limits)[over].tolist(), strict=True):
+            peaks[row] = max(ratio, peaks.get(row, 0))
+        if any(errors[rows == row].median() > HALF_CAP for row in rows[errors > HALF_CAP].unique()):
+            return math.inf
+    # In half precision, a long run of an unstable model has many such rows, and the worst stand for them all.
+    if len(peaks) > max(rounding.most_rows, reference.first_rows[-1] // 2 if reference.is_half else 0):
+        return math.inf
+    excess = 0.0
+    for row in sorted(peaks, key=peaks.__getitem__, reverse=True)[: rounding.most_rows]:
+        moves = _rounding_error(reference, reference.row(row), rounding)
+        for name, (errors, norms, rows) in found.items():
+            limits, here = tolerances[name][: len(errors)], rows == row
+            if int(here.sum()) != len(moves[name]):
+                return math.inf
+            over = (errors > limits)[here]
+            own = (moves[name] / norms[here])[over]
+            if (own < rounding.unstable * limits.min()).any():
+                return math.inf
+            excess = max([excess, *(errors[here][over] / own).tolist()])
+        if excess > rounding.most_excess:
+            return math.inf
+    is_far = any((errors > HALF_CAP).any() for errors, _, _ in found.values())
+    return max(excess, HALF_FACTOR + 1e-6) if is_far else excess
+
+
+def _rounding_error(reference: Reference, batch: Batch, rounding: Rounding) -> dict[str, Tensor]:
+    """For each output, the farthest that each of its vectors moves when every product is rounded another way."""
+    model, batch = reference.exact, reference.in_float32(batch) if reference.is_half else batch
+    masks, draws = reference.masks_of(batch, model), torch.Generator(model.device).manual_seed(0)
+
+    def outputs_of(which: Any) -> Outputs:
+        return reference.real(reference.call(lambda batch: which(**batch), batch), batch, masks)
+
+    def shaken(multiple: int) -> dict[str, Tensor]:
+        def shake(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            noise = torch.randn(output.shape, generator=draws, device=output.device, dtype=output.dtype)
+            return output.addcmul(output, noise, value=rounding.noise * multiple)
+
+        hooks = [
+            m.register_forward_hook(shake)
+            for m in copy.modules()
+            if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d | Conv1D)
+        ]
+        moved = outputs_of(copy)
+        for hook in hooks:
+            hook.remove()
+        return {name: (moved[name].values - vectors.values).norm(dim=1) / multiple for name, vectors in still.items()}
+
+    still, copy = outputs_of(model), shared_copy(model)
+    runs = list(map(shaken, rounding.draws))
+    return {name: torch.stack([run[name] for run in runs]).amax(dim=0) for name in still}

@@ -1,0 +1,86 @@
+"""What should fail a CI job: a run that is worse than a saved one, or that did less than was asked."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from workbench.errors import BadArgument
+from workbench.report import verdict
+from workbench.report.data import Comparison, Result
+
+MAX_SLOWDOWN = 0.2
+_RANKS = {"match": 0, "close": 1, "unsupported": 2, "mismatch": 3, "failed": 3}
+_HASHED = ("model", "inputs", "labels")
+
+
+class Line(NamedTuple):
+    fails: bool
+    text: str
+
+
+def check_comparable(saved: Comparison, name: str) -> None:
+    if not saved.fingerprint:
+        raise BadArgument(
+            f"{name} has no fingerprint of its model and inputs, as it is from an older version. Save it anew."
+        )
+    if not saved.complete:
+        raise BadArgument(f"{name} is of a run that was stopped early. Save a whole one.")
+
+
+def check_same_work(saved: Comparison, report: Comparison, name: str) -> None:
+    before, now = saved.fingerprint or {}, report.fingerprint or {}
+    if part := next((part for part in now if before.get(part) != now[part]), None):
+        how = f"its {part} {'differs' if part == 'model' else 'differ'}"
+        how = how if part in _HASHED else f"its {part} is {before.get(part)}, and this run's is {now[part]}"
+        raise BadArgument(f"{name} is of other work: {how}. Repeat that run, or save this one to compare with.")
+
+
+def against(saved: Comparison, report: Comparison, max_slowdown: float) -> list[Line]:
+    """Only what is surely worse fails. Speed is the speed-up over each run's own baseline, never a time."""
+    lines = []
+    for before in saved.results[1:]:
+        if before.name not in report:
+            lines.append(Line(False, f"{before.name} was not run this time."))
+            continue
+        now = report[before.name]
+        found = [*_parity(before, now), *_speed(before, now, max_slowdown, saved.starved or report.starved)]
+        lines += [Line(fails, f"{now.name} {text}.") for fails, text in found or [Line(False, "is no worse")]]
+    lines += [Line(False, f"{now.name} is not in the saved run.") for now in report if now.name not in saved]
+    if saved.hardware != report.hardware:
+        lines.append(Line(False, f"The saved run was on {saved.hardware}, and speed-ups depend on the hardware."))
+    return lines
+
+
+def strictly(report: Comparison) -> list[Line]:
+    """The baseline is left out: that it misses a budget is why there are variants."""
+    lines = []
+    for result in report.results[1:] or report.results:
+        found = {
+            "is unsupported": result.status == "unsupported",
+            "fell back to the original": result.detoured,
+            "misses the budget": result.budget and result.budget.answer == "misses",
+        }
+        lines += [Line(True, f"{result.name} {what}.") for what, holds in found.items() if holds]
+    return lines
+
+
+def _parity(before: Result, now: Result) -> Iterator[Line]:
+    if _RANKS[now.status] > _RANKS[before.status]:
+        yield Line(True, f"went from {before.status} to {now.status}")
+    if now.detoured and not before.detoured:
+        yield Line(True, "now falls back to the original")
+    if before.quality and now.quality and now.quality.interval[0] > max(before.quality.drop, 0) + 1e-6:
+        falls = (verdict.points(result.drop) for result in (now.quality, before.quality))
+        yield Line(True, "loses {} points of {metric}, where it lost {}".format(*falls, metric=now.quality.metric))
+
+
+def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> Iterator[Line]:
+    if not (before.speedup and now.speedup and now.speedup_interval and before.kept_parity):
+        return
+    least = before.speedup / (1 + max_slowdown)
+    change = f"from {before.speedup:.2f}× to {now.speedup:.2f}× ({'–'.join(f'{x:.2f}' for x in now.speedup_interval)}×)"
+    if starved:
+        yield Line(False, "has a speed that cannot be judged, as other processes starved one of the runs")
+    elif now.speedup_interval[1] < least:
+        yield Line(True, f"slowed {change}, under the {least:.2f}× allowed")
+    elif now.speedup < least:
+        yield Line(False, f"went {change}, which is too unsure to hold against the {least:.2f}× allowed")

@@ -1,0 +1,88 @@
+"""What every task says of itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from transformers import PreTrainedConfig
+
+from workbench.errors import BadArgument
+from workbench.tasks import metrics, tallies
+from workbench.tasks.tallies import Tally
+from workbench.tasks.tensors import Batch, Outputs
+
+Answers: TypeAlias = Sequence[Sequence[str]]  # for each input, one for each window that it was split into; or none
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What a task's metric may know of a run."""
+
+    model: str
+    config: PreTrainedConfig
+    tokenizer: Any
+    count: int
+    inputs: Sequence[Any] = ()  # each row's text or pair, if it has one
+    has_labels: bool = False
+
+    @property
+    def queries(self) -> list[str]:
+        return [pair[0] for pair in self.inputs] if all(isinstance(item, tuple) for item in self.inputs) else []
+
+
+@dataclass(frozen=True)
+class Task:
+    """A forward pass of no known purpose, and the defaults of all other tasks."""
+
+    name: str
+    takes: Literal["text", "pairs", "audio", "images", "tensors"]
+    generates: bool = False
+
+    outputs: ClassVar[tuple[str, ...]] = ("logits",)  # their names in transformers
+    has_head: ClassVar[bool] = True
+    pools: ClassVar[bool] = False  # whether the head gives one answer for a whole input
+    predicts_tokens: ClassVar[bool] = False  # whether the head scores the vocabulary at each position
+    continues_prompt: ClassVar[bool] = False  # if so, inputs are padded on the left, and new tokens share their limit
+    writes_text: ClassVar[bool] = False
+    in_sentence_transformers: ClassVar[bool] = False  # whether that library may add modules after the model
+    ranks: ClassVar[bool] = False  # whether inputs with the same first text compete
+    retrieves: ClassVar[bool] = False  # whether its labels are texts that queries should find
+
+    @property
+    def takes_text(self) -> bool:
+        return self.takes in ("text", "pairs")
+
+    @property
+    def sample(self) -> str | None:
+        """The built-in sample, as a pattern of files in data/samples. None for pictures, which are drawn."""
+        return {"text": "texts.txt", "pairs": "pairs.tsv", "audio": "*.flac"}.get(self.takes)
+
+    def fits(self, config: PreTrainedConfig) -> bool:
+        """Where tasks share a transformers class, whether a config is of this one."""
+        return True
+
+    def metric(self, rows: Rows) -> metrics.Metric:
+        """How alike two models' outputs are. Generated tokens are compared as they are."""
+        return metrics.Cosine()
+
+    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
+        """Each row's answer in words. None where the answer is a vector, or needs a tokenizer that is not there."""
+        return None
+
+    def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
+        """Where a task's metric is one of texts, whether the right ones are the original's or a user's."""
+        return []
+
+    def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
+        """A user's right answers, as `labelled_quality` takes them."""
+        if not self.writes_text:
+            raise BadArgument(f"Labels cannot be scored for {self.name}. Leave out the label column.")
+        return list(labels)
+
+    def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
+        """The first one decides. `predictions` are those of this task's `metric`."""
+        return self.text_quality(labels, list(map(" ".join, answers))) if answers else []
+
+    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
+        """The accuracy or word error rate, which a result has beside its quality."""
+        return tallies.word_errors(labels, list(map(" ".join, answers))) if self.writes_text else None
