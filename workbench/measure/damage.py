@@ -42,7 +42,8 @@ def damage_of(
     """`by_layer` has the median error after the embeddings and each layer, where the variant gives hidden states."""
     if differences.fault:
         return Damage(differences.fault)
-    fault, lost, drifts, worst, bad, largest = "", set[int](), _steps(by_layer), [], [], 0.0
+    fault, lost, drifts, largest = "", set[int](), _steps(by_layer), 0.0
+    worst, bad = list[_Row](), list[_Row]()
     for name in differences.names:
         size, spread, own_spread = differences.sizes(name)
         if spread > 2e-3 * size and own_spread < CONSTANT * spread:

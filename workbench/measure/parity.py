@@ -108,7 +108,7 @@ class ParityAccumulator:
             inspected = {row: number(row) for row, _ in rows[:HEAT_MAPS]}
             parity, by_layer = with_layers(parity, reference, self._hidden_states, inspected, excess == math.inf)
         status, reason = self._status(deciding if excess else largest, number(deciding.row), excess, parity)
-        damage = damage_of(reference, differences, workload and self._run, by_layer, number)
+        damage = damage_of(reference, differences, self._run if workload else None, by_layer, number)
         return Finding(status, reason, parity, damage, self._answers.predictions())
 
     def _status(self, worst: Worst, number: int, excess: float, parity: Parity) -> tuple[Status, str]:
