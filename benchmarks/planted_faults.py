@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from common import announce
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 import workbench as wb
 from workbench.data.inputs import prepare
@@ -68,6 +68,8 @@ def inputs_for(task: str, subject: Subject, count: int) -> list[Any]:
         wb.read_inputs(FOLDER / "pairs.tsv", "question", "passage") if pairs else wb.read_inputs(FOLDER / "texts.txt")
     )
     items = sorted(items, key=lambda item: len("".join(item)))[: 2 * count : 2 if subject.task.generates else 1][:count]
+    if task == "text":  # after a whole sentence, distilgpt2 writes only line breaks
+        return [" ".join(text.split()[: 2 + len(text.split()) // 2]).rstrip(".?!") for text in items]
     return [f"translate English to German: {text}" for text in items] if task == "translation" else items
 
 
@@ -94,6 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("--inputs", type=int, default=16, help="for each encoder; a generator gets a quarter")
     parser.add_argument("--reasons", action="store_true", help="print every result's, and not only the wrong ones'")
     arguments = parser.parse_args()
+    logging.set_verbosity_error()
     announce(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     totals = [0, 0, 0, 0]
     for task in arguments.only:

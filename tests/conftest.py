@@ -52,6 +52,12 @@ def quick_and_gradient_free(monkeypatch):
         yield
 
 
+@pytest.fixture
+def without_our_kernels(monkeypatch):
+    """As on ARM, where jagged runs on PyTorch's operators."""
+    monkeypatch.setattr("workbench.kernels.encoder.x86.host", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def bert_folder(tmp_path_factory):
     """A small random classifier, saved with a tokenizer that knows the sample's words."""

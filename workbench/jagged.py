@@ -1,14 +1,30 @@
 """Jagged substitution: layers on packed tokens, with no work spent on padding."""
 
+from functools import partial
+from typing import Any
+
+from workbench.data.inputs import own_calibration
+from workbench.errors import BadArgument
 from workbench.optimizations.jagged import JAGGED
+from workbench.optimizations.jagged.lossy import PRECISIONS, LossyJagged
 from workbench.optimizations.packed.conversion import Model, describe, revert
 
 __all__ = ["describe", "revert", "substitute"]
 
 
-def substitute(model: Model) -> Model:
+def substitute(model: Model, precision: str | None = None, calibration: Any = None) -> Model:
     """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
+    `precision` is "bf16" or "int8", for the layers' products of a float32 model on a CPU. Both are lossy.
+    `calibration` is inputs for int8 to learn from, in any form that `compare` takes; None is a built-in sample.
     """
-    return JAGGED.apply(model)
+    if precision not in (None, *PRECISIONS):
+        raise BadArgument(
+            f"Unknown precision {precision!r}. Choose {' or '.join(PRECISIONS)}, or None for the model's."
+        )
+    if calibration is not None and precision != "int8":
+        raise BadArgument("calibration is for precision='int8' only.")
+    if precision is None:
+        return JAGGED.apply(model)
+    return LossyJagged(precision).calibrated(model, partial(own_calibration, model, calibration))

@@ -16,6 +16,8 @@ _HOMES = {
     "optimizations.packed.forwards": "WholeForward LayeredForward LayerForward TaskForward VocabularyForward",
     "optimizations.packed.conversion": "Switch",
     "optimizations.jagged": "Jagged",
+    "optimizations.jagged.lossy": "LossyJagged",
+    "optimizations.quantization": "Product",
     "optimizations.bettertransformer": "BetterTransformer",
     "optimizations.bettertransformer.torchtext": "TorchtextEncoder",
     "kernels.pooling": "AttentionPooling PaddedAttentionPooling",

@@ -448,7 +448,7 @@ def test_pooling_replaces_its_padded_twin(device, limit):
 @pytest.mark.slow
 def test_numba_from_several_threads_at_once(two_threads, monkeypatch, openmp):
     monkeypatch.setattr(launch, "GRAIN", 1)
-    monkeypatch.setattr(launch, "_OPENMP", openmp and launch._OPENMP)
+    monkeypatch.setattr(launch, "OPENMP", openmp and launch.OPENMP)
     cuts = edges([0, 300, 1, 0, 40, 7, 90, 2, 0])
     batches = [values(440, 20, seed=seed) for seed in range(12)]
     with ThreadPoolExecutor(3) as callers:

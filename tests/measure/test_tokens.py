@@ -1,10 +1,15 @@
 """A generator's tokens against the original's."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from small_models import features, whisper
 
 import workbench as wb
+from workbench.data.inputs import prepare
+from workbench.runs.model_measurement import Original
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -61,3 +66,30 @@ def test_what_follows_a_tie_is_checked_too(beams, after):
     report = wb.compare(model, [broken_after_a_tie], {"input_features": features(model, 1)}, generate=settings)
     assert report["broken_after_a_tie"].status == "mismatch"
     assert beams > 1 or "no tie explains" in report["broken_after_a_tie"].reason
+
+
+@pytest.mark.parametrize(("dtype", "wrap"), [("bfloat16", lambda function: function), ("float32", wb.lossy)])
+def test_wrong_scores_count_even_where_the_tokens_hardly_show_them(dtype, wrap):
+    model, settings = whisper(tie_word_embeddings=False), {"num_beams": 1, "language": "en", "max_length": 8}
+    model.proj_out = torch.nn.Linear(32, 64)
+    model.proj_out.weight[8:16] = 0
+    model.proj_out.bias[8:16] = torch.tensor([9.0, 9, 8, 8, 8, 8, 8, 8])
+
+    def tipped(model):
+        model.proj_out.bias[9] += 0.0625 if dtype == "bfloat16" else 1e-3
+        return model
+
+    def broken(model):
+        model.proj_out.bias[10:13] -= 3
+        return tipped(model)
+
+    inputs = {"input_features": features(model, 2)}
+    report = wb.compare(model, [wrap(broken)], inputs, generate=settings, dtype=dtype, max_drop=1.0)
+    assert report["broken"].status == ("mismatch" if dtype == "bfloat16" else "close")
+    original = Original.of(wb.load(model, dtype=dtype), settings)
+    workload = prepare(original.subject, inputs, 2, None)
+    workload.batches = list(map(original.prompted, workload.batches))
+    checker = original.checker(workload, partial(original.decoding.generate, original.subject.model))
+    for change, drifts in ((tipped, False), (broken, True)):
+        generate = partial(original.decoding.generate, change(copy.deepcopy(original.subject.model)))
+        assert (checker.check(generate, generate).damage.drift > 1) == drifts

@@ -26,7 +26,7 @@ def wrong_mask(model):
 def missing_block(model):
     """The middle layer has no feed-forward block."""
     layers = _stack(model).layers
-    for part in layers[len(layers) // 2].down:
+    for part in layers[len(layers) // 2].down[:2]:
         if part is not None:
             part.zero_()
     return model

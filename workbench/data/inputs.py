@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -15,14 +16,15 @@ from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import MOST_CHANNELS, check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import read_inputs
 from workbench.errors import BadArgument
-from workbench.models.loading import Subject
+from workbench.models.copies import model_in
+from workbench.models.loading import Subject, load, wrap
 from workbench.tasks import Task, vocabulary_size
 from workbench.tasks.metrics import by_query
 from workbench.tasks.tensors import Batch, token_mask
 
 Sample: TypeAlias = int | Literal["auto", "all"]
 MOST_INPUTS = 2_000_000
-CALIBRATION_ROWS = 8  # in a batch
+CALIBRATION_ROWS, MOST_CALIBRATION = 8, 128  # in a batch, and in all
 USUAL_TEXTS, USUAL_OTHERS = 1000, 100  # the second for audio, images and generation, which cost far more
 
 
@@ -73,6 +75,19 @@ def calibration_batches(subject: Subject, judged: Workload, new_tokens: int = 0)
     rows = [row for row, key in enumerate(workload.keys) if key not in taken]
     batches = (workload.encode(rows[i : i + CALIBRATION_ROWS]) for i in range(0, len(rows), CALIBRATION_ROWS))
     return [place(batch, subject.device, subject.dtype) for batch in batches]
+
+
+def own_calibration(model: Any, inputs: Any, new_tokens: int = 0) -> list[Batch]:
+    """From the inputs that a user gave for it, or else from the task's calibration sample."""
+    if not isinstance(model, Subject):
+        model = model if hasattr(model, "tokenizer") else model_in(model)
+        model = wrap(model) if isinstance(inputs, Mapping) else load(model)
+    if inputs is None:
+        source, inputs = samples.for_subject(model, min(longest_input(model), 512), calibration=True)
+        if model.processor is None:
+            advice = "Give calibration, as the dict of tensors that its processor returns."
+            warnings.warn(f"{model.name} has no processor, so int8 is calibrated on {source}. {advice}", stacklevel=2)
+    return prepare(model, inputs, CALIBRATION_ROWS, None, new_tokens, MOST_CALIBRATION).batches
 
 
 def _is_one(inputs: Any, takes: str) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,8 +41,12 @@ def follow(
     batch: Batch,
     sequences: Sequence[list[int]],
     like: Sequence[Steps] | None = None,
+    generate: Callable[..., Any] | None = None,
 ) -> list[Steps]:
-    """For each row of the batch. With `like`, its best tokens are scored in place of this model's own."""
+    """For each row of the batch. With `like`, its best tokens are scored in place of this model's own.
+
+    `generate` is a variant's, to run in the model's place.
+    """
     tokens = pad_sequence([torch.tensor(row) for row in sequences], batch_first=True).to(model.device)
     candidates = like and pad_sequence([steps.best_tokens for steps in like], batch_first=True).to(model.device)
     count, seen = max(CANDIDATES, decoding.kept_at_each_step), list[tuple[Tensor, ...]]()
@@ -56,7 +61,7 @@ def follow(
     def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
         return ids.new_full((len(ids),), len(seen) >= tokens.shape[1], dtype=torch.bool)
 
-    decoding.generate(model, batch, [force], **GREEDY, stopping_criteria=[finished])
+    (generate or partial(decoding.generate, model))(batch, [force], **GREEDY, stopping_criteria=[finished])
     parts = [torch.stack(part, dim=1).cpu() for part in zip(*seen, strict=True)]
     return [Steps(*(part[row, : len(sequence)] for part in parts)) for row, sequence in enumerate(sequences)]
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from workbench.kernels.runtime import KERNEL_TIMES
 from workbench.report.data import Operator, Profile
 
 TOP = 6
@@ -27,9 +28,11 @@ def torch_profile(call: Callable[[], object], device: torch.device) -> Profile:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         with _no_stderr():
             profiler.start()
+        token = KERNEL_TIMES.set(unseen := Counter[str]())
         try:
             call()
         finally:
+            KERNEL_TIMES.reset(token)
             with _no_stderr():
                 profiler.stop()
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
@@ -40,6 +43,7 @@ def torch_profile(call: Callable[[], object], device: torch.device) -> Profile:
         held += event["args"]["Bytes"]
         peak = max(peak, held)
     spans = [event for event in events if event.get("cat") == ("kernel" if on_gpu else "cpu_op")]
+    spans += [{"name": name, "tid": name, "ts": 0, "dur": 1e6 * seconds} for name, seconds in unseen.items()]
     return _summary(spans, lambda event: event["name"].removeprefix("aten::")[:60], peak or None)
 
 

@@ -17,15 +17,20 @@ from workbench.tasks import Batch
 TIE = 1e-4
 WIDEST_TIE = 0.5  # odds of 5 to 3. Where the original's own rounding asks for more, it is too unstable to judge by.
 SIGMAS = 6  # a margin between two tokens, seen by two models, has twice the error of one score; and three times that
+MOST_SCORE_ERROR = 2.5  # times the original's own, in half precision
 MOST_TIES = 8  # in one beam search
+
+
+def score_error(exact: Steps, other: Steps) -> float:
+    """The standard deviation of a model's error in the scores of each step's best tokens, against one another."""
+    errors = (other.best - exact.best).where(exact.best > -1e8, math.nan).nan_to_num(math.nan, math.nan, math.nan)
+    return float((errors - errors.nanmean(dim=1, keepdim=True)).square().nanmean().nan_to_num().sqrt())
 
 
 def rounding_margin(exact: Steps, half: Steps, beams: int) -> float:
     """The widest margin that half precision can flip along a sequence, from the original's own errors there."""
-    errors = (half.best - exact.best).where(exact.best > -1e8, math.nan).nan_to_num(math.nan, math.nan, math.nan)
-    spread = (errors - errors.nanmean(dim=1, keepdim=True)).square().nanmean().nan_to_num().sqrt()
     summed = (half.chosen - exact.chosen).nan_to_num(0, 0, 0).cumsum(0).abs().max() if beams > 1 else 0.0
-    return max(TIE, SIGMAS * float(spread), HALF_FACTOR * float(summed))
+    return max(TIE, SIGMAS * score_error(exact, half), HALF_FACTOR * float(summed))
 
 
 def search_can_give(

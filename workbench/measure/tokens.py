@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ from workbench.tasks.tallies import Tally, word_errors
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
+DRIFT, DISOWNED = (
+    0.35,
+    2.0,
+)  # in log-probability: the typical error of scores, and how far a token may fall short by them
 LOST = 0.25  # of the way from the original's best token down to an average one
 
 
@@ -36,6 +41,9 @@ class _Difference:
     row: Batch
     steps: Steps | None = None  # along it, under the original in float32; None if no model could have generated it
     margin: float = ties.TIE  # the widest that rounding can flip there
+    own_error: float = 0.0  # of the original's scores along it, in half precision
+    error: float | None = None  # of the variant's, where it shows them
+    disowned: bool = False  # whether those very scores rule out one of its tokens
 
 
 class TokenChecker:
@@ -61,7 +69,7 @@ class TokenChecker:
         return self._counted(self._expected)
 
     def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
-        """`generate` is `run` with other settings, through which free text is measured step by step."""
+        """`generate` is `run` with other settings, through which a variant is measured step by step."""
         actual = []
         for batch in self._workload.batches:
             output, count = sequences_in(run(batch)), rows_in(batch) * self._returned
@@ -70,7 +78,7 @@ class TokenChecker:
                 return Finding.of_fault(f"Expected {count} sequences of tokens, and got {form}")
             actual += self._generated(output, batch)
 
-        differences, texts, faults = self._differences(actual), [], list[str]()
+        differences, texts, faults = self._differences(actual, generate), [], list[str]()
         for index, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
             label, explanation, found = self._workload.display_names[index // self._returned][:200], "", None
             if index in differences and len(faults) < EXPLAINED_FAULTS:
@@ -103,7 +111,7 @@ class TokenChecker:
                 rows = [(index - indices.start) // self._returned for index in found]
                 yield found, {name: value[rows] for name, value in batch.items()}
 
-    def _differences(self, actual: list[list[int]]) -> dict[int, _Difference]:
+    def _differences(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> dict[int, _Difference]:
         found: dict[int, _Difference] = {}
         vocabulary = range(self._subject.model.config.get_text_config().vocab_size)
         for indices, batch in self._differing(actual):
@@ -113,23 +121,39 @@ class TokenChecker:
                 continue
             batch, sequences = _rows(batch, possible), [actual[indices[row]] for row in possible]
             steps = follow(self._exact, self._decoding, place(batch, self._exact.device, self._exact.dtype), sequences)
-            for row, along, margin in zip(possible, steps, self._margins(batch, sequences, steps), strict=True):
-                found[indices[row]].steps, found[indices[row]].margin = along, margin
+            differences = [found[indices[row]] for row in possible]
+            for difference, along in zip(differences, steps, strict=True):
+                difference.steps = along
+            steps_of = partial(self._follow, batch, sequences, steps)
+            if self._subject.dtype.itemsize < 4:
+                self._add_rounding(differences, steps_of)
+            if generate:
+                self._add_scores(differences, partial(steps_of, self._subject.model, generate))
         return found
 
-    def _margins(self, batch: Batch, sequences: list[list[int]], exact: list[Steps]) -> list[float]:
-        """For each sequence, the widest margin that the run's dtype can flip."""
+    def _follow(
+        self, batch: Batch, sequences: list[list[int]], exact: list[Steps], model: PreTrainedModel, generate: Any = None
+    ) -> Iterator[tuple[Steps, Steps]]:
+        found = follow(model, self._decoding, place(batch, model.device, model.dtype), sequences, exact, generate)
+        return zip(exact, found, strict=True)
 
-        def margins(model: PreTrainedModel) -> list[float]:
-            half = follow(model, self._decoding, place(batch, model.device, model.dtype), sequences, exact)
-            return [ties.rounding_margin(*pair, self._beams) for pair in zip(exact, half, strict=True)]
+    def _add_rounding(self, differences: list[_Difference], steps_of: Callable[..., Any]) -> None:
+        """What the run's dtype does to the original's scores along each sequence."""
 
-        if self._subject.dtype.itemsize >= 4:
-            return [ties.TIE] * len(sequences)
-        found = margins(self._subject.model)
-        if np.median(found) > ties.WIDEST_TIE and not self.stable_dtype:
-            self.stable_dtype = stable_dtype(self._subject, lambda model: np.median(margins(model)) <= ties.WIDEST_TIE)
-        return found
+        def is_stable(model: PreTrainedModel) -> object:
+            return np.median([ties.rounding_margin(*pair, self._beams) for pair in steps_of(model)]) <= ties.WIDEST_TIE
+
+        for difference, pair in zip(differences, steps_of(self._subject.model), strict=True):
+            difference.margin, difference.own_error = ties.rounding_margin(*pair, self._beams), ties.score_error(*pair)
+        if np.median([difference.margin for difference in differences]) > ties.WIDEST_TIE and not self.stable_dtype:
+            self.stable_dtype = stable_dtype(self._subject, is_stable)
+
+    def _add_scores(self, differences: list[_Difference], variant_steps: Callable[[], Any]) -> None:
+        with suppress(Exception):  # a variant need not take logits processors
+            for difference, (exact, own) in zip(differences, variant_steps(), strict=True):
+                difference.error = ties.score_error(exact, own)
+                shortfall = own.shortfall(self._decoding.kept_at_each_step).nan_to_num(posinf=0.0)
+                difference.disowned = bool((shortfall > DISOWNED).any())
 
     def _divergence(self, index: int, actual: list[int], difference: _Difference) -> tuple[Divergence, str]:
         """A tie explains a sequence only if the original would also have written what follows it."""
@@ -143,7 +167,9 @@ class TokenChecker:
         where += f" Under the original model their scores differ by {found.token_margin:.2g}{search}"
         shortfall = difference.steps.shortfall(decoding.kept_at_each_step)
         worst, step = float(shortfall.max()), int(shortfall.argmax())
-        if max(worst, found.search_margin) > tie and max(worst, found.search_margin) <= difference.margin:
+        widest, error = max(worst, found.search_margin), difference.error
+        is_blind = error is None and difference.margin > ties.WIDEST_TIE
+        if widest <= difference.margin and (widest > tie or is_blind):
             dtype = dtype_name(self._subject.dtype)
             why = f"In {dtype} the original's own scores are too unsure to tell a tie from a fault"
             return replace(found, is_tie=False), f"{where}. {why}. Use {self.stable_dtype or 'float32'}."
@@ -151,6 +177,8 @@ class TokenChecker:
             return found, f"{where}: not a tie."
         if worst > tie:
             after = f"at step {step} it has {self._token(actual[step])}, which falls {worst:.2g} short"
+        elif error and error > ties.MOST_SCORE_ERROR * max(difference.own_error, ties.TIE):
+            after = f"its scores are off by {error:.2g}, where rounding gives the original {difference.own_error:.2g}"
         elif not self._decoding.is_whole(actual, self._most_new(row)):
             after = "it stops before its end"
         elif self._beams > 1 and not ties.search_can_give(
@@ -173,12 +201,16 @@ class TokenChecker:
                 return Damage(f"For input {self._number(index)} it gives no tokens, or some outside the vocabulary")
             depth = steps.shortfall(self._decoding.kept_at_each_step) / (steps.best[:, 0] - steps.average)
             # Rounding can tip the rule that forces a timestamp, which bans every word.
-            if (depth.nan_to_num(posinf=0.0 if self._decoding.timestamps else 1.0) > LOST).any():
+            if (depth.nan_to_num(posinf=0.0 if self._decoding.timestamps else 1.0) > LOST).any() or difference.disowned:
                 lost.append(index)
+        errors = [difference.error for difference in differences.values() if difference.error is not None]
+        typical = float(np.median(errors or [0.0]))
+        drift = f"Where its tokens differ, its log-probabilities are typically off by {typical:.2g}"
+        damage = Damage(drift=typical / DRIFT, drift_reason=drift)
         if not lost:
-            return Damage()
+            return damage
         reason = f"For input {self._number(lost[0])}{_and_more(lost)} it writes what the original all but rules out"
-        return Damage(lost=len(lost) / len(self._expected), lost_reason=reason, worst=len(lost))
+        return replace(damage, lost=len(lost) / len(self._expected), lost_reason=reason, worst=len(lost))
 
     def _predictions(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Predictions:
         tallies = [self._same_top(actual, generate)] if self._subject.task.continues_prompt else []

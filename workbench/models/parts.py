@@ -20,6 +20,7 @@ _MPNET_REACH = 128  # fixed in its code
 class Dense(NamedTuple):
     weight: Tensor  # (outputs, inputs)
     bias: Tensor | None
+    module: nn.Module | None = None  # that it was read from
 
 
 class Norm(NamedTuple):
@@ -55,6 +56,15 @@ class Layer:
     norm: Norm
     kind: str | None  # its entry in the config's layer_types
     window: int | None
+
+    @property
+    def products(self) -> dict[str, Dense]:
+        """The first dense layer that takes each input, by a name for people."""
+        found = {"query, key and value": self.attention.query, "attention output": self.attention.output}
+        if across := self.cross_attention:
+            found |= {"cross-attention query": across.query, "cross-attention output": across.output}
+            found |= {"cross-attention key and value": across.key}
+        return found | {"up projection": self.gate or self.up, "down projection": self.down}
 
 
 @dataclass(frozen=True)
@@ -130,7 +140,7 @@ def head_of(model: PreTrainedModel) -> Head | None:
     def step(path: str) -> Dense | Norm | str:
         if path.endswith("()"):
             return anatomy.activation(model.config) if path == "own()" else path[:-2]
-        return _need(model, path, lambda module: _norm(module) or _dense(module))
+        return _need(model, path, lambda module: _norm(module) or dense_of(module))
 
     scaled = bool(paths.scaled_by and getattr(model.config, paths.scaled_by, False))
     bias = model.get_buffer(paths.bias) if paths.bias else None
@@ -203,8 +213,8 @@ class _Place(NamedTuple):
 
 
 def _layer(place: _Place, paths: StackPaths, config: PreTrainedConfig) -> Layer:
-    gate = _find(place.layer, paths.gate, _dense)
-    up, down = (_need(*place.start(path), _dense) for path in (paths.up, paths.down))
+    gate = _find(place.layer, paths.gate, dense_of)
+    up, down = (_need(*place.start(path), dense_of) for path in (paths.up, paths.down))
     if paths.gate == paths.up:
         gate, up = _split(up, 2)
     kind = config.layer_types[place.number] if paths.window else None
@@ -222,7 +232,7 @@ def _layer(place: _Place, paths: StackPaths, config: PreTrainedConfig) -> Layer:
 
 def _attention(place: _Place, paths: AttentionPaths) -> Attention:
     layer = place.layer
-    query, key, value, output = (_need(layer, p, _dense) for p in (paths.query, paths.key, paths.value, paths.output))
+    query, key, value, output = (_need(layer, p, dense_of) for p in (paths.query, paths.key, paths.value, paths.output))
     if paths.query == paths.key:
         query, key, value = _split(query, 3)
     has_norm = type(getattr(layer, paths.norm, None)) is not nn.Identity
@@ -233,7 +243,7 @@ def _attention(place: _Place, paths: AttentionPaths) -> Attention:
 
 def _split(dense: Dense, count: int) -> list[Dense]:
     biases = [None] * count if dense.bias is None else dense.bias.chunk(count)
-    return list(map(Dense, dense.weight.chunk(count), biases))
+    return [Dense(*part, dense.module) for part in zip(dense.weight.chunk(count), biases, strict=True)]
 
 
 def _distance_bias(module: Any) -> Tensor:
@@ -247,10 +257,10 @@ def _distance_bias(module: Any) -> Tensor:
 
 
 # These give None for any other module. A subclass, such as an adapter or a quantized layer, computes something else.
-def _dense(module: Any) -> Dense | None:
+def dense_of(module: Any) -> Dense | None:
     if type(module) is Conv1D:
-        return Dense(_tensor(module, "weight").T, _tensor(module, "bias"))
-    return Dense(_tensor(module, "weight"), _tensor(module, "bias")) if type(module) is nn.Linear else None
+        return Dense(_tensor(module, "weight").T, _tensor(module, "bias"), module)
+    return Dense(_tensor(module, "weight"), _tensor(module, "bias"), module) if type(module) is nn.Linear else None
 
 
 def _norm(module: Any) -> Norm | None:

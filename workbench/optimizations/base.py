@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import torch
 from transformers import PreTrainedConfig
 
 from workbench.measure.layers import HiddenStates, hidden_states_of
@@ -43,6 +44,8 @@ class Variant:
     generate: Callable[..., Any] | None = None  # of a generator: `run`, with changes to its settings by name
     recompiles: bool = False  # whether a call at another shape may slow the later ones
     to_declare_lossy: str = ""  # how its author would
+    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
+    model: Any = None  # what a user calls in the original's place
 
 
 class Optimization(ABC):
@@ -53,6 +56,10 @@ class Optimization(ABC):
     def reference(self) -> str:
         """How Python code names it to `compare`."""
         return repr(self.name)
+
+    def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
+        """`memory`, for a model with so many bytes of weights there."""
+        return self.memory
 
     @abstractmethod
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
@@ -70,8 +77,8 @@ class Optimization(ABC):
 def torch_variant(model: Any, decoding: Decoding | None, describe: Callable[[], str]) -> Variant:
     """A variant from anything that is called as a transformers model is."""
     if decoding:
-        return Variant(generate := partial(decoding.generate, model), describe, generate=generate)
-    return Variant(lambda batch: model(**batch), describe, hidden_states_of(model))
+        return Variant(generate := partial(decoding.generate, model), describe, generate=generate, model=model)
+    return Variant(lambda batch: model(**batch), describe, hidden_states_of(model), model=model)
 
 
 def describe_fallbacks(reasons: Collection[str]) -> str:

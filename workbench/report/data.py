@@ -87,6 +87,7 @@ class Parity:
     worst: tuple[WorstInput, ...] = ()  # worst first
     later_heat_maps: tuple[HeatMap, ...] = ()  # of the next worst inputs
     changed: tuple[Change, ...] = ()
+    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
 
     @property
     def heat_maps(self) -> tuple[HeatMap, ...]:

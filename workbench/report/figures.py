@@ -79,7 +79,9 @@ def heat_figure(parity: Parity, which: int = 0) -> go.Figure:
     assert parity.tolerance
     heat = parity.heat_maps[which]
     tokens, errors = [plain(token) for token in heat.tokens], heat.errors
-    names = list(map(layer_name, range(len(errors))))
+    kept = [(), *parity.kept_in_float, *[()] * len(errors)][: len(errors)]
+    names = [layer_name(row) + f" ({len(products)} in float)" * bool(products) for row, products in enumerate(kept)]
+    notes = [f"<br>in float: {'; '.join(map(plain, products))}" * bool(products) for products in kept]
     limit = _power(parity.tolerance)
     edge = min(0.99, 1 - limit / LEAST_ERROR)
     ticks = list(range(0, len(tokens), math.ceil(len(tokens) / MOST_TICKS) or 1))
@@ -89,10 +91,10 @@ def heat_figure(parity: Parity, which: int = 0) -> go.Figure:
     trace.z = [[_power(error) for error in layer] for layer in errors]
     trace.text = [
         [
-            f"{token} · {name} · {'not finite' if e is None else f'{e:.1e}'}"
+            f"{token} · {name} · {'not finite' if e is None else f'{e:.1e}'}{note}"
             for token, e in zip(tokens, layer, strict=True)
         ]
-        for name, layer in zip(names, errors, strict=True)
+        for name, note, layer in zip(names, notes, errors, strict=True)
     ]
     trace.colorscale = [(0, "#f2f7fc"), (edge * 0.35, "#c6dbef"), (edge, "#2171b5"), (edge, "#fdb863"), (1, "#a50f15")]
     trace.colorbar = {

@@ -12,15 +12,17 @@ from workbench.optimizations.base import Optimization, Support
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.external import GROUP, Compile, Function, Plugin
 from workbench.optimizations.jagged import JAGGED
+from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.onnx.blocks import PRECISIONS
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.report.data import BASELINE
 
 Choice: TypeAlias = str | Callable[[Any], Any]
 DEFAULT = ("bettertransformer", "jagged", "onnx")
+_LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, ("bf16", "int8"))}
 _BY_NAME = {
     optimization.name: optimization
-    for optimization in (BETTERTRANSFORMER, JAGGED, Onnx(), *map(Onnx, PRECISIONS), Compile())
+    for optimization in (BETTERTRANSFORMER, JAGGED, *_LOSSY_JAGGED.values(), Onnx(), *map(Onnx, PRECISIONS), Compile())
 }
 
 
@@ -37,7 +39,7 @@ def plugins(chosen: bool = False) -> dict[str, Optimization]:
 def check(model: "ModelLike | PreTrainedConfig") -> dict[str, Support]:
     """Which optimizations and plug-ins support a model, and why not. It reads the config, and downloads no weights."""
     config, task = config_of(model)
-    offered = {name: _BY_NAME[name] for name in DEFAULT} | plugins()
+    offered = {name: _BY_NAME[name] for name in DEFAULT} | _LOSSY_JAGGED | plugins()
     return {name: optimization.support(config, task) for name, optimization in offered.items()}
 
 

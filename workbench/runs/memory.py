@@ -54,7 +54,7 @@ def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, 
     if not loaded and place.type != "cpu" and weights > (host := free_bytes(torch.device("cpu"))):
         raise WorkbenchError(f"To be loaded, {name} {too_much(weights, torch.device('cpu'), host)}. {advice}")
 
-    shares = {n: o.memory for n, o in chosen.items() if o.support(config, task)}
+    shares = {n: o.memory_on(place, weights) for n, o in chosen.items() if o.support(config, task)}
     costs = {n: (int(weights * held), int(weights * peak) + exact) for n, (held, peak) in shares.items()}
     refused = {
         n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free

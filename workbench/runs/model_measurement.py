@@ -190,7 +190,8 @@ class ModelMeasurement(Measurement):
     def _record(self, candidate: Candidate, finding: Finding) -> None:
         assert candidate.variant
         variant, grader, found = candidate.variant, self._grader, finding.predictions
-        parity, quality, status, reason = finding.parity, grader.quality(found), finding.status, finding.reason
+        parity = replace(finding.parity, kept_in_float=variant.kept_in_float)
+        quality, status, reason = grader.quality(found), finding.status, finding.reason
         if found.answers and grader.baseline.answers and not self.original.decoding:  # whose texts are listed anyway
             parity = replace(parity, changed=changes(self.workload, grader.baseline.answers, found.answers))
         if is_lossy := variant.lossy and status != "match":

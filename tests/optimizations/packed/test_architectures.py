@@ -24,6 +24,7 @@ layoutlm m2m_100 marian markuplm mbart prophetnet rembert roberta roc_bert rofor
 vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model""".split()  # noqa: SIM905
 UNPADDED = {"deit", "vit", "vit_mae", "vit_msn", "yolos", "whisper", "clip_vision_model"}
 CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", k) for k in ANATOMY if k not in UNPADDED]
+CASES += [("on PyTorch's operators", kind) for kind in ("bert", "gpt2", "modernbert", "qwen3", "roformer", "t5")]
 
 
 def run(model, batch):
@@ -44,7 +45,9 @@ def unused(*args, **kwargs):
 
 
 @pytest.mark.parametrize(("how", "kind"), CASES)
-def test_every_type(how, kind, monkeypatch):
+def test_every_type(how, kind, monkeypatch, request):
+    if how == "on PyTorch's operators":
+        how, _ = "jagged", request.getfixturevalue("without_our_kernels")
     model = build(kind)
     assert wb.check(model)[how].ok
     converted = CONVERT[how](model)

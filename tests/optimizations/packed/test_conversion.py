@@ -53,7 +53,7 @@ def test_the_fused_operator_runs_every_layer_even_under_hooks(kind):
 
 
 @pytest.mark.parametrize("head", ["", "MaskedLM"])
-def test_jagged_multiplies_only_real_tokens(head):
+def test_jagged_multiplies_only_real_tokens(head, without_our_kernels):
     model = encoder("distilbert", head)
     batch, converted = ragged(model, (19, 3, 2)), wb.jagged.substitute(model)
     ran = [e for e in operators(lambda: converted(**batch)) if e.name in ("mkldnn::_linear_pointwise", "aten::linear")]
@@ -74,7 +74,9 @@ def test_jagged_multiplies_only_real_tokens(head):
         ("AMD AVX-512", 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
     ],
 )
-def test_jagged_picks_its_matrix_products_and_names_them(monkeypatch, cpu, width, lengths, ran, said):
+def test_jagged_picks_its_matrix_products_and_names_them(
+    without_our_kernels, monkeypatch, cpu, width, lengths, ran, said
+):
     monkeypatch.setattr(matmul, "_CPU", cpu)
     model = encoder(
         "bert", hidden_size=width, intermediate_size=width, num_attention_heads=4, max_position_embeddings=64

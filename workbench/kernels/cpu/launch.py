@@ -12,7 +12,6 @@ import mmap
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import numba
@@ -20,27 +19,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.kernels.runtime import OPENMP, Region
+
 GRAIN = 2**17  # values; fewer take less time than waking a thread
 SHARES = 4  # for each thread, so that one that starts late holds nobody up
-_Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 HUGE_PAGE = 2**21
 _STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 # Every processor with AVX2 converts float16. On an older x86, LLVM would call a helper that Numba does not link.
 _HAS_FLOAT16 = platform.machine() in ("arm64", "aarch64") or torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # For a function that only kernels call.
 helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
-
-
-def _find_openmp() -> Any:
-    """The entry to a parallel region, in the runtime that torch is linked with. None where it has no such entry."""
-    with suppress(OSError, AttributeError):
-        entry = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-        entry.argtypes, entry.restype = (_Region, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-        return entry
-    return None
-
-
-_OPENMP = _find_openmp()
 
 
 def share_out(run: Callable[[int, int, np.ndarray], None], offsets: Tensor, values: int, even: bool = False) -> None:
@@ -63,8 +51,8 @@ def share_out(run: Callable[[int, int, np.ndarray], None], offsets: Tensor, valu
         except BaseException as error:  # it cannot pass through C
             errors.append(error)
 
-    if _OPENMP:
-        _OPENMP(_Region(work), None, threads, 0)  # the whole team, since OpenMP ends the threads that a region omits
+    if OPENMP:
+        OPENMP(Region(work), None, threads, 0)  # the whole team, since OpenMP ends the threads that a region omits
     else:
         with ThreadPoolExecutor(threads) as pool:
             pool.map(work, range(min(threads, count)))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -9,11 +10,14 @@ from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.parts import Stack, stack_of
 from workbench.optimizations.base import Support
-from workbench.optimizations.jagged import general
+from workbench.optimizations.jagged import general, native
 from workbench.optimizations.packed.conversion import Conversion, unsupported_row
 from workbench.optimizations.packed.engine import Engine
 from workbench.saved import stable
 from workbench.tasks import Task
+from workbench.units import size_text
+
+MOST_PACKED_BYTES = 1_500_000_000  # in float32. Larger models spend their time in products that PyTorch does as well.
 
 
 @stable
@@ -33,6 +37,9 @@ class Jagged(Conversion):
         caveat = " This checkpoint's processor gives no mask, and so no padding to drop." if unmasked else ""
         return Support(True, f"Runs {part}on packed tokens, with no work spent on padding.{caveat}")
 
+    def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
+        return (1.0, 1.1) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
+
     def install(self, model: PreTrainedModel) -> None:
         anatomy = ANATOMY.get(model.config.model_type)
         for site in anatomy.stacks if anatomy else [general.site_of(model)]:
@@ -50,7 +57,12 @@ def make_engine(stack: Stack) -> Engine:
         from workbench.optimizations.jagged.graphed import GraphedEngine
 
         return GraphedEngine(stack)
-    return Engine(stack)
+    if not stack.layers[0].up.weight.is_cpu or stack.layers[0].up.weight.dtype != torch.float32:
+        return Engine(stack)
+    reason = native.unsupported_reason(stack, "fp32")
+    if native.layer_bytes(stack) > MOST_PACKED_BYTES:
+        reason = f"they would hold a second copy of over {size_text(MOST_PACKED_BYTES)} of weights"
+    return Engine(stack, f" Our own kernels do not run, as {reason}.") if reason else native.NativeEngine(stack, "fp32")
 
 
 JAGGED = Jagged()

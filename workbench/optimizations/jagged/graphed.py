@@ -6,7 +6,7 @@ goes to the device in one copy, and the call is that copy, one replay, and the s
 
 import gc
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -90,13 +90,14 @@ class GraphedEngine(Engine):
         self._recorder = Recorder(self.device)
         self._graphs: OrderedDict[tuple[int, int, bool, bool], _Graph] = OrderedDict()
         self._buffer = first.down.weight.new_empty(0, stack.width)
+        _ = self.qkv  # joined now, so that no capture does it
         self._lock = threading.Lock()
 
     def describe(self) -> str:
         norm = "" if self.stack.paths.norm_first else " and residual-plus-norm"
         gelu = ", and tanh GELU inside the matrix product" if self._swaps_gelu else ""
         return (
-            f"{len(self.qkv)} of {len(self.qkv)} layers on packed tokens, by the tuned path, with Triton for attention"
+            f"{self._layers_text}, with Triton for attention"
             f"{norm}{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph, unless a cache or every "
             "layer's output is asked for."
         )
@@ -151,7 +152,7 @@ class GraphedEngine(Engine):
         def run() -> None:
             # Filler tokens are in no tile. What they hold, NaN included, stays in their own rows.
             group = _group(plan[:split].view(-1, size), plan[split:].view(tile_count, 3))
-            tokens.copy_(deque(self.states(group, tokens if is_given else None, embed), maxlen=1)[0])
+            tokens.copy_(self.output(group, tokens if is_given else None, embed))
 
         return _Graph(self._recorder.capture(run), plan, tokens)
 

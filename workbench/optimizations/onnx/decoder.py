@@ -139,7 +139,7 @@ def _regrouped(block: Attention, group: int, head: int) -> tuple[Dense, Dense]:
     if group == 1:
         return block.query, block.output
     order = torch.arange(len(block.query.weight)).view(-1, group, head).transpose(0, 1).flatten()
-    weight, bias = block.query
+    weight, bias, _ = block.query
     return Dense(weight[order], None if bias is None else bias[order]), Dense(
         block.output.weight[:, order], block.output.bias
     )

@@ -1,9 +1,10 @@
 """A stack's layers on packed tokens, through PyTorch's own operators. Subclasses put faster ones in their place."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,12 +28,12 @@ class Group:
 
     table: Tensor  # their part of a packing's
     lengths: list[int]
-    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor] | None = None  # unless the engine has its own
     memo: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the next
 
 
 class Engine:
-    """It is a cache, built again whenever the weights change or move. All but `qkv` are the model's own tensors."""
+    """It is a cache, built again whenever the weights change or move."""
 
     # Of an anatomy row, those inside the layers.
     features = frozenset(
@@ -41,11 +42,9 @@ class Engine:
     )
     add_norm = staticmethod(torch_ops.add_norm)
 
-    def __init__(self, stack: Stack) -> None:
-        self.stack = stack
-        joined = {id(layer): layer.attention.joined() for layer in stack.layers}
-        self.qkv = [joined[id(layer)] for layer in stack.layers]
-        self.device, self.dtype = self.qkv[0].weight.device, self.qkv[0].weight.dtype
+    def __init__(self, stack: Stack, note: str = "") -> None:
+        self.stack, self._note = stack, note
+        self.device, self.dtype = stack.layers[0].up.weight.device, stack.layers[0].up.weight.dtype
         self.activate = activation(stack.activation)
         scale = None if stack.paths.scores_scaled else 1.0
         windows = {layer.window for layer in stack.layers}
@@ -53,14 +52,25 @@ class Engine:
             window: AttentionSpec(scale, stack.paths.causal, window, stack.distance_bias) for window in windows
         }
         self._heads = [stack.heads, stack.key_heads, stack.key_heads]
+        self._by_distance = any(spec.by_distance for spec in self._specs.values())
+        self._rotates = bool(stack.paths.rotary or stack.paths.rotary_table)
+        self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens, by the tuned path"
+
+    @cached_property
+    def qkv(self) -> list[Dense]:
+        """Each layer's three projections as one. Of all that this engine uses, only these are copies."""
+        with torch.inference_mode(False), torch.no_grad():
+            layers = {id(layer): layer for layer in self.stack.layers}
+            joined = {key: layer.attention.joined() for key, layer in layers.items()}
+        return [joined[id(layer)] for layer in self.stack.layers]
 
     def describe(self) -> str:
         """Which operators run."""
-        layers = f"{len(self.qkv)} of {len(self.qkv)} layers on packed tokens, by the tuned path"
+        layers, weight = self._layers_text, self.qkv[0].weight
         if self.device.type == "cuda":
-            cause = torch_ops.triton_unsupported_reason(self.qkv[0].weight, self.stack.head_width)
+            cause = torch_ops.triton_unsupported_reason(weight, self.stack.head_width)
             return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
-        return f"{layers}, with {matmul.describe(self.qkv[0].weight)}, and attention on each row at its own length."
+        return f"{layers}, with {matmul.describe(weight)}, and attention on each row at its own length.{self._note}"
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
@@ -70,10 +80,9 @@ class Engine:
         groups, parts = list(self.groups(packing)), []
         for group in groups:
             tokens = None if given is None else gather(given, group.table[PLACE])
-            states: list[Tensor] = []
-            for state in self.states(group, tokens, embed):
-                states = [*states, state] if every_layer else [state]
-            parts.append(states)
+            parts.append(
+                list(self.states(group, tokens, embed)) if every_layer else [self.output(group, tokens, embed)]
+            )
         return _padded(parts, groups, packing)
 
     def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
@@ -98,7 +107,7 @@ class Engine:
 
     def groups(self, packing: Packing) -> Iterator[Group]:
         table = torch.from_numpy(packing.table).to(self.device)
-        holes = any(spec.by_distance for spec in self._specs.values()) and packing.has_holes
+        holes = self._by_distance and packing.has_holes
         for span, lengths in self.spans(packing):
             rows = torch_ops.segments_on(self.device, lengths, table[COLUMN, span] if holes else None)
             yield Group(table[:, span], lengths, rows.attend)
@@ -107,9 +116,13 @@ class Engine:
         """The first layer's input, then each layer's output, as (tokens, width)."""
         x = self._embed(group.table, x) if embed or x is None else x
         yield x
-        for index in range(len(self.qkv)):
+        for index in range(len(self.stack.layers)):
             x = self.layer(x, index, group)
             yield x
+
+    def output(self, group: Group, x: Tensor | None, embed: bool) -> Tensor:
+        """The last of `states`."""
+        return deque(self.states(group, x, embed), maxlen=1)[0]
 
     def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
         """`kept` gets the layer's keys and values."""
@@ -123,7 +136,7 @@ class Engine:
         return self.add_norm(self._feed_forward(x, layer), x, second.weight, second.bias, second.eps)
 
     def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
-        return self.activate(matmul.linear(x, *dense))
+        return self.activate(_linear(x, dense))
 
     def _embed(self, table: Tensor, tokens: Tensor | None) -> Tensor:
         stack, norm = self.stack, self.stack.embedding_norm
@@ -135,30 +148,38 @@ class Engine:
 
     def _attention(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None) -> Tensor:
         stack, layer = self.stack, self.stack.layers[index]
-        q, k, v = matmul.linear(x, *self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
+        q, k, v = _linear(x, self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
         q, k = _norm(q, layer.attention.query_norm), _norm(k, layer.attention.key_norm)
-        if stack.paths.rotary or stack.paths.rotary_table:
+        if self._rotates:
             if layer.kind not in group.memo:
                 group.memo[layer.kind] = self._rotation(x, group.table[POSITION], layer.kind)
             rotate = group.memo[layer.kind]
             q, k, v = rotate(q), rotate(k), rotate(v) if stack.rotates_values else v
         if kept is not None:
             kept += [k, v]
-        return matmul.linear(group.attend(q, k, v, self._specs[layer.window]).flatten(1), *layer.attention.output)
+        assert group.attend
+        return _linear(group.attend(q, k, v, self._specs[layer.window]).flatten(1), layer.attention.output)
+
+    def _angles(self, x: Tensor, positions: Tensor, kind: str | None) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each (tokens, head / 2)."""
+        if self.stack.rotary_table is not None:
+            sin, cos = F.embedding(positions, self.stack.rotary_table).chunk(2, dim=-1)
+        else:
+            angles = self.stack.rotary(x, positions[None], *([kind] if kind else []))
+            cos, sin = (part[0, :, : part.shape[-1] // 2] for part in angles)
+        return cos, sin
 
     def _rotation(self, x: Tensor, positions: Tensor, kind: str | None) -> Callable[[Tensor], Tensor]:
+        cos, sin = (part[:, None] for part in self._angles(x, positions, kind))
         if self.stack.rotary_table is not None:
-            sin, cos = F.embedding(positions, self.stack.rotary_table)[:, None].chunk(2, dim=-1)
             return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
-        angles = self.stack.rotary(x, positions[None], *([kind] if kind else []))
-        cos, sin = (part[0, :, None, : part.shape[-1] // 2] for part in angles)
         return partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))
 
     def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         inner = self.up_projection(x, layer.gate or layer.up)
         if layer.gate:
-            inner *= matmul.linear(x, *layer.up)
-        return matmul.linear(inner.to(layer.down.weight.dtype), *layer.down)  # half-precision T5 has this in float32
+            inner *= _linear(x, layer.up)
+        return _linear(inner.to(layer.down.weight.dtype), layer.down)  # half-precision T5 has this in float32
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:
@@ -174,6 +195,10 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
 def cache_in(call: dict[str, Any]) -> Any:
     """Found by its type, since the argument's name differs between versions of transformers."""
     return next((value for value in call.values() if isinstance(value, Cache)), None)
+
+
+def _linear(x: Tensor, dense: Dense) -> Tensor:
+    return matmul.linear(x, dense.weight, dense.bias)
 
 
 def _norm(x: Tensor, norm: Norm | None) -> Tensor:

@@ -105,6 +105,11 @@ class FastPath(Override, ABC):
                 self._cache = WeightSnapshot(self.module), self._new_engine()
         return self._cache[1]
 
+    def use(self, conversion: Any) -> None:
+        """Take the engine of another conversion."""
+        self.conversion, self._cache = conversion, None
+        self.engine()
+
     def engine_for_call(self) -> Any:
         engine = self.engine()
         if self._cache and self._cache[0].has_dropout_on():  # as for Monte Carlo estimates

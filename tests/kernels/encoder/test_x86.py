@@ -1,0 +1,200 @@
+"""The x86 kernels against plain PyTorch, for every instruction set: those that this CPU lacks are emulated."""
+
+import ctypes
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from emulation import emulating
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.activations import ACT2FN
+
+from workbench.kernels.encoder import AttentionSpec, int8, torch_ops, x86
+from workbench.kernels.encoder.x86 import InstructionSet, attention, linear, tokens
+from workbench.kernels.encoder.x86 import language as k
+from workbench.kernels.encoder.x86.functions import ACTIVATIONS
+from workbench.kernels.encoder.x86.program import Program
+from workbench.kernels.encoder.x86.steps import Arena, round_up
+
+HOST = x86.host()
+pytestmark = pytest.mark.skipif(not HOST, reason="needs x86-64 with AVX2")
+PLAIN = [InstructionSet(lanes) for lanes in (8, 16) if HOST and lanes <= HOST.lanes]
+seeded = settings(max_examples=12, derandomize=True, deadline=None, database=None)
+SOURCE, NORMED, ROUNDED, TARGET = range(4)
+REAL = {"intrinsic": k.intrinsic, "_features": k._features}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def emulated_instructions():
+    with emulating():
+        yield
+
+
+def run(isa, steps, inputs, widths, lengths=None, columns=None, threads=1):
+    """`inputs` fills some buffers. Gives them all."""
+    count, before = len(inputs[SOURCE]), torch.get_num_threads()
+    program = Program(isa, steps, dict(enumerate(widths)), scratch=())
+    torch.set_num_threads(threads)
+    space = program.workspace(count)
+    torch.set_num_threads(before)
+    for buffer, values in inputs.items():
+        space.rows[buffer][:count, : values.shape[1]] = values
+    segments = attention.segments(lengths or [count], columns)
+    program.run(space, range(len(steps)), segments, np.arange(count) if columns is None else columns)
+    return [torch.from_numpy(space.rows[buffer][:count, :width]) for buffer, width in enumerate(widths)]
+
+
+def product(isa, precision, x, weight, bias, zero_point=128, target=None, threads=1, **epilogue):
+    arena, (outputs, width) = Arena(), weight.shape
+    smoothing = int8.Smoothing(torch.zeros(width), torch.ones(width), zero_point) if precision == "int8" else None
+    steps = [tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), None, precision, smoothing)]
+    buffers = SOURCE if precision == "fp32" else ROUNDED, TARGET
+    steps += linear.linear(arena, isa, weight, bias, buffers, precision, zero_point, **epilogue)
+    inputs = {SOURCE: x} | ({} if target is None else {TARGET: target})
+    return run(isa, steps, inputs, [width] * 3 + [outputs], threads=threads)[TARGET]
+
+
+def int8_product(x, weight, bias, zero_point, narrow):
+    (a, a_scales), (b, b_scales) = int8.quantize_tokens(x, zero_point, narrow), int8.quantize_weights(weight, narrow)
+    return ((a.double() @ b.double().T) * a_scales[:, None] * b_scales + bias).float()
+
+
+def forms():
+    for plain in PLAIN:
+        yield from ((plain, "fp32"), (plain, "int8"), (InstructionSet(plain.lanes, vnni=True), "int8"))
+        yield from [(InstructionSet(16, bf16=True), "bf16")] * (plain.lanes == 16)
+
+
+@pytest.mark.parametrize(("isa", "precision"), list(forms()), ids=str)
+@seeded
+@given(st.integers(1, 230), st.integers(1, 900), st.integers(1, 150), st.integers(32, 223), st.integers(1, 3))
+def test_linear(isa, precision, count, width, outputs, zero_point, threads):
+    torch.manual_seed(count)
+    x, weight, bias = torch.randn(count, width), torch.randn(outputs, width) / width**0.5, torch.randn(outputs)
+    residual = torch.randn(count, outputs)
+    actual = product(isa, precision, x, weight, bias, zero_point, residual, threads, write="add") - residual
+    if precision == "int8":
+        errors = (actual - int8_product(x, weight, bias, zero_point, not isa.vnni)).abs().amax(dim=1)
+        assert errors.median() < 1e-5 and errors.max() < 0.02  # a value on a half may be rounded the other way
+    else:
+        x, weight = (part.bfloat16().float() if precision == "bf16" else part for part in (x, weight))
+        torch.testing.assert_close(actual, F.linear(x, weight, bias), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+@pytest.mark.parametrize("zero_point", [32, 128, 223])
+def test_without_vnni_nothing_saturates_or_wraps_even_where_tokens_are_the_weights(isa, zero_point):
+    torch.manual_seed(0)
+    dense, sparse = torch.randn(20, 128).sign(), torch.randn(40, 128) * (torch.rand(40, 128) < 0.1)
+    neighbours = torch.eye(128)[:8] + torch.eye(128)[1:9]
+    weight = torch.cat([torch.ones(1, 128), dense, sparse, neighbours, torch.randn(20, 128)])
+    x, bias = torch.cat([weight, -weight]), torch.zeros(len(weight))
+    expected = int8_product(x, weight, bias, zero_point, True)
+    scale = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((product(isa, "int8", x, weight, bias, zero_point) - expected).abs() / scale).max() < 0.03
+    assert ((expected - x @ weight.T).abs() / scale).max() < 0.03
+
+
+@pytest.mark.parametrize(("precision", "instruction"), [("int8", "vpdpbusd"), ("bf16", "vdpbf16ps")])
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_the_real_instructions_compile(monkeypatch, precision, instruction, lanes):
+    for name, real in REAL.items():
+        monkeypatch.setattr(k, name, real)
+    isa = InstructionSet(16 if precision == "bf16" else lanes, vnni=True, bf16=precision == "bf16")
+    module, machine = k.lower(linear._multiply, isa, 8, precision)
+    assembly = machine.emit_assembly(module)
+    assert assembly.count(instruction) >= sum(range(7)) * (4 if isa.lanes == 16 else 2)
+    assert ("zmm" in assembly) == (isa.lanes == 16)
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "silu", "quick_gelu", "relu"])
+def test_activations(isa, name):
+    x = torch.cat([torch.linspace(-12, 12, 64 * 40), torch.tensor([-1e30, -1e4, -100, 0, 100, 1e4, 1e30, 1e-9] * 8)])
+    expected = ACT2FN[name](x.double()).float()
+    for exact, error in ((True, 1e-6), (False, 4e-4)):
+        actual = torch.empty_like(x)
+
+        def kernel(source, target, exact=exact):
+            for offset in k.loop(0, x.nbytes, isa.register):
+                k.store(target + offset, ACTIVATIONS[name](k.load(source + offset), exact))
+
+        call(k.compiled(kernel, isa, 2), x, actual)
+        torch.testing.assert_close(actual, expected, atol=error, rtol=1e-6)
+
+
+def call(address, *tensors):
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(tensors))(address)(*(tensor.data_ptr() for tensor in tensors))
+
+
+def test_a_gate():
+    x, gate, weight = torch.randn(9, 40), torch.randn(9, 70), torch.randn(70, 40)
+    actual = product(PLAIN[-1], "fp32", x, weight, torch.ones(70), target=gate, activation="relu", write="multiply")
+    torch.testing.assert_close(actual, (x @ weight.T + 1).relu() * gate, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(precision, bad):
+    x, weight, bias = torch.randn(8, 70), torch.randn(20, 70), torch.zeros(20)
+    clean = product(PLAIN[-1], precision, x, weight, bias, activation="gelu")
+    x[3, 40], x[5] = bad, 0
+    actual = product(PLAIN[-1], precision, x, weight, bias, activation="gelu")
+    assert not actual[3].isfinite().all() and not actual[5].any() and torch.equal(actual[:3], clean[:3])
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+@seeded
+@given(st.integers(1, 80), st.integers(2, 300), st.booleans(), st.sampled_from([0.0, 100.0]))
+def test_norms(isa, count, width, is_rms, mean):
+    torch.manual_seed(width)
+    x, weight, bias, arena = torch.randn(count, width) + mean, torch.randn(width), torch.randn(width), Arena()
+    step = tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), (weight, None if is_rms else bias, 1e-2), "fp32")
+    expected = F.rms_norm(x, (width,), weight, 1e-2) if is_rms else F.layer_norm(x, (width,), weight, bias, 1e-2)
+    torch.testing.assert_close(run(isa, [step], {SOURCE: x}, [width] * 3)[NORMED], expected, atol=5e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+@pytest.mark.parametrize(
+    ("causal", "window", "reach"), [(0, None, 0), (1, None, 0), (0, 5, 0), (0, None, 9), (1, 40, 3)]
+)
+@seeded
+@given(
+    st.lists(st.integers(1, 220), min_size=1, max_size=3),
+    st.sampled_from([2, 16, 26, 64]),
+    st.sampled_from([(1, 1), (3, 3), (4, 2)]),
+    st.booleans(),
+)
+def test_attention(isa, causal, window, reach, lengths, head, heads, holes):
+    torch.manual_seed(head)
+    bias = torch.randn(heads[0], 2 * reach + 1) if reach else None
+    spec, arena, size = AttentionSpec(None, bool(causal), window, bias), Arena(), round_up(head, attention.HEAD_STEP)
+    qkv = 2 * torch.randn(sum(lengths), heads[0] + 2 * heads[1], head)
+    columns = torch.cat([(1 + 7 * (torch.rand(length) < 0.1 * holes)).cumsum(0) for length in lengths])
+    step, rows = attention.attention(arena, (0, 1), *heads, head, spec), F.pad(qkv, (0, size - head)).flatten(1)
+    actual = run(isa, [step], {SOURCE: rows}, [rows.shape[1], heads[0] * size], lengths, columns.numpy(), 2)[1]
+    expected = torch_ops.Segments(lengths, columns).attend(*qkv.split([*heads, heads[1]], dim=1), spec)
+    torch.testing.assert_close(actual.unflatten(1, (-1, size))[..., :head], expected, atol=5e-5, rtol=1e-4)
+
+
+def test_threads_of_python_share_a_program_and_denormals_are_kept_for_others():
+    arena, weight = Arena(), torch.randn(64, 64)
+    steps = list(linear.linear(arena, HOST, weight, torch.zeros(64), (0, 1), "fp32"))
+    program, right = Program(HOST, steps, {0: 64, 1: 64}, ()), []
+
+    def work(value):
+        for _ in range(200):
+            (space := program.workspace(50)).rows[0][:50, :64] = value
+            program.run(space, range(1), attention.segments([50], None), np.arange(50))
+            right.append(np.allclose(space.rows[1][:50, :64], value * weight.sum(dim=1), atol=1e-4))
+
+    threads = [threading.Thread(target=work, args=(value,)) for value in (1.0, 2.0)]
+    for thread in threads:
+        thread.start()
+    work(3.0)
+    for thread in threads:
+        thread.join()
+    assert right == [True] * 600 and torch.tensor(1e-30) * 1e-10 > 0

@@ -1,0 +1,210 @@
+"""Self-attention on packed tokens, in float32. A task is one head of one segment.
+
+Each lane holds a query. So keys and values are read where the projection left them, one broadcast at a time. The
+softmax needs no sum across lanes, and only queries and results are transposed. Keys come in chunks whose scores stay in
+the first-level cache, with the softmax carried from chunk to chunk.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from workbench.kernels.encoder import AttentionSpec
+from workbench.kernels.encoder.x86 import language as k
+from workbench.kernels.encoder.x86.functions import LOG2_E, exp2, transpose
+from workbench.kernels.encoder.x86.language import FLOAT, INT32, Value, Variable, load, loop, store
+from workbench.kernels.encoder.x86.steps import WORD, Arena, Step, Task, read, round_up
+
+WIDEST_HEAD = 256
+HEAD_STEP = 16  # values; a head is padded with zeros to a multiple
+SPARE_ROWS = 32  # a tile reads this far past the last token, and ignores what it finds
+_CHUNK = 96  # keys
+_MARGIN = 32  # copies of each end of a table of biases, so that any vector of distances is one load
+
+
+class _Fields(NamedTuple):
+    qkv: Any  # buffers
+    target: Any
+    size: Any  # of a head
+    heads: Any
+    key_heads: Any
+    scale: Any  # an address
+    window: Any
+    biases: Any  # a row for each head, by the query's column minus the key's
+    reach: Any
+
+
+class _Segment(NamedTuple):
+    """Queries in neighbouring columns, and the keys of their whole row."""
+
+    first: Any
+    stop: Any
+    first_key: Any
+    key_stop: Any
+
+
+def attention(
+    arena: Arena, buffers: tuple[int, int], heads: int, key_heads: int, head: int, spec: AttentionSpec
+) -> Step:
+    """A row of the first buffer has the padded heads of the query, then those of the key, then those of the value."""
+    scale = arena.keep(torch.tensor([LOG2_E * (spec.scale or head**-0.5)], dtype=torch.float32))
+    biases = reach = 0
+    if spec.bias is not None:
+        table = F.pad(spec.bias.float().flip(1) * LOG2_E, (_MARGIN, _MARGIN), mode="replicate")
+        biases, reach = arena.keep(table), table.shape[1] // 2
+    fields = _Fields(*buffers, 4 * round_up(head, HEAD_STEP), heads, key_heads, scale, spec.window or 0, biases, reach)
+    choices = spec.causal, spec.window is not None, spec.bias is not None
+    return Step("attention", _attention, fields, choices, parts=heads, mixes_tokens=True)
+
+
+def segments(lengths: Sequence[int], columns: np.ndarray | None) -> np.ndarray:
+    """One for each row, or with `columns`, for each stretch between a row's holes."""
+    found, start = [], 0
+    for length in lengths:
+        stop = start + length
+        holes = [] if columns is None else (start + 1 + np.flatnonzero(np.diff(columns[start:stop]) > 1)).tolist()
+        found += [(*ends, start, stop) for ends in zip([start, *holes], [*holes, stop], strict=True)]
+        start = stop
+    return np.array(found, np.int64)
+
+
+def _attention(fields: Value, own: Value, *masks: bool) -> None:
+    step, task, lanes = read(_Fields, fields), read(Task, own), k.isa().lanes
+    segment = read(_Segment, task.segments + task.block * (WORD * len(_Segment._fields)))
+    for first in loop(segment.first, segment.stop, 2 * lanes):
+        count = k.minimum(segment.stop - first, 2 * lanes)
+        for vectors, fits in ((1, count <= lanes), (2, count > lanes)):
+            with k.when(fits):
+                _Tile(step, task, first, count, vectors, *masks).attend(segment)
+
+
+class _Tile:
+    """Up to two vectors of queries. Its arrays have a row of those for each key, or for each of a head's values."""
+
+    def __init__(
+        self,
+        step: _Fields,
+        task: Task,
+        first: Value,
+        count: Value,
+        vectors: int,
+        causal: bool,
+        windowed: bool,
+        biased: bool,
+    ) -> None:
+        self.step, self.task, self.first, self.count = step, task, first, count
+        self.causal, self.windowed, self.biased = causal, windowed, biased
+        self.width, self.height = vectors * k.isa().register, k.isa().lanes // 2  # of a product's sums in registers
+        self.offsets = range(0, self.width, k.isa().register)
+        self.queries, self.mixed = k.scratch(WIDEST_HEAD * self.width), k.scratch(WIDEST_HEAD * self.width)
+        self.scores = k.scratch(_CHUNK * self.width)
+        self.qkv, self.stride = task.rows(step.qkv)
+        self.keys = self.qkv + (step.heads + task.part * step.key_heads // step.heads) * step.size
+        self.values = self.keys + step.key_heads * step.size
+
+    def attend(self, segment: _Segment) -> None:
+        start, stop = segment.first_key, self.first + self.count if self.causal else segment.key_stop
+        if self.windowed:  # holes only put keys further away
+            start = k.maximum(start, self.first - self.step.window)
+            stop = k.minimum(stop, self.first + self.count + self.step.window)
+        self._load_queries()
+        peaks, totals = ([Variable(k.constant(first)) for _ in self.offsets] for first in (-1e30, 0.0))
+        for chunk in loop(start, stop, _CHUNK):
+            count = k.minimum(stop - chunk, _CHUNK)
+            self._score(chunk, count)
+            self._mix(chunk, count, self._softmax(chunk, count, peaks, totals))
+        self._store([1.0 / total for total in totals])
+
+    def _load_queries(self) -> None:
+        lanes, scale = k.isa().lanes, load(self.step.scale, FLOAT)
+        for offset, column, place in self._squares():
+            corner = self.qkv + (self.first + (offset >> 2)) * self.stride + self.task.part * self.step.size + column
+            for index, row in enumerate(transpose([load(corner + self.stride * row) for row in range(lanes)])):
+                store(self.queries + place + index * self.width, row * scale)
+                store(self.mixed + place + index * self.width, k.constant(0.0))
+
+    def _score(self, chunk: Value, count: Value) -> None:
+        for key in loop(0, count, self.height):
+            sums = [[Variable(k.constant(0.0)) for _ in self.offsets] for _ in range(self.height)]
+            rows = [self.keys + (chunk + key + row) * self.stride for row in range(self.height)]
+            self._product(sums, rows, 4, self.queries, self.step.size >> 2, self.scores + key * self.width)
+
+    def _softmax(self, chunk: Value, count: Value, peaks: list[Variable], totals: list[Variable]) -> list[Value]:
+        """Turn scores into weights. Gives the factors by which the weights of earlier chunks shrink."""
+        before = [Value(peak.ir) for peak in peaks]
+        for key in loop(0, count):
+            for peak, offset in zip(peaks, self.offsets, strict=True):
+                place = self.scores + key * self.width + offset
+                score = load(place)
+                if self.causal or self.windowed or self.biased:
+                    store(place, score := self._by_distance(score, chunk + key, offset // 4))
+                peak.set(k.maximum(peak, score))
+        factors = [exp2(old - peak) for old, peak in zip(before, peaks, strict=True)]
+        for total, factor in zip(totals, factors, strict=True):
+            total.set(total * factor)
+        for row in loop(self.scores, self.scores + count * self.width, self.width):
+            for peak, total, offset in zip(peaks, totals, self.offsets, strict=True):
+                store(row + offset, weight := exp2(load(row + offset) - peak))
+                total.set(total + weight)
+        return factors
+
+    def _by_distance(self, score: Value, key: Value, query: int) -> Value:
+        step, columns = self.step, self.task.columns
+        behind = load(columns + 4 * self.first, INT32) + query - load(columns + 4 * key, INT32)  # for the first lane
+        if self.biased:
+            reach = step.reach.to(INT32)
+            index = k.minimum(k.maximum(behind + reach, 0), 2 * reach - k.isa().lanes)
+            row = step.biases + self.task.part * (8 * step.reach + 4)
+            score += load(row + 4 * Value(k.builder().zext(index.ir, k.INT)))
+        if self.windowed:
+            score = k.where(abs(k.lane_numbers() + behind) > step.window.to(INT32), -math.inf, score)
+        return k.where(k.lane_numbers() + behind < 0, -math.inf, score) if self.causal else score
+
+    def _mix(self, chunk: Value, count: Value, factors: list[Value]) -> None:
+        for value in loop(0, self.step.size >> 2, self.height):
+            mixed = self.mixed + value * self.width
+            sums = [
+                [Variable(load(mixed + row * self.width + at) * f) for at, f in zip(self.offsets, factors, strict=True)]
+                for row in range(self.height)
+            ]
+            rows = [self.values + chunk * self.stride + 4 * value + 4 * row for row in range(self.height)]
+            self._product(sums, rows, self.stride, self.scores, count, mixed)
+
+    def _product(
+        self,
+        sums: list[list[Variable]],
+        rows: list[Value],
+        step: Value | int,
+        array: Value,
+        depth: Value,
+        target: Value,
+    ) -> None:
+        """To each row of sums, add the array's rows, weighted by the scalars that start at its address in `rows`."""
+        for index in loop(0, depth):
+            vectors = [load(array + index * self.width + offset) for offset in self.offsets]
+            for row, address in zip(sums, rows, strict=True):
+                scalar = k.broadcast(load(address + index * step, FLOAT))
+                for total, values in zip(row, vectors, strict=True):
+                    total.set(k.fma(scalar, values, total))
+        for number, row in enumerate(sums):
+            for total, offset in zip(row, self.offsets, strict=True):
+                store(target + number * self.width + offset, total)
+
+    def _store(self, factors: list[Value]) -> None:
+        (target, stride), lanes = self.task.rows(self.step.target), k.isa().lanes
+        for offset, column, place in self._squares():
+            factor, query = k.where(offset > 0, factors[-1], factors[0]), offset >> 2
+            rows = transpose([load(self.mixed + place + row * self.width) * factor for row in range(lanes)])
+            for index, row in enumerate(rows):  # a row past the last query goes where it does no harm
+                address = target + (self.first + query + index) * stride + self.task.part * self.step.size + column
+                store(k.where(query + index < self.count, address, self.scores), row)
+
+    def _squares(self) -> Iterator[tuple[Value, Value, Value]]:
+        """The squares that are transposed: each one's offset among the queries, in the head, and in an array."""
+        for offset in loop(0, self.width, k.isa().register):
+            for column in loop(0, self.step.size, k.isa().register):
+                yield offset, column, (column >> 2) * self.width + offset

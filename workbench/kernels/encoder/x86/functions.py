@@ -1,0 +1,94 @@
+"""Functions of a vector of floats: exponentials, activations, sums across lanes, and transposition."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from workbench.kernels.encoder.x86.language import INT32, Value, fma, isa, maximum, minimum, shuffle, vector
+
+LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is then in the sum's low bits
+_GELU_REACH = 6.0  # beyond it, the normal distribution's tail is under 1e-9
+
+
+def exp2(x: Value, degree: int = 5) -> Value:
+    """For x up to 127. It is exactly 0 from -127 down. Degree 5 is right to 2e-7, and 3 to 1e-4."""
+    x = maximum(x, -127.0)
+    shifted = x + (ROUNDER + 127)
+    power = (shifted.view(vector(INT32)) << 23).view(vector())
+    return _polynomial(x - (shifted - (ROUNDER + 127)), _exp2_terms(degree)) * power
+
+
+def gelu(x: Value, exact: bool) -> Value:
+    """As relu(x) - |x|·Φ(-|x|): the logarithm of that tail is nearly a parabola, so a short polynomial follows it."""
+    size = minimum(abs(x), _GELU_REACH)
+    tail = exp2(_polynomial(size, _tail_terms(6 if exact else 4)), 5 if exact else 3)
+    return maximum(x, 0.0) - size * tail
+
+
+def _times_sigmoid(x: Value, exact: bool, linear: float, cubic: float = 0.0) -> Value:
+    exponent = x * fma(x * x, -LOG2_E * cubic, -LOG2_E * linear) if cubic else x * (-LOG2_E * linear)
+    return x / (exp2(minimum(exponent, 127.0), 5 if exact else 3) + 1.0)
+
+
+_TANH_GELU = functools.partial(_times_sigmoid, linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+# By transformers' names. Each takes a vector, and whether it must be right to float32's rounding, or only to 1e-4.
+ACTIVATIONS: dict[str, Callable[[Value, bool], Value]] = {
+    **dict.fromkeys(("gelu", "gelu_python"), gelu),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _TANH_GELU),
+    **dict.fromkeys(("silu", "swish"), functools.partial(_times_sigmoid, linear=1.0)),
+    "quick_gelu": functools.partial(_times_sigmoid, linear=1.702),
+    "relu": lambda x, _: maximum(x, 0.0),
+}
+
+
+def swap_lanes(x: Value, distance: int) -> Value:
+    return shuffle(x, [lane ^ distance for lane in range(isa().lanes)])
+
+
+def across_lanes(x: Value, combine: Callable[[Value, Value], Value], distances: Sequence[int] = (8, 4, 2, 1)) -> Value:
+    """Every lane gets the combination of itself with those that the distances lead to: by default, all."""
+    for distance in distances:
+        if distance < isa().lanes:
+            x = combine(x, swap_lanes(x, distance))
+    return x
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Of as many vectors as there are lanes. Each round swaps the off-diagonal blocks of one size."""
+    rows, lanes = list(rows), isa().lanes
+    for size in (2**power for power in range(lanes.bit_length() - 1)):
+        upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & size):
+            a, b = rows[row], rows[row + size]
+            rows[row], rows[row + size] = shuffle(a, upper, b), shuffle(a, [lane + size for lane in upper], b)
+    return rows
+
+
+def _polynomial(x: Value, terms: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = fma(x, terms[-1], terms[-2])
+    for term in terms[-3::-1]:
+        total = fma(total, x, term)
+    return total
+
+
+def _nodes(low: float, high: float) -> np.ndarray:
+    """Denser at the ends, where a fit by least squares would otherwise be worst."""
+    return low + (high - low) * (1 - np.cos(np.linspace(0, np.pi, 400))) / 2
+
+
+@functools.cache
+def _exp2_terms(degree: int) -> list[float]:
+    x = _nodes(-0.5, 0.5)
+    return polynomial.polyfit(x, 2**x, degree, w=2**-x).tolist()
+
+
+@functools.cache
+def _tail_terms(degree: int) -> list[float]:
+    x = _nodes(0, _GELU_REACH)
+    tail = np.array([math.erfc(value / math.sqrt(2)) / 2 for value in x])
+    return polynomial.polyfit(x, np.log2(tail), degree, w=tail * (x + 0.3) + 1e-7).tolist()

@@ -1,0 +1,150 @@
+"""The passes over one token at a time: a norm with the rounding for the next product, and rotary embeddings."""
+
+import operator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from workbench.kernels.encoder import int8
+from workbench.kernels.encoder.x86 import language as k
+from workbench.kernels.encoder.x86.functions import ROUNDER, across_lanes, swap_lanes
+from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
+from workbench.kernels.encoder.x86.steps import Arena, Step, Task, read, round_up
+
+Norm: TypeAlias = tuple[Tensor, Tensor | None, float]  # weight, bias and epsilon; a root-mean-square norm has no bias
+
+
+class _Prepare(NamedTuple):
+    source: Any  # buffers
+    normed: Any
+    rounded: Any
+    values: Any  # in a row, without its padding
+    size: Any  # of a row of float32, with it
+    norm: Any
+    smoothing: Any  # a row of factors, and one of terms
+    zero_point: Any
+
+
+class _Rotate(NamedTuple):
+    buffer: Any
+    start: Any  # in a row
+    stop: Any
+    values: Any  # in a head, without its padding
+    size: Any
+    norm: Any
+    angles: Any  # a buffer whose rows have a head's cosines, and then its signed sines
+
+
+def prepare(
+    arena: Arena,
+    width: int,
+    buffers: tuple[int, int, int],
+    norm: Norm | None,
+    precision: str,
+    smoothing: int8.Smoothing | None = None,
+) -> Step:
+    """Normalize the first buffer into the second, and round that into the third, for a product in `precision`."""
+    affine = arena.keep_row(1 / smoothing.divisor, -smoothing.center / smoothing.divisor) if smoothing else 0
+    zero_point = smoothing.zero_point if smoothing else 0
+    fields = _Prepare(*buffers, width, 4 * round_up(width), _keep_norm(arena, norm), affine, zero_point)
+    name = " and ".join(["norm"] * bool(norm) + ["rounding"] * (precision != "fp32"))
+    return Step(name, _prepare, fields, (_kind(norm), precision))
+
+
+def rotate(arena: Arena, buffer: int, columns: range, values: int, norm: Norm | None, angles: int | None) -> Step:
+    """In place, on the heads that start at `columns`: a norm of each, and then a turn of each pair of neighbours."""
+    fields = _Rotate(
+        buffer, 4 * columns.start, 4 * columns.stop, values, 4 * columns.step, _keep_norm(arena, norm), angles or 0
+    )
+    return Step("rotary embedding", _rotate, fields, (_kind(norm), angles is not None))
+
+
+def _kind(norm: Norm | None) -> str | None:
+    return norm and ("rms" if norm[1] is None else "layer")
+
+
+def _keep_norm(arena: Arena, norm: Norm | None) -> int:
+    if not norm:
+        return 0
+    weight, bias, eps = norm
+    return arena.keep_row(weight, torch.zeros_like(weight) if bias is None else bias, torch.full_like(weight, eps))
+
+
+def _prepare(fields: Value, own: Value, norm: str | None, precision: str) -> None:
+    step, task = read(_Prepare, fields), read(Task, own)
+    buffers = [task.rows(buffer) for buffer in (step.source, step.normed if norm else step.source, step.rounded)]
+    for row in loop(*task.share(task.count)):
+        source, normed, rounded = (address + row * stride for address, stride in buffers)
+        if norm:
+            _normalize(source, normed, step, norm)
+        if precision == "int8":
+            _to_int8(normed, rounded, step)
+        elif precision == "bf16":
+            for offset in loop(0, step.size, k.isa().register):
+                bits = load(normed + offset, vector(INT32))
+                store(rounded + (offset >> 1), ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(INT16))  # ties to even
+
+
+def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str) -> None:
+    register, count, mean = k.isa().register, step.values.to(FLOAT), k.constant(0.0)
+    row_size = (step.size + 255) & -256  # of the norm's weights
+
+    def centered(offset: Value) -> Value:
+        is_real = k.lane_numbers() < (step.values - (offset >> 2)).to(INT32)
+        return k.where(is_real, load(source + offset) - mean, 0.0)
+
+    def average(power: int) -> Value:
+        totals = [Variable(k.constant(0.0)) for _ in range(2)]  # two, so that an addition need not wait for the last
+        for offset in loop(0, step.size, 2 * register):
+            for index, total in enumerate(totals):
+                x = centered(offset + index * register)
+                total.set(total + x if power == 1 else k.fma(x, x, total))
+        return across_lanes(totals[0] + totals[1], operator.add) / count
+
+    if kind == "layer":
+        mean = average(1)
+    factor = 1.0 / k.sqrt(average(2) + load(step.norm + 2 * row_size, FLOAT))
+    for offset in loop(0, step.size, register):
+        weight, bias = load(step.norm + offset), load(step.norm + row_size + offset)
+        store(target + offset, k.fma(centered(offset) * factor, weight, bias))
+
+
+def _to_int8(source: Value, target: Value, step: _Prepare) -> None:
+    """As `int8.quantize_tokens`. The scale follows the levels."""
+    register, zero = k.isa().register, step.zero_point.to(FLOAT)
+    high, low, norms, invalid = (Variable(k.constant(0.0)) for _ in range(4))
+
+    def smoothed(offset: Value) -> Value:
+        return k.fma(load(source + offset), load(step.smoothing + offset), load(step.smoothing + step.size + offset))
+
+    for start in loop(0, step.size, 4 * int8.BLOCK):
+        first, *others = (smoothed(start + offset) for offset in range(0, 4 * int8.BLOCK, register))
+        most, least, squares = first, first, first * first
+        for x in others:
+            most, least, squares = k.maximum(most, x), k.minimum(least, x), k.fma(x, x, squares)
+        high.set(k.maximum(high, most))
+        low.set(k.minimum(low, least))
+        invalid.set(k.fma(squares, 0.0, invalid))  # NaN if any value is, so that the token's outputs are too
+        if not k.isa().vnni:
+            norms.set(k.maximum(norms, across_lanes(squares, operator.add, (8, 4, 1))))
+
+    scale = k.maximum(k.maximum(high / (255.0 - zero), low / (0.0 - zero)), k.sqrt(norms) / int8.TOKEN_NORM)
+    scale = k.maximum(across_lanes(scale, k.maximum), int8.LEAST_SCALE)
+    inverse, rounder = 1.0 / scale, k.broadcast(zero + ROUNDER)
+    for offset in loop(0, step.size, register):
+        store(target + (offset >> 2), k.fma(smoothed(offset), inverse, rounder).view(vector(INT32)).to(INT8))
+    store(target + (step.size >> 2), scale + across_lanes(invalid, operator.add))
+
+
+def _rotate(fields: Value, own: Value, norm: str | None, turns: bool) -> None:
+    step, task = read(_Rotate, fields), read(Task, own)
+    (rows, stride), (angles, angle_stride) = task.rows(step.buffer), task.rows(step.angles)
+    for row in loop(*task.share(task.count)):
+        for head in loop(rows + row * stride + step.start, rows + row * stride + step.stop, step.size):
+            if norm:
+                _normalize(head, head, step, norm)
+            if turns:
+                for offset in loop(0, step.size, k.isa().register):
+                    x, cos = load(head + offset), angles + row * angle_stride + offset
+                    store(head + offset, k.fma(x, load(cos), swap_lanes(x, 1) * load(cos + step.size)))

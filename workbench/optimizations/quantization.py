@@ -1,0 +1,204 @@
+"""What int8 learns from calibration inputs, for every back end: how to smooth each product, and which stay in float."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from workbench.errors import BadArgument
+from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
+from workbench.models.copies import shared_copy
+from workbench.models.parts import Dense, Stack, dense_of
+from workbench.saved import stable
+from workbench.tasks.tensors import Batch
+
+ACCEPTED_ERROR = 0.002  # squared and relative, at the output; it is twice the fall in cosine
+MOST_IN_FLOAT = 0.15  # of the arithmetic
+STANDS_OUT = 2  # a product stays in float only if its error, for its arithmetic, is so many times the average
+MOST_WEIGHED_TOKENS = 600  # that each product's error is measured on
+LEAST_WIDTH = 16  # a few labels' worth of weights is no saving
+Output: TypeAlias = Callable[[Any, Batch], Tensor]  # from a model and a row of inputs, the (1, tokens, width) to keep
+
+
+@stable
+@dataclass(frozen=True)
+class Product:
+    """Dense layers that take the same input, such as a query, key and value."""
+
+    modules: tuple[str, ...]  # by their names in the module that was calibrated
+    center: Tensor
+    divisor: Tensor
+    zero_point: int
+    error: float  # that int8 in this product alone adds to the output, squared and relative
+    in_float: bool
+
+
+class Plan:
+    """Products, found by their layers. It knows nothing of a layer that calibration did not reach."""
+
+    def __init__(self, products: Iterable[Product], modules: Callable[[str], nn.Module]) -> None:
+        self.products = tuple(products)
+        self._by_module = {modules(name): product for product in self.products for name in product.modules}
+
+    def in_float(self, dense: Dense) -> bool:
+        return dense.module in self._by_module and self._by_module[dense.module].in_float
+
+    def smoothing(self, dense: Dense) -> Smoothing | None:
+        product = self._by_module.get(dense.module) if dense.module else None
+        return product and Smoothing(product.center, product.divisor, product.zero_point)
+
+    def kept_in_float(self, stack: Stack) -> tuple[tuple[str, ...], ...]:
+        """The names of such products in each layer."""
+        return tuple(tuple(n for n, dense in layer.products.items() if self.in_float(dense)) for layer in stack.layers)
+
+
+def describe_float(kept: Sequence[Sequence[str]]) -> str:
+    layers = defaultdict(list)
+    for index, names in enumerate(kept):
+        for name in names:
+            layers[name].append(str(index))
+    parts = [f"the {name} of layer{'s' * (len(found) > 1)} {', '.join(found)}" for name, found in layers.items()]
+    return "; ".join(parts) or "no product"
+
+
+class _Input:
+    """What one product's input was like, for each channel."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Dense] = {}
+        self.sums: Any = 0.0
+        self.count, self.error = 0, 0.0
+        self.extremes: list[Tensor] = []  # the least and the greatest
+        self.sample: list[Tensor] = []
+
+    def add(self, x: Tensor) -> None:
+        self.sums, self.count = self.sums + x.sum(dim=0), self.count + len(x)
+        self.extremes = list(torch.cat([x, *(row[None] for row in self.extremes)]).aminmax(dim=0))
+        self.sample += [x[:: -(-len(x) // 4)].clone()] if len(self.sample) < 16 else []
+
+    @property
+    def arithmetic(self) -> int:
+        return self.count * sum(layer.weight.numel() for layer in self.layers.values())
+
+    def smoothing(self) -> Smoothing:
+        """Each channel's range is shared evenly between the input and the weights, as in SmoothQuant."""
+        center = self.sums / self.count
+        reach = (torch.stack(self.extremes) - center).abs().amax(dim=0)
+        weights = torch.stack([layer.weight.abs().amax(dim=0) for layer in self.layers.values()]).amax(dim=0)
+        # A channel that was quiet here may not be on other inputs.
+        reach, weights = (part.clamp(min=max(1e-12, 0.2 * float(part.mean()))) for part in (reach, weights))
+        divisor = (reach / weights).sqrt()
+        low, high = ((torch.cat(self.sample) - center) / divisor).aminmax(dim=1)
+        below = float((-low / (high - low)).nan_to_num(0.5).mean())  # after a GELU, few levels are needed below zero
+        return Smoothing(center, divisor, min(max(round(255 * below), 32), 223))
+
+
+def calibrate(
+    model: PreTrainedModel, batches: Sequence[Batch], output: Output, part: Callable[[Any], nn.Module]
+) -> tuple[Product, ...]:
+    """For the dense layers that `output` runs, in the module that `part` finds in the model."""
+    with torch.inference_mode(False), torch.no_grad():
+        model = shared_copy(model).to("cpu", torch.float32).requires_grad_(False)
+        for parameter in model.parameters():  # autograd refuses weights that were made in inference mode
+            parameter.data = parameter.data.clone() if parameter.is_inference() else parameter.data
+        layers = {name: dense for name, module in part(model).named_modules() if (dense := dense_of(module))}
+        layers = {name: dense for name, dense in layers.items() if min(dense.weight.shape) >= LEAST_WIDTH}
+        rows, run = list(_rows(batches)), partial(output, model)
+        inputs = _observe(layers, rows, run)
+        if not all(each.sums.isfinite().all() for each in inputs):
+            raise BadArgument("The model gives NaN or infinity on the calibration inputs. Give others.")
+        smoothings = {each: each.smoothing() for each in inputs}
+        _weigh(smoothings, rows, run)
+    kept = _worst(inputs)
+    return tuple(Product(tuple(each.layers), *smoothings[each], each.error, each in kept) for each in inputs)
+
+
+def _rows(batches: Sequence[Batch]) -> Iterator[Batch]:
+    """One at a time and without padding, so that every token that a layer sees is real."""
+    for batch in batches:
+        for index in range(len(next(iter(batch.values())))):
+            row = {name: value[index : index + 1].cpu() for name, value in batch.items()}
+            mask = row.get("attention_mask", torch.empty(0))
+            row = {n: v[mask != 0][None] if v.shape[:2] == mask.shape else v.clone() for n, v in row.items()}
+            if all(value.numel() for value in row.values()):
+                yield {name: value.float() if value.is_floating_point() else value for name, value in row.items()}
+
+
+def _with_hooks(layers: dict[str, Dense], hook: Callable[[str, Tensor, Tensor], Any], call: Callable[[], Any]) -> Any:
+    handles = [
+        dense.module.register_forward_hook(lambda _, args, y, name=name: hook(name, args[0], y))
+        for name, dense in layers.items()
+        if dense.module
+    ]
+    try:
+        return call()
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Batch], Tensor]) -> list[_Input]:
+    found: dict[str, _Input] = {}
+    last: list[Any] = [None, None]  # the latest layer's input, and its record
+
+    def see(name: str, x: Tensor, _: Tensor) -> None:
+        if x is not last[0]:
+            last[:] = x, found.get(name) or _Input()
+            last[1].add(x.flatten(0, -2))
+        found.setdefault(name, last[1]).layers[name] = layers[name]
+
+    for row in rows:
+        _with_hooks(layers, see, partial(run, row))
+    return list(dict.fromkeys(found.values()))
+
+
+def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Callable[[Batch], Tensor]) -> None:
+    """Set each product's `error`, with one backward pass for them all.
+
+    The square of a change in the output, seen along a random direction, is on average the square of its length. The
+    gradient along that direction tells how each product's rounding changes it.
+    """
+    layers = {name: dense for each in smoothings for name, dense in each.layers.items()}
+    seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # inputs, and the gradients of their outputs
+    random, tokens = torch.Generator().manual_seed(0), 0
+
+    def see(name: str, x: Tensor, y: Tensor) -> Tensor:
+        given = x.detach().flatten(0, -2)
+        y.requires_grad_().register_hook(lambda gradient: seen[name].append((given, gradient.flatten(0, -2))))
+        return y.clone()  # an activation may work in place
+
+    for row in rows if layers else ():
+        with torch.enable_grad():
+            vectors = _with_hooks(layers, see, partial(run, row)).flatten(0, -2)
+            # Half of the direction is the same for all tokens, since such errors survive pooling.
+            own, shared = (torch.randn(count, vectors.shape[1], generator=random) for count in (len(vectors), 1))
+            vectors.backward((own + shared) / 2**0.5 / vectors.detach().norm(dim=1, keepdim=True).clamp(min=1e-12))
+        tokens += len(vectors)
+        if max(sum(len(x) for x, _ in calls) for calls in seen.values()) >= MOST_WEIGHED_TOKENS:
+            break
+    for each, smoothing in smoothings.items():
+        for name, dense in each.layers.items():
+            if calls := seen.pop(name, None):
+                x, gradient = map(torch.cat, zip(*calls, strict=True))
+                x, weight = smoothing.inputs(x), dense.weight * smoothing.divisor
+                rounded = quantize_tokens(x, smoothing.zero_point), quantize_weights(weight)
+                x_error, weight_error = (a * s[:, None] - b for (a, s), b in zip(rounded, (x, weight), strict=True))
+                change = ((gradient @ weight) * x_error).sum(dim=1) + ((gradient @ weight_error) * x).sum(dim=1)
+                each.error += float(change.square().sum()) / tokens
+
+
+def _worst(inputs: Sequence[_Input]) -> list[_Input]:
+    left, arithmetic = sum(each.error for each in inputs), sum(each.arithmetic for each in inputs)
+    kept, room = [], MOST_IN_FLOAT * arithmetic
+    for each in sorted(inputs, key=lambda each: -each.error / each.arithmetic):
+        if left <= ACCEPTED_ERROR or each.error / each.arithmetic < STANDS_OUT * left / arithmetic:
+            break
+        if each.arithmetic <= room:
+            kept.append(each)
+            left, room = left - each.error, room - each.arithmetic
+    return kept
