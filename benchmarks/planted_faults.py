@@ -67,7 +67,7 @@ def inputs_for(task: str, subject: Subject, count: int) -> list[Any]:
     items = (
         wb.read_inputs(FOLDER / "pairs.tsv", "question", "passage") if pairs else wb.read_inputs(FOLDER / "texts.txt")
     )
-    items = sorted(items, key=lambda item: len("".join(item)))[: 2 * count : 2 if subject.task.generates else 1][:count]
+    items = sorted(items, key=lambda item: len("".join(item)))[:: 5 if subject.task.generates else 1][:count]
     if task == "text":  # after a whole sentence, distilgpt2 writes only line breaks
         return [" ".join(text.split()[: 2 + len(text.split()) // 2]).rstrip(".?!") for text in items]
     return [f"translate English to German: {text}" for text in items] if task == "translation" else items

@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX or TorchScript file")
     export.add_argument("file", type=Path, metavar="FILE", help="FILE.onnx, or FILE.pt with the tokenizer inside")
     export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
+    export.add_argument("--calibration", metavar="PATH", help="inputs for int8 (default: a built-in sample)")
     export.add_argument("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
     export.add_argument(
         "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
@@ -116,6 +117,7 @@ def _export(arguments: argparse.Namespace) -> int:
             prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
             waveform=arguments.waveform,
             max_length=arguments.max_length,
+            calibration=arguments.calibration,
         )
     print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
     for note in notes:
@@ -124,7 +126,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _export_script(arguments: argparse.Namespace) -> int:
-    usual = {"precision": "fp32", "beams": None, "max_length": None} | dict.fromkeys(
+    usual = {"precision": "fp32", "beams": None, "max_length": None, "calibration": None} | dict.fromkeys(
         ("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False
     )
     if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:

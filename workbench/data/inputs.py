@@ -4,6 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -15,7 +16,7 @@ from workbench.data import samples
 from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import MOST_CHANNELS, check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import read_inputs
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, WorkbenchError
 from workbench.models.copies import model_in
 from workbench.models.loading import Subject, load, wrap
 from workbench.tasks import Task, vocabulary_size
@@ -80,8 +81,12 @@ def calibration_batches(subject: Subject, judged: Workload, new_tokens: int = 0)
 def own_calibration(model: Any, inputs: Any, new_tokens: int = 0) -> list[Batch]:
     """From the inputs that a user gave for it, or else from the task's calibration sample."""
     if not isinstance(model, Subject):
-        model = model if hasattr(model, "tokenizer") else model_in(model)
-        model = wrap(model) if isinstance(inputs, Mapping) else load(model)
+        holder = model if hasattr(model, "tokenizer") else model_in(model)
+        model = wrap(holder)
+        if not isinstance(inputs, Mapping):
+            with suppress(WorkbenchError):  # what follows says that there is no processor
+                model = load(holder)
+    new_tokens = min(new_tokens, longest_input(model) // 2) * model.task.generates
     if inputs is None:
         source, inputs = samples.for_subject(model, min(longest_input(model), 512), calibration=True)
         if model.processor is None:

@@ -1,7 +1,7 @@
 """What int8 learns from calibration inputs, for every back end: how to smooth each product, and which stay in float."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,6 +21,7 @@ ACCEPTED_ERROR = 0.002  # squared and relative, at the output; it is twice the f
 MOST_IN_FLOAT = 0.15  # of the arithmetic
 STANDS_OUT = 2  # a product stays in float only if its error, for its arithmetic, is so many times the average
 MOST_WEIGHED_TOKENS = 600  # that each product's error is measured on
+STEP_COST = 16  # a product on one token waits on memory, and takes as long as one on so many
 LEAST_WIDTH = 16  # a few labels' worth of weights is no saving
 Output: TypeAlias = Callable[[Any, Batch], Tensor]  # from a model and a row of inputs, the (1, tokens, width) to keep
 
@@ -51,6 +52,11 @@ class Plan:
     def smoothing(self, dense: Dense) -> Smoothing | None:
         product = self._by_module.get(dense.module) if dense.module else None
         return product and Smoothing(product.center, product.divisor, product.zero_point)
+
+    def tied_to(self, table: Tensor) -> Dense | None:
+        """The layer whose weight is this table of embeddings."""
+        layers = filter(None, map(dense_of, self._by_module))
+        return next((layer for layer in layers if layer.weight.data_ptr() == table.data_ptr()), None)
 
     def kept_in_float(self, stack: Stack) -> tuple[tuple[str, ...], ...]:
         """The names of such products in each layer."""
@@ -99,9 +105,16 @@ class _Input:
 
 
 def calibrate(
-    model: PreTrainedModel, batches: Sequence[Batch], output: Output, part: Callable[[Any], nn.Module]
+    model: PreTrainedModel,
+    batches: Sequence[Batch],
+    output: Output,
+    part: Callable[[Any], nn.Module],
+    stepwise: Collection[str] = (),
 ) -> tuple[Product, ...]:
-    """For the dense layers that `output` runs, in the module that `part` finds in the model."""
+    """For the dense layers that `output` runs, in the module that `part` finds in the model.
+
+    `stepwise` names those that generation will run on one token at a time.
+    """
     with torch.inference_mode(False), torch.no_grad():
         model = shared_copy(model).to("cpu", torch.float32).requires_grad_(False)
         for parameter in model.parameters():  # autograd refuses weights that were made in inference mode
@@ -114,7 +127,7 @@ def calibrate(
             raise BadArgument("The model gives NaN or infinity on the calibration inputs. Give others.")
         smoothings = {each: each.smoothing() for each in inputs}
         _weigh(smoothings, rows, run)
-    kept = _worst(inputs)
+    kept = _worst({each: each.arithmetic * (STEP_COST if each.layers.keys() & stepwise else 1) for each in inputs})
     return tuple(Product(tuple(each.layers), *smoothings[each], each.error, each in kept) for each in inputs)
 
 
@@ -124,7 +137,8 @@ def _rows(batches: Sequence[Batch]) -> Iterator[Batch]:
         for index in range(len(next(iter(batch.values())))):
             row = {name: value[index : index + 1].cpu() for name, value in batch.items()}
             mask = row.get("attention_mask", torch.empty(0))
-            row = {n: v[mask != 0][None] if v.shape[:2] == mask.shape else v.clone() for n, v in row.items()}
+            masked = [name for name, value in row.items() if value.shape[:2] == mask.shape and "decoder" not in name]
+            row = {name: value[mask != 0][None] if name in masked else value.clone() for name, value in row.items()}
             if all(value.numel() for value in row.values()):
                 yield {name: value.float() if value.is_floating_point() else value for name, value in row.items()}
 
@@ -192,13 +206,13 @@ def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Call
                 each.error += float(change.square().sum()) / tokens
 
 
-def _worst(inputs: Sequence[_Input]) -> list[_Input]:
-    left, arithmetic = sum(each.error for each in inputs), sum(each.arithmetic for each in inputs)
-    kept, room = [], MOST_IN_FLOAT * arithmetic
-    for each in sorted(inputs, key=lambda each: -each.error / each.arithmetic):
-        if left <= ACCEPTED_ERROR or each.error / each.arithmetic < STANDS_OUT * left / arithmetic:
+def _worst(costs: dict[_Input, int]) -> list[_Input]:
+    left, total = sum(each.error for each in costs), sum(costs.values())
+    kept, room = [], MOST_IN_FLOAT * total
+    for each in sorted(costs, key=lambda each: -each.error / costs[each]):
+        if left <= ACCEPTED_ERROR or each.error / costs[each] < STANDS_OUT * left / total:
             break
-        if each.arithmetic <= room:
+        if costs[each] <= room:
             kept.append(each)
-            left, room = left - each.error, room - each.arithmetic
+            left, room = left - each.error, room - costs[each]
     return kept

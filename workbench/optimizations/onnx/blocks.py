@@ -10,6 +10,8 @@ from torch import Tensor
 from workbench.errors import Unsupported
 from workbench.models.parts import Attention, Dense, Head, Layer, Norm, Stack
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
+from workbench.optimizations.onnx.int8 import Int8
+from workbench.optimizations.quantization import Plan
 
 PRECISIONS = ("fp32", "fp16", "int8")
 ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
@@ -23,13 +25,18 @@ ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
 # The features of an anatomy row that these blocks implement.
 BLOCK_FEATURES = {"token_embeddings", "scale_embedding", "positions", "first_position", "embedding_norm", "final_norm"}
 BLOCK_FEATURES |= {"norm_first", "norm_first_by", "scores_scaled", "wide_residual", "gate"}
-_LEVELS, _ZERO = 127, np.uint8(128)  # of int8: the levels on each side of zero, and how zero is stored
 Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
 
 
+def attends_by_row(precision: str) -> bool:
+    """Whether a file skips the padding in attention, by a loop over rows. On a GPU that costs more than it saves."""
+    return precision == "int8" or (precision == "fp32" and not torch.cuda.is_available())
+
+
 class Blocks:
-    def __init__(self, graph: Graph, precision: str) -> None:
-        self.g, self.precision = graph, precision
+    def __init__(self, graph: Graph, precision: str, plan: Plan | None = None) -> None:
+        self.g, self._int8 = graph, Int8(graph, plan) if precision == "int8" else None
+        self.attends_by_row = attends_by_row(precision)
         half = precision == "fp16"
         self.dtype, self.kind = (torch.float16, HALF) if half else (torch.float32, FLOAT)
         self.hidden = -3e4 if half else -1e9  # the score of a key that a query may not see
@@ -44,17 +51,12 @@ class Blocks:
     def lookup(self, table: Tensor | None, ids: Value) -> Value:
         return self.g.Gather(self.weight(table), ids)
 
-    def linear(self, x: Value, layer: Dense, wide: bool = False) -> Value:
-        """With `wide`, it takes and gives float32."""
-        g, bias = self.g, self.weight(layer.bias, wide)
-        if self.precision != "int8" or min(layer.weight.shape) < 16:  # a few labels' worth of weights is no saving
-            return g.Gemm(x, g.packable(g.weight(layer.weight, torch.float32 if wide else self.dtype)), bias, transB=1)
-        # Each token has its own scale, so that one outlier spoils no other token, and no result depends on the batch.
-        peaks = g.Max(g.ReduceMax(x, [1]), g.Neg(g.ReduceMin(x, [1])), 1e-12)
-        quantized = g.QuantizeLinear(x / peaks, 1 / _LEVELS, _ZERO)
-        levels, steps = self._quantized(layer.weight)
-        y = g.fuse("MatMulIntegerToFloat", quantized, g.packable(levels), 1 / _LEVELS, steps, _ZERO, _ZERO) * peaks
-        return y + bias if bias else y
+    def linear(self, x: Value, layer: Dense, wide: bool = False, order: Tensor | None = None) -> Value:
+        """With `wide`, it takes and gives float32. `order` is that of the layer's inputs, if they were reordered."""
+        if self._int8 and self._int8.takes(layer):
+            return self._int8.linear(x, layer, order)
+        weight = self.g.packable(self.g.weight(layer.weight, torch.float32 if wide else self.dtype))
+        return self.g.Gemm(x, weight, self.weight(layer.bias, wide), transB=1)
 
     def activate(self, x: Value, name: str) -> Value:
         if name not in ACTIVATIONS:
@@ -71,13 +73,8 @@ class Blocks:
 
     def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
         """From three (tokens,) ids."""
-        if (
-            self.precision == "int8" and stack.token_embeddings is not None
-        ):  # in the form of the output layer that it is tied to
-            g, (levels, steps) = self.g, self._quantized(stack.token_embeddings)
-            x = g.Transpose((g.Gather(levels, ids, axis=1).to(FLOAT) - float(_ZERO)) * g.Gather(steps, ids))
-        else:
-            x = self.lookup(stack.token_embeddings, ids)
+        assert stack.token_embeddings is not None
+        x = (self._int8 or self).lookup(stack.token_embeddings, ids)
         if stack.embed_scale != 1:
             x *= self.real(stack.embed_scale)
         if types:
@@ -155,14 +152,3 @@ class Blocks:
             up = self.linear(x, layer.up)
             inner *= up.to(FLOAT) if wide else up
         return self.linear(inner, layer.down, wide)
-
-    def _quantized(self, weight: Tensor) -> tuple[Value, Value]:
-        """(inputs, outputs) levels, and each output's step. Unsigned: signed ones saturate on x86 without VNNI."""
-
-        def steps(w: Tensor) -> Tensor:
-            return w.float().abs().amax(dim=1).clamp(min=1e-12) / _LEVELS
-
-        def levels(w: Tensor) -> Tensor:
-            return (w.float().T / steps(w)).round_().add_(int(_ZERO)).to(torch.uint8)
-
-        return self.g.weight(weight, "levels", levels), self.g.weight(weight, "steps", steps)

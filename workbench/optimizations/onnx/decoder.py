@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.models.parts import Attention, Dense, Norm, decoder_of, head_of
@@ -106,7 +107,7 @@ class Decoder:
             return (blocks.norm(x.reshape(-1, stack.head_width), norm) if norm else x).reshape(rows)
 
         def attend(index: int, block: Attention, x: Value) -> Value:
-            query, output = _regrouped(block, group, stack.head_width)
+            query, output, order = _regrouped(block, group, stack.head_width)
             q, k = rotate(project(x, query, block.query_norm)), rotate(project(x, block.key, block.key_norm))
             v, names = project(x, block.value), (f"key_{index}", f"value_{index}")
             if group == 1:
@@ -116,7 +117,7 @@ class Decoder:
                 q = q.reshape(0, -1, stack.key_heads * stack.head_width)
                 mixed = mix(q, grown[0], grown[1])[0]
             cache.update(zip(names, grown, strict=True))
-            return blocks.linear(mixed.reshape(-1, stack.heads * stack.head_width), output)
+            return blocks.linear(mixed.reshape(-1, stack.heads * stack.head_width), output, order=order)
 
         return attend
 
@@ -134,12 +135,11 @@ class Decoder:
         return self.g.Transpose(x.reshape(0, 0, -1, self.stack.head_width), perm=[0, 2, 1, 3])
 
 
-def _regrouped(block: Attention, group: int, head: int) -> tuple[Dense, Dense]:
+def _regrouped(block: Attention, group: int, head: int) -> tuple[Dense, Dense, Tensor | None]:
     """The query and output projections, with their heads ordered by place in the group, and then by key head."""
     if group == 1:
-        return block.query, block.output
+        return block.query, block.output, None
     order = torch.arange(len(block.query.weight)).view(-1, group, head).transpose(0, 1).flatten()
-    weight, bias, _ = block.query
-    return Dense(weight[order], None if bias is None else bias[order]), Dense(
-        block.output.weight[:, order], block.output.bias
-    )
+    weight, bias, module = block.query
+    query = Dense(weight[order], None if bias is None else bias[order], module)
+    return query, block.output._replace(weight=block.output.weight[:, order]), order

@@ -1,4 +1,7 @@
-"""A text encoder as a graph. Only attention sees the padding: all else runs on packed tokens."""
+"""A text encoder as a graph. Only attention, on short rows or on a GPU, sees the padding."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
 
 from transformers import PreTrainedModel
 
@@ -6,6 +9,7 @@ from workbench.models.parts import Attention, Dense, Norm, Stack, encoder_of, he
 from workbench.models.sentences import NORMALIZE, Pooling
 from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Blocks
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Value
+from workbench.optimizations.quantization import Plan
 from workbench.tasks import task_of
 from workbench.tasks.tensors import EMBEDDING
 
@@ -14,6 +18,7 @@ ROWS = ("batch", "length")
 # The mask of a key that copies a real one. Its weight is then 1e-13 of that one's: lost in rounding, yet far from the
 # denormal numbers that a stronger mask gives ONNX Runtime's softmax, and on which Intel CPUs stall.
 COPY_MASK = -30.0
+SHORTEST_LOOPED = 32  # tokens in a padded row; on fewer, a turn of the loop costs more than the attention
 
 
 class Rows:
@@ -31,6 +36,24 @@ class Rows:
         self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
         self._sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
         self._real_sources = g.Where(self.real, self._sources, g.Gather(self._sources, [-1], axis=1))
+
+    def by_row(self, mix: Callable[..., Value], *parts: Value) -> Value:
+        """Join `mix` of each row's (1, length, width) share of some packed parts."""
+        g = self.g
+        ends = g.CumSum(g.ReduceSum(self.real.to(INT64), [1], keepdims=0), 0)
+
+        def step(state: dict[str, Value]) -> tuple[Value, dict[str, Value]]:
+            end, row = g.Gather(ends, state["row"]), state["row"] + 1
+            mixed = mix(*(part.part(0, state["start"], end).unsqueeze(0) for part in parts))
+            return row < ends.size(0), {"row": row, "start": end, "done": g.SequenceInsert(state["done"], mixed)}
+
+        done = g.loop({"row": [0], "start": [0], "done": g.SequenceEmpty()}, step)["done"]
+        return g.Squeeze(g.ConcatFromSequence(done, axis=1), [0])
+
+    @cached_property
+    def is_worth_a_loop(self) -> Value:
+        """Not where a row starts with padding, as its first position is then a query and no key."""
+        return ~(~self.real.part(1, 0, 1)).any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
 
     def pack(self, values: Value, *width: int) -> Value:
         return self.g.Gather(values.reshape(-1, *width), self._places)
@@ -60,21 +83,31 @@ def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = 
         order = g.count_to(rows.ids.size(1))
         bias = blocks.distance_bias(stack.distance_bias, order, order)
 
-    def attend(_: int, block: Attention, x: Value) -> Value:
-        q = rows.spread(blocks.linear(x, block.query))
-        k, v = (rows.spread_real(blocks.linear(x, part)) for part in (block.key, block.value))
+    def padded(q: Value, k: Value, v: Value) -> Value:
         masked = None if bias else COPY_MASK  # a distance bias could raise a copy above its original
-        mixed = blocks.attention(stack, q, k, v, key_mask=rows.key_mask, masked=masked, bias=bias)[0]
-        return blocks.linear(rows.pack(mixed, stack.heads * stack.head_width), block.output)
+        parts = rows.spread(q), rows.spread_real(k), rows.spread_real(v)
+        mixed = blocks.attention(stack, *parts, key_mask=rows.key_mask, masked=masked, bias=bias)[0]
+        return rows.pack(mixed, stack.heads * stack.head_width)
+
+    def attend(_: int, block: Attention, x: Value) -> Value:
+        qkv = [blocks.linear(x, part) for part in (block.query, block.key, block.value)]
+        if bias or not blocks.attends_by_row:
+            return blocks.linear(padded(*qkv), block.output)
+        looped = partial(rows.by_row, lambda *row: blocks.attention(stack, *row)[0], *qkv)
+        return blocks.linear(
+            g.branch(rows.is_worth_a_loop, lambda: [looped()], lambda: [padded(*qkv)])[0], block.output
+        )
 
     x = blocks.embed(stack, rows.pack(rows.ids), rows.pack(positions), types and rows.pack(types))
     return [x, *blocks.layers(stack, x, attend)]
 
 
-def encoder_graph(model: PreTrainedModel, precision: str, pooling: Pooling | None, every_layer: bool = False) -> Graph:
+def encoder_graph(
+    model: PreTrainedModel, precision: str, plan: Plan | None, pooling: Pooling | None, every_layer: bool = False
+) -> Graph:
     """The model with its head. With `every_layer`, the outputs are its hidden states instead."""
     g, stack, head, task = Graph(), encoder_of(model), head_of(model), task_of(model)
-    blocks, types = Blocks(g, precision), None
+    blocks, types = Blocks(g, precision, plan), None
     rows = Rows(g.input("input_ids", INT64, ROWS), g.input("attention_mask", INT64, ROWS))
     if stack.token_types is not None:
         types = g.optional_input("token_type_ids", INT64, ROWS, lambda: rows.ids * 0)

@@ -26,8 +26,8 @@ from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
 from workbench.models.whisper import HOP, RATE, feature_extractor
 from workbench.optimizations import probe
-from workbench.optimizations.base import Support
-from workbench.optimizations.onnx import lengths, storage, tracing
+from workbench.optimizations.base import Calibration, Support
+from workbench.optimizations.onnx import int8, lengths, storage, tracing
 from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
 from workbench.optimizations.onnx.decoder import DECODER_FEATURES
 from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
@@ -37,6 +37,7 @@ from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
 from workbench.optimizations.onnx.whisper import SPEECH_FEATURES
 from workbench.optimizations.packed.conversion import original_of
+from workbench.optimizations.quantization import Plan
 from workbench.tasks import Batch, Task
 
 # What the probe allows a lower precision: enough for rounding, and not for a wrong graph or an overflow. For an
@@ -95,6 +96,7 @@ def export(
     generate: Mapping[str, Any] | None,
     interface: Interface,
     max_length: int | None = None,
+    calibration: Calibration | None = None,
 ) -> list[str]:
     """Returns what the user should know of the file's limits."""
     subject = original_of(subject)
@@ -114,7 +116,8 @@ def export(
         return longest
 
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
-        write(subject, draft, precision, decoding, interface, find_longest=find_longest)
+        plan = plan_for(subject, precision, decoding, calibration)
+        write(subject, draft, precision, decoding, interface, find_longest=find_longest, plan=plan)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding:
             storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
@@ -131,6 +134,15 @@ def export(
     return notes
 
 
+def plan_for(
+    subject: Subject, precision: str, decoding: Decoding | None, calibration: Calibration | None
+) -> Plan | None:
+    """None unless the precision is int8."""
+    if precision != "int8" or not calibration or not support(subject.model.config, subject.task):
+        return None
+    return int8.plan_for(subject.model, decoding, calibration())
+
+
 def write(
     subject: Subject,
     path: Path,
@@ -139,6 +151,7 @@ def write(
     interface: Interface | None = None,
     every_layer: bool = False,
     find_longest: Callable[[Path], int] | None = None,
+    plan: Plan | None = None,
 ) -> None:
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
@@ -148,17 +161,22 @@ def write(
     if not (supported := support(config, subject.task)):
         raise Unsupported(supported.reason)
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision}
+    if precision == "int8":
+        kept = [name for product in (plan.products if plan else ()) if product.in_float for name in product.modules]
+        about |= {"weights": int8.WEIGHTS, "kept_in_float": kept}
     if model.main_input_name == "input_ids":
         about["vocabulary"] = tasks.vocabulary_size(config)
         about["token_types"] = getattr(config, "type_vocab_size", None)
     if pooling := subject.sentences.pooling:
         about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
     if decoding:
-        save(generator_graph(model, decoding, precision, interface), path, about | _about_search(subject, decoding))
+        save(
+            generator_graph(model, decoding, precision, plan, interface), path, about | _about_search(subject, decoding)
+        )
     elif is_traced(config, subject.task):
-        tracing.write(subject, path, about, find_longest)
+        tracing.write(subject, path, about, plan, find_longest)
     else:
-        graph = encoder_graph(model, precision, pooling, every_layer)
+        graph = encoder_graph(model, precision, plan, pooling, every_layer)
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
 
 

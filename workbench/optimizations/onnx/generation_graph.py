@@ -15,6 +15,7 @@ from workbench.optimizations.onnx.encoder import ROWS, Rows, encode_text
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Shape, Value
 from workbench.optimizations.onnx.logits_processors import BANNED, LogitsProcessors, check_supported, right_aligned
 from workbench.optimizations.onnx.search import Choose, Search
+from workbench.optimizations.quantization import Plan
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,12 @@ class _Source:
     choose: Choose | None = None
 
 
-def generator_graph(model: PreTrainedModel, decoding: Decoding, precision: str, interface: Interface) -> Graph:
+def generator_graph(
+    model: PreTrainedModel, decoding: Decoding, precision: str, plan: Plan | None, interface: Interface
+) -> Graph:
     settings, g = decoding.settings, Graph()
     check_supported(settings)
-    decoder = Decoder(Blocks(g, precision), model)
+    decoder = Decoder(Blocks(g, precision, plan), model)
     vocabulary = decoder.vocabulary
     source = _speech(decoder, model, decoding, interface) if decoding.whisper else _text(decoder, model, decoding)
     prompt_length = source.prompt.size(1)

@@ -75,7 +75,8 @@ class Value:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, first_number: int = 0) -> None:
+        """Values are named by numbers, from `first_number` on."""
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
         self.nodes: list[onnx.NodeProto] = []  # of the branch or loop body being written, or else of the graph
@@ -83,7 +84,7 @@ class Graph:
         self.weights: dict[str, Callable[[], Tensor]] = {}  # made one at a time, as the file is written
         self.fused: dict[str, int] = {}
         self._known: dict[object, Value] = {}
-        self._count = self._depth = 0
+        self._count, self._depth = first_number, 0
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
         if not operator[0].isupper():

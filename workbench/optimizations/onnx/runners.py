@@ -137,6 +137,8 @@ def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:
 
 
 class Runner:
+    draft: Any = None  # the temporary file that it was opened from, in a run
+
     def __init__(self, session: Session) -> None:
         self.session, self._about = session, session.about
 

@@ -40,7 +40,7 @@ def save(graph: Graph, path: Path, about: Mapping[str, Any]) -> None:
         file.write(body.SerializeToString())
         room = ONE_FILE_BYTES
         for name, make in graph.weights.items():
-            array = np.ascontiguousarray(make().numpy())
+            array = make().contiguous().numpy()
             fits = array.nbytes <= room
             room -= array.nbytes * fits
             tensor = numpy_helper.from_array(array, name) if fits else _stored_beside(array, name, path)

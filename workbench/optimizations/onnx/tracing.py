@@ -26,7 +26,9 @@ from workbench.models.loading import Subject
 from workbench.models.sentences import Pooling
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import lengths, storage
-from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN
+from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
+from workbench.optimizations.onnx.int8 import quantized_trace
+from workbench.optimizations.quantization import Plan
 from workbench.tasks import Task, class_name, takes_text_and_image
 from workbench.tasks.tensors import EMBEDDING, Batch
 
@@ -88,7 +90,11 @@ class _Float32Ends(nn.Module):
 
 
 def write(
-    subject: Subject, path: Path, about: Mapping[str, Any], find_longest: Callable[[Path], int] | None = None
+    subject: Subject,
+    path: Path,
+    about: Mapping[str, Any],
+    plan: Plan | None,
+    find_longest: Callable[[Path], int] | None = None,
 ) -> None:
     """`find_longest` probes a file, and gives the length to limit it to. That is before int8, which hides faults."""
     import onnx_ir
@@ -125,27 +131,13 @@ def write(
             onnx_ir.save(graph, Path(folder, "draft.onnx"), external_data="draft.data")
             about["longest_input"] = find_longest(Path(folder, "draft.onnx"))
         lengths.refuse_longer(graph.graph, about["longest_input"])
+    if precision == "int8":
+        quantized = quantized_trace(onnx_ir.to_proto(graph).graph, subject.model, plan)
+        storage.save(quantized, path, about | {"fused": fused + Counter(quantized.fused)})
+        return
     graph.metadata_props.update(storage.metadata(about))
     size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values() if weight.const_value)
-    is_large = size > storage.ONE_FILE_BYTES
-    if precision != "int8":
-        onnx_ir.save(graph, path, external_data=f"{path.name}.data" if is_large else None)
-        return
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    for weight in graph.graph.initializers.values():  # older quantizers transpose one, then trip over its stated shape
-        weight.shape = weight.type = None
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, _quiet_exporter():
-        onnx_ir.save(graph, Path(folder, "float.onnx"), external_data="float.data")
-        quantize_dynamic(
-            Path(folder, "float.onnx"),
-            path,
-            op_types_to_quantize=["MatMul", "Attention"],
-            per_channel=True,
-            weight_type=QuantType.QUInt8,
-            use_external_data_format=is_large,
-            extra_options={"DefaultTensorType": FLOAT},  # shape inference stops at the fused operators
-        )
+    onnx_ir.save(graph, path, external_data=f"{path.name}.data" if size > storage.ONE_FILE_BYTES else None)
 
 
 @contextmanager

@@ -17,10 +17,12 @@ from workbench.errors import Unsupported
 from workbench.measure.profile import onnx_profile
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
+from workbench.models.parts import encoder_of
 from workbench.optimizations.base import Calibration, Optimization, Support, Variant
 from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import Encoder
+from workbench.optimizations.quantization import Plan, describe_float
 from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Task
 from workbench.tasks.tensors import EMBEDDING, Batch
@@ -48,7 +50,8 @@ class Onnx(Optimization):
         precision = self._precision or own
         if precision is None:
             raise Unsupported("ONNX Runtime lacks most bfloat16 operators. Choose float32, or name onnx:fp16.")
-        draft = _Draft(subject, precision, decoding)
+        plan = export.plan_for(subject, precision, decoding, calibration)
+        draft = _Draft(subject, precision, decoding, plan)
         runner = draft.open()
         lossy = precision not in (own, "fp32")
         traced = export.is_traced(subject.model.config, subject.task)
@@ -61,6 +64,11 @@ class Onnx(Optimization):
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
             f"with I/O binding. Fused operators: {fused}."
         )
+        kept = plan.kept_in_float(encoder_of(subject.model)) if plan and not (decoding or traced) else ()
+        if plan:
+            about = runner.session.about
+            names = describe_float(kept) if kept else ", ".join(about["kept_in_float"]) or "no product"
+            description += f" Its weights are {about['weights']}. Kept in fp32, for quality: {names}."
 
         def hidden_states(batch: Batch) -> list[Tensor]:
             return list(_call(every_layer().open(brief=True), batch).values())
@@ -71,21 +79,25 @@ class Onnx(Optimization):
             found = onnx_profile(traced_runner.session.end_trace())
             return replace(found, operators=()) if subject.device.type == "cuda" else found  # there it times launches
 
-        every_layer = functools.cache(lambda: _Draft(subject, precision, None, every_layer=True))
+        every_layer = functools.cache(lambda: _Draft(subject, precision, None, plan, every_layer=True))
         file = ExportedFile(draft.size, runner.inputs, snippet(subject, precision, decoding, runner.inputs))
         layers = None if decoding or traced else hidden_states
         run = functools.partial(_call, runner)
-        return Variant(run, lambda: description, layers, lossy, file, profile, generate=run if decoding else None)
+        runner.draft = draft  # so that the file lasts as long as the runner
+        variant = Variant(run, lambda: description, layers, lossy, file, profile, generate=run if decoding else None)
+        return replace(variant, kept_in_float=kept, model=runner)
 
 
 class _Draft:
     """An exported file, which is deleted with this object."""
 
-    def __init__(self, subject: Subject, precision: str, decoding: Decoding | None, every_layer: bool = False) -> None:
+    def __init__(
+        self, subject: Subject, precision: str, decoding: Decoding | None, plan: Plan | None, every_layer: bool = False
+    ) -> None:
         folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.path, self._device = folder / "model.onnx", subject.device
-        export.write(subject, self.path, precision, decoding, every_layer=every_layer)
+        export.write(subject, self.path, precision, decoding, every_layer=every_layer, plan=plan)
         self.size = sum(file.stat().st_size for file in folder.iterdir())
 
     def open(self, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
