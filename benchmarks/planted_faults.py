@@ -41,8 +41,11 @@ PRECISIONS = ("float32", "float16", "bfloat16", "lossy")
 class Untimed(ModelMeasurement):
     def results_of(self, choices: list[Any]) -> list[Result]:
         """Each is built, checked as in `compare`, and freed."""
-        original = self.original
-        for build in (original.baseline, *(partial(original.optimized, *x, list) for x in resolve(choices).items())):
+        original, calibration = self.original, self.original.calibration(self.workload)
+        for build in (
+            original.baseline,
+            *(partial(original.optimized, *x, calibration) for x in resolve(choices).items()),
+        ):
             self.candidates.append(candidate := build())
             if candidate.variant:
                 with self.guard(candidate):

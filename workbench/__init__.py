@@ -14,22 +14,26 @@ if TYPE_CHECKING:
     from workbench.report.api import Report
     from workbench.runs.catalog import check
     from workbench.runs.compare import compare
+    from workbench.runs.optimize import optimize
+    from workbench.runs.optimized import Optimized
     from workbench.runs.sweep import sweep
     from workbench.ui.panel import Workbench
 
 # torch and transformers take seconds to import, so each name is loaded on first use.
 _HOMES = {
+    "Optimized": "runs.optimized",
     "Report": "report.api",
     "Workbench": "ui.panel",
     "check": "runs.catalog",
     "compare": "runs.compare",
     "load": "models.loading",
     "lossy": "optimizations.external",
+    "optimize": "runs.optimize",
     "read_inputs": "data.readers",
     "sweep": "runs.sweep",
 }
 __all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "lossy", "read_inputs", "sweep"]
-__all__ += ["bettertransformer", "jagged", "kernels", "onnx", "tensorizer"]
+__all__ += ["Optimized", "bettertransformer", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The commands that measure: `compare` and `sweep`."""
+"""The commands that measure: `compare`, `sweep` and `optimize`."""
 
 import argparse
 import math
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     shared = argparse.ArgumentParser(add_help=False, parents=parents)
     add = shared.add_argument
-    add("--only", metavar="A,B", help="of bettertransformer, jagged, onnx, onnx:int8, compile, ...")
     add("--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)")
     add("--text", metavar="COLUMN", help="the table's column of texts")
     add("--pair", metavar="COLUMN", help="the table's column of second texts")
@@ -32,12 +31,25 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--json", type=Path, metavar="FILE", help="save the results")
     add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
 
-    compare = commands.add_parser("compare", parents=[shared], help="check parity and speed of optimizations")
-    add = compare.add_argument
+    chosen = argparse.ArgumentParser(add_help=False, parents=[shared])
+    chosen.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, jagged:int8, onnx, compile, ...")
+    sampled = argparse.ArgumentParser(add_help=False)
+    add = sampled.add_argument
     add("--label", metavar="COLUMN", help="the table's column of right answers")
     add("--sample", default="auto", metavar="N", help="how many inputs to check, or all")
-    add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     add("--max-length", type=int, metavar="N", help="truncate texts to so many tokens (default: the model's limit)")
+
+    optimize = commands.add_parser("optimize", parents=[shared, sampled], help="find the fastest model, and save it")
+    add = optimize.add_argument
+    add(
+        "--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or one input at a time"
+    )
+    add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, for wb.Optimized.load")
+    optimize.set_defaults(run=_optimize, only=None)
+
+    compare = commands.add_parser("compare", parents=[chosen, sampled], help="check parity and speed of optimizations")
+    add = compare.add_argument
+    add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     add("--sort", action="store_true", help="batch by length, as a bulk job does")
     add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
     add(
@@ -47,7 +59,7 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--max-slowdown", type=float, metavar="X", help="the slowing that --against allows (default: 0.2, or 20%%)")
     compare.set_defaults(run=_compare)
 
-    sweep = commands.add_parser("sweep", parents=[shared], help="the same over batch sizes, lengths and padding")
+    sweep = commands.add_parser("sweep", parents=[chosen], help="the same over batch sizes, lengths and padding")
     add = sweep.add_argument
     add("--batch-size", type=_listed(int), metavar="N,N", help="such as 1,4,16")
     add("--length", type=_listed(int), metavar="N,N", help="in tokens, such as 32,128")
@@ -86,7 +98,7 @@ def _compare(arguments: argparse.Namespace) -> int:
             batch_size=arguments.batch_size,
             max_length=arguments.max_length,
             budget_ms=arguments.budget_ms,
-            sample=int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample,
+            sample=_sample(arguments),
             sort=arguments.sort,
             watch=watch,
         )
@@ -98,6 +110,28 @@ def _compare(arguments: argparse.Namespace) -> int:
     _put_out(report, arguments, *said)
     has_fault = any(result.status in ("mismatch", "failed") for result in report)
     return int(has_fault or any(found.fails for lines in gates.values() for found in lines))
+
+
+def _sample(arguments: argparse.Namespace) -> Any:
+    return int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample
+
+
+def _optimize(arguments: argparse.Namespace) -> int:
+    from workbench.runs.optimized import check_folder
+
+    check_folder(as_path(arguments.out))
+    shared = {name: value for name, value in _shared(arguments).items() if name != "optimizations"}
+    with _ProgressLine() as line:
+        best = wb.optimize(
+            **shared,
+            goal=arguments.goal,
+            max_length=arguments.max_length,
+            sample=_sample(arguments),
+            watch=lambda progress: line.show(progress.fraction, progress.message, progress.is_estimate),
+        )
+    folder = best.save(arguments.out)
+    _put_out(best.report, arguments, f"\n{best.verdict}\nSaved. Open it with wb.Optimized.load({str(folder)!r}).")
+    return 0
 
 
 def _with_saved(chosen: list[str] | None, saved: "Report", name: str) -> list[str]:
@@ -121,7 +155,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 
 def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that both commands pass on. A file that cannot be written is told before the run."""
+    """The arguments that these commands pass on. A file that cannot be written is told before the run."""
     from workbench.report.api import check_destination
 
     for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")):

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from transformers import PreTrainedConfig
 
+from workbench.errors import Unsupported
 from workbench.measure.layers import HiddenStates, hidden_states_of
 from workbench.measure.reference import Run
 from workbench.models.generation import Decoding
@@ -51,6 +53,7 @@ class Variant:
 class Optimization(ABC):
     name: str
     memory = (1.0, 1.0)  # as multiples of the weights: what its variant holds, and the most while it is built
+    loads_from_original = False  # whether a saved model needs the original's weights beside what `save` writes
 
     @property
     def reference(self) -> str:
@@ -72,6 +75,14 @@ class Optimization(ABC):
     @abstractmethod
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         """Optimize a copy. `decoding` is None for a model that does not generate. May raise `Unsupported`."""
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write a variant's `model` into an empty folder, with no pickle."""
+        raise Unsupported(f"A model made by {self.name} cannot be saved.")
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        """What `save` wrote, as a model again."""
+        raise Unsupported(f"A model made by {self.name} cannot be loaded.")
 
 
 def torch_variant(model: Any, decoding: Decoding | None, describe: Callable[[], str]) -> Variant:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import EntryPoint
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class BrokenPlugin(WorkbenchError):
 
 
 class Plugin(Optimization):
-    """A module with `optimize(model)`, and perhaps `LOSSY` and `refusal(config)`. It is imported on first use."""
+    """A module with `optimize(model)`, and perhaps `LOSSY`, `refusal`, `save` and `load`. It is imported when used."""
 
     def __init__(self, name: str, entry: EntryPoint, is_chosen: bool) -> None:
         self.name, self._entry, self._is_chosen = name, entry, is_chosen
@@ -126,6 +127,21 @@ class Plugin(Optimization):
         variant = function.build(subject, decoding, calibration)
         variant = replace(variant, lossy=_is_lossy(module), to_declare_lossy="set LOSSY = True in the plug-in")
         return replace(variant, describe=lambda: self._summary(module))
+
+    def save(self, model: Any, folder: Path) -> None:
+        self._saving().save(model, folder)
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        return self._saving().load(folder)
+
+    @property
+    def can_save(self) -> bool:
+        return all(callable(getattr(self._module(), name, None)) for name in ("save", "load"))
+
+    def _saving(self) -> Any:
+        if not self.can_save:
+            raise Unsupported(f"The plug-in {self.name} has no save(model, folder) and load(folder).")
+        return self._module()
 
     def _module(self) -> Any:
         try:

@@ -1,16 +1,20 @@
 """What int8 learns from calibration inputs, for every back end: how to smooth each product, and which stay in float."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, Unsupported
 from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
 from workbench.models.copies import shared_copy
 from workbench.models.parts import Dense, Stack, dense_of
@@ -37,6 +41,20 @@ class Product:
     zero_point: int
     error: float  # that int8 in this product alone adds to the output, squared and relative
     in_float: bool
+
+
+def save(products: Sequence[Product], path: Path) -> None:
+    tensors = {str(index): torch.stack([each.center, each.divisor]) for index, each in enumerate(products)}
+    fields = [{name: value for name, value in vars(each).items() if not isinstance(value, Tensor)} for each in products]
+    save_file(tensors, path, {"products": json.dumps(fields)})
+
+
+def load(path: Path) -> list[Product]:
+    with safe_open(path, "pt") as file:
+        return [
+            Product(tuple(each.pop("modules")), *file.get_tensor(str(index)).clone(), **each)
+            for index, each in enumerate(json.loads(file.metadata()["products"]))
+        ]
 
 
 class Plan:
@@ -115,6 +133,8 @@ def calibrate(
 
     `stepwise` names those that generation will run on one token at a time.
     """
+    if not batches:
+        raise Unsupported("Every calibration input is also among those that are judged. Give other inputs.")
     with torch.inference_mode(False), torch.no_grad():
         model = shared_copy(model).to("cpu", torch.float32).requires_grad_(False)
         for parameter in model.parameters():  # autograd refuses weights that were made in inference mode

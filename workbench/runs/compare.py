@@ -4,8 +4,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from numbers import Real
@@ -22,6 +21,7 @@ from workbench.measure.profile import torch_profile
 from workbench.measure.quality import Grader
 from workbench.models.devices import dtype_name
 from workbench.models.loading import ModelLike, Subject
+from workbench.optimizations.base import Optimization
 from workbench.report.api import Report
 from workbench.report.data import InputSummary
 from workbench.runs import snippets
@@ -32,9 +32,11 @@ from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
 from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, ModelMeasurement, Original
+from workbench.runs.screening import screen
 from workbench.stats import FEWEST_ROUNDS
 from workbench.tasks import Batch
 
+SEARCH_S = 12.0  # of rounds, among the variants that a search has kept
 LONG_S = 120  # a run that may take longer says so first
 
 
@@ -103,36 +105,74 @@ def compare(
         flag("sort", sort),
     )
     check_watch(watch)
+    return run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop).report
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A report, and for a search, what it takes to hand over the winner."""
+
+    report: Report
+    subject: Subject
+    lossy: frozenset[str] = frozenset()  # the variants that give up precision, whether or not it showed
+    models: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+
+
+def run_comparison(
+    model: ModelLike,
+    chosen: Mapping[str, Optimization],
+    inputs: Any,
+    settings: Settings,
+    device: Any,
+    dtype: Any,
+    watch: Callable[[Progress], None] | None,
+    stop: threading.Event | None,
+    is_search: bool = False,
+) -> Outcome:
+    """A search drops clear losers early, takes fewer rounds, and keeps the models."""
     tell, check_cancelled = watch or _warn_of_long_runs, cancel_checker(stop)
 
-    def run(subject: Subject, plan: MemoryPlan) -> Report:
-        original = Original.of(subject, generate)
-        workload, labels = _prepare(original, inputs, settings, tell)
+    def run(subject: Subject, plan: MemoryPlan) -> Outcome:
+        original = Original.of(subject, settings.generate)
+        used, (workload, labels) = settings, _prepare(original, inputs, settings, tell)
+        # A few inputs go into smaller batches, so that sorting removes their padding, as it would a large job's.
+        if is_search and (size := max(4, len(workload.sample) // FEWEST_TIMED_BATCHES)) < settings.batch_size:
+            workload, labels = _prepare(original, inputs, used := replace(settings, batch_size=size), tell)
         grader = Grader(original.subject, workload, labels, settings.max_drop)
-        asked = vars(settings) | {"generate": original.decoding.asked or None if original.decoding else None}
+        asked = vars(used) | {"generate": original.decoding.asked or None if original.decoding else None}
         code = snippets.repeating(original.subject, chosen, inputs, asked)
         blank = _blank_report(original.subject, workload, asked, plan, code)
         blank = replace(blank, fingerprint=fingerprint(original.subject, workload, labels, asked))
         progress = _Reporter(tell, blank, len(chosen))
         hooks: dict[str, Any] = {"on_first_calls": progress.estimate, "on_step": progress.measuring}
+        hooks |= {"seconds": min(SEARCH_S, timing.BUDGET_S)} if is_search else {}
         progress.measurement = ModelMeasurement(original, workload, grader, check_cancelled=check_cancelled, **hooks)
         progress.bulk = BulkTimes(progress.measurement)
         build = partial(original.optimized, calibration=original.calibration(workload))
         builders = {name: partial(build, name, chosen[name], refusal=plan.refused.get(name)) for name in chosen}
-        with suppress(Cancelled):
-            _measure(builders, settings, progress)
-            return progress.report(complete=True)
-        return progress.report("The run was stopped early.")
+        try:
+            _measure(builders, used, progress, is_search)
+        except Cancelled:
+            return Outcome(progress.report("The run was stopped early."), original.subject)
+        candidates = progress.measurement.candidates[1:] if is_search else []
+        models = {c.result.name: partial(_model_of, c, builders[c.result.name]) for c in candidates}
+        lossy = frozenset(candidate.result.name for candidate in candidates if candidate.is_lossy)
+        return Outcome(progress.report(complete=True), original.subject, lossy, models)
 
     tell(Progress("Loading the model", 0.0, None))
     return run_on_model(model, device, dtype, settings.threads, partial(plan_memory, chosen=chosen), run)
 
 
-def _measure(builders: Mapping[str, Callable[[], Candidate]], settings: Settings, progress: "_Reporter") -> None:
+def _measure(
+    builders: Mapping[str, Callable[[], Candidate]], settings: Settings, progress: "_Reporter", screens: bool
+) -> None:
     """The steps of a comparison. If memory is short, the variants take them one at a time."""
     measurement = progress.measurement
     progress.watch(Progress("Running the untouched model", 0.05, None))
     measurement.start(measurement.original.baseline())
+    if screens and progress.blank.interleaved:
+        builders, dropped = screen(measurement, builders, partial(progress.tell, fraction=0.1))
+        progress.notes += dropped
     groups = [builders] if progress.blank.interleaved else [{name: build} for name, build in builders.items()]
     for index, group in enumerate(groups):
         progress.group = index
@@ -144,6 +184,12 @@ def _measure(builders: Mapping[str, Callable[[], Candidate]], settings: Settings
         progress.notes += _profile(measurement)
         if group is not groups[-1]:
             measurement.release()
+
+
+def _model_of(candidate: Candidate, build: Callable[[], Candidate]) -> Any:
+    """It is built again if it was released to save memory."""
+    variant = candidate.variant or build().variant
+    return variant and variant.model
 
 
 def _prepare(

@@ -52,6 +52,7 @@ class Candidate:
     variant: Variant | None = None
     timer: Timer | None = None
     earlier_fallbacks: Counter[str] = field(default_factory=Counter)  # as at a sweep's other points
+    is_lossy: bool = False  # whether its variant gives up precision
 
     @classmethod
     def build(cls, name: str, make: Callable[[], Variant]) -> "Candidate":
@@ -59,6 +60,7 @@ class Candidate:
         with candidate.failing_alone():
             candidate.variant = make()
             candidate.update(conversion_s=time.perf_counter() - start, file=candidate.variant.file)
+            candidate.is_lossy = candidate.variant.lossy
         return candidate
 
     def update(self, **fields: Any) -> None:

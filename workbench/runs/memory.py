@@ -32,12 +32,21 @@ class MemoryPlan:
     notes: tuple[str, ...] = ()
 
 
+def _loaded(model: ModelLike) -> Subject | None:
+    return wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None
+
+
+def placement(model: ModelLike, device: Any, dtype: Any) -> tuple[torch.device, torch.dtype]:
+    """Where a run will have the model. One that is loaded stays as it is, unless told otherwise."""
+    loaded = _loaded(model)
+    place = choose_device(loaded.device if loaded and device == "auto" else device)
+    return place, choose_dtype(loaded.dtype if loaded and dtype == "auto" else dtype, place)
+
+
 def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimization]) -> MemoryPlan:
     """Estimated from the config, so before any download. Raises if the model, or every variant, does not fit."""
     config, task = config_of(model)
-    loaded = wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None
-    place = choose_device(loaded.device if loaded and device == "auto" else device)
-    precision = choose_dtype(loaded.dtype if loaded and dtype == "auto" else dtype, place)
+    loaded, (place, precision) = _loaded(model), placement(model, device, dtype)
     count = loaded.model.num_parameters() if loaded else _parameter_count(config)
     weights, free, name = count * precision.itemsize, free_bytes(place), loaded.name if loaded else model
     is_there = loaded and (loaded.device, loaded.dtype) == (place, precision)

@@ -1,8 +1,9 @@
 """Jagged substitution with the layers' products in bfloat16 or int8, on a model that stays in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from workbench.saved import stable
 from workbench.tasks import Batch, Task
 
 PRECISIONS = ("bf16", "int8")
+_CALIBRATION = "calibration.safetensors"
 _PROBE_ERROR = 0.5  # each output's median, on random tokens: enough for rounding, and not for a wrong kernel
 
 
@@ -61,6 +63,14 @@ class LossyJagged(Jagged):
         model = self.calibrated(subject.model, calibration)
         kept = fast_paths(model)[0].engine().kept_in_float
         return replace(variant_of(model, decoding), lossy=True, kept_in_float=kept)
+
+    def save(self, model: Any, folder: Path) -> None:
+        if self.precision == "int8":
+            quantization.save(fast_paths(model)[0].conversion.products, folder / _CALIBRATION)
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        products = quantization.load(folder / _CALIBRATION) if self.precision == "int8" else ()
+        return LossyJagged(self.precision, products).calibrated(original(), None)
 
     def calibrated(self, model: Model, calibration: Calibration | None) -> Model:
         """With no `calibration`, int8 goes by `self.products`."""

@@ -38,8 +38,8 @@ def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequenc
     steps = {dense.module for layer in layers for dense in layer.products.values()} - once
     steps |= {step.module for step in head.steps if isinstance(step, Dense)}
     names = {name for name, module in model.named_modules() if module in steps}
-    rows = _continued(moved(model, model.device, torch.float32), decoding, batches[0])
-    return Plan(calibrate(model, [rows], _logits, lambda model: model, names), model.get_submodule)
+    rows = [_continued(moved(model, model.device, torch.float32), decoding, batch) for batch in batches[:1]]
+    return Plan(calibrate(model, rows, _logits, lambda model: model, names), model.get_submodule)
 
 
 def _first_output(model: PreTrainedModel, row: Batch) -> Tensor:

@@ -39,12 +39,9 @@ def refuse_longer(graph: ir.Graph, longest: int) -> None:
     given, tape = graph.inputs[0], ir.tape.Tape()
     uses = tuple(given.uses())
 
-    def whole(name: str, value: int) -> ir.Value:
-        return tape.op("Constant", [], {"value": ir.tensor(np.array([value]))}, output=ir.Value(name=f"limit.{name}"))
-
-    length = tape.op("Shape", [given], {"start": 1, "end": 2}, output=ir.Value(name="limit.length"))
-    allowed = tape.op("Min", [length, whole("longest", longest)], output=ir.Value(name="limit.allowed"))
-    shape = tape.op("Concat", [whole("rows", 0), allowed], {"axis": 0}, output=ir.Value(name="limit.shape"))
+    most = tape.op("Constant", [], {"value": ir.tensor(np.array([2**62, longest]))}, output=ir.Value(name="limit.most"))
+    sizes = tape.op("Shape", [given], output=ir.Value(name="limit.sizes"))
+    shape = tape.op("Min", [sizes, most], output=ir.Value(name="limit.shape"))
     name = f"this file takes a length of {longest} at most"
     checked = tape.op("Reshape", [given, shape], name=name, output=ir.Value(name="limit.checked", type=given.type))
     graph.insert_before(graph[0], tape.nodes)

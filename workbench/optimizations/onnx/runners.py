@@ -29,7 +29,7 @@ class Session:
         """
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.device = device
+        self.path, self.device = path, device
         with self._keeping_current_gpu():
             self._session = _open(path, device, brief, trace)
         metadata = self._session.get_modelmeta().custom_metadata_map

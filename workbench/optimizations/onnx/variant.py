@@ -4,7 +4,7 @@ import functools
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Task
 from workbench.tasks.tensors import EMBEDDING, Batch
 
+_FILE = "model.onnx"
 _OWN = {torch.float32: "fp32", torch.float16: "fp16"}
 
 
@@ -44,6 +45,14 @@ class Onnx(Optimization):
         settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
         written = f"wb.onnx.export(subject, 'model.onnx', {self._precision or _OWN[subject.dtype]!r}{settings})"
         return (), f"wb.onnx.load({written}, {str(subject.device)!r})"
+
+    def save(self, model: Any, folder: Path) -> None:
+        path = model.session.path
+        for file in path.parent.glob(f"{path.name}*"):  # with its weights, if they lie beside it
+            shutil.copy(file, folder)
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        return export.open_file(folder / _FILE, device)
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         own = _OWN.get(subject.dtype)
@@ -96,7 +105,7 @@ class _Draft:
     ) -> None:
         folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.path, self._device = folder / "model.onnx", subject.device
+        self.path, self._device = folder / _FILE, subject.device
         export.write(subject, self.path, precision, decoding, every_layer=every_layer, plan=plan)
         self.size = sum(file.stat().st_size for file in folder.iterdir())
 

@@ -3,10 +3,13 @@
 import warnings
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -39,7 +42,7 @@ class Switch:
 
 
 class Conversion(Optimization):
-    memory = (0.3, 0.3)
+    memory, loads_from_original = (0.3, 0.3), True
     verb: str  # the name of its public function
 
     @abstractmethod
@@ -55,6 +58,12 @@ class Conversion(Optimization):
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         return variant_of(self.apply(subject.model), decoding)
+
+    def save(self, model: Any, folder: Path) -> None:
+        """The original's weights are all that it takes."""
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        return self.apply(original())
 
     def apply(self, model: Model) -> Model:
         return with_model(model, self._converted)

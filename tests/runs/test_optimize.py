@@ -1,0 +1,169 @@
+"""`optimize`, and the folders that it saves. Times are set by the tests, so that none depends on a measured speed."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+from small_models import generator, ragged
+
+import workbench as wb
+from workbench.cli import main
+from workbench.errors import BadArgument
+from workbench.kernels.encoder import x86
+from workbench.measure import timing
+from workbench.measure.noise import NoiseMonitor
+from workbench.runs import model_measurement, optimize, screening
+
+pytestmark = [
+    pytest.mark.skipif(not x86.host() or torch.cuda.is_available(), reason="chooses among the variants for x86"),
+    pytest.mark.filterwarnings("error:.*falling back"),
+]
+TEXTS = ["the soup was cold", "thanks", "the ferry leaves at seven so bring a coat", "could you send me the invoice"]
+SLOW = 30.0
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Milliseconds for a call of each variant, by its name. The baseline takes 10, and a variant not named, 30."""
+    times, now, optimized = {}, [], model_measurement.Original.optimized
+
+    def timed(call, device):
+        now[:] = [10.0]
+        return call(), now[0], None
+
+    def named(self, name, *arguments, **options):
+        candidate = optimized(self, name, *arguments, **options)
+        if variant := candidate.variant:
+
+            def run(batch):
+                now[:] = [times.get(name, SLOW)]
+                return variant.run(batch)
+
+            candidate.variant = replace(variant, run=run)
+        return candidate
+
+    monkeypatch.setattr(model_measurement.Original, "optimized", named)
+    monkeypatch.setattr(screening, "LEAST_MS", 0)
+    for module in (timing, screening):
+        monkeypatch.setattr(module, "timed", timed)
+    noise = NoiseMonitor.noise
+    monkeypatch.setattr(NoiseMonitor, "noise", lambda *given: replace(noise(*given), starved=False))
+    return times
+
+
+def only(monkeypatch, *names):
+    """Others would only be built and dropped."""
+    candidates = optimize._candidates
+    monkeypatch.setattr(
+        optimize, "_candidates", lambda *given: ({n: c for n, c in candidates(*given)[0].items() if n in names}, [])
+    )
+
+
+def logits(best):
+    return best.model(**best.processor(TEXTS, padding=True, return_tensors="pt")).logits
+
+
+def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder):
+    clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
+    best = wb.optimize(bert_folder)
+    assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
+    assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict and "Give max_drop" in best.verdict
+    assert [result.name for result in best.report] == ["baseline", "jagged", "onnx", "jagged:int8"]
+    assert any(
+        "bettertransformer was dropped early: it took 6.0 times as long as jagged" in n for n in best.report.notes
+    )
+    assert best.report.inputs.sorted and best.report.inputs.batches == 4
+    with torch.enable_grad():
+        assert logits(best).shape == (4, 2)
+    assert "jagged has" in best._repr_html_()
+
+
+@pytest.mark.parametrize("winner", ["jagged:int8", "onnx", "onnx:int8", "bettertransformer", "baseline"])
+def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch, bert_folder, tmp_path, winner):
+    clock[winner] = 2.0
+    only(monkeypatch, winner, "jagged")
+    best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.5, goal="latency")
+    assert best.name == winner and best.report.inputs.batch_size == 1
+    assert ("so this is the original" in best.verdict) == (winner == "baseline")
+    folder = best.save(tmp_path / "best")
+    assert not [file for file in folder.rglob("*") if file.suffix in (".pt", ".bin", ".pkl") or ".draft" in file.name]
+    monkeypatch.setattr("workbench.optimizations.quantization.calibrate", None)
+    (folder / "mine.txt").write_text("kept")
+    again = wb.Optimized.load(wb.Optimized.load(folder).save(folder))
+    assert (again.name, again.verdict, (folder / "mine.txt").read_text()) == (winner, best.verdict, "kept")
+    assert torch.equal(logits(again), logits(best))
+
+
+def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
+    clock |= {"jagged": 5.0, "jagged:int8": 2.0}
+    only(monkeypatch, *clock)
+    embedder = wb.load(wb.load(bert_folder).model.base_model)
+    monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
+    best = wb.optimize(embedder, max_drop=0.0)
+    assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
+    assert "It did not pass" in best.verdict
+
+
+def test_a_generator(clock, monkeypatch, tmp_path):
+    clock["onnx"] = 2.0
+    only(monkeypatch, "onnx")
+    model, settings = generator("bart"), {"num_beams": 2, "max_new_tokens": 5}
+    best = wb.optimize(model, batch := ragged(model), generate=settings)
+    loaded = wb.Optimized.load(best.save(tmp_path))
+    assert torch.equal(loaded.model.generate(**batch), model.generate(**batch, **settings))
+
+
+def test_a_stopped_search_gives_the_original(bert_folder):
+    stop = threading.Event()
+    best = wb.optimize(bert_folder, stop=stop, watch=lambda progress: "Trying" in progress.message and stop.set())
+    assert best.name == "baseline" and "stopped early" in best.verdict and not wb.jagged.describe(best.model)
+
+
+def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, capsys):
+    only(monkeypatch, "jagged")
+    with pytest.raises(BadArgument, match="goal must be 'throughput' or 'latency'"):
+        wb.optimize(bert_folder, goal="speed")
+    with pytest.raises(BadArgument, match="max_drop must be from 0 to 1"):
+        wb.optimize(bert_folder, max_drop=2)
+    (tmp_path / "thesis.txt").write_text("mine")
+    assert main(["optimize", bert_folder, "--out", str(tmp_path)]) == 2
+    assert "holds other files" in capsys.readouterr().err
+    with pytest.raises(BadArgument, match="not a folder that optimize saved"):
+        wb.Optimized.load(tmp_path)
+
+    folder = tmp_path / "out"
+    assert main(["optimize", bert_folder, "--out", str(folder)]) == 0
+    assert "Saved. Open it with" in capsys.readouterr().out
+    about = json.loads((manifest := folder / "optimized.json").read_text())
+    for change, said in (
+        ({"format": 2}, "newer than 1"),
+        ({"name": "acme"}, "plug-in acme"),
+        ({"holder": "x"}, "damaged"),
+    ):
+        manifest.write_text(json.dumps(about | change))
+        with pytest.raises(wb.WorkbenchError, match=said):
+            wb.Optimized.load(folder)
+    manifest.write_text(json.dumps(about))
+    (folder / "original/model.safetensors").write_bytes(b"cut")
+    with pytest.raises(wb.WorkbenchError):
+        wb.Optimized.load(folder)
+
+
+@pytest.mark.slow
+def test_a_sentence_transformer_opens_in_a_new_process_with_no_network(clock, bert_folder, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    clock["jagged:int8"] = 2.0
+    best = wb.optimize(SentenceTransformer(bert_folder, device="cpu"), max_drop=0.9)
+    assert best.name == "jagged:int8" and "Only conversions" in best.report.notes[-1]
+    code = (
+        f"import workbench as wb; print(wb.Optimized.load({str(best.save(tmp_path))!r}).model.encode({TEXTS}).tolist())"
+    )
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == best.model.encode(TEXTS).tolist()

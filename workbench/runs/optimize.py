@@ -1,0 +1,128 @@
+"""`optimize`: one comparison of all that can pay on this machine, and the model that wins it."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from workbench.data.inputs import Sample, checked_sample, listed
+from workbench.errors import BadArgument, check_watch, optional_count, optional_share
+from workbench.measure.environment import exclusive
+from workbench.models.copies import model_in, shared_copy
+from workbench.models.loading import ModelLike, config_of
+from workbench.optimizations.base import Optimization
+from workbench.optimizations.external import Plugin
+from workbench.optimizations.onnx.export import is_traced
+from workbench.optimizations.packed.conversion import Conversion
+from workbench.report import verdict
+from workbench.report.data import BASELINE, Result, fastest
+from workbench.runs import catalog
+from workbench.runs.compare import Outcome, Progress, Settings, run_comparison
+from workbench.runs.memory import placement
+from workbench.runs.optimized import Optimized
+
+GOALS = ("throughput", "latency")
+USUAL_TEXTS, USUAL_OTHERS = 256, 32  # inputs to check; the second for audio, images and generation
+BULK_ROWS = 32
+
+
+def optimize(
+    model: ModelLike,
+    inputs: Any = None,
+    *,
+    max_drop: float | None = None,
+    goal: str = "throughput",
+    generate: Mapping[str, Any] | None = None,
+    max_length: int | None = None,
+    sample: Sample = "auto",
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    threads: int | None = None,
+    watch: Callable[[Progress], None] | None = None,
+    stop: threading.Event | None = None,
+) -> Optimized:
+    """The fastest form of a model on these inputs and this machine; or the original, if none is faster.
+
+    `max_drop` is the fall in the task's metric, from 0 to 1, that it may cost. With None, it is lossless.
+    `goal` is "throughput", for batches sorted by length, or "latency", for one input at a time.
+    The other arguments are `compare`'s.
+    """
+    if goal not in GOALS:
+        raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
+    check_watch(watch)
+    max_drop, (_, task) = optional_share("max_drop", max_drop), config_of(model)
+    if checked_sample(sample) == "auto":
+        sample = USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS
+    is_bulk, length, threads = (
+        goal == "throughput",
+        optional_count("max_length", max_length),
+        optional_count("threads", threads),
+    )
+    settings = Settings(BULK_ROWS if is_bulk else 1, length, generate, threads, None, sample, max_drop, is_bulk)
+    chosen, notes = _candidates(model, device, dtype)
+    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read twice
+    outcome = run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop, is_search=True)
+
+    lossless = [result for result in outcome.report.results if result.name not in outcome.lossy]
+    can_choose = outcome.report.complete and not outcome.report.starved
+    best = fastest(lossless if max_drop is None else outcome.report.results) if can_choose else None
+    summary = " ".join(_summary(outcome, best, max_drop, goal))
+    report = replace(outcome.report, notes=(*outcome.report.notes, *notes))
+    with exclusive(outcome.subject.device, threads):
+        made = outcome.models[best.name]() if best else outcome.subject.model
+    if isinstance(made, nn.Module):  # or a call outside `torch.no_grad()` would fall back
+        made.requires_grad_(False)
+    if isinstance(model, nn.Module) and _is_holder(model):
+        made = shared_copy(model, {id(model_in(model)): made})
+    name = best.name if best else BASELINE
+    return Optimized(made, name, report, summary, outcome.subject.processor, chosen.get(name))
+
+
+def _is_holder(model: Any) -> bool:
+    """Such as a `SentenceTransformer`."""
+    return isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel)
+
+
+def _candidates(model: Any, device: Any, dtype: Any) -> tuple[dict[str, Optimization], list[str]]:
+    """Those that support the model and could pay here, with the likeliest first; and notes on those left out."""
+    config, task = config_of(model)
+    place, precision = placement(model, device, dtype)
+    is_full = precision == torch.float32
+    lower = ["jagged:int8", "jagged:bf16", "onnx:int8"] if place.type == "cpu" else ["onnx:fp16"]
+    offered = catalog.resolve(["jagged", "onnx", "bettertransformer", *lower * is_full]) | catalog.plugins()
+    chosen, notes = {name: each for name, each in offered.items() if each.support(config, task)}, []
+    for name in [name for name, each in chosen.items() if isinstance(each, Plugin) and not each.can_save]:
+        del chosen[name]
+        notes.append(f"The plug-in {name} was not tried, since it cannot save its model. compare measures it.")
+    if _is_holder(model):
+        chosen = {name: each for name, each in chosen.items() if isinstance(each, Conversion)}
+        notes.append(f"Only conversions were tried, since nothing else runs inside a {type(model).__name__}.")
+    elif "jagged:int8" in chosen and "onnx" in chosen and is_traced(config, task):
+        chosen = {name: each for name, each in chosen.items() if name not in ("onnx", "onnx:int8")}
+        notes.append("ONNX was not tried: it would trace this model, which is slow, and keep all its padding.")
+    return chosen, notes
+
+
+def _summary(outcome: Outcome, best: Result | None, max_drop: float | None, goal: str) -> list[str]:
+    report = outcome.report
+    if not report.complete or report.starved:
+        cause = "Other processes starved the run" if report.complete else "The run was stopped early"
+        return [f"{cause}, so this is the original."]
+    work = "batches sorted by length" if goal == "throughput" else "one input at a time"
+    said = [f"Nothing{' lossless' * (max_drop is None)} was surely faster on {work}, so this is the original."]
+    if best:
+        quality = best.reason if best.name in outcome.lossy else "Its answers are the original's."
+        said = [f"{best.name} has {verdict.speed(best)} the original's speed on {work}.", quality]
+    lossy = [r for r in report.results if r.name in outcome.lossy and r.speedup and r.quality]
+    gains = [r for r in lossy if (r.speedup_interval or (0, 0))[0] > ((best and best.speedup) or 1)]
+    gains = [r for r in gains if r.kept_parity] or gains
+    if rival := max(gains, key=lambda result: result.speedup or 0, default=None):
+        assert rival.quality
+        loss = f"{verdict.points(rival.quality.drop)} points in {rival.quality.metric}"
+        advice = "Give max_drop to allow it." if rival.kept_parity else "It did not pass: its result says why."
+        said.append(f"{rival.name} is lossy, and would have {verdict.speed(rival)}, for a loss of {loss}. {advice}")
+    return said
