@@ -5,14 +5,12 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from common import Times, announce, ratio, target
 from processes import Contestant, Processes
@@ -21,9 +19,9 @@ from transformers import AutoModel, AutoTokenizer, logging
 import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.kernels.encoder import x86
-from workbench.kernels.runtime import KERNEL_TIMES
+from workbench.kernels.runtime import profiled
 from workbench.tasks import Batch
-from workbench.units import duration, size_text
+from workbench.units import duration
 
 sys.path.append(str(Path(__file__).parents[1] / "extensions/openvino"))
 MODELS = {
@@ -93,14 +91,14 @@ def ours(tool: str, model: Any, precision: str, texts: list[str], folder: Path) 
 
 
 def product_share(call: Callable[[], Any]) -> float:
-    token, start = KERNEL_TIMES.set(seconds := Counter[str]()), time.perf_counter()
-    call()
-    KERNEL_TIMES.reset(token)
-    return sum(value for name, value in seconds.items() if "matmul" in name) / (time.perf_counter() - start)
+    start = time.perf_counter()
+    with profiled() as profile:
+        call()
+    return sum(value for name, value in profile.seconds.items() if "matmul" in name) / (time.perf_counter() - start)
 
 
 def build(name: str, label: str, passages: list[str], queries: list[str], texts: list[str]) -> Contestant:
-    """All calibrate on the same `texts`. The outputs are mean-pooled, with the memory that its first calls added."""
+    """All calibrate on the same `texts`. The outputs are mean-pooled."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.set_grad_enabled(False)
@@ -122,8 +120,7 @@ def build(name: str, label: str, passages: list[str], queries: list[str], texts:
     single = batches(queries, 1)
     pooled = [(torch.as_tensor(run(b)).nan_to_num() * b["attention_mask"][..., None]).sum(1) for b in bulk + single]
     calls = {"bulk": [partial(run, batch) for batch in bulk], "queries": [lambda: [run(batch) for batch in single]]}
-    outputs = torch.cat(pooled).numpy(), psutil.Process().memory_info().rss
-    return Contestant(calls, outputs, product_share if tool == "jagged" else None)
+    return Contestant(calls, torch.cat(pooled).numpy(), product_share if tool == "jagged" else None)
 
 
 def against_best(times: Times, own: tuple[str, ...], peers: tuple[str, ...], least: float) -> None:
@@ -141,16 +138,16 @@ def contest(
         {label: partial(build, name, label, passages, queries, texts) for label in (baseline, *labels)}
     )
     works = {"bulk": processes.times("bulk", rounds), "queries": processes.times("queries", 3 * rounds)}
-    expected, cosines = torch.tensor(processes.outputs[baseline][0]), {}
-    print(f"  {'':18}{'bulk':>9}{'':20}{'floor':>9}{'a query':>10}{'':20}{'floor':>9}  cosine: mean, least   process")
-    for label, (vectors, memory) in processes.outputs.items():
+    expected, cosines = torch.tensor(processes.outputs[baseline]), {}
+    print(f"  {'':18}{'bulk':>9}{'':20}{'floor':>9}{'a query':>10}{'':20}{'floor':>9}  cosine: mean, least")
+    for label, vectors in processes.outputs.items():
         found, line = torch.cosine_similarity(torch.tensor(vectors), expected), f"  {label:18}"
         for (work, times), count in zip(works.items(), (1, len(queries)), strict=True):
             floor, gain = processes.floor_ms(label, work, times), ratio(times, label, baseline)[1] * (label != baseline)
             line += f"{duration(statistics.median(times[label]) / count):>9} {gain:19}"
             line += f"{duration(floor / count) if floor else '':>9} "
         cosines[label] = float(found.mean())
-        print(f"{line}  {cosines[label]:.4f}  {found.min():.4f}  {size_text(memory):>10}")
+        print(f"{line}  {cosines[label]:.4f}  {found.min():.4f}")
     processes.close()
     for work, least in (("bulk", 1.3), ("queries", 1.1)):
         print(f" {work}")

@@ -44,11 +44,11 @@ def searches(subject: Subject, decoding: Decoding, folder: Path) -> dict[str, Se
     return found
 
 
-def ctranslate2_search(subject: Subject, decoding: Decoding, folder: Path) -> Search:
+def ctranslate2_search(subject: Subject, decoding: Decoding, folder: Path, precision: str = "float32") -> Search:
     import ctranslate2
 
     converted = ctranslate2.converters.TransformersConverter(subject.name).convert(str(folder / "ctranslate2"))
-    options = {"compute_type": "float32", "intra_threads": torch.get_num_threads()}
+    options = {"compute_type": precision, "intra_threads": torch.get_num_threads()}
     beams = decoding.settings["num_beams"]
     if decoding.whisper:
         whisper = ctranslate2.models.Whisper(converted, **options)

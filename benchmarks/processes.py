@@ -20,6 +20,7 @@ class Contestant(NamedTuple):
     calls: Mapping[str, list[Callable[[], Any]]]  # the steps of each kind of work
     outputs: Any
     floor: Callable[[Callable[[], Any]], float] | None = None  # the share of a call that is in matrix products
+    times_itself: bool = False  # whether each step returns its own seconds
 
 
 def _serve(build: Callable[[], Contestant], pipe: Connection) -> None:
@@ -37,8 +38,8 @@ def _serve(build: Callable[[], Contestant], pipe: Connection) -> None:
             pipe.send(contestant.floor and contestant.floor(lambda: [call() for call in contestant.calls[work]]))  # noqa: B023
             continue
         start = time.perf_counter()
-        contestant.calls[work][step]()
-        pipe.send(1e3 * (time.perf_counter() - start))
+        result = contestant.calls[work][step]()
+        pipe.send(1e3 * (result if contestant.times_itself else time.perf_counter() - start))
 
 
 class Processes:

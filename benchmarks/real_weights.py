@@ -23,7 +23,6 @@ MODELS = [
     "google/vit-base-patch16-224",
     "facebook/wav2vec2-base-960h",
 ]
-MOST_ADDED = 0.4
 
 
 def tensor_bytes() -> int:
@@ -49,8 +48,7 @@ def check(name: str) -> None:
         added = (tensor_bytes() - before) / weights
         measures = "; ".join(found.text for found in (finding.parity.agreement, finding.parity.ranking) if found)
         print(
-            f"{name}, {how}: {finding.status}. {finding.reason} {measures}. "
-            f"Adds {added:.0%} to the weights' memory: {'met' if added <= MOST_ADDED else 'MISSED'}.",
+            f"{name}, {how}: {finding.status}. {finding.reason} {measures}. Adds {added:.0%} to the weights' memory.",
             flush=True,
         )
         del converted

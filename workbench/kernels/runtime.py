@@ -2,15 +2,35 @@
 
 import ctypes
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# While it is set, kernels that torch's profiler cannot see add their seconds to it, by name.
-KERNEL_TIMES: ContextVar[Counter[str] | None] = ContextVar("kernel_times", default=None)
+
+
+@dataclass
+class KernelProfile:
+    """Of the kernels that torch's profiler cannot see."""
+
+    seconds: Counter[str] = field(default_factory=Counter)  # by name
+    workspace_bytes: int = 0
+
+
+PROFILE: ContextVar[KernelProfile | None] = ContextVar("profile", default=None)
+
+
+@contextmanager
+def profiled() -> Iterator[KernelProfile]:
+    token = PROFILE.set(found := KernelProfile())
+    try:
+        yield found
+    finally:
+        PROFILE.reset(token)
 
 
 def _find_openmp() -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from workbench.kernels.runtime import KERNEL_TIMES
+from workbench.kernels.runtime import profiled
 from workbench.report.data import Operator, Profile
 
 TOP = 6
@@ -28,11 +28,10 @@ def torch_profile(call: Callable[[], object], device: torch.device) -> Profile:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         with _no_stderr():
             profiler.start()
-        token = KERNEL_TIMES.set(unseen := Counter[str]())
         try:
-            call()
+            with profiled() as unseen:
+                call()
         finally:
-            KERNEL_TIMES.reset(token)
             with _no_stderr():
                 profiler.stop()
         profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
@@ -43,7 +42,8 @@ def torch_profile(call: Callable[[], object], device: torch.device) -> Profile:
         held += event["args"]["Bytes"]
         peak = max(peak, held)
     spans = [event for event in events if event.get("cat") == ("kernel" if on_gpu else "cpu_op")]
-    spans += [{"name": name, "tid": name, "ts": 0, "dur": 1e6 * seconds} for name, seconds in unseen.items()]
+    spans += [{"name": name, "tid": name, "ts": 0, "dur": 1e6 * seconds} for name, seconds in unseen.seconds.items()]
+    peak += unseen.workspace_bytes
     return _summary(spans, lambda event: event["name"].removeprefix("aten::")[:60], peak or None)
 
 

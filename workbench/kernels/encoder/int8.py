@@ -5,7 +5,7 @@ a scale for each output. VNNI sums their products in 32 bits. Without it, x86 ha
 products in 16 bits and saturates, so there the levels are `narrow`, by two rules:
 
 - Two neighbouring weights of one sign add up to 128 at most, so that no pair of products saturates.
-- Each run of 16 products is summed in 16 bits too, which takes a third fewer instructions. The sum may wrap on its
+- Each run of 16 products is summed in 16 bits too, which takes a quarter fewer instructions. The sum may wrap on its
   way, but by the Cauchy-Schwarz inequality it ends in range if the norms of the two runs multiply to under 2**15.
 
 Real weights and tokens are near these limits anyway, so the scales grow little.

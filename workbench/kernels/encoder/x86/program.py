@@ -11,7 +11,6 @@ import ctypes
 import itertools
 import threading
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -108,10 +107,12 @@ class Program:
         start = time.perf_counter()
         runtime.OPENMP(self._work, run, threads, 0)
         del kept
-        if (times := runtime.KERNEL_TIMES.get()) is not None:
+        if profile := runtime.PROFILE.get():
             cycles = space.counters[-threads * _NAMES :].reshape(threads, -1).sum(axis=0)
             seconds = cycles * (time.perf_counter() - start) / cycles.sum()
-            times.update(Counter(dict(zip(self._names, seconds.tolist(), strict=False))))
+            profile.seconds.update(dict(zip(self._names, seconds.tolist(), strict=False)))
+            used = sum(rows[:tokens].nbytes for rows in space.rows.values())
+            profile.workspace_bytes = max(profile.workspace_bytes, used)
 
 
 class _Kinds(list[tuple[int, bool]]):
