@@ -1,6 +1,6 @@
 """Whether OpenVINO's threads change the other variants' times, when it runs in the same process and the same rounds.
 
-Two processes take turns. In one, every call of a variant follows a call of OpenVINO's at once; the other never loads it.
+Two processes take turns. In one, a variant's calls follow OpenVINO's at once; the other never loads it.
 """
 
 import sys

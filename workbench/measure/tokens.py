@@ -141,10 +141,11 @@ class TokenChecker:
         """What the run's dtype does to the original's scores along each sequence."""
 
         def is_stable(model: PreTrainedModel) -> object:
-            return np.median([ties.rounding_margin(*pair, self._beams) for pair in steps_of(model)]) <= ties.WIDEST_TIE
+            return np.median([ties.rounding_margin(a, b, self._beams) for a, b in steps_of(model)]) <= ties.WIDEST_TIE
 
-        for difference, pair in zip(differences, steps_of(self._subject.model), strict=True):
-            difference.margin, difference.own_error = ties.rounding_margin(*pair, self._beams), ties.score_error(*pair)
+        for difference, (exact, half) in zip(differences, steps_of(self._subject.model), strict=True):
+            difference.margin = ties.rounding_margin(exact, half, self._beams)
+            difference.own_error = ties.score_error(exact, half)
         if np.median([difference.margin for difference in differences]) > ties.WIDEST_TIE and not self.stable_dtype:
             self.stable_dtype = stable_dtype(self._subject, is_stable)
 

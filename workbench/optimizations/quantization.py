@@ -69,7 +69,7 @@ class Plan:
 
     def smoothing(self, dense: Dense) -> Smoothing | None:
         product = self._by_module.get(dense.module) if dense.module else None
-        return product and Smoothing(product.center, product.divisor, product.zero_point)
+        return Smoothing(product.center, product.divisor, product.zero_point) if product else None
 
     def tied_to(self, table: Tensor) -> Dense | None:
         """The layer whose weight is this table of embeddings."""
@@ -115,7 +115,8 @@ class _Input:
         reach = (torch.stack(self.extremes) - center).abs().amax(dim=0)
         weights = torch.stack([layer.weight.abs().amax(dim=0) for layer in self.layers.values()]).amax(dim=0)
         # A channel that was quiet here may not be on other inputs.
-        reach, weights = (part.clamp(min=max(1e-12, 0.2 * float(part.mean()))) for part in (reach, weights))
+        reach = reach.clamp(min=max(1e-12, 0.25 * float(reach.median()), 0.01 * float(reach.mean())))
+        weights = weights.clamp(min=max(1e-12, 1e-3 * float(weights.mean())))
         divisor = (reach / weights).sqrt()
         low, high = ((torch.cat(self.sample) - center) / divisor).aminmax(dim=1)
         below = float((-low / (high - low)).nan_to_num(0.5).mean())  # after a GELU, few levels are needed below zero
@@ -178,16 +179,17 @@ def _with_hooks(layers: dict[str, Dense], hook: Callable[[str, Tensor, Tensor], 
 
 def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Batch], Tensor]) -> list[_Input]:
     found: dict[str, _Input] = {}
-    last: list[Any] = [None, None]  # the latest layer's input, and its record
+    seen: dict[Tensor, _Input] = {}  # in this row; tensors are keys by identity
 
     def see(name: str, x: Tensor, _: Tensor) -> None:
-        if x is not last[0]:
-            last[:] = x, found.get(name) or _Input()
-            last[1].add(x.flatten(0, -2))
-        found.setdefault(name, last[1]).layers[name] = layers[name]
+        if x not in seen:
+            seen[x] = found.get(name) or _Input()
+            seen[x].add(x.flatten(0, -2))
+        found.setdefault(name, seen[x]).layers[name] = layers[name]
 
     for row in rows:
         _with_hooks(layers, see, partial(run, row))
+        seen.clear()
     return list(dict.fromkeys(found.values()))
 
 

@@ -75,6 +75,7 @@ def test_it_stays_an_ordinary_model():
     assert error(wb.jagged.revert(converted), converted, batch) < 0.1
     with pytest.warns(UserWarning, match="falling back.*float32 weights on a CPU"):
         converted.double()(**batch)
+    assert wb.jagged.describe(converted).startswith("The original forward runs.")
 
 
 def with_outliers(model):

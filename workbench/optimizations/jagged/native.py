@@ -120,7 +120,7 @@ class NativeEngine(Engine):
     def _layer_steps(self, layer: Layer) -> Iterator[Step]:
         stack, block, arena = self.stack, layer.attention, self._arena
         before = stack.paths.norm_first
-        parts = [(block.query, self._order), (block.key, self._order), (block.value, slice(None))]
+        parts = [(block.query, self._order), (block.key, self._order), (block.value, None)]
         weights = [self._by_head(part.weight, order) for part, order in parts]
         biases = [self._by_head(bias_of(part), order) for part, order in parts]
         qkv = Dense(torch.cat(weights), torch.cat(biases), block.query.module)
@@ -168,8 +168,8 @@ class NativeEngine(Engine):
             )
             yield from linear(self._arena, self._isa, weight, bias, buffers, precision, zero, activation, write)
 
-    def _by_head(self, tensor: Tensor, order: Tensor | slice = slice(None)) -> Tensor:
+    def _by_head(self, tensor: Tensor, order: Tensor | None = None) -> Tensor:
         """With each head along the first axis put in `order`, and padded."""
-        heads = tensor.unflatten(0, (-1, self.stack.head_width))[:, order]
+        heads = tensor.unflatten(0, (-1, self.stack.head_width))[:, slice(None) if order is None else order]
         filler = heads.new_zeros(len(heads), self._head - self.stack.head_width, *tensor.shape[1:])
         return torch.cat([heads, filler], dim=1).flatten(0, 1)

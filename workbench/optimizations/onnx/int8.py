@@ -58,7 +58,7 @@ def _continued(model: PreTrainedModel, decoding: Decoding, batch: Batch) -> Batc
     """With what the model writes for it, so that one pass shows the decoder all its steps."""
     batch = decoding.prompted(model, place(batch, model.device, torch.float32))
     most = max(1, min(NEW_TOKENS, (decoding.positions or 2**31) - prompt_length(model, batch)))
-    tokens = decoding.generate(model, batch, **GREEDY, max_new_tokens=most, min_new_tokens=0)
+    tokens = decoding.generate(model, batch, (), **GREEDY, max_new_tokens=most, min_new_tokens=0)
     if model.config.is_encoder_decoder:
         return batch | {"decoder_input_ids": tokens}
     mask = torch.ones_like(tokens)
@@ -83,7 +83,7 @@ class Int8:
             smoothing = Smoothing(smoothing.center[order], smoothing.divisor[order], smoothing.zero_point)
         zero, key = (
             smoothing.zero_point if smoothing else 128,
-            (x.name, smoothing and smoothing.center.numpy().tobytes()),
+            (x.name, smoothing and smoothing.divisor.numpy().tobytes()),
         )
         if key not in self._rounded:
             if smoothing:

@@ -174,13 +174,18 @@ def _fallbacks(model: object) -> Counter[str]:
     return sum((path.fallbacks for path in fast_paths(model)), Counter()) if isinstance(model, nn.Module) else Counter()
 
 
+def _described(path: FastPath) -> str:
+    try:
+        return path.engine().describe()
+    except Unsupported as error:  # as after it was moved to a device that its precision lacks
+        return f"The original forward runs. {error}"
+
+
 def _what_runs(model: object) -> str:
     if not isinstance(model, nn.Module):
         return ""
     paths = fast_paths(model)
-    texts = [
-        f"{path.site.root}: {path.engine().describe()}" if paths[1:] else path.engine().describe() for path in paths
-    ]
+    texts = [f"{path.site.root}: {_described(path)}" if paths[1:] else _described(path) for path in paths]
     for module in model.modules():
         if switch := vars(module).get(SWITCH):
             texts.append(switch.text)

@@ -158,8 +158,8 @@ def _work(address: Value) -> None:
         first, stop = (run.tokens * (block % phase.token_blocks + end) // phase.token_blocks for end in (0, 1))
         scratch_row = k.where(phase.reuses_scratch > 0, thread * BLOCK_TOKENS, first)
         own = Task(run.buffers, first, stop - first, scratch_row, block, part, phase.parts, run.segments, run.columns)
-        for index, field in enumerate(own):
-            store(task + WORD * index, field)
+        for position, field in enumerate(own):
+            store(task + WORD * position, field)
         _wait(done, phase.first_task)
         for index in loop(phase.first_step, phase.step_stop):
             step, start = run.steps + index * (WORD * _STEP_WORDS), k.intrinsic("llvm.readcyclecounter", INT)
