@@ -91,7 +91,7 @@ class Int8:
             scales = g.Max(g.ReduceMax(x, [1]) * (1 / (255 - zero)), g.ReduceMin(x, [1]) * (-1 / zero), 1e-20)
             self._rounded[key] = g.QuantizeLinear(x / scales, 1.0, np.uint8(zero)), scales
         (rounded, scales), (levels, steps) = self._rounded[key], self._quantized(layer.weight, smoothing)
-        y = g.fuse("MatMulIntegerToFloat", rounded, g.packable(levels), 1.0, steps, np.uint8(zero)) * scales
+        y = g.fuse("MatMulIntegerToFloat", rounded, g.packable(levels), scales, steps, np.uint8(zero))
         if smoothing:
             bias = None if layer.bias is None else layer.bias.detach().cpu().float()
             return y + g.weight(layer.weight, "bias", lambda weight: smoothing.layer(weight.float(), bias)[1])
