@@ -34,7 +34,7 @@ def test_output_in_a_narrow_encoding(bert_folder, monkeypatch):
     assert main(["compare", bert_folder, "--only", "jagged"]) == 0 and b"? match" in printed.getvalue()
 
 
-def test_a_failed_variant_exits_1(bert_folder, monkeypatch):
+def test_a_failed_variant_exits_1(bert_folder, monkeypatch, without_our_kernels):
     monkeypatch.setattr("workbench.kernels.encoder.torch_ops.Segments.attend", lambda *_: 1 / 0)
     assert main(["compare", bert_folder, "--only", "jagged", "--device", "cpu"]) == 1
 

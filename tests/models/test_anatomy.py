@@ -7,6 +7,7 @@ from architectures import build
 from small_models import generator
 
 import workbench as wb
+from workbench import tensorizer  # now, since it lists its types as it is imported
 from workbench.models.anatomy import ANATOMY, StackPaths
 from workbench.optimizations.onnx.export import is_traced
 from workbench.tasks import task_of
@@ -39,7 +40,7 @@ def test_a_new_column_starts_refused_by_every_back_end(monkeypatch):
             if kind == "roberta":
                 assert is_traced(model.config, task_of(model))
                 with pytest.raises(wb.WorkbenchError, match="which the joined module lacks"):
-                    wb.tensorizer.join(model)
+                    tensorizer.join(model)
 
 
 def test_a_feature_counts_only_where_the_back_end_would_compute_it(monkeypatch):

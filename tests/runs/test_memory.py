@@ -30,7 +30,7 @@ def test_the_cache_keeps_a_model_until_its_folder_changes(tmp_path):
 
 @pytest.mark.parametrize(
     ("room_for", "statuses", "in_turn"),
-    [(9, "match match match", False), (3.5, "match match match", True), (2, "match match unsupported", False)],
+    [(9, "match match match", False), (3.5, "match match match", True), (2, "match match unsupported", True)],
 )
 @pytest.mark.profiled
 def test_variants_run_one_at_a_time_if_only_that_fits(room_for, statuses, in_turn, bert_folder, monkeypatch):

@@ -91,9 +91,11 @@ def test_a_hub_model_from_run_to_charts(page):
     expect(page.locator(".wb-status").first).to_contain_text("Finished", timeout=300_000)
     expect(page.locator(".wb-verdict")).to_contain_text("on this CPU")
     expect(page.locator(".wb-table .wb-match")).to_have_count(3)
-    expect(bars).to_have_count(4)
-    expect(page.locator(".wb-timing .errorbar path")).to_have_count(4)
-    expect(page.locator(".wb-timing g.ytick")).to_have_text(["baseline", "bettertransformer", "jagged", "onnx"])
+    expect(bars).to_have_count(5)
+    expect(page.locator(".wb-timing .errorbar path")).to_have_count(5)
+    expect(page.locator(".wb-timing g.ytick")).to_have_text(
+        ["baseline", "sorted baseline", "bettertransformer", "jagged", "onnx"]
+    )
     widths = [bar.bounding_box()["width"] for bar in bars.all()]
     times = drawn(page, "timing", "Array.from(plot.data[0].x)")
     assert [width / widths[0] for width in widths] == pytest.approx([time / times[0] for time in times], abs=0.02)
@@ -136,7 +138,7 @@ def test_profiles_then_code_runs_and_staleness(page, bert_folder, tmp_path):
     chooser.value.set_files(SAVED / "first_report.json")
     expect(page.get_by_label("Run A", exact=True).locator("option")).to_have_count(2)
     page.get_by_label("Run B").select_option(index=2)
-    expect(page.locator(".wb-overlay .barlayer .point")).to_have_count(6)
+    expect(page.locator(".wb-overlay .barlayer .point")).to_have_count(7)
 
     press(page, "Compare")
     expect(page.get_by_text("A setting has changed")).to_be_hidden()
@@ -325,7 +327,7 @@ def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder, saved):
     with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
         page.reload()
         expect(page.locator(".wb-verdict")).to_have_text(verdict)
-    expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
+    expect(page.locator(".wb-timing .barlayer .point")).to_have_count(3)
 
 
 def test_the_kernel_tab_from_lengths_to_bandwidth(page):

@@ -85,7 +85,8 @@ def _fetch(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    for name, support in wb.check(arguments.model).items():
+    found = wb.check(arguments.model)
+    for name, support in (*found.items(), *found.precisions.items()):
         print(f"{name}: {'supported' if support else 'unsupported'}. {support.reason}")
     return 0
 

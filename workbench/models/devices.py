@@ -1,5 +1,9 @@
 """Devices and dtypes, from the names that users give them."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 import torch
 
 from workbench.errors import BadArgument
@@ -46,3 +50,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 def device_names() -> list[str]:
     """GPUs first."""
     return [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's own limit; it reads "max" where there is none
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free

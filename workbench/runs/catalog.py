@@ -36,11 +36,31 @@ def plugins(chosen: bool = False) -> dict[str, Optimization]:
     return found
 
 
-def check(model: "ModelLike | PreTrainedConfig") -> dict[str, Support]:
+class Supports(dict[str, Support]):
+    """It iterates over the optimizations. Their lossy precisions, which depend on the machine, are found by name."""
+
+    precisions: dict[str, Support]
+
+    def __missing__(self, name: str) -> Support:
+        return self.precisions[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.precisions
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __repr__(self) -> str:
+        return repr(dict(self) | self.precisions)
+
+
+def check(model: "ModelLike | PreTrainedConfig") -> Supports:
     """Which optimizations and plug-ins support a model, and why not. It reads the config, and downloads no weights."""
     config, task = config_of(model)
-    offered = {name: _BY_NAME[name] for name in DEFAULT} | _LOSSY_JAGGED | plugins()
-    return {name: optimization.support(config, task) for name, optimization in offered.items()}
+    offered = {name: _BY_NAME[name] for name in DEFAULT} | plugins()
+    found = Supports({name: optimization.support(config, task) for name, optimization in offered.items()})
+    found.precisions = {name: optimization.support(config, task) for name, optimization in _LOSSY_JAGGED.items()}
+    return found
 
 
 def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization]:

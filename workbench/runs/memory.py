@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import psutil
 import torch
 import transformers
 from torch import nn
@@ -15,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.hub.checkpoints import stamp
 from workbench.hub.reading import quiet
 from workbench.measure.environment import exclusive, free_memory
-from workbench.models.devices import choose_device, choose_dtype
+from workbench.models.devices import choose_device, choose_dtype, free_bytes
 from workbench.models.loading import ModelLike, Subject, config_of, load_once, with_float32_fallback, wrap
 from workbench.optimizations.base import Optimization
 from workbench.tasks import class_name
@@ -81,16 +79,6 @@ def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, 
         refused,
         (f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}.",),
     )
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's own limit; it reads "max" where there is none
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def _parameter_count(config: Any) -> int:

@@ -170,3 +170,9 @@ def test_with_the_instruction_set_capped_at_avx2(bert_folder):
     capped = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "CUDA_VISIBLE_DEVICES": ""}
     said = subprocess.run([sys.executable, "-c", code], env=capped, capture_output=True, text=True, check=True).stdout
     assert "status='match'" in said and "status='close'" in said and "int8 kernels for AVX2" in said
+
+
+def test_float32_packs_no_weights_that_would_not_fit(monkeypatch):
+    assert "our own fp32 kernels" in wb.jagged.describe(wb.jagged.substitute(encoder()))
+    monkeypatch.setattr("workbench.optimizations.jagged.free_bytes", lambda _: 1000)
+    assert "do not run, as too little memory is free" in wb.jagged.describe(wb.jagged.substitute(encoder()))

@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers
+from architectures import build
 from PIL import Image
 from small_models import assert_same, encoder, ragged, shaken
 
@@ -74,3 +75,11 @@ def test_a_file_is_limited_to_the_length_that_it_was_probed_at(precision, tmp_pa
         onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)
     with pytest.raises(wb.WorkbenchError, match=r"At a length of 640: .* differs"):
         wb.onnx.export(model, path, precision, max_length=640)
+
+
+def test_a_file_may_be_limited_to_less_than_the_usual_probe(tmp_path):
+    model = build("electra")
+    runner = wb.onnx.load(wb.onnx.export(model, tmp_path / "model.onnx", max_length=8), "cpu")
+    assert runner(input_ids=torch.ones(1, 8).long()).last_hidden_state.shape[:2] == (1, 8)
+    with pytest.raises(ValueError, match="takes 8 tokens at most"):
+        runner(input_ids=torch.ones(1, 9).long())

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.devices import free_bytes
 from workbench.models.parts import Stack, stack_of
 from workbench.optimizations.base import Support
 from workbench.optimizations.jagged import general, native
@@ -38,7 +39,8 @@ class Jagged(Conversion):
         return Support(True, f"Runs {part}on packed tokens, with no work spent on padding.{caveat}")
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
-        return (1.0, 1.1) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
+        """It packs a copy of the weights only where that fits, so it never needs more than the usual peak."""
+        return (1.0, self.memory[1]) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
 
     def install(self, model: PreTrainedModel) -> None:
         anatomy = ANATOMY.get(model.config.model_type)
@@ -60,7 +62,9 @@ def make_engine(stack: Stack) -> Engine:
     if not stack.layers[0].up.weight.is_cpu or stack.layers[0].up.weight.dtype != torch.float32:
         return Engine(stack)
     reason = native.unsupported_reason(stack, "fp32")
-    if native.layer_bytes(stack) > MOST_PACKED_BYTES:
+    if 1.5 * (size := native.layer_bytes(stack)) > free_bytes(torch.device("cpu")):
+        reason = f"too little memory is free for a second copy of {size_text(size)} of weights"
+    if size > MOST_PACKED_BYTES:
         reason = f"they would hold a second copy of over {size_text(MOST_PACKED_BYTES)} of weights"
     return Engine(stack, f" Our own kernels do not run, as {reason}.") if reason else native.NativeEngine(stack, "fp32")
 

@@ -212,6 +212,8 @@ def verify_encoder(subject: Subject, runner: Any, length: int | None = None) -> 
     exact = replace(subject, model=shared_copy(subject.model).to(torch.float32))
     traced = is_traced(exact.model.config, exact.task)
     batch = tracing.example(exact, True, length) if traced else probe.probe_batch(exact.model)
+    if traced and (longest := runner.session.about.get("longest_input")):
+        batch = {name: value[:, :longest] for name, value in batch.items()}
     probe.verify(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 
 

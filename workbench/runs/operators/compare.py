@@ -14,11 +14,11 @@ from workbench.errors import BadArgument, Unsupported, explain
 from workbench.kernels.library import backend
 from workbench.measure.differences import finite, tolerance_for
 from workbench.measure.environment import exclusive, hardware
+from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Variant
 from workbench.report.data import Parity, Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
-from workbench.runs.memory import free_bytes
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
 from workbench.runs.operators.workload import Data, Workload
 from workbench.units import size_text
