@@ -68,9 +68,10 @@ def logits(best):
     return best.model(**best.processor(TEXTS, padding=True, return_tensors="pt")).logits
 
 
-def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder):
+@pytest.mark.parametrize("limit", [None, pytest.param(0, marks=pytest.mark.slow)])
+def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder, limit):
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
-    best = wb.optimize(bert_folder)
+    best = wb.optimize(bert_folder, max_drop=limit)
     assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
     assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict and "Give max_drop" in best.verdict
     assert [result.name for result in best.report] == ["baseline", "jagged", "onnx", "jagged:int8"]
@@ -83,7 +84,16 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
     assert "jagged has" in best._repr_html_()
 
 
-@pytest.mark.parametrize("winner", ["jagged:int8", "onnx", "onnx:int8", "bettertransformer", "baseline"])
+@pytest.mark.parametrize(
+    "winner",
+    [
+        "jagged:int8",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("onnx", "onnx:int8", "bettertransformer", "baseline")
+        ),
+    ],
+)
 def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch, bert_folder, tmp_path, winner):
     clock[winner] = 2.0
     only(monkeypatch, winner, "jagged")
@@ -104,7 +114,7 @@ def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
     only(monkeypatch, *clock)
     embedder = wb.load(wb.load(bert_folder).model.base_model)
     monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
-    best = wb.optimize(embedder, max_drop=0.0)
+    best = wb.optimize(embedder, max_drop=1e-6)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
     assert "It did not pass" in best.verdict
 
@@ -149,8 +159,13 @@ def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, ca
         with pytest.raises(wb.WorkbenchError, match=said):
             wb.Optimized.load(folder)
     manifest.write_text(json.dumps(about))
+    with pytest.raises(BadArgument, match="was saved by optimize"):
+        wb.load(folder)
+    (folder / "processor/tokenizer.json").unlink()
+    with pytest.raises(wb.WorkbenchError, match=r"tokenizer\.json is missing or has changed"):
+        wb.Optimized.load(folder)
     (folder / "original/model.safetensors").write_bytes(b"cut")
-    with pytest.raises(wb.WorkbenchError):
+    with pytest.raises(wb.WorkbenchError, match="safetensors is missing or has changed"):
         wb.Optimized.load(folder)
 
 

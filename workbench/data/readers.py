@@ -53,7 +53,7 @@ def read_inputs(
     names, gives paths.
     """
     if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
-        raise BadArgument(f"{str(path)[:200]} does not exist. To measure a text, put it in a list.")
+        raise BadArgument(f"{str(path)[:200]} does not exist. If it is a text and no path, put it in a list.")
     path = as_path(path)
     suffix = path.suffix.lower()
     is_table = suffix in TABLE_SUFFIXES

@@ -22,6 +22,8 @@ def read_config(name: str, **options: Any) -> PreTrainedConfig:
         raise BadArgument("No model was named. Give a Hub id, such as google-bert/bert-base-uncased, or a folder.")
     if Path(name).is_file():
         raise BadArgument(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    if Path(name, "optimized.json").is_file():
+        raise BadArgument(f"{name} was saved by optimize. Open it with wb.Optimized.load().")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise BadArgument(f"The folder {name} has no config.json. Give a folder written by save_pretrained().")
     with reading(name):

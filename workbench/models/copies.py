@@ -21,7 +21,8 @@ def model_in(holder: object) -> PreTrainedModel:
     inner = [m for m in holder.modules() if isinstance(m, PreTrainedModel)] if isinstance(holder, nn.Module) else []
     if not inner:
         raise BadArgument(
-            f"Expected a transformers model, and got {type(holder).__name__}. For a Hub id, pass wb.load(id).model."
+            f"Expected a transformers model, and got {type(holder).__name__}. "
+            + ("Pass its .model." if hasattr(holder, "model") else "For a Hub id, pass wb.load(id).model.")
         )
     if set(inner) - set(inner[0].modules()):
         raise BadArgument(f"This {type(holder).__name__} holds several transformers models. Pass one of them.")

@@ -26,6 +26,7 @@ MOST_IN_FLOAT = 0.15  # of the arithmetic
 STANDS_OUT = 2  # a product stays in float only if its error, for its arithmetic, is so many times the average
 MOST_WEIGHED_TOKENS = 600  # that each product's error is measured on
 STEP_COST = 16  # a product on one token waits on memory, and takes as long as one on so many
+ALL_INT8 = "No product needed to stay in float."
 LEAST_WIDTH = 16  # a few labels' worth of weights is no saving
 Output: TypeAlias = Callable[[Any, Batch], Tensor]  # from a model and a row of inputs, the (1, tokens, width) to keep
 
@@ -81,13 +82,13 @@ class Plan:
         return tuple(tuple(n for n, dense in layer.products.items() if self.in_float(dense)) for layer in stack.layers)
 
 
-def describe_float(kept: Sequence[Sequence[str]]) -> str:
+def describe_float(kept: Sequence[Sequence[str]], precision: str = "fp32") -> str:
     layers = defaultdict(list)
     for index, names in enumerate(kept):
         for name in names:
             layers[name].append(str(index))
     parts = [f"the {name} of layer{'s' * (len(found) > 1)} {', '.join(found)}" for name, found in layers.items()]
-    return "; ".join(parts) or "no product"
+    return f"Kept in {precision}, for quality: {'; '.join(parts)}." if parts else ALL_INT8
 
 
 class _Input:

@@ -28,10 +28,16 @@ def check_comparable(saved: Comparison, name: str) -> None:
 
 def check_same_work(saved: Comparison, report: Comparison, name: str) -> None:
     before, now = saved.fingerprint or {}, report.fingerprint or {}
-    if part := next((part for part in now if before.get(part) != now[part]), None):
-        how = f"its {part} {'differs' if part == 'model' else 'differ'}"
-        how = how if part in _HASHED else f"its {part} is {before.get(part)}, and this run's is {now[part]}"
-        raise BadArgument(f"{name} is of other work: {how}. Repeat that run, or save this one to compare with.")
+    found = [
+        f"its {part} {'differs' if part == 'model' else 'differ'}"
+        if part in _HASHED
+        else f"its {part} is {before.get(part)}, and this run's is {now[part]}"
+        for part in now
+        if before.get(part) != now[part]
+    ]
+    if found:
+        advice = "Repeat that run, or save this one to compare with."
+        raise BadArgument(f"{name} measured other work: {'; '.join(found)}. {advice}")
 
 
 def against(saved: Comparison, report: Comparison, max_slowdown: float) -> list[Line]:

@@ -176,7 +176,7 @@ def _measure(
     groups = [builders] if progress.blank.interleaved else [{name: build} for name, build in builders.items()]
     for index, group in enumerate(groups):
         progress.group = index
-        measurement.run(group, tuple if settings.sort else progress.bulk.floors)
+        measurement.run(group, tuple if settings.sort or screens else progress.bulk.floors)
         if settings.budget_ms:
             for share in check_budget(measurement, settings.batch_size, settings.budget_ms):
                 progress.tell("Timing each distinct batch once, for the budget", 0.7 + 0.25 * share)

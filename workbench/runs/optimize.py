@@ -47,7 +47,7 @@ def optimize(
 ) -> Optimized:
     """The fastest form of a model on these inputs and this machine; or the original, if none is faster.
 
-    `max_drop` is the fall in the task's metric, from 0 to 1, that it may cost. With None, it is lossless.
+    `max_drop` is the fall in the task's metric, from 0 to 1, that it may cost. With None or 0, it is lossless.
     `goal` is "throughput", for batches sorted by length, or "latency", for one input at a time.
     The other arguments are `compare`'s.
     """
@@ -62,14 +62,14 @@ def optimize(
         optional_count("max_length", max_length),
         optional_count("threads", threads),
     )
-    settings = Settings(BULK_ROWS if is_bulk else 1, length, generate, threads, None, sample, max_drop, is_bulk)
+    settings = Settings(BULK_ROWS if is_bulk else 1, length, generate, threads, None, sample, max_drop or None, is_bulk)
     chosen, notes = _candidates(model, device, dtype)
     inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read twice
     outcome = run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop, is_search=True)
 
     lossless = [result for result in outcome.report.results if result.name not in outcome.lossy]
     can_choose = outcome.report.complete and not outcome.report.starved
-    best = fastest(lossless if max_drop is None else outcome.report.results) if can_choose else None
+    best = fastest(lossless if not max_drop else outcome.report.results) if can_choose else None
     summary = " ".join(_summary(outcome, best, max_drop, goal))
     report = replace(outcome.report, notes=(*outcome.report.notes, *notes))
     with exclusive(outcome.subject.device, threads):
@@ -113,7 +113,7 @@ def _summary(outcome: Outcome, best: Result | None, max_drop: float | None, goal
         cause = "Other processes starved the run" if report.complete else "The run was stopped early"
         return [f"{cause}, so this is the original."]
     work = "batches sorted by length" if goal == "throughput" else "one input at a time"
-    said = [f"Nothing{' lossless' * (max_drop is None)} was surely faster on {work}, so this is the original."]
+    said = [f"Nothing{' lossless' * (not max_drop)} was surely faster on {work}, so this is the original."]
     if best:
         quality = best.reason if best.name in outcome.lossy else "Its answers are the original's."
         said = [f"{best.name} has {verdict.speed(best)} the original's speed on {work}.", quality]
@@ -124,5 +124,6 @@ def _summary(outcome: Outcome, best: Result | None, max_drop: float | None, goal
         assert rival.quality
         loss = f"{verdict.points(rival.quality.drop)} points in {rival.quality.metric}"
         advice = "Give max_drop to allow it." if rival.kept_parity else "It did not pass: its result says why."
-        said.append(f"{rival.name} is lossy, and would have {verdict.speed(rival)}, for a loss of {loss}. {advice}")
+        said.append(f"{rival.name} is lossy, and would have {verdict.speed(rival)}, for a loss of {loss}.")
+        said += filter(None, (verdict.too_few(rival.quality), advice))
     return said

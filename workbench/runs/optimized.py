@@ -1,5 +1,6 @@
 """What `optimize` returns, and the folder that it is saved as."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -73,6 +74,9 @@ class Optimized:
             self.processor.save_pretrained(folder / "processor")
         self.report.save(folder / "report.json")
         about = {"format": FORMAT, "name": self.name, "verdict": self.verdict, "holder": holder}
+        about["files"] = {
+            file.relative_to(folder).as_posix(): _digest(file) for file in sorted(folder.rglob("*")) if file.is_file()
+        }
         (folder / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
@@ -86,8 +90,6 @@ class Optimized:
             if about["holder"]:
                 kind = getattr(import_module("sentence_transformers"), about["holder"])
                 return kind(str(folder / "original"), device=str(place), local_files_only=True).requires_grad_(False)
-            if not (folder / "original").is_dir():  # or its name would be looked for on the Hub
-                raise BadArgument(f"{folder} is damaged: it lacks the folder original.")
             return load(folder / "original", processor or object(), place, report.dtype).model.requires_grad_(False)
 
         optimization = None if name == BASELINE else _installed(name, folder)
@@ -124,11 +126,19 @@ def _manifest(folder: Path) -> dict[str, Any]:
         if about["format"] > FORMAT:
             raise WorkbenchError(f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench.")
         holder = about["holder"] and _HOLDERS[_HOLDERS.index(about["holder"])]
+        for name, digest in about["files"].items():  # transformers would fill in a missing weight or vocabulary
+            if not (folder / name).is_file() or _digest(folder / name) != digest:
+                raise WorkbenchError(f"{folder} is damaged: {name} is missing or has changed. Copy or save it again.")
         return {"name": str(about["name"]), "verdict": str(about["verdict"]), "holder": holder}
     except OSError as error:
         raise BadArgument(f"{folder} is not a folder that optimize saved: it has no readable {MANIFEST}.") from error
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise BadArgument(f"{folder / MANIFEST} is damaged ({explain(error)}).") from error
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _installed(name: str, folder: Path) -> Optimization:

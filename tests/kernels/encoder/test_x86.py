@@ -20,7 +20,7 @@ from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, round_up
 
 HOST = x86.host()
-pytestmark = pytest.mark.skipif(not HOST, reason="needs x86-64 with AVX2")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HOST, reason="needs x86-64 with AVX2")]
 PLAIN = [InstructionSet(lanes) for lanes in (8, 16) if HOST and lanes <= HOST.lanes]
 seeded = settings(max_examples=12, derandomize=True, deadline=None, database=None)
 SOURCE, NORMED, ROUNDED, TARGET = range(4)

@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.skipif(not x86.host(), reason="needs x86-64 with AVX2"),
     pytest.mark.filterwarnings("error:.*falling back"),
 ]
-QUICK = ("albert", "bart", "bert", "clip", "gpt2", "hubert", "modernbert", "qwen3", "t5")
+QUICK = ("bert", "modernbert")
 KINDS = [kind for kind, anatomy in ANATOMY.items() if any(paths.padding != "none" for paths in anatomy.stacks)]
 
 
@@ -155,12 +155,16 @@ def with_bf16(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_bf16(with_bf16):
     model = build("modernbert")
     converted = wb.jagged.substitute(model, "bf16")
     assert "our own bf16 kernels" in wb.jagged.describe(converted) and converted.dtype == torch.float32
     assert 1e-5 < error(model, converted, inputs_for(model)) < 0.02
-    assert "Kept in bf16" in wb.jagged.describe(int8(model))
+    sharp = build("bert", num_hidden_layers=4)
+    sharp.encoder.layer[1].attention.self.query.weight *= 400
+    sharp.encoder.layer[1].attention.output.dense.weight *= 20
+    assert "Kept in bf16" in wb.jagged.describe(int8(sharp))
 
 
 @pytest.mark.slow

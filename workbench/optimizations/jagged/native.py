@@ -70,7 +70,7 @@ class NativeEngine(Engine):
         self._program = Program(isa, steps, widths, scratch=(NORMED, ROUNDED, INNER))
 
     def describe(self) -> str:
-        kept = f" Kept in {self._float}, for quality: {describe_float(self.kept_in_float)}."
+        kept = f" {describe_float(self.kept_in_float, self._float)}"
         return (
             f"{self._layers_text}, with our own {self._precision} kernels for {self._isa} "
             f"on {size_text(self._arena.size)} of packed weights.{kept * bool(self._plan)}"

@@ -1,5 +1,6 @@
 """A small language for writing ONNX graphs: `g.Gather(x, i)` adds a node, and arithmetic on values adds more."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -82,7 +83,7 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []  # of the branch or loop body being written, or else of the graph
         self.constants: list[TensorProto] = []
         self.weights: dict[str, Callable[[], Tensor]] = {}  # made one at a time, as the file is written
-        self.fused: dict[str, int] = {}
+        self.fused = Counter[str]()
         self._known: dict[object, Value] = {}
         self._count, self._depth = first_number, 0
 
@@ -99,7 +100,7 @@ class Graph:
         return results[0] if outputs == 1 else results
 
     def fuse(self, operator: str, *inputs: Any, **options: Any) -> Any:
-        self.fused[operator] = self.fused.get(operator, 0) + 1
+        self.fused[operator] += 1
         return self.node(operator, *inputs, domain=RUNTIME_DOMAIN, **options)
 
     def constant(self, value: Any) -> Value:
@@ -168,10 +169,13 @@ class Graph:
     def branch(
         self, condition: Value, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]
     ) -> list[Value]:
-        bodies = {}
+        bodies, before, most = {}, self.fused, Counter[str]()
         for name, write in (("then_branch", then), ("else_branch", otherwise)):
+            self.fused = before.copy()
             with self._scope():
                 bodies[name] = self._body(name, [], write())
+            most |= self.fused
+        self.fused = most  # only one branch runs
         results = self.If(condition, outputs=len(bodies["then_branch"].output), **bodies)
         return results if isinstance(results, list) else [results]
 

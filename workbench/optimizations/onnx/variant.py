@@ -76,8 +76,9 @@ class Onnx(Optimization):
         kept = plan.kept_in_float(encoder_of(subject.model)) if plan and not (decoding or traced) else ()
         if plan:
             about = runner.session.about
-            names = describe_float(kept) if kept else ", ".join(about["kept_in_float"]) or "no product"
-            description += f" Its weights are {about['weights']}. Kept in fp32, for quality: {names}."
+            names = "" if kept else ", ".join(about["kept_in_float"])
+            in_float = f"Kept in fp32, for quality: {names}." if names else describe_float(kept)
+            description += f" Its weights are {about['weights']}. {in_float}"
 
         def hidden_states(batch: Batch) -> list[Tensor]:
             return list(_call(every_layer().open(brief=True), batch).values())
