@@ -17,6 +17,7 @@ from processes import Contestant, Processes
 from transformers import AutoModel, AutoTokenizer, logging
 
 import workbench as wb
+from workbench.data.batches import padding_share
 from workbench.data.samples import FOLDER
 from workbench.kernels.encoder import x86
 from workbench.kernels.runtime import profiled
@@ -118,6 +119,8 @@ def build(name: str, label: str, passages: list[str], queries: list[str], texts:
             run = ours(tool, model, precision, texts, Path(folder))
     bulk = batches(sorted(passages, key=lambda text: len(tokenizer(text).input_ids)), BATCH)
     single = batches(queries, 1)
+    if tool == "transformers":
+        print(f"  The batches have {padding_share(bulk):.0%} padding.", flush=True)
     pooled = [(torch.as_tensor(run(b)).nan_to_num() * b["attention_mask"][..., None]).sum(1) for b in bulk + single]
     calls = {"bulk": [partial(run, batch) for batch in bulk], "queries": [lambda: [run(batch) for batch in single]]}
     return Contestant(calls, torch.cat(pooled).numpy(), product_share if tool == "jagged" else None)
