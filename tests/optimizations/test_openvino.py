@@ -29,7 +29,8 @@ def test_it_is_judged_like_any_variant_and_leaves_the_process_as_it_was(bert_fol
     before = torch.get_num_threads(), os.sched_getaffinity(0)
     report = wb.compare(bert_folder, ["openvino", "openvino:bf16", "openvino:int8"], device="cpu", max_drop=0.3)
     has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
-    assert [r.status for r in report.results[1:]] == ["match", "close" if has_bf16 else "unsupported", "close"]
+    assert (report["openvino"].status, report["openvino:int8"].status) == ("match", "close")
+    assert report["openvino:bf16"].kept_parity if has_bf16 else report["openvino:bf16"].status == "unsupported"
     assert "in int8 by NNCF. A lossy plug-in, from workbench-openvino" in report["openvino:int8"].ran
     assert (torch.get_num_threads(), os.sched_getaffinity(0)) == before
     assert not [name for name, module in sys.modules.items() if name.startswith("openvino_telemetry") and module]

@@ -113,6 +113,7 @@ def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
     clock |= {"jagged": 5.0, "jagged:int8": 2.0}
     only(monkeypatch, *clock)
     embedder = wb.load(wb.load(bert_folder).model.base_model)
+    monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
     monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
     best = wb.optimize(embedder, max_drop=1e-6)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
