@@ -54,6 +54,7 @@ def test_tf32_is_off_inside_and_settings_come_back(switch):
 
 
 @pytest.mark.profiled
+@pytest.mark.slow
 def test_runs_leave_no_tensors_threads_files_or_settings(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 

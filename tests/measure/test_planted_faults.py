@@ -37,6 +37,7 @@ TASKS = {
     "translation": lambda: text_generator("bart"),
     "free text": lambda: text_generator("gpt2"),
 }
+GENERATING = ("speech", "translation", "free text")
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +50,7 @@ def no_timing(monkeypatch):
 @pytest.mark.parametrize(
     "precision", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float16", "bfloat16")), "lossy"]
 )
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [pytest.param(t, marks=[pytest.mark.slow] * (t in GENERATING)) for t in TASKS])
 def test_faults_fail_and_honest_variants_pass(task, precision):
     model, inputs = TASKS[task]()
     faults, honest = faults_for(wb.load(model)), [eager_attention, "bettertransformer"]

@@ -20,6 +20,7 @@ from workbench.measure.noise import NoiseMonitor
 from workbench.runs import model_measurement, optimize, screening
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not x86.host() or torch.cuda.is_available(), reason="chooses among the variants for x86"),
     pytest.mark.filterwarnings("error:.*falling back"),
 ]
@@ -68,7 +69,7 @@ def logits(best):
     return best.model(**best.processor(TEXTS, padding=True, return_tensors="pt")).logits
 
 
-@pytest.mark.parametrize("limit", [None, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [None, 0])
 def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder, limit):
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
     best = wb.optimize(bert_folder, max_drop=limit)
@@ -84,16 +85,7 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
     assert "jagged has" in best._repr_html_()
 
 
-@pytest.mark.parametrize(
-    "winner",
-    [
-        "jagged:int8",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("onnx", "onnx:int8", "bettertransformer", "baseline")
-        ),
-    ],
-)
+@pytest.mark.parametrize("winner", ["jagged:int8", "onnx", "onnx:int8", "bettertransformer", "baseline"])
 def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch, bert_folder, tmp_path, winner):
     clock[winner] = 2.0
     only(monkeypatch, winner, "jagged")
@@ -170,7 +162,6 @@ def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, ca
         wb.Optimized.load(folder)
 
 
-@pytest.mark.slow
 def test_a_sentence_transformer_opens_in_a_new_process_with_no_network(clock, bert_folder, tmp_path):
     from sentence_transformers import SentenceTransformer
 
