@@ -27,10 +27,8 @@ from workbench.tasks.tallies import Tally, word_errors
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
-DRIFT, DISOWNED = (
-    0.35,
-    2.0,
-)  # in log-probability: the typical error of scores, and how far a token may fall short by them
+DRIFT = 0.35  # the typical error of a variant's log-probabilities that rounding explains
+DISOWNED = 2.0  # how far a token may fall short by the variant's own log-probabilities
 LOST = 0.25  # of the way from the original's best token down to an average one
 
 

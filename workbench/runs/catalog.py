@@ -12,6 +12,7 @@ from workbench.optimizations.base import Optimization, Support
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.external import GROUP, Compile, Function, Plugin
 from workbench.optimizations.jagged import JAGGED
+from workbench.optimizations.jagged.lossy import PRECISIONS as JAGGED_PRECISIONS
 from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.onnx.blocks import PRECISIONS
 from workbench.optimizations.onnx.variant import Onnx
@@ -19,7 +20,7 @@ from workbench.report.data import BASELINE
 
 Choice: TypeAlias = str | Callable[[Any], Any]
 DEFAULT = ("bettertransformer", "jagged", "onnx")
-_LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, ("bf16", "int8"))}
+_LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, JAGGED_PRECISIONS)}
 _BY_NAME = {
     optimization.name: optimization
     for optimization in (BETTERTRANSFORMER, JAGGED, *_LOSSY_JAGGED.values(), Onnx(), *map(Onnx, PRECISIONS), Compile())

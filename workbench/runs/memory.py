@@ -44,7 +44,8 @@ def placement(model: ModelLike, device: Any, dtype: Any) -> tuple[torch.device, 
 def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, Optimization]) -> MemoryPlan:
     """Estimated from the config, so before any download. Raises if the model, or every variant, does not fit."""
     config, task = config_of(model)
-    loaded, (place, precision) = _loaded(model), placement(model, device, dtype)
+    loaded = _loaded(model)
+    place, precision = placement(loaded or model, device, dtype)
     count = loaded.model.num_parameters() if loaded else _parameter_count(config)
     weights, free, name = count * precision.itemsize, free_bytes(place), loaded.name if loaded else model
     is_there = loaded and (loaded.device, loaded.dtype) == (place, precision)

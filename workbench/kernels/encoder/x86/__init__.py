@@ -12,8 +12,6 @@ import torch
 
 from workbench.kernels.runtime import OPENMP
 
-PRECISIONS = ("fp32", "bf16", "int8")
-
 
 @dataclass(frozen=True)
 class InstructionSet:

@@ -142,18 +142,17 @@ def _tile(
         """Each total, with its place among the sums."""
         totals = {(row, offset): Variable(load(weights + offset, kind)) for row in range(height) for offset in offsets}
         weights.set(weights + width)
-        for place in loop(start, stop, 4 * UNROLL):
-            for turn in range(UNROLL):
-                columns = {offset: load(weights + turn * width + offset, vector(INT32)) for offset in offsets}
-                k.prefetch(ahead + pace * turn)
-                if k.isa().lanes == 16:
-                    k.prefetch(ahead + pace * turn + (pace >> 1))
-                for row in range(height):
-                    inputs = k.broadcast(load(rows[row] + place + 4 * turn, INT32))
-                    for offset in offsets:
-                        totals[row, offset].set(_dot(precision, totals[row, offset], inputs, columns[offset]))
-            weights.set(weights + UNROLL * width)
-            ahead.set(ahead + pace * UNROLL)
+        for place in loop(start, stop, 4):
+            columns = {offset: load(weights + offset, vector(INT32)) for offset in offsets}
+            k.prefetch(ahead)
+            if k.isa().lanes == 16:
+                k.prefetch(ahead + (pace >> 1))
+            for row in range(height):
+                inputs = k.broadcast(load(rows[row] + place, INT32))
+                for offset in offsets:
+                    totals[row, offset].set(_dot(precision, totals[row, offset], inputs, columns[offset]))
+            weights.set(weights + width)
+            ahead.set(ahead + pace)
         return [(sums + (row * width + offset), total) for (row, offset), total in totals.items()]
 
     if not narrow:
@@ -166,9 +165,6 @@ def _tile(
         for place, total in run(start, start + int8.BLOCK):
             pairs = _x86("pmadd.wd", "pmaddw.d", INT32, total, k.constant(1, kind))
             store(place, load(place, vector(INT32)) + pairs)
-
-
-UNROLL = 1
 
 
 def _dot(precision: str, total: Value, inputs: Value, weights: Value) -> Value:
