@@ -13,8 +13,9 @@ from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.encoder import ROWS, Rows, encode_text
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Shape, Value
-from workbench.optimizations.onnx.logits_processors import BANNED, LogitsProcessors, check_supported, right_aligned
+from workbench.optimizations.onnx.logits_processors import BANNED, LogitsProcessors, right_aligned
 from workbench.optimizations.onnx.search import Choose, Search
+from workbench.optimizations.onnx.settings import check_supported
 from workbench.optimizations.quantization import Plan
 
 
