@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 import workbench as wb
-from workbench.data.media_files import read_audio
+from workbench.data.audio import read_audio
 from workbench.data.samples import FOLDER
 from workbench.models.generation import Decoding
 

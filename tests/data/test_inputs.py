@@ -11,9 +11,10 @@ from PIL import Image
 from small_models import encoder, ragged, whisper
 
 import workbench as wb
+from workbench.data.audio import read_audio
 from workbench.data.batches import padding_share, sorted_by_length
 from workbench.data.inputs import across_lengths, prepare
-from workbench.data.media_files import read_audio, read_image
+from workbench.data.media_files import read_image
 from workbench.data.readers import Inputs
 
 TEXTS = ['Café, "hot"', "two; three"]

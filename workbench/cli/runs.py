@@ -38,6 +38,7 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--label", metavar="COLUMN", help="the table's column of right answers")
     add("--sample", default="auto", metavar="N", help="how many inputs to check, or all")
     add("--max-length", type=int, metavar="N", help="truncate texts to so many tokens (default: the model's limit)")
+    add("--no-chat-template", action="store_true", help="give a chat model plain texts as they are")
 
     optimize = commands.add_parser("optimize", parents=[shared, sampled], help="find the fastest model, and save it")
     add = optimize.add_argument
@@ -100,6 +101,7 @@ def _compare(arguments: argparse.Namespace) -> int:
             budget_ms=arguments.budget_ms,
             sample=_sample(arguments),
             sort=arguments.sort,
+            chat_template=not arguments.no_chat_template,
             watch=watch,
         )
     gates = {f"Against {name}": gate.against(saved, report, slowdown)} if saved else {}
@@ -125,6 +127,7 @@ def _optimize(arguments: argparse.Namespace) -> int:
         best = wb.optimize(
             **shared,
             goal=arguments.goal,
+            chat_template=not arguments.no_chat_template,
             max_length=arguments.max_length,
             sample=_sample(arguments),
             watch=lambda progress: line.show(progress.fraction, progress.message, progress.is_estimate),

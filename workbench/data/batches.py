@@ -10,6 +10,15 @@ import torch
 
 from workbench.tasks.tensors import Batch, token_mask
 
+RECORDING = "recording"  # in place of a whole recording, a batch has its index, once for each window of its length
+
+
+@dataclass(frozen=True)
+class Clip:
+    name: str
+    audio: Any  # a file or an array, as it was given
+    seconds: float
+
 
 @dataclass
 class Workload:
@@ -27,6 +36,8 @@ class Workload:
 
     given: int = 0  # how many inputs there were
     sample: Sequence[int] = ()  # which of them are here
+    clips: Sequence[Clip] = ()  # where Whisper takes whole recordings, each in a batch of its own
+    is_chat: bool = False  # whether the texts are in the chat template
 
     def number(self, row: int) -> int:
         """A row's place among the inputs that were given."""

@@ -12,9 +12,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from workbench.data import samples
+from workbench.data import chat, samples
+from workbench.data.audio import MOST_CHANNELS
 from workbench.data.batches import Workload, key_of, place
-from workbench.data.preprocessing import MOST_CHANNELS, check_texts, from_audio, from_images, from_texts, longest_input
+from workbench.data.preprocessing import as_recordings, check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import read_inputs
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.models.copies import model_in
@@ -37,8 +38,13 @@ def prepare(
     new_tokens: int = 0,
     most: int = MOST_INPUTS,
     sort: bool = False,
+    chat_template: bool = True,
+    whole_recordings: bool | None = False,
 ) -> Workload:
-    """Past `most` inputs, a sample is taken. Where a model continues a text, that leaves room for `new_tokens`."""
+    """Past `most` inputs, a sample is taken. Where a model continues a text, that leaves room for `new_tokens`.
+
+    `chat_template` is for plain texts. `whole_recordings` is for Whisper, where None means if any is over one window.
+    """
     source = ""
     if inputs is None:
         source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
@@ -56,7 +62,16 @@ def prepare(
     if isinstance(inputs, Mapping):
         workload = _from_tensors(subject, inputs, batch_size, most, source)
     else:
-        workload = _from_items(subject, inputs, batch_size, max_length, new_tokens, most, source)
+        everything = _checked_items(subject, inputs)
+        chosen = {number: everything[number] for number in _sample_of(everything, subject.task, most)}
+        if subject.task.takes == "images":
+            workload = from_images(subject, list(chosen.values()), batch_size, source)
+        elif subject.task.takes_text:
+            workload = from_texts(subject, chosen, batch_size, max_length, new_tokens, source, chat_template)
+        else:
+            whole = whole_recordings is not False and as_recordings(subject, chosen, source, bool(whole_recordings))
+            workload = whole or from_audio(subject, chosen, batch_size, source)
+        workload.given, workload.sample = len(everything), list(chosen)
     if len(workload.sample) < workload.given:
         workload.notes.insert(
             0,
@@ -64,7 +79,7 @@ def prepare(
             "with the longest. To check them all, set sample='all', or --sample all.",
         )
     if sort:
-        workload.sort(batch_size)
+        workload.sort(1 if workload.clips else batch_size)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
 
@@ -72,7 +87,8 @@ def prepare(
 def calibration_batches(subject: Subject, judged: Workload, new_tokens: int = 0) -> list[Batch]:
     """The task's calibration sample, without any input that is also among the `judged`."""
     _, inputs = samples.for_subject(subject, min(longest_input(subject), 512), calibration=True)
-    workload, taken = prepare(subject, inputs, CALIBRATION_ROWS, None, new_tokens), set(judged.keys)
+    workload = prepare(subject, inputs, CALIBRATION_ROWS, None, new_tokens, chat_template=judged.is_chat)
+    taken = set(judged.keys)
     rows = [row for row, key in enumerate(workload.keys) if key not in taken]
     batches = (workload.encode(rows[i : i + CALIBRATION_ROWS]) for i in range(0, len(rows), CALIBRATION_ROWS))
     return [place(batch, subject.device, subject.dtype) for batch in batches]
@@ -104,20 +120,17 @@ def _is_one(inputs: Any, takes: str) -> bool:
         return hasattr(inputs, "getbands") or bool(shape and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)))
     if takes == "audio":
         return bool(shape and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= MOST_CHANNELS)))
+    if chat.is_conversation(inputs):
+        return all("role" in message for message in inputs)
     return takes == "pairs" and isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
 
 
-def _from_items(
-    subject: Subject, inputs: Any, batch_size: int, max_length: int | None, new_tokens: int, most: int, source: str
-) -> Workload:
+def _checked_items(subject: Subject, inputs: Any) -> list[Any]:
     if not hasattr(inputs, "__iter__"):
         raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
-    everything, is_text = listed(inputs), subject.task.takes_text
-    if is_text:
-        check_texts(subject, everything)
-    lengths = [length_of(item, is_text) for item in everything]
-    sample = (subject.task.ranks and _whole_queries(everything, lengths, most)) or across_lengths(lengths, most)
-    items = [everything[number] for number in sample]
+    items = listed(inputs)
+    if subject.task.takes_text:
+        check_texts(subject, items)
     if subject.task.takes == "tensors":
         raise BadArgument(
             f"{subject.name} takes more than texts, audio or images alone. "
@@ -128,16 +141,12 @@ def _from_items(
             f"{subject.name} has no tokenizer or processor. Pass one to wb.load(model, processor=...), "
             "or give inputs as a dict of tensors."
         )
-    if subject.task.takes == "audio":
-        workload = from_audio(subject, items, batch_size, source)
-    elif subject.task.takes == "images":
-        workload = from_images(subject, items, batch_size, source)
-    else:
-        workload = from_texts(
-            subject, dict(zip(sample, items, strict=True)), batch_size, max_length, new_tokens, source
-        )
-    workload.given, workload.sample = len(everything), sample
-    return workload
+    return items
+
+
+def _sample_of(items: list[Any], task: Task, most: int) -> list[int]:
+    lengths = [length_of(item, task.takes_text) for item in items]
+    return (task.ranks and _whole_queries(items, lengths, most)) or across_lengths(lengths, most)
 
 
 def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int, source: str) -> Workload:
@@ -213,6 +222,8 @@ def length_of(item: Any, is_text: bool) -> int:
         return Path(item).stat().st_size if os.path.isfile(item) else 0  # noqa: PTH113  (it takes any text)
     if isinstance(item, str):
         return len(item.encode(errors="replace"))
+    if is_text and chat.is_conversation(item):
+        return length_of(chat.words_of(item), True)
     if is_text and isinstance(item, tuple | list):
         return sum(length_of(part, True) for part in item)
     return getattr(item, "nbytes", 0)

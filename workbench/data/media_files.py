@@ -1,4 +1,4 @@
-"""Reading users' audio and images."""
+"""Which files are audio or images, and reading the images."""
 
 import io
 import os
@@ -7,57 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from workbench.data.audio import FFMPEG_SUFFIXES
 from workbench.errors import BadArgument
 
-_FFMPEG_SUFFIXES = {".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"}  # of phones and browsers; libsndfile lacks these
-AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".au", *_FFMPEG_SUFFIXES}
+AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".au", *FFMPEG_SUFFIXES}
 # Pillow reads HEIC only with a plug-in. It is listed so that such a photo is refused, and never passed over.
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".bmp", ".gif", ".tif", ".tiff"}
 IMAGE_SUFFIXES |= {".ppm", ".pgm"}
-MOST_AUDIO_HOURS = 12
-
-
-def read_audio(path: str | os.PathLike[str], rate: int) -> np.ndarray:
-    """Mono float32 samples at `rate` per second."""
-    import soxr
-
-    path = Path(path).expanduser()
-    if not os.path.isfile(path):  # noqa: PTH113  (it takes any text)
-        raise BadArgument(f"This model takes audio, and {str(path)[:200]!r} is not a file.")
-    samples, own_rate = (_by_ffmpeg if path.suffix.lower() in _FFMPEG_SUFFIXES else _by_libsndfile)(path)
-    return soxr.resample(samples, own_rate, rate)
-
-
-def _by_libsndfile(path: Path) -> tuple[np.ndarray, int]:
-    import soundfile
-
-    try:
-        with soundfile.SoundFile(path) as file:
-            _check_length(path, file.frames / file.samplerate)
-            return file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise BadArgument(f"Cannot read {path} as audio: {error.error_string} Save it as WAV or FLAC.") from error
-
-
-def _by_ffmpeg(path: Path) -> tuple[np.ndarray, int]:
-    import av
-
-    try:
-        with av.open(str(path.absolute())) as file:
-            if not file.streams.audio:
-                raise BadArgument(f"{path} has no audio track.")
-            _check_length(path, (file.duration or 0) / av.time_base)
-            track, as_floats = file.streams.audio[0], av.AudioResampler("fltp")
-            frames = (frame for decoded in file.decode(track) for frame in as_floats.resample(decoded))
-            pieces, rate = [frame.to_ndarray().mean(axis=0) for frame in frames], track.rate
-    except av.FFmpegError as error:
-        raise BadArgument(f"Cannot read {path} as audio: {error.strerror}. Save it as WAV or FLAC.") from error
-    return np.concatenate([np.empty(0, np.float32), *pieces]), rate
-
-
-def _check_length(path: Path, seconds: float) -> None:
-    if (hours := seconds / 3600) > MOST_AUDIO_HOURS:
-        raise BadArgument(f"{path} lasts {hours:.0f} hours, and the limit is {MOST_AUDIO_HOURS}. Cut it into parts.")
 
 
 def read_image(image: Any, name: str) -> Any:

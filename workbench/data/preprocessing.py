@@ -1,18 +1,23 @@
 """From texts, audio and images to batches, through the model's processor."""
 
 import copy
+import hashlib
 import inspect
 import os
 import re
 from collections.abc import Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig
 
-from workbench.data.batches import Workload, key_of
-from workbench.data.media_files import read_audio, read_image
+from workbench.data import chat
+from workbench.data.audio import read_audio, read_blocks
+from workbench.data.batches import RECORDING, Clip, Workload, key_of
+from workbench.data.media_files import read_image
 from workbench.errors import BadArgument
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
@@ -20,7 +25,6 @@ from workbench.tasks import Batch
 
 UNLIMITED = 2**31
 WINDOW_S = 30  # attention is quadratic in the length of a clip
-MOST_CHANNELS = 8
 MOST_CHARACTERS = 10_000_000  # in one text
 
 
@@ -41,9 +45,12 @@ def position_count(config: PreTrainedConfig) -> int:
 def check_texts(subject: Subject, items: list[Any]) -> None:
     for number, item in enumerate(items, 1):
         is_pair = isinstance(item, tuple | list) and len(item) == 2 and all(isinstance(part, str) for part in item)
-        if not (isinstance(item, str) or is_pair):
-            raise BadArgument(f"{subject.name} takes texts or pairs of texts, and input {number} is {item!r:.100}.")
-        text = "".join(item) if is_pair else item
+        if chat.is_conversation(item):
+            chat.check_conversation(subject, number, item)
+        elif not (isinstance(item, str) or is_pair):
+            kinds = "lists of messages" if chat.has_template(subject) else "pairs of texts"
+            raise BadArgument(f"{subject.name} takes texts or {kinds}, and input {number} is {item!r:.100}.")
+        text = "".join(item) if is_pair else _display_name(item)
         if len(text) > MOST_CHARACTERS:
             raise BadArgument(f"Input {number} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
         if re.search("[\ud800-\udfff]", text):
@@ -51,11 +58,21 @@ def check_texts(subject: Subject, items: list[Any]) -> None:
 
 
 def from_texts(
-    subject: Subject, by_number: dict[int, Any], batch_size: int, max_length: int | None, new_tokens: int, source: str
+    subject: Subject,
+    by_number: dict[int, Any],
+    batch_size: int,
+    max_length: int | None,
+    new_tokens: int,
+    source: str,
+    chat_template: bool = True,
 ) -> Workload:
     items: list[Any] = [item if isinstance(item, str) else tuple(item) for item in by_number.values()]
     tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
-    workload = Workload([], [item if isinstance(item, str) else " | ".join(item) for item in items], source)
+    workload = Workload([], list(map(_display_name, items)), source)
+    prompts, workload.notes = chat.prompts(subject, by_number, chat_template)
+    if prompts:  # a cut must spare the prompt's end, which asks for the answer
+        items, workload.is_chat, tokenizer.truncation_side = list(prompts), True, "left"
+    tokenize = partial(tokenizer, add_special_tokens=not prompts)
     if subject.sentences.lower_case:
         items = [item.lower() if isinstance(item, str) else tuple(map(str.lower, item)) for item in items]
     if tokenizer.pad_token is None:
@@ -74,43 +91,69 @@ def from_texts(
     limit = max_length or min(limit, subject.sentences.longest or limit)
     for start in range(0, len(items), batch_size):
         chunk = items[start : start + batch_size]
-        lengths = [len(ids) for ids in tokenizer(chunk, verbose=False)["input_ids"]]
+        lengths = [len(ids) for ids in tokenize(chunk, verbose=False)["input_ids"]]
         if 0 in lengths:
             number = list(by_number)[start + lengths.index(0)] + 1
             raise BadArgument(f"Input {number} is empty, and gives this model no token. Remove it.")
         workload.lengths += lengths
         workload.truncated += sum(length > limit for length in lengths)
     if workload.truncated:
-        workload.notes.append(f"{workload.truncated} of {len(items)} inputs were truncated to {limit} tokens.")
-    workload.keys = workload.texts = items
+        kept = f"their last {limit}" if prompts else limit
+        workload.notes.append(f"{workload.truncated} of {len(items)} inputs were truncated to {kept} tokens.")
+    workload.texts = items  # a template may hold today's date, so a chat's key is what was given
+    workload.keys = [("chat", name) for name in workload.display_names] if prompts else items
 
     def encode(rows: Sequence[int]) -> Batch:
         chosen = [items[row] for row in rows]
-        return dict(tokenizer(chosen, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
+        return dict(tokenize(chosen, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
 
     return workload.fill(encode, batch_size)
 
 
-def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
+def _display_name(item: Any) -> str:
+    return item if isinstance(item, str) else chat.words_of(item) if chat.is_conversation(item) else " | ".join(item)
+
+
+def as_recordings(subject: Subject, by_number: dict[int, Any], source: str, always: bool) -> Workload | None:
+    """Each clip whole, for Whisper's long form. None if all fit in one window, unless `always`. No audio is kept."""
+    extractor, clips, workload = subject.processor.feature_extractor, [], Workload([], [], source)
+    for number, item in by_number.items():
+        name, digest, samples = _clip_name(number, item), hashlib.sha256(), 0
+        for block in read_blocks(item, extractor.sampling_rate, name):
+            digest.update(block.tobytes())
+            samples += len(block)
+        clips.append(Clip(name, item, samples / extractor.sampling_rate))
+        workload.keys.append(digest.hexdigest()[:16])
+        workload.lengths.append(samples)
+    windows = [-(-samples // extractor.n_samples) for samples in workload.lengths]
+    if not always and max(windows) == 1:
+        return None
+    workload.clips, workload.display_names = clips, [clip.name for clip in clips]
+    workload.notes.append(
+        "Each recording is transcribed whole and by itself, with timestamps. Its time includes reading it. "
+        "For fixed windows in batches, set generate={'return_timestamps': False}."
+    )
+    return workload.fill(lambda rows: {RECORDING: torch.full((1, windows[rows[0]]), rows[0])}, 1)
+
+
+def _clip_name(number: int, item: Any) -> str:
+    return Path(item).name if isinstance(item, str | os.PathLike) else f"clip {number + 1}"
+
+
+def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, source: str) -> Workload:
     extractor, fixed = getattr(subject.processor, "feature_extractor", subject.processor), subject.task.generates
     rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
     workload, windows, owners = Workload([], [], source), [], []
-    for number, item in enumerate(items, 1):
-        if isinstance(item, str | os.PathLike):
-            label, wave = Path(item).name, read_audio(item, rate)
-        else:
-            label, wave = f"clip {number}", _mono(np.asarray(item))
-        if wave.ndim != 1 or wave.dtype.kind != "f" or not len(wave) or not np.isfinite(wave).all():
-            raise BadArgument(
-                f"{label} is not audio: expected a file, or an array of finite float or int16 samples at {rate} Hz."
-            )
+    for owner, (number, item) in enumerate(by_number.items()):
+        wave = read_audio(item, rate, label := _clip_name(number, item))
         for start in range(0, len(wave), window):
-            piece = wave[start : start + window]
-            windows.append(np.pad(piece, (0, max(0, rate // 10 - len(piece)))))  # a convolution needs some samples
-            owners.append(number - 1)
+            piece, least = wave[start : start + window], rate // 10  # a convolution needs some samples
+            windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)
+            owners.append(owner)
             workload.display_names.append(label if len(wave) <= window else f"{label} from {start // rate} s")
-    if len(windows) > len(items):
-        workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.")
+    if len(windows) > len(by_number):
+        loss = " A word that lies across a cut may be lost, on both sides alike." * subject.task.writes_text
+        workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.{loss}")
     workload.owners, workload.keys = owners, [key_of(piece.tobytes()) for piece in windows]
     workload.lengths = list(map(len, windows))
     options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
@@ -120,13 +163,6 @@ def from_audio(subject: Subject, items: list[Any], batch_size: int, source: str)
         return {"input_features": features["input_features"]} if fixed else dict(features)
 
     return workload.fill(encode, batch_size)
-
-
-def _mono(samples: np.ndarray) -> np.ndarray:
-    """Channels may come first or last."""
-    samples = samples / np.float32(2**15) if samples.dtype == np.int16 else samples
-    has_channels = samples.ndim == 2 and samples.dtype.kind == "f" and 0 < min(samples.shape) <= MOST_CHANNELS
-    return samples.mean(axis=int(np.argmin(samples.shape))) if has_channels else samples
 
 
 def from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from workbench.data.chat import is_conversation
 from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from workbench.errors import BadArgument
 from workbench.files import as_path
@@ -16,6 +17,7 @@ from workbench.files import as_path
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
 _OTHER_TABLES = {".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
+_MESSAGES = re.compile(r'\s*\[[^\[]*"role"\s*:.*\]\s*$')  # a line that is one conversation
 MOST_TEXT_BYTES = 2 * 10**9
 
 
@@ -50,7 +52,7 @@ def read_inputs(
 
     A text file gives one input a line. A table (.csv, .tsv, .jsonl) gives its column `text`, or pairs of `text` and
     `pair`; `label` is its column of right answers. An audio or image file, a folder of them, or a column of their
-    names, gives paths.
+    names, gives paths. In JSON Lines, a column may hold lists of messages.
     """
     if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         raise BadArgument(f"{str(path)[:200]} does not exist. If it is a text and no path, put it in a list.")
@@ -73,7 +75,7 @@ def read_inputs(
         inputs = [path]
     elif is_table:
         inputs, labels = read_table(path, text, pair, label)
-        if pair is None and all(name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
+        if pair is None and all(str(name).lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
             inputs = [path.parent / name for name in inputs]
     elif suffix == ".json":
         raise BadArgument(f"{path} is JSON. Save it as JSON Lines (.jsonl), with one object a line.")
@@ -94,6 +96,9 @@ def read_table(path: Path, text: str | None, pair: str | None, label: str | None
     if not (rows := _rows(path)):
         return [], None
     names = _names(rows.values())
+    chats = [name for name in names if any(_has_roles(row.get(name)) for row in rows.values())]
+    if text is None and len(chats) == 1:
+        text = chats[0]
     if text is None:
         worded = [
             name
@@ -109,11 +114,14 @@ def read_table(path: Path, text: str | None, pair: str | None, label: str | None
             raise BadArgument(f"{path} has no column {name!r}. It has: {', '.join(names)}.")
         for line, row in rows.items():
             value, what = row.get(name), "text" if name in chosen else "label"
+            if name == text and pair is None and is_conversation(value):
+                continue
             if not isinstance(value, str if name in chosen else str | int | float) or not str(value).strip():
                 raise BadArgument(f"{path}, line {line} has no {what} in the column {name!r}. Fill or remove that row.")
-    inputs: list[Any] = [
-        row[text].strip() if pair is None else (row[text].strip(), row[pair].strip()) for row in rows.values()
+    cells = [
+        [row[name].strip() if isinstance(row[name], str) else row[name] for name in chosen] for row in rows.values()
     ]
+    inputs: list[Any] = [tuple(row) if pair else row[0] for row in cells]
     return inputs, [_label(row[label]) for row in rows.values()] if label else None
 
 
@@ -182,7 +190,7 @@ def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
 def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
     rows = {}
     for number, line in enumerate(_text(path).split("\n"), 1):
-        if line.lstrip().startswith("["):
+        if line.lstrip().startswith("[") and not _MESSAGES.match(line):
             raise BadArgument(f"{path}, line {number} starts a JSON array. JSON Lines has one object a line.")
         if line.strip():
             try:
@@ -202,6 +210,10 @@ def _joined(value: Any) -> Any:
 def _label(value: object) -> str:
     """pandas writes the class 1 as 1.0 once a column has had a gap."""
     return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip())
+
+
+def _has_roles(value: Any) -> bool:
+    return is_conversation(value) and "role" in value[0]
 
 
 def _has_letters(value: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.report.data import Generated, Parity, Status
+from workbench.report.data import Generated, Parity, Recording, Status
 from workbench.tasks.tallies import Tally
 
 
@@ -40,6 +40,8 @@ class Finding:
     damage: Damage
     predictions: Predictions = field(default_factory=Predictions)
     generated: Generated | None = None
+    new_tokens: Sequence[int] = ()  # in each batch
+    recordings: tuple[Recording, ...] = ()
 
     @classmethod
     def of_fault(cls, fault: str) -> "Finding":

@@ -62,9 +62,18 @@ class TokenChecker:
         return self._predictions(self._expected, None)
 
     @property
-    def generated(self) -> Generated:
-        """By the original."""
-        return self._counted(self._expected)
+    def own(self) -> Finding:
+        """What the original generated."""
+        return Finding("match", "", Parity(), Damage(), self.baseline, *self._counted(self._expected))
+
+    @property
+    def notes(self) -> list[str]:
+        if not (self._decoding.whisper and self._decoding.timestamps):
+            return []
+        return [
+            "With timestamps on, Whisper may stop before the end of a window, and each is heard only once here, so "
+            "speech may be missing on both sides. compare goes on from there if it is given audio, and one sequence."
+        ]
 
     def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
         """`generate` is `run` with other settings, through which a variant is measured step by step."""
@@ -85,15 +94,8 @@ class TokenChecker:
             sides = self._text(want), self._text(got)
             texts.append(TextPair(label, *sides, want == got, explanation, found, self._without_bans[index]))
 
-        same, errors = (
-            len(texts) - len(differences),
-            word_errors(*zip(*((t.expected, t.actual) for t in texts), strict=True)),
-        )
-        summary = f"same tokens on {same} of {len(texts)} sequences"
-        summary += f", word error rate {errors.total:.1%}" if differences else ""
-        agreed = Agreement("same tokens", same / len(texts), summary)
-        parity = Parity(agreement=agreed, texts=_shown(texts), word_error_rate=errors.total)
-        rest = parity, self._damage(differences), self._predictions(actual, generate), self._counted(actual)
+        parity = parity_of(texts, "sequences")
+        rest = parity, self._damage(differences), self._predictions(actual, generate), *self._counted(actual)
         if not differences:
             return Finding("match", "Every token is the original's.", *rest)
         if not faults:
@@ -233,13 +235,16 @@ class TokenChecker:
         by_input = counts.reshape(-1, self._returned, 2).sum(axis=1)
         return Tally("same top token", by_input, max_drop=0.1)
 
-    def _counted(self, sequences: list[list[int]]) -> Generated:
+    def _counted(self, sequences: list[list[int]]) -> tuple[Generated, list[int]]:
+        """With the new tokens in each batch."""
         limits = [self._most_new(b) for b in self._workload.batches for _ in range(rows_in(b) * self._returned)]
         ends = set(self._decoding.end_tokens)
         unforced = ends - {self._decoding.settings.get("forced_eos_token_id")}
         empty = sum(ends.issuperset(tokens) or not self._text(tokens) for tokens in sequences)
         cut_off = sum(len(s) >= most and s[-1] not in unforced for s, most in zip(sequences, limits, strict=True))
-        return Generated(len(sequences), sum(map(len, sequences)), empty, cut_off)
+        lengths = map(len, sequences)
+        by_batch = [sum(itertools.islice(lengths, rows_in(b) * self._returned)) for b in self._workload.batches]
+        return Generated(len(sequences), sum(by_batch), empty, cut_off), by_batch
 
     def _most_new(self, batch: Batch) -> int:
         prompt = prompt_length(self._subject.model, batch)
@@ -270,6 +275,14 @@ class TokenChecker:
         if token is None:
             return "nothing"
         return f"{tokenizer.decode([token])!r} ({token})" if tokenizer and token >= 0 else str(token)
+
+
+def parity_of(texts: Sequence[TextPair], unit: str) -> Parity:
+    same, errors = sum(t.same for t in texts), word_errors([t.expected for t in texts], [t.actual for t in texts])
+    summary = f"same tokens on {same} of {len(texts)} {unit}"
+    summary += f", word error rate {errors.total:.1%}" if same < len(texts) else ""
+    agreed = Agreement("same tokens", same / len(texts), summary)
+    return Parity(agreement=agreed, texts=_shown(texts), word_error_rate=errors.total)
 
 
 def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:

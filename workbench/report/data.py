@@ -134,6 +134,22 @@ class Generated:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A stretch of speech, in seconds from the start of its recording."""
+
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Recording:
+    label: str
+    seconds: float
+    segments: tuple[Segment, ...]
+
+
+@dataclass(frozen=True)
 class Bulk:
     """A variant against the untouched model, with both on the same inputs sorted by length."""
 
@@ -201,6 +217,9 @@ class Result:
     lossy: bool = False  # whether its quality decided its status
     generated: Generated | None = None
     bulk: Bulk | None = None
+    tokens_per_s: float | None = None  # new ones, over all the rows of a batch
+    first_token_ms: float | None = None  # until every row of a batch has its first
+    recordings: tuple[Recording, ...] = ()  # where Whisper took them whole
 
     @property
     def kept_parity(self) -> bool:

@@ -103,6 +103,8 @@ def tables(report: Comparison) -> tuple[Table, Table]:
         "p95": lambda r: duration(r.p95_ms),
         "Inputs/s": lambda r: "" if r.throughput is None else number(r.throughput),
         "New tokens": _new_tokens,
+        "New tokens/s": lambda r: "" if r.tokens_per_s is None else number(r.tokens_per_s),
+        "First token": lambda r: duration(r.first_token_ms),
         "Peak memory": lambda r: size_text(r.peak_bytes) if r.peak_bytes else "",
         "Conversion": lambda r: duration(r.conversion_s and r.conversion_s * 1e3),
         "First call": lambda r: duration(r.first_call_ms),

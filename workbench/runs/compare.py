@@ -32,6 +32,7 @@ from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
 from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, ModelMeasurement, Original
+from workbench.runs.recordings import OnRecordings, wants_whole_recordings
 from workbench.runs.screening import screen
 from workbench.stats import FEWEST_ROUNDS
 from workbench.tasks import Batch
@@ -60,6 +61,7 @@ class Settings:
     sample: Sample
     max_drop: float | None
     sort: bool
+    chat_template: bool = True
 
 
 def compare(
@@ -79,6 +81,7 @@ def compare(
     stop: threading.Event | None = None,
     max_drop: float | None = None,
     sort: bool = False,
+    chat_template: bool = True,
 ) -> Report:
     """Check each optimization's outputs against the untouched model's, and time them side by side.
 
@@ -88,6 +91,7 @@ def compare(
     `sample` is how many inputs to check: a number, "all", or "auto" for 1,000 texts or 100 costlier inputs.
     `max_drop` is the fall in the task's metric, from 0 to 1, that a lossy variant may cost; each task has a default.
     `sort` batches the inputs by length, as a bulk job does.
+    `chat_template` puts each plain text in the checkpoint's, if it has one. A list of messages always goes through it.
     `watch` is told of each step, with the report so far. Setting `stop` ends the run at the next measurement, and the
     report holds what was measured.
     """
@@ -103,6 +107,7 @@ def compare(
         checked_sample(sample),
         optional_share("max_drop", max_drop),
         flag("sort", sort),
+        flag("chat_template", chat_template),
     )
     check_watch(watch)
     return run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop).report
@@ -135,8 +140,10 @@ def run_comparison(
     def run(subject: Subject, plan: MemoryPlan) -> Outcome:
         original = Original.of(subject, settings.generate)
         used, (workload, labels) = settings, _prepare(original, inputs, settings, tell)
+        if workload.clips:
+            original, used = OnRecordings.hearing(original, workload.clips), replace(settings, batch_size=1)
         # A few inputs go into smaller batches, so that sorting removes their padding, as it would a large job's.
-        if is_search and (size := max(4, len(workload.sample) // FEWEST_TIMED_BATCHES)) < settings.batch_size:
+        elif is_search and (size := max(4, len(workload.sample) // FEWEST_TIMED_BATCHES)) < settings.batch_size:
             workload, labels = _prepare(original, inputs, used := replace(settings, batch_size=size), tell)
         grader = Grader(original.subject, workload, labels, settings.max_drop)
         asked = vars(used) | {"generate": original.decoding.asked or None if original.decoding else None}
@@ -202,13 +209,15 @@ def _prepare(
     if labels is not None and subject.task.retrieves:
         inputs, labels, note = as_searches(subject.name, inputs, labels, most)
         most, notes = MOST_INPUTS, [note]
-    workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most, settings.sort)
-    workload.batches = list(map(original.prompted, workload.batches))
+    form = settings.sort, settings.chat_template, wants_whole_recordings(original)
+    workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most, *form)
+    if not workload.clips:
+        workload.batches = list(map(original.prompted, workload.batches))
     if settings.sort and len(workload.batches) == 1 and padding_share(workload.batches):
         notes.append("The inputs fit in one batch, so sorting removed no padding. Give more, or a smaller batch size.")
     if settings.budget_ms and not workload.is_raw:
         notes.append("The inputs came as tensors, so the budget does not count preparing them.")
-    if settings.budget_ms and (warning := why_undecidable(workload, settings.batch_size)):
+    if settings.budget_ms and (warning := why_undecidable(workload, 1 if workload.clips else settings.batch_size)):
         tell(Progress(warning, 0.0, None, True))
         notes.append(warning)
     workload.notes += notes

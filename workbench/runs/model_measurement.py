@@ -1,25 +1,30 @@
 """Measuring a model's variants against the untouched model, as comparisons and sweeps do."""
 
+import itertools
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench.data.batches import Workload, rows_in, size_of
+from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.inputs import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.hub.reading import quiet
 from workbench.measure.finding import Finding
+from workbench.measure.forcing import sequences_in
 from workbench.measure.labels import changes
 from workbench.measure.parity import ParityAccumulator, ParityChecker
 from workbench.measure.quality import Grader
 from workbench.measure.reference import Run
+from workbench.measure.timing import timed
 from workbench.measure.tokens import TokenChecker
+from workbench.measure.transcripts import TranscriptChecker
 from workbench.models.devices import dtype_name
-from workbench.models.generation import Decoding, decoding_for
+from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Calibration, Optimization, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
@@ -30,7 +35,9 @@ from workbench.tasks import Batch
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
+FIRST_TOKEN_CALLS, FIRST_TOKEN_MS = 5, 500  # it is timed so many times, or for so long
 GROWTH = 2  # allowed, in the recheck, to an error that was accepted: one batch is too few inputs to set the bar again
+Checker: TypeAlias = ParityChecker | TokenChecker | TranscriptChecker
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,10 @@ class Original:
     def prompted(self, batch: Batch) -> Batch:
         return self.decoding.prompted(self.subject.model, batch) if self.decoding else batch
 
+    def one_call(self, batch: Batch) -> Batch:
+        """What the model's first call takes, in a variant's run of this batch."""
+        return batch
+
     def baseline(self) -> Candidate:
         model = self.subject.model
         ran = f"It runs as transformers does, with {model.config._attn_implementation} attention."
@@ -77,7 +88,7 @@ class Original:
         new_tokens = self.decoding.new_tokens if self.decoding else 0
         return cache(lambda: list(map(self.prompted, calibration_batches(self.subject, workload, new_tokens))))
 
-    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> ParityChecker | TokenChecker:
+    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> Checker:
         if self.decoding:
             return TokenChecker(self.subject, workload, baseline, self.decoding)
         return ParityChecker(self.subject, workload.batches, baseline, workload, has_labels)
@@ -97,22 +108,26 @@ class ModelMeasurement(Measurement):
         super().__init__(original.subject.device, workload.batches, **options)
         self.original, self.workload, self._grader, self._on_first_calls = original, workload, grader, on_first_calls
         self._worst: dict[Candidate, float] = {}  # the size of each one's worst error
-        self._checker: ParityChecker | TokenChecker | None = None
+        self._new_tokens: dict[Candidate, Sequence[int]] = {}  # in each batch
+        self._checker: Checker | None = None
         self._unfinished: dict[Candidate, ParityAccumulator] = {}  # those with streamed batches still to check
 
     @property
     def notes(self) -> list[str]:
         notes, total, checker = self.unstable_notes, len(self.batches), self._checker
-        baseline, rows = self.candidates[0].result if self.candidates else None, self._grader.rows
+        rows = self._grader.rows
         if rows.has_labels and checker and checker.baseline.answers is None and not rows.tokenizer:
             notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
-        if baseline and baseline.generated and baseline.generated.empty and getattr(rows.tokenizer, "chat_template", 0):
-            notes.append("This model has a chat template. Put each text through tokenizer.apply_chat_template first.")
+        notes += self.generation_notes
         if self._unfinished and isinstance(checker, ParityChecker):
             notes.append(f"So far, parity covers only the first {checker.streamed.start} of {total} batches.")
         elif len(self.timed_batches) < total:
             notes.append(f"Parity covers all {total} batches, and timing {len(self.timed_batches)} evenly spaced ones.")
         return notes
+
+    @property
+    def generation_notes(self) -> list[str]:
+        return self._checker.notes if isinstance(self._checker, TokenChecker | TranscriptChecker) else []
 
     @property
     def stable_dtype(self) -> str | None:
@@ -135,12 +150,40 @@ class ModelMeasurement(Measurement):
             advice = "If it needs more than its processor gives, pass inputs as a dict of tensors."
             raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
 
+    def run(self, *arguments: Any) -> None:
+        super().run(*arguments)
+        if self.original.decoding:
+            self._time_first_tokens()
+
+    def _time_first_tokens(self) -> None:
+        """The median time of a call that is asked for one new token, on the timed batches in turn."""
+        indices = itertools.islice(itertools.cycle(self.timed_batches), FIRST_TOKEN_CALLS)
+        times = {candidate: list[float]() for candidate in self.running if candidate.result.first_token_ms is None}
+        for batch in map(cache(lambda index: self.original.one_call(self.batches[index])), indices):
+            length = prompt_length(self.original.subject.model, batch) + 1
+            for candidate, samples in times.items():
+                self.check_cancelled()
+                if not (candidate.variant and candidate.variant.generate) or sum(samples) > FIRST_TOKEN_MS:
+                    continue
+                call = partial(candidate.variant.generate, copied(batch), max_new_tokens=1, min_new_tokens=0)
+                with suppress(Exception), quiet():  # a user's generate() need not take a limit, and then has no figure
+                    output, ms, _ = timed(call, self.device)
+                    samples += [ms] * (sequences_in(output).shape[1] == length)
+                    candidate.update(first_token_ms=statistics.median(samples) if samples else None)
+
+    def _with_times(self, candidate: Candidate) -> Result:
+        result, counts = super()._with_times(candidate), self._new_tokens.get(candidate)
+        if not (counts and result.rounds_ms and result.latency_ms):
+            return result
+        mean = statistics.mean(counts[index] for index in self.timed_batches)
+        return replace(result, tokens_per_s=1e3 * mean / result.latency_ms)
+
     def _check(self, candidate: Candidate, run: ObservedCalls) -> None:
         variant = candidate.variant
         assert variant
         if self._checker is None:
             self._run_baseline(run)
-        elif isinstance(self._checker, TokenChecker):
+        elif not isinstance(self._checker, ParityChecker):
             self._record(candidate, self._checker.check(run, variant.generate))
         else:
             accumulator = self._checker.start(run, variant.hidden_states, variant.lossy)
@@ -182,10 +225,16 @@ class ModelMeasurement(Measurement):
 
     def _score_baseline(self) -> None:
         assert self._checker
-        grader, generated = self._grader, self._checker.generated if isinstance(self._checker, TokenChecker) else None
+        grader = self._grader
         found = grader.baseline = self._checker.baseline
         quality = grader.quality(found)
-        self.candidates[0].update(quality=_without_limit(quality), score=grader.score(found), generated=generated)
+        self.candidates[0].update(quality=_without_limit(quality), score=grader.score(found))
+        if not isinstance(self._checker, ParityChecker):
+            self._record_generated(self.candidates[0], self._checker.own)
+
+    def _record_generated(self, candidate: Candidate, finding: Finding) -> None:
+        self._new_tokens[candidate] = finding.new_tokens
+        candidate.update(generated=finding.generated, recordings=finding.recordings)
 
     def _record(self, candidate: Candidate, finding: Finding) -> None:
         assert candidate.variant
@@ -201,7 +250,8 @@ class ModelMeasurement(Measurement):
                 f" Its quality is within the limit: if it gives up precision on purpose, {variant.to_declare_lossy}."
             )
         self._worst[candidate] = finding.damage.worst
-        candidate.update(status=status, reason=reason, parity=parity, lossy=is_lossy, generated=finding.generated)
+        candidate.update(status=status, reason=reason, parity=parity, lossy=is_lossy)
+        self._record_generated(candidate, finding)
         candidate.update(quality=quality if is_lossy else _without_limit(quality), score=grader.score(found))
 
     def _recheck(self, candidates: list[Candidate]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, checked_sample, listed
-from workbench.errors import BadArgument, check_watch, optional_count, optional_share
+from workbench.errors import BadArgument, check_watch, flag, optional_count, optional_share
 from workbench.measure.environment import exclusive
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.loading import ModelLike, config_of
@@ -44,6 +44,7 @@ def optimize(
     threads: int | None = None,
     watch: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
+    chat_template: bool = True,
 ) -> Optimized:
     """The fastest form of a model on these inputs and this machine; or the original, if none is faster.
 
@@ -63,6 +64,7 @@ def optimize(
         optional_count("threads", threads),
     )
     settings = Settings(BULK_ROWS if is_bulk else 1, length, generate, threads, None, sample, max_drop or None, is_bulk)
+    settings = replace(settings, chat_template=flag("chat_template", chat_template))
     chosen, notes = _candidates(model, device, dtype)
     inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read twice
     outcome = run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop, is_search=True)

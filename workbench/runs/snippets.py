@@ -28,7 +28,7 @@ def repeating(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any,
         *(
             f"{name}={value!r}"
             for name, value in settings.items()
-            if value not in (None, "auto") and value is not False
+            if value not in (None, "auto") and value is not (name == "chat_template")  # a flag at its default
         ),
         _placement(subject),
     ]
@@ -48,6 +48,11 @@ def _inputs(inputs: Any) -> str:
     if isinstance(inputs, list) and not getattr(inputs, "labels", None) and len(inputs) < MOST_INLINE:
         plain = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in inputs]
         is_text = all(isinstance(part, str) for item in plain for part in (item if isinstance(item, tuple) else [item]))
-        if is_text and len(repr(plain)) <= MOST_INLINE:
+        if (is_text or all(map(_is_plain_chat, plain))) and len(repr(plain)) <= MOST_INLINE:
             return repr(plain)
     return "your_inputs"
+
+
+def _is_plain_chat(item: Any) -> bool:
+    messages = item if type(item) is list else [None]
+    return all(type(message) is dict and all(type(x) is str for x in message.values()) for message in messages)

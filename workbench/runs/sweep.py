@@ -75,11 +75,12 @@ def sweep(
     def run(subject: Subject, _: MemoryPlan) -> Curves:
         original = Original.of(subject, generate)
         subject = original.subject
-        workload = prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task))
+        workload = prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task), chat_template=False)
         shaper, calibration = Shaper(subject, workload), original.calibration(workload)
         shapes = _grid(subject, shaper.has_tokens, original.decoding, **axes)
         place = dtype_name(subject.dtype), str(subject.device), environment.hardware(subject.device)
-        curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=subject.notes, complete=False)
+        notes = (*subject.notes, *(workload.notes if subject.task.takes == "audio" else ()))
+        curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=notes, complete=False)
         with suppress(Cancelled):
             built = []
             for name, optimization in chosen.items():
@@ -127,7 +128,12 @@ def _measure(
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
     notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
     return Point(
-        *shape, padding, results, noise.noisy, noise.starved, (*notes, *measurement.unstable_notes, *noise.notes)
+        *shape,
+        padding,
+        results,
+        noise.noisy,
+        noise.starved,
+        (*notes, *measurement.generation_notes, *measurement.unstable_notes, *noise.notes),
     )
 
 

@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig
 
 from workbench import tasks
 from workbench.data import samples
+from workbench.data.audio import read_audio
 from workbench.data.batches import place
-from workbench.data.media_files import read_audio
 from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged

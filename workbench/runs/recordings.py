@@ -1,0 +1,118 @@
+"""Measuring Whisper on whole recordings: its own long-form `generate()` against each variant's way through them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from workbench.data import long_form
+from workbench.data.batches import RECORDING, Clip, Workload, copied, place
+from workbench.data.transcripts import Transcript, long_form_config, transcript_of
+from workbench.measure.forcing import sequences_in
+from workbench.measure.profile import torch_profile
+from workbench.measure.reference import Run
+from workbench.measure.transcripts import TranscriptChecker, first_window, generate_long_form
+from workbench.models.generation import Decoding
+from workbench.optimizations.base import Calibration, Optimization, Variant
+from workbench.optimizations.onnx.transcription import Transcriber
+from workbench.report.data import Profile
+from workbench.runs.measurement import Candidate
+from workbench.runs.model_measurement import Original
+from workbench.tasks import Batch
+
+
+def wants_whole_recordings(original: Original) -> bool | None:
+    """Always with timestamps, which can end a window early; never where they are off or cannot be; else if long."""
+    decoding, subject = original.decoding, original.subject
+    if not (decoding and decoding.whisper and decoding.whisper.no_timestamps is not None):
+        return False
+    if decoding.settings["num_return_sequences"] > 1 or not hasattr(subject.tokenizer, "backend_tokenizer"):
+        return False
+    return decoding.timestamps or decoding.asked.get("return_timestamps")
+
+
+@dataclass(frozen=True)
+class OnRecordings(Original):
+    """A batch names one of the `clips`, and a variant's `run` gives its transcript, from the raw audio."""
+
+    decoding: Decoding
+    clips: Sequence[Clip]
+
+    @classmethod
+    def hearing(cls, original: Original, clips: Sequence[Clip]) -> "OnRecordings":
+        assert original.decoding
+        subject, settings = original.subject, original.decoding.asked | {"return_timestamps": True}
+        return cls(subject, Decoding(subject.model, settings, subject.tokenizer), clips)
+
+    def prompted(self, batch: Batch) -> Batch:
+        return batch if RECORDING in batch else super().prompted(batch)
+
+    def one_call(self, batch: Batch) -> Batch:
+        return first_window(self.subject, self.decoding, self._clip(batch))
+
+    def baseline(self) -> Candidate:
+        return self._transcribing(super().baseline())
+
+    def optimized(
+        self, name: str, optimization: Optimization, calibration: Calibration, refusal: str | None = None
+    ) -> Candidate:
+        return self._transcribing(super().optimized(name, optimization, calibration, refusal))
+
+    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> TranscriptChecker:
+        return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips)
+
+    def _clip(self, batch: Batch) -> Clip:
+        return self.clips[int(batch[RECORDING][0, 0])]
+
+    def _transcribing(self, candidate: Candidate) -> Candidate:
+        if not (variant := candidate.variant):
+            return candidate
+        transcribe, how = self._way_of(variant)
+
+        def profile(batch: Batch) -> Profile:
+            window, device = self.one_call(batch), self.subject.device
+            found = variant.profile(window) if variant.profile else torch_profile(partial(variant.run, window), device)
+            return replace(found, peak_bytes=None)  # one window's is not a recording's
+
+        candidate.variant = replace(
+            variant,
+            run=lambda batch: transcribe(self._clip(batch)),
+            describe=lambda: f"{variant.describe()} {how}",
+            profile=profile,
+        )
+        return candidate
+
+    def _way_of(self, variant: Variant) -> tuple[Callable[[Clip], Transcript], str]:
+        model = variant.model
+        if isinstance(model, Transcriber):
+            return lambda clip: model.transcribe_quietly(clip.audio), "Recordings go through its transcribe()."
+        if getattr(getattr(model, "generate", None), "__qualname__", "") == "WhisperGenerationMixin.generate":
+            own = partial(generate_long_form, self.subject, self.decoding, model)
+            return own, "Recordings go through Whisper's own long-form generate()."
+        return partial(self._by_windows, variant), "Its generate() is called for each window of a recording."
+
+    def _by_windows(self, variant: Variant, clip: Clip) -> Transcript:
+        subject, generate_with = self.subject, variant.generate
+        assert generate_with
+
+        def generate(inputs: dict[str, Any]) -> list[int]:
+            limit = inputs.pop("max_length")
+            batch = {name: torch.as_tensor(value) for name, value in inputs.items()}
+            batch = self._unprompted.prompted(subject.model, place(batch, subject.device, subject.dtype))
+            new_tokens = limit - batch["decoder_input_ids"].shape[1]
+            return sequences_in(generate_with(copied(batch), max_new_tokens=new_tokens))[0].tolist()
+
+        config, decoding = subject.model.config, self.decoding
+        assert decoding.whisper
+        sizes = config.num_mel_bins, 2 * config.max_source_positions, config.max_target_positions
+        plan = long_form_config(decoding.whisper, decoding.settings, *sizes, decoding.end_tokens[0])
+        windows = list(long_form.transcribe(clip.audio, generate, plan))
+        return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
+
+    @cached_property
+    def _unprompted(self) -> Decoding:
+        """A window's prompt and limit are set by the long form."""
+        given = {name: value for name, value in self.decoding.given.items() if name not in ("prompt_ids", "max_length")}
+        return Decoding(self.subject.model, given | {"max_new_tokens": 1})
