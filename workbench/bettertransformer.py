@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from workbench.measure.front_door import verify_conversion
+from workbench.models.adapters import is_adapted, merged
 from workbench.models.copies import model_in
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.bettertransformer.torchtext import from_torchtext, from_torchtext_encoder
@@ -18,8 +20,10 @@ def convert(model: Model) -> Model:
     """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
+    An adapter is merged into the copy.
     """
-    converted = BETTERTRANSFORMER.apply(model)
+    model = merged(model)
+    verify_conversion(model, converted := BETTERTRANSFORMER.apply(model))
     if not conversion.fast_paths(converted):
         warnings.warn(f"bettertransformer: {describe(converted)}", stacklevel=2)
     return converted
@@ -36,9 +40,12 @@ class BetterTransformer:
         offload_dir: Any = None,
         **_: Any,
     ) -> PreTrainedModel:
-        """As in Optimum, `model` itself is converted unless it is to be kept. Nothing is reloaded or offloaded."""
+        """As in Optimum, `model` itself is converted unless it is to be kept. Nothing is reloaded or offloaded.
+
+        A model with an adapter is always kept, since merging would destroy the adapter.
+        """
         converted = convert(model)
-        if not keep_original_model:
+        if not (keep_original_model or is_adapted(model)):
             BETTERTRANSFORMER.install(conversion.strip(model_in(model)))
             for proven, own in zip(conversion.fast_paths(converted), conversion.fast_paths(model), strict=True):
                 own.reads = proven.reads

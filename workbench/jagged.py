@@ -5,6 +5,8 @@ from typing import Any
 
 from workbench.data.inputs import own_calibration
 from workbench.errors import BadArgument
+from workbench.measure.front_door import verify_conversion
+from workbench.models.adapters import merged
 from workbench.optimizations.jagged import JAGGED
 from workbench.optimizations.jagged.lossy import PRECISIONS, LossyJagged
 from workbench.optimizations.packed.conversion import Model, describe, revert
@@ -16,6 +18,7 @@ def substitute(model: Model, precision: str | None = None, calibration: Any = No
     """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
+    An adapter is merged into the copy.
     `precision` is "bf16" or "int8", for the layers' products of a float32 model on a CPU. Both are lossy.
     `calibration` is inputs for int8 to learn from, in any form that `compare` takes; None is a built-in sample.
     """
@@ -25,6 +28,10 @@ def substitute(model: Model, precision: str | None = None, calibration: Any = No
         )
     if calibration is not None and precision != "int8":
         raise BadArgument("calibration is for precision='int8' only.")
+    model = merged(model)
     if precision is None:
-        return JAGGED.apply(model)
-    return LossyJagged(precision).calibrated(model, partial(own_calibration, model, calibration))
+        converted = JAGGED.apply(model)
+    else:
+        converted = LossyJagged(precision).calibrated(model, partial(own_calibration, model, calibration))
+    verify_conversion(model, converted, is_lossy=precision is not None)
+    return converted

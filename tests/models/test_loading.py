@@ -55,7 +55,7 @@ def test_remote_code_runs_when_asked(tmp_path, monkeypatch):
     model.config.auto_map = {"AutoModel": "own.OwnModel"}
     model.save_pretrained(folder)
     (folder / "own.py").write_text("from transformers import BertModel\nclass OwnModel(BertModel): pass")
-    assert type(wb.load(folder).model).__name__ == "BertModel"
+    assert type(wb.load(folder).model).__name__ == "BertModel" and "auto_map" in wb.load(folder).notes[0]
     monkeypatch.setattr("transformers.AutoModel.register", lambda *_, **__: None)  # it would outlast this test
     assert type(wb.load(folder, trust_remote_code=True).model).__name__ == "OwnModel"
 
@@ -87,6 +87,18 @@ def test_weights_are_never_unpickled_freely(tmp_path):
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(tmp_path / "sprung"), 2))
     with pytest.raises(wb.WorkbenchError, match="Cannot load"):
         wb.load(tmp_path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_files_that_nothing_reads_are_named_and_never_unpickled(bert_folder, tmp_path):
+    folder = shutil.copytree(bert_folder, tmp_path / "model")
+    for name in ("optimizer.pt", "training_args.bin", "trainer_state.json", "rng_state_0.pth"):
+        (folder / name).touch()
+    assert not wb.load(folder).notes
+    for name in ("model_head.pkl", "sparse_linear.pt"):
+        (folder / name).write_bytes(pickle.dumps(Trap(tmp_path / "sprung"), 2))
+    setfit, other = wb.load(folder).notes
+    assert "SetFit" in setfit and "model_head.pkl" in setfit and "sparse_linear.pt" in other
     assert not (tmp_path / "sprung").exists()
 
 

@@ -6,23 +6,30 @@ import pytest
 import torch
 from architectures import build
 from small_models import encoder, word_tokenizer
+from transformers import AutoModelForSequenceClassification
 
 import workbench as wb
+from workbench.data.inputs import prepare
 
 st = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
-pytestmark = pytest.mark.filterwarnings("error:.*falling back")
+pytestmark = pytest.mark.filterwarnings("error:.*falling back", "error:.*not checked")
 TEXTS = ["the soup was cold", "thanks", "the ferry leaves at seven " * 9, "turn left at the library"]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 
-def embedder(folder, kind="bert"):
+def embedder(folder, kind="bert", include_prompt=True, **options):
     tokenizer = word_tokenizer()
     tokenizer.save_pretrained(folder / "base")
     build(kind, vocab_size=len(tokenizer)).save_pretrained(folder / "base")
-    later = [modules.Pooling(32, MODES), modules.Dense(192, 20), modules.LayerNorm(20), modules.Normalize()]
+    later = [
+        modules.Pooling(32, MODES, include_prompt),
+        modules.Dense(192, 20),
+        modules.LayerNorm(20),
+        modules.Normalize(),
+    ]
     model = st.SentenceTransformer(
-        modules=[modules.Transformer(str(folder / "base"), max_seq_length=12), *later], device="cpu"
+        modules=[modules.Transformer(str(folder / "base"), max_seq_length=12), *later], device="cpu", **options
     )
     model.save(str(folder / "saved"), create_model_card=False)
     return model.eval()
@@ -55,6 +62,103 @@ def test_compare_follows_the_limit_and_the_modules_of_an_older_checkpoint(tmp_pa
         assert result.status == "match", result.reason
         assert result.parity.ranking.text == "top 3 in the same order in 4 of 4 searches"
     assert "same order in 4 of 4" in str(report)
+
+
+def answers_of(source, items, tmp_path):
+    """From raw inputs to the file's outputs, by our reading alone."""
+    subject = wb.load(source, device="cpu")
+    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx"), "cpu")
+    return runner(**prepare(subject, items, len(items), None).batches[0])
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+@pytest.mark.filterwarnings("ignore:The model puts the prompt", "ignore:The pooling leaves out")
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_truncation_and_the_default_prompt(include_prompt, tmp_path):
+    prompts = {"prompts": {"query": "the ferry ", "document": "thanks "}, "default_prompt_name": "query"}
+    model = embedder(tmp_path, include_prompt=include_prompt, truncate_dim=8, **prompts)
+    for source in (model, tmp_path / "saved"):
+        found = answers_of(source, TEXTS, tmp_path).sentence_embedding
+        torch.testing.assert_close(found, model.encode(TEXTS, convert_to_tensor=True))
+    about, notes = wb.onnx.load(tmp_path / "model.onnx").session.about, " ".join(wb.load(model).notes)
+    assert (found.shape[1], about["prompt"], about["prompts"]) == (8, "the ferry ", prompts["prompts"])
+    assert "'the ferry '" in notes and ("default_prompt_name='document'" in notes) != include_prompt
+
+
+def test_an_older_name_for_the_settings_lower_casing_and_a_limit_past_the_tokenizers(tmp_path):
+    embedder(tmp_path)
+    saved, texts = tmp_path / "saved", [text.upper() for text in TEXTS]
+    (saved / "sentence_bert_config.json").unlink()
+    edit(saved / "sentence_roberta_config.json", max_seq_length=20, do_lower_case=True)
+    edit(saved / "tokenizer_config.json", do_lower_case=False)
+    want = st.SentenceTransformer(str(saved), device="cpu").encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(answers_of(saved, texts, tmp_path).sentence_embedding, want)
+    assert not torch.allclose(want[0], want[3], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy", "activation", "most"),
+    [
+        ("bert", "max", "relu", None),
+        ("bert", "sum", "log1p_relu", 5),
+        pytest.param("electra", "max", "relu", 5, marks=pytest.mark.slow),
+    ],
+)
+def test_splade(kind, strategy, activation, most, tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "base")
+    encoder(kind, "MaskedLM", vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    model = st.SparseEncoder(str(tmp_path / "base"), max_active_dims=most, device="cpu")
+    model[1].pooling_strategy, model[1].activation_function = strategy, activation
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    found = answers_of(tmp_path / "saved", TEXTS, tmp_path).sentence_embedding
+    torch.testing.assert_close(found, model.encode(TEXTS).to_dense())
+    if kind == "bert" and not most:
+        report = wb.compare(model, ["jagged", "onnx"], TEXTS)
+        assert "SPLADE max pooling" in " ".join(report.notes)
+        assert all(result.status == "match" and result.parity.ranking for result in report.results[1:])
+
+
+@pytest.mark.parametrize(
+    ("labels", "activation", "layout"),
+    [(1, None, "saved"), (3, torch.nn.Softmax(dim=1), "saved"), (1, None, "base"), (1, torch.nn.Identity(), "older")],
+)
+def test_a_cross_encoders_activation(labels, activation, layout, tmp_path):
+    tokenizer, base = word_tokenizer(), tmp_path / "base"
+    tokenizer.save_pretrained(base)
+    encoder("bert", "SequenceClassification", vocab_size=len(tokenizer), num_labels=labels).save_pretrained(base)
+    if layout == "older":
+        edit(base / "config.json", sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
+    model = st.CrossEncoder(str(base), activation_fn=activation, device="cpu")
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    pairs = [("soup", text) for text in TEXTS]
+    for source in (model, tmp_path / "saved") if layout == "saved" else (base,):
+        found = answers_of(source, pairs, tmp_path).scores.squeeze(1)
+        torch.testing.assert_close(found, model.predict(pairs, convert_to_tensor=True))
+
+
+def test_settings_that_are_not_followed_are_named_known_or_not(tmp_path):
+    embedder(tmp_path)
+    saved = tmp_path / "saved"
+    assert not wb.load(saved).notes
+    edit(saved / "config_sentence_transformers.json", whitening=True)
+    edit(saved / "sentence_bert_config.json", query_length=5, processing_kwargs={"text": {"truncation": False}})
+    edit(saved / "1_Pooling/config.json", temperature=2.0)
+    [note] = wb.load(saved).notes
+    assert note.endswith("followed: whitening, query_length, temperature, processing_kwargs.text.truncation.")
+
+
+def test_every_setting_that_sentence_transformers_saves_is_known_or_off_by_default(tmp_path):
+    assert not wb.load(embedder(tmp_path).append(modules.Dropout())).notes
+
+
+def test_a_classifier_that_was_trained_from_an_embedder_has_no_pooling(tmp_path):
+    embedder(tmp_path)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved", num_labels=1)
+    assert (wb.load(model).sentences.pooling, wb.load(model).sentences.longest) == (None, None)
 
 
 def test_a_module_that_is_not_followed_is_named(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 PACKAGE = Path(__file__).parents[2] / "workbench"
-SOURCES = ("optimizations/onnx/tracing.py", "models/sentences.py", "data/batches.py")  # what a traced call runs
+SOURCES = ("optimizations/onnx/tracing.py", "models/pooling.py", "data/batches.py")  # what a traced call runs
 
 
 def cached(export, folder):
@@ -16,7 +16,8 @@ def cached(export, folder):
         versions = [metadata.version(name) for name in ("torch", "transformers", "onnxscript")]
         inputs = {name: (value.shape, value.dtype) for name, value in kwargs["batch"].items()}
         config = module.model.config.to_dict() | {"_name_or_path": ""}
-        digest = hashlib.sha256(repr((versions, module, module.pooling, config, inputs, options)).encode())
+        ends = module.pooling, module.activation
+        digest = hashlib.sha256(repr((versions, module, ends, config, inputs, options)).encode())
         for weight in module.state_dict().values():
             digest.update(weight.numpy().tobytes())
         for source in SOURCES:

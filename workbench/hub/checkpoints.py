@@ -15,7 +15,8 @@ from workbench.hub.reading import PATIENCE_S, quiet, reading, why_no_answer
 from workbench.units import size_text
 
 # In the order that transformers prefers. A repository often holds the same weights in several formats.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+_WEIGHTS += ["adapter_model.safetensors", "adapter_model.bin"]  # its base model is fetched as it loads
 _SAVED = {".json", ".safetensors", ".bin", ".txt", ".model"}  # what save_pretrained() writes
 
 
@@ -61,7 +62,7 @@ def is_cached(name: str) -> bool:
 def stamp(name: str) -> frozenset[tuple[Path, int, int]]:
     """A value that changes when a model's folder does. It is empty for a Hub id."""
     folder = as_path(name)
-    if not (folder / "config.json").is_file():
+    if not any((folder / config).is_file() for config in ("config.json", "adapter_config.json")):
         return frozenset()
     stats = {file: file.stat() for file in folder.iterdir() if file.suffix in _SAVED and file.is_file()}
     return frozenset((file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items())

@@ -1,29 +1,79 @@
 """Reading checkpoints from the Hub or a folder, with errors that say what to do."""
 
+import json
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import transformers
-from huggingface_hub import errors
+from huggingface_hub import HfApi, errors, try_to_load_from_cache
+from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import cached_file
 
 from workbench.errors import BadArgument, WorkbenchError, explain
 
 PATIENCE_S = 5.0  # for answers that a person waits for, and can do without
 
 
-def read_config(name: str, **options: Any) -> PreTrainedConfig:
-    """Fetch config.json, and no weights."""
+class Checkpoint(NamedTuple):
+    """A Hub id or a folder, whose files are fetched one at a time."""
+
+    name: str
+    revision: str | None = None
+
+    def file(self, path: str) -> str | None:
+        """None where there is no such file."""
+        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        return cached_file(self.name, path, revision=self.revision, **quietly)
+
+    def json(self, path: str) -> Any:
+        """Empty where there is no such file."""
+        with reading(self.name):
+            found = self.file(path)
+            return json.loads(Path(found).read_bytes()) if found else {}
+
+    def weights(self, safe_stem: str, pickled_stem: str) -> dict[str, torch.Tensor]:
+        """From safetensors, or else from torch's format, of which only tensors are read."""
+        if safe := self.file(f"{safe_stem}.safetensors"):
+            return load_file(safe)
+        if pickled := self.file(f"{pickled_stem}.bin"):
+            return torch.load(pickled, "cpu", weights_only=True)
+        raise BadArgument(f"{self.name} lacks {safe_stem}.safetensors. Copy or save it again.")
+
+    def holds(self, *patterns: str) -> bool:
+        """Whether this is a folder with such a file."""
+        return any(any(Path(self.name).glob(pattern)) for pattern in patterns)
+
+    def files(self) -> list[str]:
+        """Their paths. A folder gives two levels, and where the Hub does not answer, so does the cache."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            with suppress(Exception), quiet():
+                listed = HfApi().model_info(self.name, revision=self.revision, timeout=PATIENCE_S).siblings
+                return sorted(file.rfilename for file in listed or ())
+            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if not isinstance(cached, str):
+                return []
+            folder = Path(cached).parent
+        return sorted(file.relative_to(folder).as_posix() for depth in ("*", "*/*") for file in folder.glob(depth))
+
+
+def check_name(name: str) -> None:
     if not name.strip():
         raise BadArgument("No model was named. Give a Hub id, such as google-bert/bert-base-uncased, or a folder.")
     if Path(name).is_file():
         raise BadArgument(f"{name} is a file. Give the folder that holds config.json and the weights.")
     if Path(name, "optimized.json").is_file():
         raise BadArgument(f"{name} was saved by optimize. Open it with wb.Optimized.load().")
+
+
+def read_config(name: str, **options: Any) -> PreTrainedConfig:
+    """Fetch config.json, and no weights."""
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise BadArgument(f"The folder {name} has no config.json. Give a folder written by save_pretrained().")
     with reading(name):
@@ -33,16 +83,22 @@ def read_config(name: str, **options: Any) -> PreTrainedConfig:
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn a failure to read the checkpoint `name` into one sentence, and hold back transformers' own output."""
-    with quiet(), ExitStack() as restore:
-        if transformers.logging.is_progress_bar_enabled():
-            transformers.logging.disable_progress_bar()
-            restore.callback(transformers.logging.enable_progress_bar)
+    with quiet(), without_progress_bars():
         try:
             yield
         except WorkbenchError:
             raise
         except Exception as error:
             raise BadArgument(_diagnose(name, error)) from error
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    with ExitStack() as restore:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            restore.callback(transformers.logging.enable_progress_bar)
+        yield
 
 
 @contextmanager

@@ -102,10 +102,10 @@ class Reference:
     def real(self, returned: Any, batch: Batch, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
         """With an embedder's final embedding, which is made here for a variant that ends at the hidden states."""
         output = named(returned, [name for name in names if name != EMBEDDING])
-        pooling, hidden = self.subject.sentences.pooling, output.get("last_hidden_state")
-        if pooling and EMBEDDING not in output and hidden is not None:
+        pooling = self.subject.sentences.pooling
+        if pooling and EMBEDDING not in output and pooling.source in output:
             with suppress(RuntimeError):  # a changed shape, which the differences will name
-                output[EMBEDDING] = pooling(hidden, masks[0])
+                output[EMBEDDING] = pooling(output[pooling.source], masks[0])
         return real_outputs(output, masks, batch)
 
     def call(self, run: Run, batch: Batch) -> Any:

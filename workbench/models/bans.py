@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import BadArgument
+from workbench.models.loading import GIVE_A_TOKENIZER
 
 BAN_SETTINGS = ("ban_words", "ban_first_words", "ban_pattern")
 MOST_PIECES = 5  # of the unusual spellings of a word that are banned with it
@@ -31,7 +32,9 @@ def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Ba
     if not (words or first_words or pattern):
         return Bans([], [], [])
     if tokenizer is None:
-        raise BadArgument("Banning words needs a tokenizer, and there is none. Ban ids with suppress_tokens instead.")
+        raise BadArgument(
+            f"Banning words needs a tokenizer, and there is none. {GIVE_A_TOKENIZER} Or ban ids, with suppress_tokens."
+        )
     try:
         search = re.compile(pattern).search if pattern else lambda _: None
     except (re.error, TypeError) as error:

@@ -13,10 +13,17 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, bans_for
 from workbench.models.loading import Subject
-from workbench.models.whisper import WhisperTokens
+from workbench.models.whisper import WhisperTokens, with_token_tables
 from workbench.tasks import Batch
 
-WHISPER_SETTINGS = ("language", "task", "return_timestamps")
+WHISPER_SETTINGS = ("language", "task", "return_timestamps", "prompt_ids")
+# What Whisper's own generate() does between windows, or after one, and no search here does.
+WHISPER_EXTRAS = ["compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "condition_on_prev_tokens"]
+WHISPER_EXTRAS += ["return_token_timestamps", "return_segments", "prompt_condition_type"]
+# Entries of a generation config that describe the checkpoint, and choose nothing.
+DESCRIPTIONS = {"transformers_version", "_from_model_config", "_commit_hash", "_original_object_hash", "_from_pipeline"}
+DESCRIPTIONS |= {"lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id", "prev_sot_token_id"}
+DESCRIPTIONS |= {"max_initial_timestamp_index", "alignment_heads"}
 _DEFAULTS = {
     "min_length": 0,
     "num_beams": 1,
@@ -34,10 +41,13 @@ class Decoding:
         self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None, tokenizer: Any = None
     ) -> None:
         self.asked = plain_settings(generate or {})
-        self._checkpoint = model.generation_config
-        self.whisper = WhisperTokens.of(self._checkpoint) if model.config.model_type == "whisper" else None
-        known = {*vars(GenerationConfig()), *(WHISPER_SETTINGS if self.whisper else ())}
-        if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS}):
+        self.whisper = WhisperTokens.of(model) if model.config.model_type == "whisper" else None
+        self._checkpoint = with_token_tables(model) if self.whisper else model.generation_config
+        own = (*WHISPER_SETTINGS, "forced_decoder_ids") if self.whisper else ()
+        known = {*vars(GenerationConfig()), *own}
+        for name in filter(self.asked.get, WHISPER_EXTRAS if self.whisper else ()):
+            raise BadArgument(f"Whisper's {name} is not followed here. Leave it out.")
+        if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS, *(WHISPER_EXTRAS if self.whisper else ())}):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
 
         stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
@@ -47,20 +57,33 @@ class Decoding:
                 given[name] = [*((stored | given).get(name) or ()), *banned]
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
         self.notes = []
-        if self.settings.pop("do_sample", False):
+        self.samples = bool(self.settings.pop("do_sample", False))  # whether the original would, if left to itself
+        if self.samples:
             asker = "generate" if given.get("do_sample") else "The checkpoint"
-            self.notes.append(f"{asker} asks for sampling. It is off on both sides, so that tokens can be compared.")
+            self.notes.append(f"{asker} asks for sampling, which is out of scope. Every search here runs without it.")
+        in_use = {
+            name for name, value in self._checkpoint.to_dict().items() if value is not None and value is not False
+        }
+        if unfollowed := sorted(in_use - known - DESCRIPTIONS):
+            self.notes.append(f"These settings of the generation config are not followed: {', '.join(unfollowed)}.")
         if not self.settings.keys() & {"max_length", "max_new_tokens"}:
             self.settings["max_new_tokens"] = 20  # as generate() does
         check_search(self.settings)
-        self._arguments = {name: value for name, value in given.items() if name not in WHISPER_SETTINGS}
+        self._arguments = {name: value for name, value in given.items() if name not in own}
         self._arguments |= {"do_sample": False, "return_dict_in_generate": False}
         self.positions: int | None = getattr(
             model.config, "max_target_positions", getattr(model.config, "max_position_embeddings", None)
         )
         if self.whisper:
-            self.settings = self.whisper.forced(self._checkpoint) | self.settings
+            if given.get("forced_decoder_ids"):
+                self.whisper = self.whisper.forcing(given["forced_decoder_ids"])
             self.whisper.prompt(self.settings)  # refuse an unknown language now
+            is_own_limit = "max_length" not in given and "max_new_tokens" not in self.settings
+            if is_own_limit and self.settings["max_length"] < (self.positions or 0):
+                self.notes.append(
+                    f"The checkpoint's max_length of {self.settings['max_length']} counts the prompt here, and not in "
+                    "Whisper's own generate(). Set max_new_tokens for the same limit in both."
+                )
 
     @property
     def end_tokens(self) -> list[int]:
@@ -113,7 +136,7 @@ class Decoding:
                 len(batch["input_features"]), 1
             )
             if None in prompt:
-                ids[:, prompt.index(None)] = model.detect_language(batch["input_features"])
+                ids[:, prompt.index(None)] = model.detect_language(batch["input_features"], None, self._checkpoint)
             batch = {**batch, "decoder_input_ids": ids}
         elif not self.whisper and "decoder_input_ids" in batch:
             batch = {**batch, "decoder_input_ids": with_start(batch["decoder_input_ids"], self.start_token)}
@@ -169,7 +192,10 @@ def length_limit(settings: Mapping[str, Any], prompt: int, positions: int | None
 
 
 def plain_settings(settings: Any) -> dict[str, Any]:
-    """As JSON's own types, in which they are checked and saved: arrays and sets become lists."""
+    """As JSON's own types, in which they are checked and saved: arrays and sets become lists.
+
+    A `GenerationConfig` gives the settings that it has, alone or as `generation_config`, under the others.
+    """
 
     def plain(value: Any) -> Any:
         if isinstance(value, re.Pattern):
@@ -178,7 +204,13 @@ def plain_settings(settings: Any) -> dict[str, Any]:
         return sorted(value) if isinstance(value, set | range) else value.tolist()
 
     try:
-        found = json.loads(json.dumps({**settings}, default=plain))
+        given = {"generation_config": settings} if isinstance(settings, GenerationConfig) else {**settings}
+        if (config := given.pop("generation_config", None)) is not None:
+            chosen = {name: value for name, value in config.to_dict().items() if value is not None}
+            given = {name: chosen[name] for name in chosen if name not in DESCRIPTIONS} | given
+        if isinstance(biases := given.get("sequence_bias"), Mapping):  # its keys are tuples
+            given["sequence_bias"] = list(biases.items())
+        found = json.loads(json.dumps(given, default=plain))
     except (TypeError, AttributeError):
         raise BadArgument(
             f"Generation settings must be a dict of numbers, texts and lists: {settings!r:.200}."
@@ -205,7 +237,15 @@ def check_search(settings: Mapping[str, Any]) -> None:
         ),
         (("length_penalty",), "a number", lambda value: isinstance(value, int | float) and math.isfinite(value)),
         (("repetition_penalty",), "a number above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
-        (("suppress_tokens", "begin_suppress_tokens"), "a list of ids", ids),
+        (("suppress_tokens", "begin_suppress_tokens", "prompt_ids"), "a list of ids", ids),
+        (("forced_bos_token_id",), "an id", lambda value: ids([value])),
+        (("pad_token_id",), "an id", lambda value: all(isinstance(token, int) for token in as_list(value))),
+        (("eos_token_id", "forced_eos_token_id"), "an id or a list of ids", lambda value: ids(as_list(value))),
+        (
+            ("forced_decoder_ids",),
+            "a list of pairs of a position and an id",
+            lambda value: isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value),
+        ),
         (("bad_words_ids",), "a list of lists of ids", lambda value: isinstance(value, list) and all(map(ids, value))),
         (("return_timestamps",), "True or False", lambda value: value in (True, False)),
     ]
@@ -217,5 +257,6 @@ def check_search(settings: Mapping[str, Any]) -> None:
         raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
 
 
-def as_list(tokens: int | Sequence[int] | None) -> list[int]:
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
+def as_list(values: Any) -> list[Any]:
+    """Of a setting that takes one value or several."""
+    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]

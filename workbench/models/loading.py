@@ -1,5 +1,6 @@
 """From what a user names to a model that is ready to measure."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable
@@ -19,19 +20,25 @@ from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from workbench.errors import BadArgument, Overflow
 from workbench.files import as_path
-from workbench.hub.reading import read_config, reading
-from workbench.models import sentences
+from workbench.hub.reading import Checkpoint, check_name, read_config, reading
+from workbench.hub.unread import notes_on_files
+from workbench.models import adapters, sentences
+from workbench.models.adapters import SavedAdapter
 from workbench.models.copies import model_in, moved
 from workbench.models.devices import choose_device, choose_dtype, dtype_name
 from workbench.models.sentences import Sentences
 from workbench.tasks import Task, class_name, encoder_name, task_of
+from workbench.tasks.definitions import SPARSE_EMBEDDING
 
 T = TypeVar("T")
 OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
+GIVE_A_TOKENIZER = "Give one with wb.load(model, processor=AutoProcessor.from_pretrained(its_base_model))."
 _SPARE = re.compile(
     r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
 )  # from pretraining
@@ -48,10 +55,12 @@ class Subject:
     sentences: Sentences = field(default_factory=Sentences)
     origin: str | None = None  # the Hub id or folder that gives this very model again, if it came from one
     missing_weights: frozenset[str] = frozenset()  # those that the checkpoint lacks, and so are random
+    processor_is_given: bool = False  # by the user, in place of the model's own
 
     @property
     def task(self) -> Task:
-        return task_of(self.model)
+        is_sparse = self.sentences.pooling and self.sentences.pooling.splade_logs
+        return SPARSE_EMBEDDING if is_sparse else task_of(self.model)
 
     @property
     def device(self) -> torch.device:
@@ -63,7 +72,9 @@ class Subject:
 
     @property
     def tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        """None where the processor has none, as a feature extractor alone."""
+        is_one = isinstance(self.processor, PreTrainedTokenizerBase) or self.task.takes_text
+        return getattr(self.processor, "tokenizer", self.processor if is_one else None)
 
     @property
     def in_code(self) -> str:
@@ -85,7 +96,7 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Subject:
-    """Load a Hub id or a folder, or wrap a transformers model, a `SentenceTransformer` or a `CrossEncoder`.
+    """Load a Hub id or a folder, or wrap a model of transformers, sentence-transformers or peft.
 
     `device="auto"` is CUDA if present, and `dtype="auto"` is float16 there and float32 on a CPU. A loaded model keeps
     its own device and dtype, and an explicit value copies it.
@@ -116,94 +127,147 @@ def load_once(
     """`load` in one precision. Where that is half by our own choice, a first call may raise `Overflow`."""
     if isinstance(processor, str | os.PathLike):
         raise BadArgument(f"processor must be loaded already, as by AutoTokenizer.from_pretrained({str(processor)!r}).")
+    is_given = processor is not None
+    if is_given and (processor := _with_vocabulary(processor)) is None:
+        raise BadArgument(f"The tokenizer that was given has no vocabulary: its files are missing. {GIVE_A_TOKENIZER}")
     if isinstance(model, nn.Module):
         model = wrap(model, revision)
         if processor is None and model.processor is None and (name := model.model.name_or_path):
-            processor = read_processor(name, model.task, revision=revision, trust_remote_code=trust)
+            processor = _limited(read_processor(name, model.task, revision=revision, trust_remote_code=trust), model)
     if isinstance(model, Subject):
         if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
             raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
         place = choose_device(model.device if device == "auto" else device)
         precision = choose_dtype(model.dtype if dtype == "auto" else dtype, place)
-        processor = model.processor if processor is None else processor
-        return replace(model, model=moved(model.model, place, precision), processor=processor)
+        processor, is_given = model.processor if processor is None else processor, is_given or model.processor_is_given
+        placed = moved(model.model, place, precision)
+        return replace(model, model=placed, processor=processor, processor_is_given=is_given)
 
     place = choose_device(device)
-    options = {"revision": revision, "trust_remote_code": trust}
-    subject = _read_model(_name(model), choose_dtype(dtype, place), **options)
+    checkpoint = Checkpoint(_name(model), revision)
+    adapter = SavedAdapter.of(checkpoint)
+    subject = _read_model(checkpoint, choose_dtype(dtype, place), adapter=adapter, trust=trust)
     subject.model.to(place)
     if dtype == "auto" and subject.dtype == torch.float16 and _overflows(subject.model):
         raise Overflow(f"{subject.name} overflows in float16.")
     origin = None
     if processor is None and not revision and not trust:
         origin = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
+    sources = [checkpoint, adapter.base] if adapter else [checkpoint]  # what a fine-tune did not save is its base's
+    subject = _with_sentences(subject, _with_modules(sources))
     if processor is None:
-        processor = read_processor(subject.name, subject.task, **options)
-    subject = replace(subject, processor=processor, origin=origin, notes=(*subject.notes, *notes))
-    return _with_sentences(subject, subject.name, revision)
+        processor = _limited(_first_processor(sources, subject.task, trust), subject)
+    subject = replace(subject, processor=processor, origin=origin, processor_is_given=is_given)
+    if subject.task.writes_text and subject.tokenizer is None:
+        lacking = f"{subject.name} has no tokenizer files, so its tokens cannot be put in words. {GIVE_A_TOKENIZER}"
+        notes = (lacking, *notes)
+    return replace(subject, notes=(*subject.notes, *notes_on_files(checkpoint), *notes))
 
 
 def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
-    """A loaded model as it is. No tokenizer is read."""
-    model = model_in(holder)
-    subject = Subject(model.name_or_path or type(model).__name__, model)
+    """A loaded model as it is, or with an adapter, a merged copy. No tokenizer is read."""
+    notes = (adapters.NOTE,) if adapters.is_adapted(holder) else ()
+    model = model_in(holder := adapters.merged(holder))
+    subject = Subject(model.name_or_path or type(model).__name__, model, notes=notes)
     if model is holder:
-        return _with_sentences(subject, subject.model.name_or_path, revision)
+        name = model.name_or_path
+        is_worth_asking = name and (subject.task.in_sentence_transformers or Path(name).is_dir())
+        return _with_sentences(subject, Checkpoint(name, revision) if is_worth_asking else None)
     if not hasattr(holder, "tokenizer"):
         raise BadArgument(f"A {type(holder).__name__} cannot be measured. Pass the transformers model inside it.")
     found = sentences.of_object(holder)
-    return replace(subject, processor=holder.tokenizer, sentences=found, notes=found.notes)
+    return replace(subject, processor=holder.tokenizer, sentences=found, notes=(*notes, *found.notes))
 
 
 def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, Task]:
-    """A model's config and task, with no download of weights."""
+    """A model's config and task, with no download of its weights, other than an adapter's.
+
+    Raises `Unsupported` for an adapter that cannot be merged.
+    """
     if isinstance(model, Subject):
         model = model.model
     if isinstance(model, nn.Module):
+        adapters.check(model)
         return model_in(model).config, task_of(model_in(model))
-    config = model if isinstance(model, PreTrainedConfig) else _read_config(_name(model))
-    return config, task_of(config)
+    if not isinstance(model, PreTrainedConfig):
+        checkpoint = Checkpoint(_name(model))
+        model = _read_config(checkpoint, SavedAdapter.of(checkpoint))
+    return model, task_of(model)
 
 
-def _read_config(name: str, **options: Any) -> PreTrainedConfig:
-    config = read_config(name, **options)
-    if sentences.pools(name, options.get("revision")):  # its config may still name the head that it was trained with
+def _read_config(checkpoint: Checkpoint, adapter: SavedAdapter | None, trust: bool = False) -> PreTrainedConfig:
+    pooled_by = sentences.pooled_by(_with_modules([checkpoint, adapter.base] if adapter else [checkpoint]))
+    source = adapter.base if adapter and not checkpoint.holds("config.json") else checkpoint
+    config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
+    if adapter and not adapter.is_embedded:
+        adapter.adapt(config)
+    if pooled_by == "Pooling":  # its config may still name the head that it was trained with
         config.architectures = [encoder_name(config) or "AutoModel"]
+    elif pooled_by:
+        config.architectures = [MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type, "AutoModel")]
     return config
 
 
-def _with_sentences(subject: Subject, name: str, revision: str | None) -> Subject:
-    if not name or not subject.task.in_sentence_transformers:
+def _with_modules(sources: list[Checkpoint]) -> Checkpoint:
+    """The first that lists sentence-transformers' modules, or else the last."""
+    return next((source for source in sources[:-1] if source.json("modules.json")), sources[-1])
+
+
+def _with_sentences(subject: Subject, checkpoint: Checkpoint | None) -> Subject:
+    task, config = subject.task, subject.model.config
+    if not task.takes_text:
         return subject
-    found = sentences.of_checkpoint(name, revision)
+    if checkpoint:
+        found = sentences.of_checkpoint(checkpoint, config, classifies=task.pools)
+    else:
+        found = sentences.of_classifier(config, None) if task.pools else Sentences()
+    if found.pooling and task.name != ("fill-mask" if found.pooling.splade_logs else "feature-extraction"):
+        return subject  # its user put another head on an embedder's weights
     return replace(subject, sentences=found, notes=(*subject.notes, *found.notes))
 
 
 def _name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
-        raise BadArgument(f"Expected a Hub id, a folder or a transformers model, and got {type(model).__name__}.")
+        part = next((part for part in ("model_body", "model") if hasattr(model, part)), None)  # SetFit's; a pipeline's
+        raise BadArgument(
+            f"Expected a Hub id, a folder or a transformers model, and got {type(model).__name__}."
+            + (f" Pass its .{part}." if part else "")
+        )
     name = os.path.expanduser(model)  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
     as_path(name)  # refuses a name that no folder could have
-    return name if os.path.isdir(name) else name.strip()  # noqa: PTH112
+    check_name(name := name if os.path.isdir(name) else name.strip())  # noqa: PTH112
+    return name
 
 
-def _read_model(name: str, dtype: torch.dtype, **options: Any) -> Subject:
-    config = _read_config(name, **options)
-    remote = options["trust_remote_code"] and "AutoModel" in (getattr(config, "auto_map", None) or ())
-    kind = AutoModel if remote else getattr(transformers, class_name(config) or "AutoModel")
-    notes = []
+def _read_model(checkpoint: Checkpoint, dtype: torch.dtype, adapter: SavedAdapter | None, trust: bool) -> Subject:
+    config, (name, revision) = _read_config(checkpoint, adapter, trust), adapter.base if adapter else checkpoint
+    own_code = [entry for entry in getattr(config, "auto_map", None) or () if entry.startswith("AutoModel")]
+    kind = AutoModel if trust and "AutoModel" in own_code else getattr(transformers, class_name(config) or "AutoModel")
+    options = {"dtype": dtype, "output_loading_info": True, "revision": revision, "trust_remote_code": trust}
+    notes, remarks = [], [adapters.NOTE] if adapter else []
     with reading(name):
-        model, info = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-        in_head = [key for key in info["missing_keys"] if not key.startswith(f"{model.base_model_prefix}.")]
-        if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
-            notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
-            model, info = AutoModel.from_pretrained(name, dtype=dtype, output_loading_info=True, **options)
-    if missing := [key for key in info["missing_keys"] if "masked_spec_embed" not in key]:  # only training reads it
-        notes.append(f"The checkpoint lacks {_some(missing)}, so random values stand in.")
+        if adapter and not adapter.is_embedded:
+            model, info = kind.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
+            missing = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+            model, warned = adapter.merged_into(model, missing)
+            remarks += warned
+        else:
+            model, info = kind.from_pretrained(name, **options)
+            in_head = [key for key in info["missing_keys"] if not key.startswith(f"{model.base_model_prefix}.")]
+            if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
+                notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
+                model, info = AutoModel.from_pretrained(name, **options)
+            model, missing = adapters.merged(model), set(info["missing_keys"])
+    if lacking := [key for key in missing if "masked_spec_embed" not in key]:  # only training reads it
+        notes.append(f"The checkpoint lacks {_some(lacking)}, so random values stand in.")
     unused = [key for key in info["unexpected_keys"] if not _SPARE.search(key)]
-    if unused and not (notes or sentences.pools(name, options["revision"])):
+    if unused and not (notes or adapter or sentences.pooled_by(checkpoint)):
         notes.append(f"The checkpoint is loaded as {type(model).__name__}, which has no use for {_some(unused)}.")
-    return Subject(name, model.eval(), notes=tuple(notes), missing_weights=frozenset(info["missing_keys"]))
+    if own_code and type(model).__module__.startswith("transformers."):
+        notes.append(f"The checkpoint's own code (auto_map) is not run: it is transformers' {type(model).__name__}.")
+    if model.can_generate() and (prefix := getattr(config, "prefix", None)):
+        notes.append(f"The config's prefix {prefix!r:.80} is not put before texts, as generate() does not put it.")
+    return Subject(checkpoint.name, model.eval(), notes=(*notes, *remarks), missing_weights=frozenset(missing))
 
 
 def _some(keys: list[str]) -> str:
@@ -218,17 +282,38 @@ def _overflows(model: PreTrainedModel) -> bool:
     return not output[0].isfinite().all()
 
 
+def _first_processor(sources: list[Checkpoint], task: Task, trust: bool) -> Any:
+    """That of an adapter, if it was saved with all that the task needs, or else the last source's."""
+    needed = ["tokenizer_config.json"] if task.takes_text or task.writes_text else []
+    needed += [] if task.takes_text else ["*processor_config.json"]
+    whole = (source for source in sources[:-1] if all(fnmatch.filter(source.files(), file) for file in needed))
+    name, revision = next(whole, sources[-1])
+    return read_processor(name, task, revision=revision, trust_remote_code=trust)
+
+
+def _limited(tokenizer: Any, subject: Subject) -> Any:
+    """sentence-transformers' length limit holds even where the tokenizer's own is lower."""
+    if tokenizer is not None and (longest := subject.sentences.longest):
+        tokenizer.model_max_length = max(tokenizer.model_max_length, longest)
+    return tokenizer
+
+
 def read_processor(name: str, task: Task, **options: Any) -> Any:
     """None where there is none: such a model takes tensors."""
     is_text = task.takes_text
     files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")
-    if task.takes == "tensors" or (Path(name).is_dir() and not any(any(Path(name).glob(file)) for file in files)):
+    is_folder, holds = Path(name).is_dir(), Checkpoint(name).holds
+    if task.takes == "tensors" or (is_folder and not holds(*files)):
         return None
-    has_tokenizer = task.generates or (
-        task.writes_text and (not Path(name).is_dir() or Path(name, "vocab.json").exists())
-    )
+    has_tokenizer = task.writes_text and (not is_folder or holds("vocab.json", "tokenizer.json"))
     others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
     with reading(name):
-        found = (AutoTokenizer if is_text else others).from_pretrained(name, **options)
-    # Without its vocabulary file, transformers makes a tokenizer of special tokens alone.
-    return None if is_text and len(found) - len(found.added_tokens_decoder) < 2 else found
+        return _with_vocabulary((AutoTokenizer if is_text else others).from_pretrained(name, **options))
+
+
+def _with_vocabulary(processor: Any) -> Any:
+    """Without its files, transformers makes a tokenizer of special tokens alone. What is left without that one."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if isinstance(tokenizer, PreTrainedTokenizerBase) and len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+        return getattr(processor, "feature_extractor", None)
+    return processor

@@ -1,59 +1,58 @@
-"""What sentence-transformers adds to a model, read from a checkpoint or an object without importing that package."""
+"""What sentence-transformers adds to a model, read from a checkpoint or an object without importing that package.
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+Each setting of its loaders is followed here, is listed as one that changes no answer, or is named in a note.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file
+from tokenizers import normalizers
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
-from transformers.utils import cached_file
+from transformers import AutoTokenizer, PreTrainedConfig
 
-from workbench.errors import Unsupported
-from workbench.hub.reading import reading
+from workbench.errors import BadArgument, Unsupported
+from workbench.hub.reading import Checkpoint, reading
 from workbench.models.parts import Dense, Norm
+from workbench.models.pooling import NORMALIZE, Pooling, Step, TopK, Truncate
 from workbench.tasks.tensors import EMBEDDING
 
-NORMALIZE = "normalize"
+EMBEDDER, SPARSE_ENCODER, CROSS_ENCODER = KINDS = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
 # Each pooling, by the flag that older checkpoints set for it, in the order that their results are joined.
 _MODES = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
 }
+_SPLADE_LOGS = {"relu": 1, "log1p_relu": 2}
 _ACTIVATIONS = {"Identity": (), "Tanh": ("tanh",), "ReLU": ("relu",), "GELU": ("gelu",), "SiLU": ("silu",)}
+_SCORE_ACTIVATIONS = {"Identity": "linear", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
+_FIRST_MODULES = ("Transformer", "MLMTransformer")
+_OLD_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # of sentence_*_config
 
-
-@dataclass(frozen=True)
-class Pooling:
-    """From hidden states to the final embedding, in float32."""
-
-    modes: tuple[str, ...]
-    steps: tuple[Dense | Norm | str, ...]  # a string is NORMALIZE, or names an activation
-
-    def __call__(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        real = (mask != 0).to(hidden.device)[..., None]
-        hidden = hidden.float().masked_fill(~real, 0)
-        x = torch.cat([_pool(mode, hidden, real) for mode in self.modes], dim=1)
-        for step in self.steps:
-            if isinstance(step, str):
-                x = F.normalize(x) if step == NORMALIZE else ACT2FN[step](x)
-                continue
-            weight, bias = step.weight.to(x), None if step.bias is None else step.bias.to(x)
-            x = F.linear(x, weight, bias) if isinstance(step, Dense) else F.layer_norm(x, x.shape[1:], weight, bias)
-        return x
-
-    def __str__(self) -> str:
-        kinds = [{Dense: "a dense layer", Norm: "a layer norm"}.get(type(step), step) for step in self.steps]
-        return ", then ".join([f"{' and '.join(self.modes)} pooling", *map(str, kinds)])
+# The settings that are followed or change no answer: the model's, and each module's.
+_WIDTHS, _WIRING = {"embedding_dimension", "word_embedding_dimension"}, {"module_input_name", "module_output_name"}
+_KNOWN = {
+    "model": {
+        *("model_type", "prompts", "default_prompt_name", "truncate_dim", "max_active_dims", "activation_fn"),
+        *("__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules"),
+    },
+    "Transformer": {
+        *("max_seq_length", "do_lower_case", "processing_kwargs", "modality_config"),
+        *("transformer_task", "module_output_name", "unpad_inputs", "backend"),
+    },
+    "Pooling": {"pooling_mode", "include_prompt", *_MODES, *_WIDTHS},
+    "SpladePooling": {"pooling_strategy", "activation_function", "chunk_size", *_WIDTHS},
+    "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual", *_WIRING},
+    "LayerNorm": {"dimension"},
+    "Normalize": _WIRING,
+    "Dropout": {"dropout"},
+}
 
 
 @dataclass(frozen=True)
@@ -62,109 +61,233 @@ class Sentences:
     longest: int | None = None  # in tokens
     lower_case: bool = False
     notes: tuple[str, ...] = ()
+    prompt: str = ""  # what `encode()` or `predict()` puts before each text unasked
+    prompts: Mapping[str, str] = field(default_factory=dict)  # all of them, by name
+    activation: str | None = None  # from a cross-encoder's logits to its scores
+    kind: str | None = None  # the class that loads it, of KINDS
+    source: Checkpoint | nn.Module | None = field(default=None, repr=False)  # what it was read from
+    unfollowed: tuple[str, ...] = ()  # the settings and modules that `notes` name
+
+    def tokenizer(self, tokenizer: Any) -> Any:
+        """A copy, since padding and truncation stick to a tokenizer. It lower-cases where the model does."""
+        tokenizer = copy.deepcopy(tokenizer)
+        if self.lower_case and (backend := getattr(tokenizer, "backend_tokenizer", None)):
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        elif self.lower_case:
+            tokenizer.do_lower_case = True
+        return tokenizer
+
+    def prompted(self, item: Any) -> Any:
+        """A text, or the first of a pair, with the prompt before it."""
+        if not self.prompt:
+            return item
+        return self.prompt + item if isinstance(item, str) else (self.prompt + item[0], *item[1:])
+
+    def metadata(self) -> dict[str, Any]:
+        """For an exported file: what its caller must do before it, and what it does after the model."""
+        before: dict[str, Any] = {"max_seq_length": self.longest, "do_lower_case": self.lower_case}
+        before |= {"prompt": self.prompt, "prompts": dict(self.prompts)}
+        after = {"pooling": self.pooling and str(self.pooling), "activation": self.activation}
+        return {name: value for name, value in (before | after).items() if value}
 
 
 class _Module(NamedTuple):
-    kind: str
+    kind: str  # its class, with the whole path of one that is not sentence-transformers' own
     config: Mapping[str, Any]
     weights: Callable[[], Mapping[str, Tensor]]
 
 
-def pools(name: str, revision: str | None = None) -> bool:
-    """Whether a checkpoint is an embedder, whatever head its config names."""
-    with reading(name):
-        return any(entry["type"].endswith(".Pooling") for entry in _json(name, revision, "modules.json") or ())
+def pooled_by(checkpoint: Checkpoint) -> str | None:
+    """The module that pools an embedder's tokens, whatever head its config names."""
+    if not (entries := checkpoint.json("modules.json")):
+        return None
+    with reading(checkpoint.name):
+        kinds, folder = [_kind(entry["type"]) for entry in entries], entries[0]["path"]
+    if folder:
+        advice = "Pass the object that sentence-transformers loads from it."
+        raise BadArgument(
+            f"{checkpoint.name} starts with the module {kinds[0]}, in the folder {folder}. "
+            + (advice if kinds[0] in _FIRST_MODULES else "Only a model that starts with a Transformer is covered.")
+        )
+    return next((kind for kind in kinds if kind in ("Pooling", "SpladePooling")), None)
 
 
-def of_checkpoint(name: str, revision: str | None = None) -> Sentences:
-    read = partial(_json, name, revision)
+def of_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, classifies: bool) -> Sentences:
+    """`classifies` says that the model has a head for whole texts, as that of a `CrossEncoder` has."""
+    entries = checkpoint.json("modules.json")
+    settings = checkpoint.json("config_sentence_transformers.json") if entries else {}
+    kind = settings.get("model_type", EMBEDDER) if entries else None
+    if classifies and kind != CROSS_ENCODER:  # a classifier that was trained from an embedder has no use for the rest
+        return of_classifier(config, checkpoint)
+    if not entries:
+        return Sentences()
+    with reading(checkpoint.name):
+        first: Any = next(filter(None, (checkpoint.json(f"sentence_{name}_config.json") for name in _OLD_NAMES)), {})
+        modules = [_Module(_kind(entries[0]["type"]), first, dict)]
+        for entry in entries[1:]:
+            weights = partial(checkpoint.weights, f"{entry['path']}/model", f"{entry['path']}/pytorch_model")
+            modules.append(_Module(_kind(entry["type"]), checkpoint.json(f"{entry['path']}/config.json"), weights))
+        if classifies and not settings.get("activation_fn"):
+            settings["activation_fn"] = _stored_activation(config) or _default_activation(config)
+        tokenizer = partial(AutoTokenizer.from_pretrained, checkpoint.name, revision=checkpoint.revision)
+        return replace(_follow(modules, settings, tokenizer), kind=kind, source=checkpoint)
 
-    def weights(folder: str) -> Mapping[str, Tensor]:
-        if safe := _file(name, revision, f"{folder}/model.safetensors"):
-            return load_file(safe)
-        return torch.load(cached_file(name, f"{folder}/pytorch_model.bin", revision=revision), "cpu", weights_only=True)
 
-    with reading(name):
-        if not (entries := read("modules.json")):
-            return Sentences()
-        modules = [
-            _Module(
-                entry["type"].rpartition(".")[2], read(f"{entry['path']}/config.json"), partial(weights, entry["path"])
-            )
-            for entry in entries[1:]
-        ]
-        return _follow(modules, read("sentence_bert_config.json") | read("config_sentence_transformers.json"))
+def of_classifier(config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Sentences:
+    """An older `CrossEncoder` left only its activation, in the config. With one label, `pipeline()` has one too."""
+    if stored := _stored_activation(config):
+        return replace(_follow([], {"activation_fn": stored}, None), kind=CROSS_ENCODER, source=checkpoint)
+    has_sigmoid = checkpoint and config.num_labels == 1 and config.problem_type != "regression"
+    return Sentences(activation="sigmoid" if has_sigmoid else None)
 
 
-def of_object(wrapper: Any) -> Sentences:
-    """From a `SentenceTransformer` or a `CrossEncoder`."""
-    first, *later = list(wrapper) if isinstance(wrapper, nn.Sequential) else [wrapper]
-    settings = {
-        "max_seq_length": getattr(wrapper, "max_seq_length", None) or getattr(wrapper, "max_length", None),
-        "do_lower_case": getattr(first, "do_lower_case", False),
-        "default_prompt_name": getattr(wrapper, "default_prompt_name", None),
+def of_object(holder: Any) -> Sentences:
+    """From a `SentenceTransformer`, a `SparseEncoder` or a `CrossEncoder`."""
+    parts = list(holder.children()) if isinstance(holder, nn.Sequential) else []
+    activation = getattr(holder, "activation_fn", None)
+    modules = [
+        _Module(_kind(_path(part)), getattr(part, "get_config_dict", dict)(), part.state_dict)
+        for part in parts
+        if part is not activation
+    ] or [_Module("Transformer", {}, dict)]
+    first = {
+        "max_seq_length": getattr(holder, "max_seq_length", None) or getattr(holder, "max_length", None),
+        "do_lower_case": bool(parts) and getattr(parts[0], "do_lower_case", False),
     }
-    modules = [_Module(type(m).__name__, getattr(m, "get_config_dict", dict)(), m.state_dict) for m in later]
-    return _follow(modules, settings)
+    modules[0] = modules[0]._replace(config={**modules[0].config, **first})
+    names = ("prompts", "default_prompt_name", "truncate_dim", "max_active_dims")
+    settings = {name: getattr(holder, name, None) for name in names}
+    settings["activation_fn"] = None if activation is None else _path(activation)
+    return replace(_follow(modules, settings, lambda: holder.tokenizer), kind=kind_of(holder), source=holder)
 
 
-def _follow(modules: list[_Module], settings: Mapping[str, Any]) -> Sentences:
-    pooling, notes = None, []
+def kind_of(holder: object) -> str | None:
+    """Which of KINDS an object is, if any."""
+    return next((kind.__name__ for kind in type(holder).__mro__ if kind.__name__ in KINDS), None)
+
+
+def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Callable[[], Any] | None) -> Sentences:
+    first = modules[0].config if modules else {}
+    prompts = {name: text for name, text in (settings.get("prompts") or {}).items() if text}
+    text_options = (first.get("processing_kwargs") or {}).get("text") or {}
+    found = Sentences(
+        longest=text_options.get("max_length") or first.get("max_seq_length"),
+        lower_case=bool(first.get("do_lower_case")),
+        prompt=prompts.get(settings.get("default_prompt_name"), ""),
+        prompts=prompts,
+    )
+    notes, unfollowed = [], list(_unfollowed_settings(modules, settings))
+    if unfollowed:
+        notes.append(f"These sentence-transformers settings are not followed: {', '.join(unfollowed)}.")
+    if found.prompt:
+        notes.append(
+            f"The model puts the prompt {found.prompt!r} before each text, and so do runs and bundles. Add it "
+            "yourself only where you tokenize for an ONNX file."
+        )
     try:
-        if modules and modules[0].kind != "Pooling":
-            raise Unsupported(modules[0].kind)
-        if modules:
-            pooling = Pooling(_modes(modules[0].config), tuple(step for m in modules[1:] for step in _steps(m)))
+        found = replace(found, pooling=_pooling(modules, settings), activation=_score_activation(settings))
     except Unsupported as error:
         notes.append(f"The sentence-transformers module {error} is not followed, so outputs end at the model's own.")
-    if prompt := settings.get("default_prompt_name"):
-        notes.append(f"Texts are taken as given: put the checkpoint's {prompt} prompt before them yourself.")
-    return Sentences(pooling, settings.get("max_seq_length"), bool(settings.get("do_lower_case")), tuple(notes))
+        unfollowed.append(str(error))
+    if found.pooling and tokenizer and not modules[1].config.get("include_prompt", True):
+        if found.prompt:
+            length = _prompt_length(found.prompt, found.tokenizer(tokenizer()))
+            found = replace(found, pooling=replace(found.pooling, prompt_length=length))
+        if others := [name for name, text in prompts.items() if text != found.prompt]:
+            notes.append(
+                f"The pooling leaves out the prompt (include_prompt is off), which is followed for the default prompt "
+                f"only. For another, pass SentenceTransformer(..., default_prompt_name={others[0]!r})."
+            )
+    return replace(found, notes=tuple(notes), unfollowed=tuple(unfollowed))
+
+
+def _unfollowed_settings(modules: list[_Module], settings: Mapping[str, Any]) -> Iterator[str]:
+    configs = [("Transformer" if module.kind in _FIRST_MODULES else module.kind, module.config) for module in modules]
+    for kind, config in [("model", settings), *configs]:
+        yield from (name for name, value in config.items() if value and name not in _KNOWN.get(kind, config))
+    first = modules[0].config if modules else {}
+    for part, options in (first.get("processing_kwargs") or {}).items():
+        if part in ("text", "common", "chat_template"):
+            yield from (f"processing_kwargs.{part}.{key}" for key in options if (part, key) != ("text", "max_length"))
+    modalities = first.get("modality_config") or {}
+    if "message" in modalities:
+        yield "the chat template that modality_config puts texts through"
+    if (text := modalities.get("text")) and text["method_output_name"] not in ("last_hidden_state", "logits"):
+        yield f"modality_config's output {text['method_output_name']}"
+
+
+def _pooling(modules: list[_Module], settings: Mapping[str, Any]) -> Pooling | None:
+    if modules and modules[0].kind not in _FIRST_MODULES:
+        raise Unsupported(modules[0].kind)
+    if not modules[1:]:
+        return None
+    kind, config = modules[1].kind, modules[1].config
+    if kind not in ("Pooling", "SpladePooling"):
+        raise Unsupported(kind)
+    steps = [step for module in modules[2:] for step in _steps(module)]
+    steps += [Truncate(width)] if (width := settings.get("truncate_dim")) else []
+    steps += [TopK(k)] if (k := settings.get("max_active_dims")) else []
+    if kind == "Pooling":
+        return Pooling(_modes(config), tuple(steps))
+    mode, activation = config.get("pooling_strategy", "max"), config.get("activation_function", "relu")
+    if mode not in ("max", "sum") or activation not in _SPLADE_LOGS:
+        raise Unsupported(f"SpladePooling by {mode} of {activation}")
+    return Pooling((mode,), tuple(steps), splade_logs=_SPLADE_LOGS[activation])
 
 
 def _modes(config: Mapping[str, Any]) -> tuple[str, ...]:
-    named = config.get("pooling_mode") or [mode for flag, mode in _MODES.items() if config.get(f"pooling_mode_{flag}")]
+    named = config.get("pooling_mode") or [mode for flag, mode in _MODES.items() if config.get(flag)]
     modes = (named,) if isinstance(named, str) else tuple(named) or ("mean",)
     if unknown := set(modes) - set(_MODES.values()):
         raise Unsupported(f"Pooling by {unknown.pop()}")
     return modes
 
 
-def _steps(module: _Module) -> Iterable[Dense | Norm | str]:
+def _steps(module: _Module) -> list[Step]:
     kind, config = module.kind, module.config
-    ends = {config.get(f"module_{end}_name") or EMBEDDING for end in ("input", "output")}
-    if ends != {EMBEDDING} or config.get("use_residual"):
+    if {config.get(name) or EMBEDDING for name in _WIRING} != {EMBEDDING} or config.get("use_residual"):
         raise Unsupported(f"{kind}, as it is wired here,")
     if kind in ("Normalize", "Dropout"):
         return [NORMALIZE] if kind == "Normalize" else []
     if kind == "LayerNorm":
         weights = module.weights()
         return [Norm(weights["norm.weight"], weights["norm.bias"], 1e-5)]
-    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    activation = _kind(config.get("activation_function", "Tanh"), "torch")
     if kind != "Dense" or activation not in _ACTIVATIONS:
         raise Unsupported(f"Dense with {activation}" if kind == "Dense" else kind)
     weights = module.weights()
     return [Dense(weights["linear.weight"], weights.get("linear.bias")), *_ACTIVATIONS[activation]]
 
 
-def _pool(mode: str, hidden: Tensor, real: Tensor) -> Tensor:
-    """`hidden` is zero at padding, and `real` is (batch, length, 1)."""
-    if mode == "max":
-        return hidden.masked_fill(~real, -1e9).amax(dim=1)
-    rank, count = real.cumsum(dim=1), real.sum(dim=1).clamp(min=1)
-    if mode in ("cls", "lasttoken"):
-        return (hidden * (rank == (1 if mode == "cls" else count[:, None]))).sum(dim=1)
-    if mode == "weightedmean":
-        return (hidden * rank).sum(dim=1) / (count * (count + 1) / 2)
-    return hidden.sum(dim=1) / (count if mode == "mean" else count.float().sqrt())
+def _score_activation(settings: Mapping[str, Any]) -> str | None:
+    if not (path := settings.get("activation_fn")):
+        return None
+    if (name := _kind(path, "torch")) not in _SCORE_ACTIVATIONS:
+        raise Unsupported(f"{name}, as activation_fn,")
+    return _SCORE_ACTIVATIONS[name]
 
 
-def _file(name: str, revision: str | None, path: str) -> str | None:
-    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(name, path, revision=revision, **quietly)
+def _stored_activation(config: PreTrainedConfig) -> str | None:
+    older = getattr(config, "sbert_ce_default_activation_function", None)
+    return (getattr(config, "sentence_transformers", None) or {}).get("activation_fn") or older
 
 
-def _json(name: str, revision: str | None, path: str) -> Any:
-    """Empty where the checkpoint has no such file."""
-    found = _file(name, revision, path)
-    return json.loads(Path(found).read_bytes()) if found else {}
+def _default_activation(config: PreTrainedConfig) -> str:
+    return "Sigmoid" if config.num_labels == 1 else "Identity"
+
+
+def _prompt_length(prompt: str, tokenizer: Any) -> int:
+    """With the special tokens that open a text, and without the one that closes it."""
+    ids = tokenizer(prompt)["input_ids"]
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
+
+
+def _path(value: Any) -> str:
+    """Of a function, or of an object's class."""
+    named = value if hasattr(value, "__name__") else type(value)
+    return f"{named.__module__}.{named.__name__}"
+
+
+def _kind(path: str, package: str = "sentence_transformers") -> str:
+    """A class of the package by its name alone. Any other keeps its path, since it may compute anything."""
+    return path.rpartition(".")[2] if path.startswith(f"{package}.") else path

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from transformers import PreTrainedConfig
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, Unsupported
 from workbench.models.loading import ModelLike, config_of
 from workbench.optimizations.base import Optimization, Support
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
@@ -57,10 +57,18 @@ class Supports(dict[str, Support]):
 
 def check(model: "ModelLike | PreTrainedConfig") -> Supports:
     """Which optimizations and plug-ins support a model, and why not. It reads the config, and downloads no weights."""
-    config, task = config_of(model)
-    offered = {name: _BY_NAME[name] for name in DEFAULT} | plugins()
-    found = Supports({name: optimization.support(config, task) for name, optimization in offered.items()})
-    found.precisions = {name: optimization.support(config, task) for name, optimization in _LOSSY_JAGGED.items()}
+    try:
+        described, refusal = config_of(model), ""
+    except Unsupported as error:
+        described, refusal = None, str(error)
+
+    def supports(offered: dict[str, Any]) -> dict[str, Support]:
+        return {
+            name: each.support(*described) if described else Support(False, refusal) for name, each in offered.items()
+        }
+
+    found = Supports(supports({name: _BY_NAME[name] for name in DEFAULT} | plugins()))
+    found.precisions = supports(_LOSSY_JAGGED)
     return found
 
 

@@ -13,8 +13,9 @@ from workbench.errors import WorkbenchError
 from workbench.hub.checkpoints import stamp
 from workbench.hub.reading import quiet
 from workbench.measure.environment import exclusive, free_memory
+from workbench.models.copies import model_in
 from workbench.models.devices import choose_device, choose_dtype, free_bytes
-from workbench.models.loading import ModelLike, Subject, config_of, load_once, with_float32_fallback, wrap
+from workbench.models.loading import ModelLike, Subject, config_of, load_once, with_float32_fallback
 from workbench.optimizations.base import Optimization
 from workbench.tasks import class_name
 from workbench.units import size_text
@@ -31,7 +32,11 @@ class MemoryPlan:
 
 
 def _loaded(model: ModelLike) -> Subject | None:
-    return wrap(model) if isinstance(model, nn.Module) else model if isinstance(model, Subject) else None
+    """Enough of it to plan by: nothing is read or merged."""
+    if isinstance(model, nn.Module):
+        inner = model_in(model)
+        return Subject(inner.name_or_path or type(inner).__name__, inner)
+    return model if isinstance(model, Subject) else None
 
 
 def placement(model: ModelLike, device: Any, dtype: Any) -> tuple[torch.device, torch.dtype]:

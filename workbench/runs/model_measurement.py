@@ -14,6 +14,7 @@ from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.inputs import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.hub.reading import quiet
+from workbench.measure import front_door
 from workbench.measure.finding import Finding
 from workbench.measure.forcing import sequences_in
 from workbench.measure.labels import changes
@@ -57,7 +58,10 @@ class Original:
         if pooling := subject.sentences.pooling:
             notes.append(f"Parity covers the final embedding: {pooling}.")
         decoding = decoding_for(subject, generate)
-        return cls(replace(subject, notes=(*subject.notes, *notes, *(decoding.notes if decoding else ()))), decoding)
+        notes = [*subject.notes, *notes, *(decoding.notes if decoding else ())]
+        checked = front_door.check(subject, decoding)
+        notes = checked.notes + notes if checked.difference else notes + checked.notes
+        return cls(replace(subject, notes=tuple(notes)), decoding)
 
     def prompted(self, batch: Batch) -> Batch:
         return self.decoding.prompted(self.subject.model, batch) if self.decoding else batch

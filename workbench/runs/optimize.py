@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from workbench.data.inputs import Sample, checked_sample, listed
 from workbench.errors import BadArgument, check_watch, flag, optional_count, optional_share
 from workbench.measure.environment import exclusive
+from workbench.models.adapters import merged
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.loading import ModelLike, config_of
 from workbench.optimizations.base import Optimization
@@ -55,6 +56,7 @@ def optimize(
     if goal not in GOALS:
         raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
     check_watch(watch)
+    model = merged(model)
     max_drop, (_, task) = optional_share("max_drop", max_drop), config_of(model)
     if checked_sample(sample) == "auto":
         sample = USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS

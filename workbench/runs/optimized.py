@@ -20,6 +20,7 @@ from workbench.files import as_path
 from workbench.hub.reading import quiet
 from workbench.models.devices import choose_device
 from workbench.models.loading import load
+from workbench.models.sentences import KINDS, kind_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.packed.conversion import revert
 from workbench.report.api import Report
@@ -28,7 +29,6 @@ from workbench.runs import catalog
 
 FORMAT, MANIFEST = 1, "optimized.json"
 _PARTS = ("original", "processor", "variant", "report.json", MANIFEST)  # the manifest last: it marks the folder whole
-_HOLDERS = ("SentenceTransformer", "CrossEncoder")
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +66,7 @@ class Optimized:
             optimization.save(self.model, folder / "variant")
         if optimization is None or optimization.loads_from_original:
             if not isinstance(original := revert(self.model), PreTrainedModel):
-                holder = next((kind.__name__ for kind in type(original).__mro__ if kind.__name__ in _HOLDERS), None)
+                holder = kind_of(original)
                 if not holder:
                     raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
             original.save_pretrained(str(folder / "original"))
@@ -125,7 +125,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
         about = json.loads((folder / MANIFEST).read_bytes())
         if about["format"] > FORMAT:
             raise WorkbenchError(f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench.")
-        holder = about["holder"] and _HOLDERS[_HOLDERS.index(about["holder"])]
+        holder = about["holder"] and KINDS[KINDS.index(about["holder"])]
         for name, digest in about["files"].items():  # transformers would fill in a missing weight or vocabulary
             if not (folder / name).is_file() or _digest(folder / name) != digest:
                 raise WorkbenchError(f"{folder} is damaged: {name} is missing or has changed. Copy or save it again.")

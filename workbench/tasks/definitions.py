@@ -47,6 +47,12 @@ class TextEmbedding(FeatureExtraction):
         return tallies.search_quality(searches, "recall@10")
 
 
+class SparseEmbedding(TextEmbedding):
+    """A fill-mask model whose logits are pooled, as SPLADE's are. Only its checkpoint says so, and not its config."""
+
+    outputs, has_head, predicts_tokens = ("logits",), True, True
+
+
 class Classification(Task):
     pools = True
 
@@ -208,6 +214,7 @@ class TextGeneration(Task):
     writes_text = predicts_tokens = continues_prompt = True
 
 
+SPARSE_EMBEDDING = SparseEmbedding("fill-mask", "text")
 # By a model's main input, each task with transformers' classes for it by model type. The first that fits is taken.
 TASKS: dict[str, list[tuple[Task, Mapping[str, Any]]]] = {
     "input_ids": [

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Batch: TypeAlias = dict[str, Tensor]
-EMBEDDING = "sentence_embedding"
+EMBEDDING, SCORES = "sentence_embedding", "scores"  # as sentence-transformers names its final outputs
 
 
 @dataclass(frozen=True)

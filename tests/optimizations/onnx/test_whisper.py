@@ -71,7 +71,7 @@ def test_timestamps(model, runner, beams):
 
 
 def test_language_is_detected_for_each_row_or_given(model, runner):
-    prompts = torch.tensor(PROMPT).repeat(6, 1)
+    prompts = torch.tensor([41, 42, 47]).repeat(6, 1)  # with no language asked for, generate() names no task
     prompts[:, 1] = model.detect_language(features(model))
     assert runner.generate(features(model), num_beams=2).tolist() == reference(model, prompts, num_beams=2).tolist()
     translated = runner.generate(features(model), language="french", task="translate")
@@ -143,7 +143,7 @@ def test_lower_precisions_take_float32_features(model, precision, tmp_path):
         ({"vocab_mask": [0, 1] + [0] * 62}, "leave no tokens"),
         ({"prefix_vocab_mask": [[1] * 64]}, r"shape \(6, 64\)"),
         ({"max_length": 41}, "40 positions"),
-        ({"max_length": 4}, "counts a prompt of 4"),
+        ({"max_length": 3}, "counts a prompt of 3"),
         ({"num_beams": 0}, "num_beams must"),
         ({"num_return_sequences": 2}, "more than num_beams"),
         ({"language": "klingon"}, "no language"),

@@ -5,99 +5,149 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, Bans, bans_for
-from workbench.models.generation import WHISPER_SETTINGS, check_search, length_limit, plain_settings, with_start
+from workbench.models.generation import as_list, check_search, length_limit, with_start
+from workbench.models.loading import GIVE_A_TOKENIZER
 from workbench.models.whisper import HOP, WhisperTokens
 from workbench.optimizations.onnx.logits_processors import right_aligned
-from workbench.optimizations.onnx.runners import Runner
 from workbench.optimizations.onnx.search import UNSET
+from workbench.optimizations.onnx.settings import BANS, SEARCH_INPUTS, call_settings
+from workbench.optimizations.onnx.transcription import Transcriber
 
-SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
-SEARCH_SETTINGS = (*SEARCH_INPUTS, "max_length", "max_new_tokens", "min_length", "min_new_tokens")
 _MASKS = ("vocab_mask", "prefix_vocab_mask")
-_BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
 
 
-class Generator(Runner):
+class Generator(Transcriber):
     _last_bans: tuple[object, Bans] = None, Bans([], [], [])
 
     def generate(self, inputs: Any = None, **arguments: Any) -> Any:
         """(batch × returned, length) tokens, prompt first, as `GenerationMixin.generate` gives them.
 
-        It takes transformers' arguments for inputs, lengths, beams and penalties, and Whisper's `language`, `task` and
-        `return_timestamps`. These add to the bans in the file: `vocab_mask`, `prefix_vocab_mask`, `suppress_tokens`,
+        It takes transformers' arguments, or a `generation_config`, wherever the file's inputs can express them or they
+        change nothing. These add to the bans in the file: `vocab_mask`, `prefix_vocab_mask`, `suppress_tokens`,
         `begin_suppress_tokens`, `bad_words_ids`, `ban_words`, `ban_first_words` and `ban_pattern`.
         With `return_dict_in_generate=True`, the result has `sequences` and `sequences_scores`.
         """
-        as_dict = arguments.pop("return_dict_in_generate", False)
-        feeds, prompt_length = self._feeds(self._named(inputs, arguments))
-        tokens, scores = (value.flatten(0, 1) for value in self._run(feeds).values())
-        if not (scores > UNSET).all():
-            raise BadArgument("The search found too few sequences: the bans leave no tokens, or the scores overflowed.")
-        sequences = self._trimmed(tokens.long(), prompt_length, int(feeds["num_beams"]))
+        in_config = getattr(arguments.get("generation_config"), "return_dict_in_generate", False)
+        as_dict = arguments.get("return_dict_in_generate", in_config)
+        sequences, scores = self._search(self._with_unset(inputs, arguments))
+        self._warn_of_unheard_speech(sequences)
         return ModelOutput(sequences=sequences, sequences_scores=scores) if as_dict else sequences
+
+    def detect_language(self, inputs: Any) -> Tensor:
+        """(batch,): the token of each row's language, for Whisper. It costs a run of the encoder."""
+        prompt = self._whisper.prompt(self._about["settings"]) if "whisper" in self._about else []
+        if None not in prompt:
+            raise BadArgument("This file does not detect the language. Give language, such as 'fr'.")
+        brief = {"max_new_tokens": 1, "min_new_tokens": 0, "num_beams": 1, "num_return_sequences": 1}
+        return self.exchange(**self._named(inputs, brief))[1]["sequences"][:, 0, prompt.index(None)].long()
 
     def exchange(self, **arguments: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The file's own inputs and outputs for a call of `generate`, for those who call it from another language."""
-        feeds, _ = self._feeds(self._named(None, arguments))
+        feeds, *_ = self._feeds(self._with_unset(None, arguments))
         return self.session.typed(feeds), self._run(feeds)
+
+    def _with_unset(self, inputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name, with those that are None: as in transformers, that turns a setting off."""
+        named = self._named(inputs, arguments)
+        return named | {name: None for name in arguments if name not in named}
+
+    def _search(self, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        feeds, prompt_length, settings = self._feeds(given)
+        tokens, scores = (value.flatten(0, 1) for value in self._run(feeds).values())
+        if not (scores > UNSET).all():
+            raise BadArgument("The search found too few sequences: the bans leave no tokens, or the scores overflowed.")
+        return self._trimmed(tokens.long(), prompt_length, settings), scores
 
     def _run(self, feeds: dict[str, Any]) -> dict[str, Tensor]:
         sizes = {"returned": int(feeds["num_return_sequences"]), "max_length": int(feeds["max_length"])}
         return self.session.run(feeds, {"batch": len(next(iter(feeds.values()))), **sizes})
 
-    def _feeds(self, given: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    def _feeds(self, given: dict[str, Any]) -> tuple[dict[str, Any], int, dict[str, Any]]:
+        """With the length of the prompt, and the settings of this call."""
         source, mask = given.pop(next(iter(given))), given.pop("attention_mask", None)
-        prompt = given.pop("decoder_input_ids", None)
-        masks = {name: self._tensor(name, given.pop(name)) for name in _MASKS if name in given}
-        given = plain_settings(given)
-        bans = {name: given.pop(name) for name in _BANS if name in given}
-        check_search(bans)
-        settings, is_whisper = self._settings(given), "whisper" in self._about
+        prompt, prompt_mask = given.pop("decoder_input_ids", None), given.pop("decoder_attention_mask", None)
+        if prompt_mask is not None and not self._tensor("decoder_attention_mask", prompt_mask).all():
+            raise BadArgument("The file takes no padding in decoder_input_ids. Give each length a call of its own.")
+        masks = {name: self._tensor(name, value) for name in _MASKS if (value := given.pop(name, None)) is not None}
+        changes = call_settings(given, self._about, self.inputs)
+        bans = {name: changes.pop(name) for name in BANS if name in changes}
+        settings, is_whisper = self._settings(changes), "whisper" in self._about
         feeds = self._audio_feeds(source) if is_whisper else self._text_feeds(source, mask)
-        batch = len(next(iter(feeds.values())))
+        source = next(iter(feeds.values()))
 
         if "decoder_input_ids" not in self.inputs:
             if prompt is not None:
                 raise BadArgument("This model has no encoder, so its prompt is input_ids, not decoder_input_ids.")
             if not feeds["attention_mask"][:, -1].all():
                 raise BadArgument("A prompt ends in padding. Pad on the left: tokenizer.padding_side = 'left'.")
-            prompt_length = feeds["input_ids"].shape[1]
+            prompt_length = source.shape[1]
+        elif is_whisper and prompt is None and None in (own := self._own_prompt(settings)):
+            prompt_length = len(own)
         else:
-            default = WhisperTokens(**self._about["whisper"]).prompt(settings) if is_whisper else [self._about["start"]]
-            if prompt is not None:
-                prompt = self._checked_ids("decoder_input_ids", prompt)
-                if len(prompt) != batch:
-                    raise BadArgument(f"decoder_input_ids needs one row for each of {batch} inputs, not {len(prompt)}.")
-                feeds["decoder_input_ids"] = prompt if is_whisper else with_start(prompt, self._about["start"])
-            elif None not in default:
-                feeds["decoder_input_ids"] = torch.tensor([default] * batch)
-            prompt_length = feeds["decoder_input_ids"].shape[1] if "decoder_input_ids" in feeds else len(default)
+            if prompt is not None and changes.get("prompt_ids"):
+                raise BadArgument(
+                    "decoder_input_ids is the whole prompt. Put prompt_ids at its start, or give one only."
+                )
+            feeds["decoder_input_ids"] = self._decoder_prompt(prompt, source, settings)
+            prompt_length = feeds["decoder_input_ids"].shape[1]
 
         least = prompt_length + settings["min_new_tokens"] if "min_new_tokens" in settings else settings["min_length"]
         numbers = {"max_length": length_limit(settings, prompt_length, self._about["positions"]), "min_length": least}
         numbers |= {name: settings[name] for name in SEARCH_INPUTS}
         numbers |= {"logits_processor": bool(settings.get("return_timestamps"))} if is_whisper else {}
+        if "forced_bos_token_id" in changes:
+            forced = changes["forced_bos_token_id"]
+            numbers["forced_bos_token_id"] = (
+                -1 if forced is None else int(self._checked_ids("forced_bos_token_id", [[forced]]))
+            )
         feeds |= {name: torch.tensor([value]) for name, value in numbers.items()}
-        return feeds | self._ban_feeds(bans | masks, batch), prompt_length
+        starts_forced = prompt_length == 1 and settings.get("forced_bos_token_id") is not None
+        return feeds | self._ban_feeds(bans | masks, len(source), starts_forced), prompt_length, settings
 
     def _settings(self, changes: dict[str, Any]) -> dict[str, Any]:
-        settings = {**self._about["settings"], "do_sample": False, "use_cache": True}
-        free = (*SEARCH_SETTINGS, *(WHISPER_SETTINGS if "whisper" in self._about else ()))
-        for name, value in changes.items():
-            if name not in free and not hasattr(GenerationConfig(), name):
-                raise BadArgument(f"generate has no setting {name!r} for {self._about['model_type']}.")
-            if name not in free and value != settings.get(name):
-                advice = "It never samples." if name == "do_sample" else f"Export with generate={{{name!r}: ...}}."
-                raise BadArgument(f"{name} is not an input of this file. {advice}")
+        settings = {**self._about["settings"]}
         for name in {"max_length", "min_length"} & changes.keys():
             settings.pop(name.replace("length", "new_tokens"), None)
         check_search(settings := settings | changes)
         return settings
+
+    @cached_property
+    def _whisper(self) -> WhisperTokens:
+        return WhisperTokens(**self._about["whisper"])
+
+    def _whisper_prompts(self, settings: dict[str, Any]) -> list[list[int | None]]:
+        """One for all rows, or one for each, where each has its language."""
+        tokens, forced = self._whisper, settings.get("forced_decoder_ids")
+        tokens = tokens if forced == self._about["settings"].get("forced_decoder_ids") else tokens.forcing(forced or ())
+        return [tokens.prompt(settings | {"language": each}) for each in as_list(settings.get("language")) or [None]]
+
+    def _own_prompt(self, settings: dict[str, Any]) -> list[int | None]:
+        """The prompt that the file makes when it is given none, if that is the one for these settings. Else empty."""
+        own = self._whisper.prompt(self._about["settings"] | {"return_timestamps": settings.get("return_timestamps")})
+        return own if self._whisper_prompts(settings) == [own] else []
+
+    def _decoder_prompt(self, given: Any, source: Tensor, settings: dict[str, Any]) -> Tensor:
+        name, batch = "decoder_input_ids", len(source)
+        start = None if "whisper" in self._about else settings.get("decoder_start_token_id", self._about["start"])
+        if given is None and start is not None:
+            name, given = "decoder_start_token_id", [[token] for token in as_list(start)]
+        elif given is None:
+            name, given = "prompt_ids", self._whisper_prompts(settings)
+            if given[1:] and (len(given) != batch or None in settings["language"]):
+                raise BadArgument(f"language must be one language, or a list with one for each of {batch} inputs.")
+            if None in given[0]:
+                detected = self.detect_language(source).tolist()
+                given = [[language if token is None else token for token in given[0]] for language in detected]
+        prompt = self._checked_ids(name, given)
+        if name != "decoder_input_ids" and len(prompt) == 1:
+            prompt = prompt.expand(batch, -1)
+        if len(prompt) != batch:
+            raise BadArgument(f"{name} needs one row for each of {batch} inputs, not {len(prompt)}.")
+        return with_start(prompt, start) if name == "decoder_input_ids" and start is not None else prompt
 
     def _audio_feeds(self, source: Any) -> dict[str, Tensor]:
         values, (mels, frames) = self._tensor("The audio", source), self._about["features"]
@@ -108,11 +158,11 @@ class Generator(Runner):
         name = next(iter(self.inputs))
         if not fits or not values.numel():
             raise BadArgument(
-                f"{name} must be (batch, {wanted}), not {tuple(values.shape)}. Split longer audio into windows."
+                f"{name} must be (batch, {wanted}), not {tuple(values.shape)}. Split longer audio, or call transcribe."
             )
         return {name: values}
 
-    def _ban_feeds(self, given: dict[str, Any], batch: int) -> dict[str, Any]:
+    def _ban_feeds(self, given: dict[str, Any], batch: int, starts_forced: bool) -> dict[str, Any]:
         vocabulary, feeds = self._about["vocabulary"], dict[str, Any]()
         worded = self._bans_for({name: given[name] for name in BAN_SETTINGS if name in given})
         masks = {
@@ -120,7 +170,14 @@ class Generator(Runner):
             "prefix_vocab_mask": ((batch, vocabulary), "begin_suppress_tokens"),
         }
         for name, (shape, by_id) in masks.items():
-            banned = [*given.get(by_id, ()), *getattr(worded, by_id)]
+            baked = self._about["settings"].get(by_id, ())
+            banned = sorted({*given.get(by_id, ()), *getattr(worded, by_id)}.difference(baked))
+            if banned and starts_forced and by_id == "begin_suppress_tokens":
+                asked = {key: given[key] for key in (by_id, "ban_first_words") if key in given}
+                raise BadArgument(
+                    "The first token is forced, and only a ban that is baked in acts on the second. "
+                    f"Export with generate={asked!r}."
+                )
             if name not in given and not banned:
                 continue
             feeds[name] = mask = torch.as_tensor(given.get(name, torch.ones(shape))) != 0
@@ -135,7 +192,8 @@ class Generator(Runner):
             self._checked_ids("bad_words_ids", [[token for ids in sequences for token in ids]])
             feeds["bad_words_ids"] = right_aligned(sequences)
         if missing := feeds.keys() - self.inputs.keys():
-            raise BadArgument(f"This file was exported without {missing.pop()}. Export it again with its masks.")
+            flag = "prefix_vocab_mask" if "prefix_vocab_mask" in missing else "vocab_mask"
+            raise BadArgument(f"This file was exported without {min(missing)}. Export it again with {flag}=True.")
         return feeds
 
     def _bans_for(self, words: dict[str, Any]) -> Bans:
@@ -152,15 +210,19 @@ class Generator(Runner):
         from transformers import PreTrainedTokenizerFast
 
         if not (stored := self._about.get("tokenizer")):
-            raise BadArgument("This file holds no tokenizer. Ban ids, or bake words in with export(generate=...).")
+            raise BadArgument(
+                "This file holds no tokenizer. Ban ids, with suppress_tokens; or export again, with the words in "
+                f"generate and from a model that has its tokenizer. {GIVE_A_TOKENIZER}"
+            )
         return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(stored), unk_token=self._about["unknown"])
 
-    def _trimmed(self, tokens: Tensor, prompt_length: int, beams: int) -> Tensor:
+    def _trimmed(self, tokens: Tensor, prompt_length: int, settings: dict[str, Any]) -> Tensor:
         """Cut to the longest sequence, and fill the shorter ones as `generate()` does."""
         ends = self._about["end_tokens"]
         is_end = torch.isin(tokens, tokens.new_tensor(ends))
         is_end[:, :prompt_length] = False
         after = is_end.cumsum(dim=1) - is_end.long() > 0
-        if beams > 1 and ends and not self._about["pad_token"]:  # its beam search takes a pad id of 0 for none
-            tokens = tokens.masked_fill(after, ends[0])
-        return tokens[:, : int((~after).sum(dim=1).max())]
+        pad = [*as_list(settings.get("pad_token_id")), self._about["pad_token"]][0]
+        if settings["num_beams"] > 1 and ends and not pad:  # its beam search takes a pad id of 0 for none
+            pad = ends[0]
+        return tokens.masked_fill(after, pad)[:, : int((~after).sum(dim=1).max())]

@@ -1,37 +1,69 @@
 """What sentence-transformers does after the model, as ONNX nodes."""
 
 from workbench.models.parts import Dense, Norm
-from workbench.models.sentences import NORMALIZE, Pooling
+from workbench.models.pooling import NORMALIZE, Pooling, TopK, Truncate
+from workbench.models.sentences import Sentences
 from workbench.optimizations.onnx.blocks import Blocks
-from workbench.optimizations.onnx.graph import FLOAT, Value
-from workbench.tasks.tensors import EMBEDDING
+from workbench.optimizations.onnx.graph import FLOAT, Graph, Value
+from workbench.tasks.tensors import EMBEDDING, SCORES
+
+_ACTIVATIONS = {"linear": "Identity", "sigmoid": "Sigmoid", "softmax": "Softmax", "tanh": "Tanh"}
 
 
-def add_embedding(pooling: Pooling, hidden: Value, real: Value, width: int) -> None:
-    """sentence-transformers' modules, in float32. `hidden` is (batch, length, width), and zero where not `real`."""
-    g, blocks = hidden.graph, Blocks(hidden.graph, "fp32")
-    x = g.Concat(*(_pool(mode, hidden, real) for mode in pooling.modes), axis=1)
+def add_after_logits(g: Graph, sentences: Sentences) -> None:
+    """SPLADE's embedding or a cross-encoder's scores, as one more output of a finished graph."""
+    if not (described := next((output for output in g.outputs if output.name == "logits"), None)):
+        return
+    logits, width = Value(g, "logits"), described.type.tensor_type.shape.dim[-1].dim_value
+    if sentences.pooling:
+        add_embedding(sentences.pooling, logits, ~Value(g, "attention_mask").equals(0), width)
+    elif sentences.activation:
+        g.output(SCORES, g.node(_ACTIVATIONS[sentences.activation], logits), FLOAT, ("batch", width))
+
+
+def add_embedding(pooling: Pooling, tokens: Value, real: Value, width: int) -> None:
+    """sentence-transformers' modules, in float32. `tokens` is (batch, length, width), and zero where not `real`."""
+    g, blocks = tokens.graph, Blocks(tokens.graph, "fp32")
+    rank = g.CumSum(real.to(FLOAT), 1)
+    pooled = real & (rank > float(pooling.prompt_length))
+    if pooling.splade_logs:
+        x = _splade(pooling, tokens)
+    else:
+        x = g.Concat(*(_pool(mode, tokens, pooled, rank) for mode in pooling.modes), axis=1)
     width *= len(pooling.modes)
     for step in pooling.steps:
         if isinstance(step, Dense):
             x, width = blocks.linear(x, step), len(step.weight)
         elif isinstance(step, Norm):
             x = blocks.norm(x, step)
+        elif isinstance(step, Truncate):
+            x, width = x.part(1, 0, step.width), min(width, step.width)
+        elif isinstance(step, TopK):
+            places = g.TopK(g.Abs(x), [min(width, step.k)], outputs=2)[1]
+            x = g.ScatterElements(x * 0.0, places, g.GatherElements(x, places, axis=1), axis=1)
         else:
             x = x / g.Max(g.ReduceL2(x, [1]), 1e-12) if step == NORMALIZE else blocks.activate(x, step)
     g.output(EMBEDDING, x, FLOAT, ("batch", width))
 
 
-def _pool(mode: str, hidden: Value, real: Value) -> Value:
-    g = hidden.graph
+def _splade(pooling: Pooling, logits: Value) -> Value:
+    """Padding is zero, and so adds nothing. The logarithm only rises, so a maximum is taken before it, on less."""
+    g, is_max = logits.graph, pooling.modes == ("max",)
+    x = g.Relu(g.ReduceMax(logits, [1], keepdims=0) if is_max else logits)
+    for _ in range(pooling.splade_logs):
+        x = g.Log(x + 1.0)
+    return x if is_max else g.ReduceSum(x, [1], keepdims=0)
+
+
+def _pool(mode: str, tokens: Value, pooled: Value, rank: Value) -> Value:
+    """`pooled` and `rank`, which counts the real tokens, are (batch, length)."""
+    g = tokens.graph
     if mode == "max":
-        return g.ReduceMax(g.Where(real.unsqueeze(2), hidden, -1e9), [1], keepdims=0)
-    weights = real.to(FLOAT)
-    rank, count = g.CumSum(weights, 1), g.Max(g.ReduceSum(weights, [1]), 1.0)
+        return g.ReduceMax(g.Where(pooled.unsqueeze(2), tokens, -1e9), [1], keepdims=0)
+    weights = pooled.to(FLOAT) * rank if mode == "weightedmean" else pooled.to(FLOAT)
+    total = g.Max(g.ReduceSum(weights, [1]), 1.0)
     if mode in ("cls", "lasttoken"):
-        weights = rank.equals(1.0 if mode == "cls" else count).to(FLOAT)
-    elif mode == "weightedmean":
-        weights = rank / (count * (count + 1.0) / 2.0)
+        weights = weights * g.CumSum(weights, 1).equals(1.0 if mode == "cls" else total).to(FLOAT)
     else:
-        weights = weights / (count if mode == "mean" else g.Sqrt(count))
-    return g.Squeeze(g.MatMul(weights.unsqueeze(1), hidden), [1])
+        weights = weights / (g.Sqrt(total) if mode == "mean_sqrt_len_tokens" else total)
+    return g.Squeeze(g.MatMul(weights.unsqueeze(1), tokens), [1])

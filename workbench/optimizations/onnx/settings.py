@@ -1,32 +1,133 @@
-"""The generation settings that the search graph does not follow."""
+"""Each of `generate()`'s settings: an input of the file, baked into it, without effect on it, or refused by name."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import Unsupported
+from workbench.errors import BadArgument, Unsupported
+from workbench.models.bans import BAN_SETTINGS
+from workbench.models.generation import (
+    DESCRIPTIONS,
+    WHISPER_EXTRAS,
+    WHISPER_SETTINGS,
+    as_list,
+    check_search,
+    plain_settings,
+)
 
-# Settings that change the tokens and that the graph does not follow, each with the value at which it does nothing.
+SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
+BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
+_LENGTHS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
+_PER_CALL = {*SEARCH_INPUTS, *_LENGTHS, *BANS, "pad_token_id", "decoder_start_token_id", "return_dict_in_generate"}
+_FOR_WHISPER = {*WHISPER_SETTINGS, "forced_decoder_ids"}
+_BAKED = {"early_stopping", "eos_token_id", "no_repeat_ngram_size", "renormalize_logits"}
+_BAKED |= {"forced_bos_token_id", "forced_eos_token_id"}
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+_EXTRA_OUTPUTS = {"output_attentions", "output_hidden_states", "output_logits"}
+# These choose how transformers computes the tokens, and not which.
+_WITHOUT_EFFECT = {
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
+    *("compile_config", "disable_compile", "continuous_batching_config", "output_scores", "bos_token_id"),
+    *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size", "target_lookbehind"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_early_exit", "assistant_lookbehind", *_SAMPLING, *_EXTRA_OUTPUTS, *DESCRIPTIONS),
+}
+_OBJECTS_WITHOUT_EFFECT = ("tokenizer", "assistant_model", "assistant_tokenizer", "synced_gpus")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
+_TENSORS = ("inputs_embeds", "encoder_outputs", "past_key_values", "position_ids", "token_type_ids")
+# These change the tokens, and the graph does not follow them. Each is off when it is empty, or has the value here.
 _UNSUPPORTED = {
-    "constraints": None,
-    "diversity_penalty": 0,
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": None,
-    "guidance_scale": 1,
-    "max_time": None,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "remove_invalid_values": False,
-    "sequence_bias": None,
-    "stop_strings": None,
-    "token_healing": False,
-    "watermarking_config": None,
+    **dict.fromkeys(("constraints", "force_words_ids", "sequence_bias", "stop_strings", "max_time", "token_healing")),
+    **dict.fromkeys(("diversity_penalty", "dola_layers", "penalty_alpha", "watermarking_config")),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "remove_invalid_values")),
+    **dict.fromkeys(("is_assistant", "assistant_ensemble_weight")),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
+}
+KNOWN = {*_PER_CALL, *_FOR_WHISPER, *_BAKED, *_WITHOUT_EFFECT, *_UNSUPPORTED, "do_sample"}
+_IN_TRANSFORMERS = "Leave it out, or call generate() on the transformers model."
+_INSTEAD = {
+    "stop_strings": "Cut the decoded text there, or bake a stop of one token in as an eos_token_id. ",
+    "sequence_bias": "It takes a bias of -inf, which is a ban. ",
 }
 
 
 def check_supported(settings: Mapping[str, Any]) -> None:
-    for name, idle in _UNSUPPORTED.items():
-        if settings.get(name, idle) != idle:
+    """For an export. A setting that a newer transformers has added is refused too."""
+    for name, value in settings.items():
+        if _is_unsupported(name, value) or (value and name not in KNOWN):
             raise Unsupported(f"The ONNX graph cannot follow {name}. Turn it off with generate={{{name!r}: None}}.")
+
+
+def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
+    """What a call changes in a file with this metadata and these inputs. Raises for what the file cannot follow."""
+    baked, is_whisper = about["settings"], "whisper" in about
+    given = plain_settings(_without_objects(arguments))
+    is_warm = given.get("temperature") != 0 and any(given.get(name) is not None for name in _SAMPLING)
+    asks = about.get("samples") and is_warm if given.get("do_sample") is None else given["do_sample"]
+    if asks or (is_whisper and any(as_list(arguments.get("temperature")))):  # that alone makes Whisper sample
+        raise BadArgument(
+            "Sampling is out of scope, and not an input of this file, which runs greedy and beam search. "
+            f"Pass do_sample=False{' and temperature=0' * is_whisper}, or sample from the transformers model."
+        )
+    _biases_as_bans(given)
+    check_search({name: value for name, value in given.items() if name != "num_return_sequences"})
+    fixed = _BAKED - inputs.keys() | ({"decoder_start_token_id"} if is_whisper else set())
+    free = (_PER_CALL | _BAKED | (_FOR_WHISPER if is_whisper else set())) - fixed
+    is_greedy = (given.get("num_beams") or baked["num_beams"]) == 1
+    for name, value in given.items():
+        if name in _EXTRA_OUTPUTS and value and given.get("return_dict_in_generate"):
+            raise BadArgument(f"The file gives only sequences and their scores, and not {name}. {_IN_TRANSFORMERS}")
+        if _is_unsupported(name, value) or (is_whisper and name in WHISPER_EXTRAS and _is_on(value)):
+            raise BadArgument(f"No ONNX file can follow {name}. {_INSTEAD.get(name, '')}{_IN_TRANSFORMERS}")
+        if name in fixed and not (_same(name, value, baked.get(name)) or (is_greedy and name == "early_stopping")):
+            raise BadArgument(f"{name} is not an input of this file. Export with generate={ {name: value}!r}.")
+        if name not in (KNOWN | {*WHISPER_EXTRAS} if is_whisper else KNOWN - _FOR_WHISPER) and value is not None:
+            raise BadArgument(f"generate has no setting {name!r} for {about['model_type']}.")
+    return {
+        name: value
+        for name, value in given.items()
+        if name in free and (value is not None or name in _BAKED) and not (name in BANS and value == baked.get(name))
+    }
+
+
+def _without_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    if arguments.get("streamer") is not None:
+        raise BadArgument(
+            "Streaming is out of scope: the whole search is one call of the file. Leave out streamer, or stream from "
+            "the transformers model."
+        )
+    for name in filter(arguments.get, _CALLBACKS):
+        raise BadArgument(
+            f"The search runs inside the file, which cannot call {name}. To rule tokens out, pass suppress_tokens, "
+            f"bad_words_ids or vocab_mask. {_IN_TRANSFORMERS}"
+        )
+    for name in (name for name in _TENSORS if arguments.get(name) is not None):
+        raise BadArgument(f"The file has no input {name}. {_IN_TRANSFORMERS}")
+    dropped = ("streamer", *_OBJECTS_WITHOUT_EFFECT, *_CALLBACKS, "compile_config", "cache_config")
+    return {name: value for name, value in arguments.items() if name not in dropped}
+
+
+def _biases_as_bans(given: dict[str, Any]) -> None:
+    """A `sequence_bias` of nothing but -inf is what the masks and `bad_words_ids` express."""
+    biases = given.get("sequence_bias")
+    if isinstance(biases, list) and all(isinstance(pair, list) and pair[1:] == [-math.inf] for pair in biases):
+        for ids, _ in given.pop("sequence_bias"):
+            name, banned = ("bad_words_ids", ids) if as_list(ids)[1:] else ("suppress_tokens", *as_list(ids))
+            given[name] = [*(given.get(name) or ()), banned]
+
+
+def _is_unsupported(name: str, value: Any) -> bool:
+    if name == "cache_implementation":
+        return value == "quantized"
+    return name in _UNSUPPORTED and bool(value) and value != _UNSUPPORTED[name]
+
+
+def _is_on(value: Any) -> bool:
+    return value is not None and value is not False and value != "first-segment"
+
+
+def _same(name: str, value: Any, baked: Any) -> bool:
+    """Whether two values of a setting have the same effect. 0 turns a setting off, but is a token like any other."""
+    if name.endswith("_id"):
+        return sorted(as_list(value), key=str) == sorted(as_list(baked), key=str)
+    return (value or None) == (baked or None)

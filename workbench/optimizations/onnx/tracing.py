@@ -23,14 +23,15 @@ from workbench.errors import BadArgument, Unsupported, explain
 from workbench.measure.environment import Setting
 from workbench.models.copies import shared_copy
 from workbench.models.loading import Subject
-from workbench.models.sentences import Pooling
+from workbench.models.pooling import activate
+from workbench.models.sentences import Sentences
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import lengths, storage
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
 from workbench.optimizations.onnx.int8 import quantized_trace
 from workbench.optimizations.quantization import Plan
 from workbench.tasks import Task, class_name, takes_text_and_image
-from workbench.tasks.tensors import EMBEDDING, Batch
+from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
 
 
 def support(config: PreTrainedConfig, task: Task) -> Support:
@@ -77,15 +78,17 @@ def _free_axes(example: Tensor, other: Tensor) -> dict[int, str]:
 class _Float32Ends(nn.Module):
     """The model with float32 inputs and outputs, whatever it computes in."""
 
-    def __init__(self, model: PreTrainedModel, pooling: Pooling | None) -> None:
+    def __init__(self, model: PreTrainedModel, sentences: Sentences) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
+        self.model, self.pooling, self.activation = model, sentences.pooling, sentences.activation
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         output = self.model(**place(batch, self.model.device, self.model.dtype), return_dict=True)
         tensors = {name: value.float() for name, value in output.items() if isinstance(value, Tensor)}
         if self.pooling:
-            tensors[EMBEDDING] = self.pooling(tensors["last_hidden_state"], batch["attention_mask"])
+            tensors[EMBEDDING] = self.pooling(tensors[self.pooling.source], batch["attention_mask"])
+        if self.activation:  # a copy, since one tensor cannot be two outputs
+            tensors[SCORES] = activate(self.activation, tensors["logits"]).clone()
         return tensors
 
 
@@ -100,15 +103,15 @@ def write(
     import onnx_ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-    precision, pooling = about["precision"], subject.sentences.pooling
+    precision, sentences = about["precision"], subject.sentences
     model = shared_copy(subject.model).to("cpu", torch.float32)
     model.config.use_cache = False
     batch, other = (example(replace(subject, model=model), probe) for probe in (False, True))
     try:
-        names = list(_Float32Ends(shared_copy(model), pooling)(batch))
+        names = list(_Float32Ends(shared_copy(model), sentences)(batch))
         with _quiet_exporter():
             program: Any = torch.onnx.export(
-                _Float32Ends(model.half() if precision == "fp16" else model, pooling).eval(),
+                _Float32Ends(model.half() if precision == "fp16" else model, sentences).eval(),
                 (),
                 kwargs={"batch": batch},
                 input_names=list(batch),

@@ -1,0 +1,298 @@
+"""Our reading of a model, held against the call that its user would make: `encode()`, `generate()` or `pipeline()`.
+
+A parity check feeds both sides our own reading, so it cannot see a wrong one. Here the model's own library starts from
+a raw input. What it feeds the model must be our batch, and what it makes of the outputs must be our answer.
+"""
+
+import copy
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from workbench.data import chat
+from workbench.data.inputs import prepare
+from workbench.data.preprocessing import longest_input, position_count
+from workbench.errors import Unsupported, explain
+from workbench.hub.reading import Checkpoint, quiet, without_progress_bars
+from workbench.models.copies import model_in, shared_copy
+from workbench.models.generation import WHISPER_EXTRAS, Decoding
+from workbench.models.loading import Subject
+from workbench.models.pooling import activate
+from workbench.models.sentences import CROSS_ENCODER, kind_of
+from workbench.tasks import Batch
+from workbench.tasks.tensors import real_outputs
+
+_TEXT, _SECOND = "The Café is OPEN", "Thanks!"  # with what normalizers change
+_SAMPLES = 8000  # of audio
+_MOST_WORDS = 40_000  # of the text that shows where inputs are cut
+_SAME, _SAME_IN_HALF, _SAME_IF_LOSSY = 1e-3, 0.1, 0.5  # relative errors
+_BRIEF = {"num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "max_new_tokens": 3}
+# By a task's name and input. transformers has none for question answering or for text to text: there, the user's own
+# call is the tokenizer's and the model's, which is what the baseline runs.
+_PIPELINES = {
+    ("text-classification", "text"): "TextClassificationPipeline",
+    ("text-classification", "pairs"): "TextClassificationPipeline",
+    ("token-classification", "text"): "TokenClassificationPipeline",
+    ("fill-mask", "text"): "FillMaskPipeline",
+    ("feature-extraction", "text"): "FeatureExtractionPipeline",
+    ("text-generation", "text"): "TextGenerationPipeline",
+    ("image-classification", "images"): "ImageClassificationPipeline",
+    ("feature-extraction", "images"): "ImageFeatureExtractionPipeline",
+    ("audio-classification", "audio"): "AudioClassificationPipeline",
+    ("automatic-speech-recognition", "audio"): "AutomaticSpeechRecognitionPipeline",
+}
+
+
+class Check(NamedTuple):
+    """All empty where nothing is read: a model that takes tensors is its own front door."""
+
+    door: str = ""
+    difference: str = ""
+    obstacle: str = ""  # why it could not run
+
+    @property
+    def notes(self) -> list[str]:
+        if self.difference:
+            return [f"The answers here are not those of {self.door}: {self.difference}."]
+        return [f"How the model is read was not checked against {self.door}. {self.obstacle}"] if self.obstacle else []
+
+
+def check(subject: Subject, decoding: Decoding | None) -> Check:
+    """It costs one call of the model on a few tokens, or less."""
+    if decoding and decoding.whisper:
+        return _attempt("Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding))
+    if (kind := subject.sentences.kind) and subject.sentences.source is not None:
+        return _attempt(_door_of(kind), functools.partial(_against_sentence_transformers, subject))
+    if subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
+        return _attempt("pipeline()", functools.partial(_against_pipeline, subject, name))
+    return Check()
+
+
+def require(subject: Subject, decoding: Decoding | None) -> list[str]:
+    """For a file that will stand in for the model. A difference is refused, unless a note has named its cause."""
+    found = check(subject, decoding)
+    if found.difference and not subject.sentences.unfollowed:
+        advice = "To export the model as it is read here, save it alone with save_pretrained(), and give that folder."
+        advice = "Give language and task in generate." if decoding and decoding.whisper else advice
+        raise Unsupported(f"The file would not give the answers of {found.door}: {found.difference}. {advice}")
+    return found.notes
+
+
+def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool = False) -> None:
+    """Of a sentence-transformers object. Any other conversion reads nothing, and its probe has called the model."""
+    if not (kind := kind_of(original)):
+        return
+
+    def difference() -> str:
+        items = [(_TEXT, _SECOND), (_SECOND, _SECOND)] if kind == CROSS_ENCODER else [_TEXT, _SECOND]
+        want, got = (_answers(shared_copy(holder), items) for holder in (original, converted))
+        allowed = _SAME_IF_LOSSY if is_lossy else _SAME if model_in(original).dtype.itemsize > 2 else _SAME_IN_HALF
+        return _difference_in_answers(want, got, allowed, least_size=float(kind == CROSS_ENCODER))
+
+    found = _attempt(_door_of(kind), difference)
+    if found.difference:
+        raise Unsupported(f"The converted model differs from the original in {found.door}: {found.difference}.")
+    if found.obstacle:
+        warnings.warn(f"The converted model was not checked in {found.door}. {found.obstacle}", stacklevel=3)
+
+
+def _attempt(door: str, difference: Callable[[], str]) -> Check:
+    with quiet(), warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            return Check(door, difference())
+        except Exception as error:  # another library's call, which our own work does not need
+            return Check(door, obstacle=explain(error)[:300])
+
+
+def _door_of(kind: str) -> str:
+    return f"{kind}.{'predict' if kind == CROSS_ENCODER else 'encode'}()"
+
+
+class _Recorder:
+    """A copy of a model that keeps what its last call was fed, and what it gave, in float32."""
+
+    class Stop(Exception):
+        pass
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self._stops = shared_copy(model), False
+        self.fed: Batch = {}
+        self.outputs: Batch = {}
+        forward = self.model.forward
+
+        @functools.wraps(forward)
+        def record(*first: Tensor, **others: Any) -> Any:
+            named = dict(zip([model.main_input_name], first, strict=False)) | others
+            self.fed = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+            if self._stops:
+                raise self.Stop
+            output = forward(*first, **others)
+            floats = {name: value for name, value in output.items() if torch.is_tensor(value)}
+            self.outputs = {name: value.to(torch.float32, copy=True) for name, value in floats.items()}
+            return type(output)(**{**output, **{name: value.float() for name, value in floats.items()}})
+
+        self.model.forward = record
+
+    @contextmanager
+    def inputs_only(self) -> Iterator[None]:
+        """The call in it ends where it reaches the model."""
+        self._stops = True
+        with suppress(self.Stop):
+            yield
+        self._stops = False
+
+
+def _against_whisper(original: PreTrainedModel, decoding: Decoding) -> str:
+    """The prompt and the first tokens. The encoder is the same on both sides and costs the most, so noise stands in."""
+    model, config = shared_copy(original), original.config
+    noise = torch.randn(1, 4, config.d_model, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
+    model.get_encoder().forward = lambda *_, **__: BaseModelOutput(last_hidden_state=noise)
+    for name in WHISPER_EXTRAS:  # a note names those that are set
+        vars(model.generation_config).pop(name, None)
+    features = noise.new_zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
+    brief = Decoding(model, decoding.given | _BRIEF | {"do_sample": False, "temperature": None})
+    ours = brief.generate(model, brief.prompted(model, {"input_features": features}))[0].tolist()
+
+    arguments = {name: value for name, value in brief.given.items() if value is not None}
+    if "prompt_ids" in arguments:
+        arguments["prompt_ids"] = torch.tensor(arguments["prompt_ids"], device=model.device)
+    if "forced_decoder_ids" in arguments:
+        model.generation_config.forced_decoder_ids = arguments.pop("forced_decoder_ids")
+    if brief.whisper and not brief.whisper.languages:  # it refuses to be told the only language that it has
+        arguments = {name: value for name, value in arguments.items() if name not in ("language", "task")}
+    whole = {"return_dict_in_generate": True, "force_unique_generate_call": True}
+    theirs = model.generate(features, **arguments | whole)["sequences"][0].tolist()
+    return "" if ours == theirs else f"its tokens start {theirs}, and ours {ours}"
+
+
+def _against_sentence_transformers(subject: Subject) -> str:
+    sentences, recorder = subject.sentences, _Recorder(subject.model)
+    if not (sentences.pooling or sentences.activation):
+        raise Unsupported("Its last stage is not followed.")
+    opened = _opened(sentences.source, sentences.kind) if isinstance(sentences.source, Checkpoint) else sentences.source
+    assert opened is not None
+    holder = shared_copy(opened, {id(model_in(opened)): recorder.model})
+    for later in list(holder.children())[1:]:
+        later.to(subject.device, torch.float32)
+
+    def item(text: str) -> Any:
+        return (text, _SECOND) if sentences.kind == CROSS_ENCODER else text
+
+    if subject.processor is not None and not subject.processor_is_given:
+        words = min(longest_input(subject), sentences.longest or _MOST_WORDS, _MOST_WORDS) + 8
+        for text in (_TEXT, " ".join(itertools.islice(itertools.cycle(_TEXT.split()), words))):
+            with recorder.inputs_only():
+                _answers(holder, [item(text)])
+            fits = recorder.fed["input_ids"].shape[1] <= position_count(subject.model.config)  # or it fails there
+            if fits and (found := _difference_in_inputs(recorder.fed, _our_batch(subject, item(text)))):
+                return found
+
+    theirs, outputs = _answers(holder, [item(_TEXT)]), recorder.outputs
+    if pooling := sentences.pooling:
+        ours = pooling(outputs[pooling.source], recorder.fed["attention_mask"])
+    else:
+        ours = activate(sentences.activation or "linear", outputs["logits"])
+    return _difference_in_answers(theirs, ours, _SAME if model_in(opened).dtype.itemsize > 2 else _SAME_IN_HALF)
+
+
+def _opened(checkpoint: Checkpoint, kind: str | None) -> nn.Module:
+    """Its weights are mapped from the files that were just read, and are then replaced by the subject's."""
+    try:
+        library = import_module("sentence_transformers")
+    except ImportError:
+        raise Unsupported("sentence-transformers is not installed.") from None
+    with without_progress_bars():
+        return getattr(library, kind or "")(
+            checkpoint.name, revision=checkpoint.revision, device="cpu", local_files_only=True
+        )
+
+
+def _answers(holder: Any, items: list[Any]) -> Tensor:
+    """(items, width)"""
+    call = holder.predict if kind_of(holder) == CROSS_ENCODER else holder.encode
+    return call(items, convert_to_tensor=True, show_progress_bar=False).to_dense().reshape(len(items), -1)
+
+
+def _against_pipeline(subject: Subject, name: str) -> str:
+    task, config, recorder = subject.task, subject.model.config, _Recorder(subject.model)
+    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
+    parts = {"images": {"image_processor": subject.processor}, "audio": {"feature_extractor": extractor}}.get(
+        task.takes, {}
+    )
+    parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
+    ours, theirs = _raw_input(subject)
+    pipeline = getattr(transformers, name)(model=recorder.model, device=subject.device, **parts)
+    batch = _our_batch(subject, ours)
+
+    if not task.pools:
+        with recorder.inputs_only():
+            pipeline(theirs, **({"prefix": "", "max_new_tokens": 1} if task.generates else {}))
+        return _difference_in_inputs(
+            {"input_ids": recorder.fed["input_ids"]} if task.generates else recorder.fed, batch
+        )
+    best = pipeline(theirs, top_k=1)[0]
+    if found := _difference_in_inputs(recorder.fed, batch):
+        return found
+    if activation := subject.sentences.activation:
+        score = activate(activation, recorder.outputs["logits"])
+        return _difference_in_answers(torch.tensor([[best["score"]]]), score, _SAME)
+    if task.ranks or config.problem_type == "multi_label_classification":  # it names the best, and we all that apply
+        return ""
+    labels = task.decode(real_outputs({"logits": recorder.outputs["logits"]}, (), batch), batch, config, None)
+    return "" if labels == [best["label"]] else f"its label is {best['label']!r}, and ours {labels}"
+
+
+def _raw_input(subject: Subject) -> tuple[Any, Any]:
+    """As a run takes it, and as a pipeline does."""
+    task = subject.task
+    item: Any = _TEXT
+    if task.takes == "pairs":
+        return (_TEXT, _SECOND), {"text": _TEXT, "text_pair": _SECOND}
+    if chat.has_template(subject):
+        return _TEXT, [{"role": "user", "content": _TEXT}]
+    if task.takes == "images":
+        item = Image.radial_gradient("L").resize((48, 32)).convert("RGB")
+    elif task.takes == "audio":
+        item = np.sin(np.arange(_SAMPLES, dtype=np.float32))
+    elif task.name == "fill-mask":
+        item = f"{subject.tokenizer.mask_token} {_TEXT}"
+    return item, item
+
+
+def _our_batch(subject: Subject, item: Any) -> Batch:
+    return prepare(subject, [item], 1, None).batches[0]
+
+
+def _difference_in_inputs(theirs: Batch, ours: Batch) -> str:
+    """Of one row. An input that only one side gives must be what the model takes it for when it is absent."""
+    for name, want in theirs.items():
+        absent = {"attention_mask": torch.ones_like, "token_type_ids": torch.zeros_like}.get(name)
+        if name not in ours and not absent:
+            return f"it also feeds the model {name}"
+        got = ours[name].to(want) if name in ours else absent and absent(want)
+        assert got is not None
+        if got.shape != want.shape:
+            return f"on a probe, its {name} have the shape {tuple(want.shape)}, and ours {tuple(got.shape)}"
+        if not torch.allclose(got, want, rtol=0, atol=1e-2 * want.is_floating_point()):
+            return f"on a probe, it feeds the model other {name}"
+    return ""
+
+
+def _difference_in_answers(theirs: Tensor, ours: Tensor, allowed: float, least_size: float = 0.0) -> str:
+    theirs, ours = theirs.float().cpu(), ours.float().cpu()
+    if theirs.shape != ours.shape:
+        return f"it gives {theirs.shape[1]} values for an input, and we give {ours.shape[1]}"
+    error = float((ours - theirs).norm() / theirs.norm().clamp(min=max(least_size, 1e-30)))
+    return "" if error <= allowed else f"on a probe, our values are off by {error:.1%}"
