@@ -41,8 +41,10 @@ $(VENV)/.fbgemm-%: $(INSTALLED)
 	touch $@
 
 # The notebooks and the extension are copied at install time, so a change to any installs again.
+# The constraint picks the ONNX Runtime that is built for torch's CUDA.
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile "$(TORCH)" $(firstword $(INSTALLER))
-	$(BIN)/python -m $(INSTALLER) install --no-compile --editable ".[test]" $(PINS)
+	$(BIN)/python -m workbench.runtimes > $(VENV)/constraints.txt
+	$(BIN)/python -m $(INSTALLER) install --no-compile --editable ".[test]" $(or $(PINS),-c $(VENV)/constraints.txt)
 	touch $@

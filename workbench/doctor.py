@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 
+from workbench import runtimes
 from workbench.errors import explain
 
 _NEEDED = {
@@ -22,7 +23,6 @@ _NEEDED = {
     "anywidget": "the panel",
     "jupyterlab": "workbench lab",
 }
-_REINSTALL_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu, then pip install {}"
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,10 @@ def _torch() -> Iterator[Line]:
 
 def _onnxruntime() -> Iterator[Line]:
     wheels = [name for name in ("onnxruntime", "onnxruntime-gpu") if _version(name)]
+    cuda = import_module("torch").version.cuda
     if wheels[1:]:
-        cure = _REINSTALL_RUNTIME.format("onnxruntime-gpu")
+        wanted = runtimes.requirement(cuda) or "onnxruntime-gpu"
+        cure = f'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "{wanted}"'
         yield Line("onnxruntime", "both onnxruntime and onnxruntime-gpu are installed, and overwrite each other", cure)
     import onnxruntime
 
@@ -100,17 +102,14 @@ def _onnxruntime() -> Iterator[Line]:
     if not _has_gpu():
         return
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        yield Line(
-            "onnxruntime on cuda", "this wheel has no CUDA provider", _REINSTALL_RUNTIME.format("onnxruntime-gpu")
-        )
+        yield Line("onnxruntime on cuda", "this is the wheel for CPUs", runtimes.cure(cuda, None))
         return
     onnxruntime.preload_dlls()
     if _provider("CUDAExecutionProvider") == "CUDAExecutionProvider":
         yield Line("onnxruntime on cuda", "CUDAExecutionProvider loads")
     else:
-        cuda = import_module("torch").version.cuda
-        cure = f"torch brings CUDA {cuda}. Install the onnxruntime-gpu that was built for that major version."
-        yield Line("onnxruntime on cuda", "the CUDA provider does not load: its CUDA or cuDNN is not here", cure)
+        cure = runtimes.cure(cuda, onnxruntime.cuda_version)
+        yield Line("onnxruntime on cuda", "the CUDA provider does not load", cure)
 
 
 def _provider(wanted: str) -> str:

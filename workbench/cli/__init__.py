@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX or TorchScript file")
     export.add_argument("file", type=Path, metavar="FILE", help="FILE.onnx, or FILE.pt with the tokenizer inside")
     export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
+    export.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"), help="what it is written for")
     export.add_argument("--calibration", metavar="PATH", help="inputs for int8 (default: a built-in sample)")
     export.add_argument("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
     export.add_argument(
@@ -119,6 +120,7 @@ def _export(arguments: argparse.Namespace) -> int:
             waveform=arguments.waveform,
             max_length=arguments.max_length,
             calibration=arguments.calibration,
+            device=arguments.device,
         )
     print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
     for note in notes:
@@ -127,9 +129,13 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _export_script(arguments: argparse.Namespace) -> int:
-    usual = {"precision": "fp32", "beams": None, "max_length": None, "calibration": None} | dict.fromkeys(
-        ("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False
-    )
+    usual = {
+        "precision": "fp32",
+        "device": "auto",
+        "beams": None,
+        "max_length": None,
+        "calibration": None,
+    } | dict.fromkeys(("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False)
     if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
         raise BadArgument(f"--{given[0].replace('_', '-')} is for an .onnx file. A .pt file is an encoder in float32.")
     if not as_path(arguments.file).parent.is_dir():  # say so before the download

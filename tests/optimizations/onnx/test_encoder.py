@@ -1,4 +1,6 @@
 import errno
+import json
+import pickle
 from contextlib import nullcontext
 
 import onnx
@@ -6,9 +8,11 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from small_models import ENCODERS, HEADS, assert_same, encoder, ragged
+from small_models import ENCODERS, HEADS, assert_same, encoder, features, generator, ragged, whisper
 
 import workbench as wb
+from workbench.optimizations.onnx.export import open_file
+from workbench.optimizations.onnx.runners import CUDA_OPTIONS
 
 
 @pytest.fixture
@@ -130,7 +134,7 @@ def test_the_second_gpu_is_the_one_that_onnx_runtime_is_given(path, monkeypatch)
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(wb.WorkbenchError, match="on cuda:1"):
         wb.onnx.load(path, "cuda:1")
-    assert asked == [(("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0}), ["cuda:1"])]
+    assert asked == [(("CUDAExecutionProvider", {"device_id": 1, **CUDA_OPTIONS}), ["cuda:1"])]
     with pytest.raises(ValueError, match="the last GPU here is cuda:1"):
         wb.onnx.load(path, "cuda:2")
 
@@ -180,3 +184,31 @@ def test_token_types_are_taken_as_the_model_takes_them(path):
 def test_a_lossy_export_says_what_was_not_checked(path):
     with pytest.warns(UserWarning, match="Not checked: its quality on your inputs"):
         exported(encoder(), path, precision="int8")
+
+
+def test_a_pickled_runner_opens_its_file_again_from_any_folder(tmp_path, monkeypatch):
+    model = encoder()
+    monkeypatch.chdir(tmp_path)
+    runner, batch = exported(model, "model.onnx"), ragged(model)
+    monkeypatch.chdir(tmp_path.parent)
+    pickled = pickle.dumps(runner)
+    assert len(pickled) < 1000
+    assert_same(pickle.loads(pickled)(**batch), runner(**batch), tolerance=0)
+
+
+@pytest.mark.parametrize("model", [encoder, lambda: generator("t5"), whisper])
+def test_no_missing_key_of_the_metadata_is_a_raw_error(model, path):
+    model = model()
+    batch = ragged(model) if model.main_input_name == "input_ids" else {"input_features": features(model, 1)}
+    file, refused = onnx.load(wb.onnx.export(model, path)), set()
+    whole = json.loads(file.metadata_props[0].value)
+    for key in whole:
+        file.metadata_props[0].value = json.dumps({name: value for name, value in whole.items() if name != key})
+        onnx.save(file, path)
+        try:
+            runner = open_file(path, torch.device("cpu"), brief=True)
+            getattr(runner, "generate", runner)(**batch)
+        except wb.WorkbenchError as error:
+            assert "is damaged" in str(error), key
+            refused.add(key)
+    assert refused >= {"format", "precision", "vocabulary"} - ({"vocabulary"} if "whisper" in whole else set())

@@ -77,8 +77,7 @@ def test_only_int8_takes_calibration(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["right", "holes", "left", "an empty row", "one row"])
-def test_long_rows_attend_one_by_one(tmp_path, shape, monkeypatch):
-    monkeypatch.setattr("workbench.optimizations.onnx.blocks.attends_by_row", lambda _: True)
+def test_long_rows_attend_one_by_one(tmp_path, shape):
     model = encoder(max_position_embeddings=64)
     runner = exported(model, tmp_path, "fp32")
     batch = ragged(model, (50,) if shape == "one row" else (50, 1, 33, 7), left=shape == "left")

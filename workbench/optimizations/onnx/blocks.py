@@ -28,22 +28,20 @@ BLOCK_FEATURES |= {"norm_first", "norm_first_by", "scores_scaled", "wide_residua
 Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
 
 
-def attends_by_row(precision: str) -> bool:
-    """Whether a file skips the padding in attention, by a loop over rows. On a GPU that costs more than it saves."""
-    return precision == "int8" or (precision == "fp32" and not torch.cuda.is_available())
-
-
 class Blocks:
     def __init__(self, graph: Graph, precision: str, plan: Plan | None = None) -> None:
         self.g, self._int8 = graph, Int8(graph, plan) if precision == "int8" else None
-        self.attends_by_row = attends_by_row(precision)
         half = precision == "fp16"
         self.dtype, self.kind = (torch.float16, HALF) if half else (torch.float32, FLOAT)
-        self.hidden = -3e4 if half else -1e9  # the score of a key that a query may not see
+        self.hidden = -6e4 if half else -1e9  # the score of a key that a query may not see; twice it would overflow
 
     def real(self, value: object) -> Value:
         """A constant in the activations' dtype."""
         return self.g.constant(np.asarray(value, np.float16 if self.kind == HALF else np.float32))
+
+    def hiding(self, seen: Value, bias: Value | None = None) -> Value:
+        """An attention bias that is `bias`, or zero, where a key is `seen`."""
+        return self.g.Where(seen, bias or self.real(0), self.real(self.hidden))
 
     def weight(self, tensor: Tensor | None, wide: bool = False) -> Value | None:
         return None if tensor is None else self.g.weight(tensor, torch.float32 if wide else self.dtype)

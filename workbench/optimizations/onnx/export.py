@@ -45,6 +45,7 @@ from workbench.tasks import Batch, Task
 _LOSSY_ERROR = {"fp16": 0.02, "int8": 0.5}
 _LOSSY_SCORE_ERROR = {"fp16": 0.1, "int8": 1.0}
 _SCORE_ERROR = 1e-3
+_INT8_ON_CUDA = "ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16."
 _BRIEF: dict[str, Any] = {
     "num_beams": 2,
     "num_return_sequences": 1,
@@ -89,6 +90,18 @@ def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
     return unsupported_reason(config)
 
 
+def target_of(device: str | torch.device, precision: str, has_gpu: bool) -> str:
+    """The kind of device to write a graph for, which this machine need not have."""
+    kind = str(device).partition(":")[0]
+    if kind not in ("auto", "cpu", "cuda"):
+        raise BadArgument(f"Unknown device {device!r}. Choose auto, cpu or cuda.")
+    if kind == "cuda" and precision == "int8":
+        raise Unsupported(_INT8_ON_CUDA)
+    if kind == "auto":
+        return "cuda" if precision == "fp16" or (has_gpu and precision == "fp32") else "cpu"
+    return kind
+
+
 def export(
     subject: Subject,
     path: Path,
@@ -97,6 +110,7 @@ def export(
     interface: Interface,
     max_length: int | None = None,
     calibration: Calibration | None = None,
+    device: str = "cpu",
 ) -> list[str]:
     """Returns what the user should know of the file's limits."""
     subject = original_of(subject)
@@ -117,7 +131,7 @@ def export(
 
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
         plan = plan_for(subject, precision, decoding, calibration)
-        write(subject, draft, precision, decoding, interface, find_longest=find_longest, plan=plan)
+        write(subject, draft, precision, decoding, interface, find_longest=find_longest, plan=plan, device=device)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding:
             storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
@@ -152,6 +166,7 @@ def write(
     every_layer: bool = False,
     find_longest: Callable[[Path], int] | None = None,
     plan: Plan | None = None,
+    device: str = "cpu",
 ) -> None:
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
@@ -160,7 +175,7 @@ def write(
         raise BadArgument(f"Only Whisper can be exported to take a waveform, and this is {config.model_type}.")
     if not (supported := support(config, subject.task)):
         raise Unsupported(supported.reason)
-    about: dict[str, Any] = {"model_type": config.model_type, "precision": precision}
+    about: dict[str, Any] = {"model_type": config.model_type, "precision": precision, "device": device}
     if precision == "int8":
         kept = [name for product in (plan.products if plan else ()) if product.in_float for name in product.modules]
         about |= {"weights": int8.WEIGHTS, "kept_in_float": kept}
@@ -170,21 +185,20 @@ def write(
     if pooling := subject.sentences.pooling:
         about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
     if decoding:
-        save(
-            generator_graph(model, decoding, precision, plan, interface), path, about | _about_search(subject, decoding)
-        )
+        graph = generator_graph(model, decoding, precision, plan, interface, device)
+        save(graph, path, about | _about_search(subject, decoding))
     elif is_traced(config, subject.task):
         tracing.write(subject, path, about, plan, find_longest)
     else:
-        graph = encoder_graph(model, precision, plan, pooling, every_layer)
+        graph = encoder_graph(model, precision, plan, pooling, every_layer, device)
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
 
 
 def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
     session = Session(path, device, brief, trace)
     if session.precision == "int8" and device.type == "cuda":
-        raise Unsupported("ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16.")
-    return Generator(session) if "settings" in session.about else Encoder(session)
+        raise Unsupported(_INT8_ON_CUDA)
+    return Generator(session) if session.is_search else Encoder(session)
 
 
 def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:

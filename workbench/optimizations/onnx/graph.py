@@ -15,6 +15,7 @@ from torch import Tensor
 FLOAT, HALF, BOOL = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BOOL
 INT32, INT64 = TensorProto.INT32, TensorProto.INT64
 RUNTIME_DOMAIN = "com.microsoft"  # ONNX Runtime's fused operators
+_SMALL = 16  # numbers in a constant
 Shape = Sequence[int | str]
 
 
@@ -51,6 +52,11 @@ class Value:
         """The length of one axis, with shape (1,)."""
         return self.graph.Shape(self, start=axis, end=axis + 1 or None)
 
+    def on_device(self) -> "Value":
+        """A size, for arithmetic with tensors. CUDA has sizes on the host, and `Range` takes one over with no copy."""
+        g = self.graph
+        return g.Range(g.Squeeze(self), g.Squeeze(self + 1), 1) if g.is_for_cuda else self
+
     def reshape(self, *sizes: "int | Value") -> "Value":
         """A size of 0 keeps that axis."""
         return self.graph.Reshape(self, self.graph.sizes(*sizes))
@@ -70,14 +76,37 @@ class Value:
         left, right = ([filler.expand(rows, count)] if count else [] for count in (before, after))
         return self.graph.Concat(*left, self, *right, axis=2)
 
+    def pick(self, indices: "Value") -> "Value":
+        """(batch, n, length) and (batch, m) give (batch, m, length)."""
+        g, indices = self.graph, indices.unsqueeze(2)
+        if g.is_for_cuda:  # where GatherND copies its strides to the GPU
+            return g.GatherElements(self, indices.expand(1, 1, self.size(2)), axis=1)
+        return g.GatherND(self, indices, batch_dims=1)
+
     def any(self, axis: int) -> "Value":
         """Keeps the axis."""
         return self.graph.ReduceMax(self.to(FLOAT), [axis]) > 0.0
 
 
+class Size:
+    """A whole number that a loop needs both for shapes and for arithmetic, kept as the length of a tensor's axis.
+
+    CUDA computes on the host only what follows from a shape in the same loop body. Any other number would be copied
+    between the host and the GPU on every step.
+    """
+
+    def __init__(self, tensor: Value, axis: int = 0) -> None:
+        self._tensor, self._axis = tensor, axis
+        self.value = self.for_shapes().on_device()  # (1,)
+
+    def for_shapes(self) -> Value:
+        return self._tensor.size(self._axis)
+
+
 class Graph:
-    def __init__(self, first_number: int = 0) -> None:
-        """Values are named by numbers, from `first_number` on."""
+    def __init__(self, device: str = "cpu", first_number: int = 0) -> None:
+        """It is written to be fast on `device`, cpu or cuda. Values are named by numbers, from `first_number` on."""
+        self.is_for_cuda = device == "cuda"
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
         self.nodes: list[onnx.NodeProto] = []  # of the branch or loop body being written, or else of the graph
@@ -85,6 +114,7 @@ class Graph:
         self.weights: dict[str, Callable[[], Tensor]] = {}  # made one at a time, as the file is written
         self.fused = Counter[str]()
         self._known: dict[object, Value] = {}
+        self._own = self._known, self.constants  # of the body being written
         self._count, self._depth = first_number, 0
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
@@ -109,10 +139,12 @@ class Graph:
         array = np.asarray(value)
         array = array.astype(np.float32) if array.dtype == np.float64 else array
         key = array.dtype.str, array.shape, array.tobytes()
-        if key not in self._known:
-            self._known[key] = self._fresh("constant")
-            self.constants.append(numpy_helper.from_array(array, self._known[key].name))
-        return self._known[key]
+        # A body has its own small constants: CUDA would copy an outer one on each step, if it needs it on both sides.
+        known, constants = self._own if array.size <= _SMALL else (self._known, self.constants)
+        if key not in known:
+            known[key] = self._fresh("constant")
+            constants.append(numpy_helper.from_array(array, known[key].name))
+        return known[key]
 
     def weight(self, tensor: Tensor, form: torch.dtype | str, make: Callable[[Tensor], Tensor] | None = None) -> Value:
         """A weight in the dtype `form`, or as `make` reworks it. A tied weight is stored once for each form."""
@@ -200,11 +232,12 @@ class Graph:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        outer, self.nodes, self._depth = self.nodes, [], self._depth + 1
+        outer = self.nodes, self._own, self._depth
+        self.nodes, self._own, self._depth = [], ({}, []), self._depth + 1
         try:
             yield
         finally:
-            self.nodes, self._depth = outer, self._depth - 1
+            self.nodes, self._own, self._depth = outer
 
     def _body(self, name: str, inputs: list[onnx.ValueInfoProto], results: Sequence[Any]) -> onnx.GraphProto:
         own = {output for node in self.nodes for output in node.output}
@@ -212,4 +245,5 @@ class Graph:
         for result in map(self.constant, results):  # each must be written by a node of its own in this body
             outputs.append(result.name if result.name in own else self.Identity(result).name)
             own.discard(result.name)
-        return helper.make_graph(self.nodes, name, inputs, [helper.make_empty_tensor_value_info(o) for o in outputs])
+        described = [helper.make_empty_tensor_value_info(output) for output in outputs]
+        return helper.make_graph(self.nodes, name, inputs, described, self._own[1])

@@ -1,14 +1,14 @@
 """The rules that `generate()` applies to each step's scores, in its order, as ONNX nodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from workbench.models.generation import as_list
-from workbench.optimizations.onnx.graph import Graph, Value
+from workbench.optimizations.onnx.graph import Graph, Size, Value
 
 BANNED = -math.inf
 
@@ -29,15 +29,16 @@ class LogitsProcessors:
     g: Graph
     settings: Mapping[str, Any]  # those that are baked in
     vocabulary: int
+    max_length: Size
     # These have shape (1,).
     prompt_length: Value
     min_length: Value
-    max_length: Value
     repetition_penalty: Value
     greedy: Value
     # What the caller bans.
     mask: Value | None  # (vocabulary,), to add
     sequences: Value | None  # int64, as `right_aligned` gives them
+    forced_first: Value | None  # (1,): the token after the decoder's start token, or -1 for any
 
     def apply(self, logits: Value, history: Value, first_mask: Value | None, padding: Value | None) -> Value:
         """Scores from logits, both (batch, beams, vocabulary). `history` is (batch, beams, length), prompt first."""
@@ -55,22 +56,32 @@ class LogitsProcessors:
         if self.sequences:
             scores = self._ban_sequences(scores, history, self.sequences)
 
-        too_short = g.Where(length < self.min_length, BANNED, 0.0)
+        too_short = g.Where(length.on_device() < self.min_length, BANNED, 0.0)
         scores = self._ban(scores, g.constant(ends), too_short) if ends else scores
         if single := [ids[0] for ids in bad_words if len(ids) == 1]:
             scores += ban_vector(single, self.vocabulary)
-        for name, due in (("forced_bos_token_id", 1), ("forced_eos_token_id", self.max_length - 1)):
-            if forced := as_list(settings.get(name)):
-                only = np.where(ban_vector(forced, self.vocabulary), 0.0, BANNED)
-                scores = g.Where(length.equals(due), only, scores)
+        if first := self.forced_first:
+            scores = self._force(
+                scores, length.equals(1), lambda: g.Where(first < 0, scores, self._only(first.unsqueeze(1)))
+            )
+        if last := as_list(settings.get("forced_eos_token_id")):
+            is_due = length.equals(self.max_length.for_shapes() - 1)
+            scores = self._force(scores, is_due, lambda: self._only(g.constant([[token] for token in last])))
 
         if at_start := [token for token in settings.get("begin_suppress_tokens", ()) if token < self.vocabulary]:
-            start = g.Max(self.prompt_length, 2) if "forced_bos_token_id" in settings else self.prompt_length
-            scores = self._ban(scores, g.constant(at_start), g.Where(length.equals(start), BANNED, 0.0))
+            start = g.Max(self.prompt_length, g.Where(first < 0, 0, 2)) if first else self.prompt_length
+            scores = self._ban(scores, g.constant(at_start), g.Where(length.on_device().equals(start), BANNED, 0.0))
         suppressed = settings.get("suppress_tokens")
         always = g.constant(ban_vector(suppressed, self.vocabulary)) if suppressed else None
         bans = [ban for ban in (always, self.mask, first_mask) if ban]
         return scores + sum(bans[1:], bans[0]) if bans else scores
+
+    def _force(self, scores: Value, is_due: Value, forced: Callable[[], Value]) -> Value:
+        return self.g.branch(is_due, lambda: [forced().expand(self.g.Shape(scores))], lambda: [scores])[0]
+
+    def _only(self, tokens: Value) -> Value:
+        """(1, vocabulary) scores that allow only some (count, 1) tokens."""
+        return self.g.Where(self.g.count_to(self.g.sizes(self.vocabulary)).equals(tokens).any(0), 0.0, BANNED)
 
     def _penalize_repeats(self, logits: Value, scores: Value, history: Value) -> Value:
         g = self.g

@@ -13,12 +13,27 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from workbench import runtimes
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.models.devices import dtype_name
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
 
 _CUDA = "CUDAExecutionProvider"
+# Full float32, and of the attention kernels flash (1), memory-efficient (2) and unfused (16). That leaves out cuDNN's,
+# which is planned anew for every shape, and lets float32 take the fused kernel at any length.
+CUDA_OPTIONS = {"use_tf32": 0, "sdpa_kernel": 1 | 2 | 16}
+# Unfused attention under a mask holds a row of float32 scores in 48 KiB of shared memory.
+MOST_UNFUSED_KEYS = 12_000
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "bool": torch.bool}
+
+
+class _Metadata(dict[str, Any]):
+    """A file's own account of itself, which someone may have edited."""
+
+    path: Path
+
+    def __missing__(self, key: str) -> Any:
+        raise BadArgument(f"The metadata of {self.path} is damaged: it lacks {key!r}. Export the file again.")
 
 
 class Session:
@@ -29,24 +44,43 @@ class Session:
         """
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.path, self.device = path, device
+        self.path, self.device = path.absolute(), device
         with self._keeping_current_gpu():
             self._session = _open(path, device, brief, trace)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
         try:
-            self.about: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+            self.about = _Metadata(json.loads(metadata[METADATA_KEY]))
+            self.about.path = path
             is_newer = self.about["format"] > FORMAT
-            self.precision: str = "" if is_newer else self.about["precision"]
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError) as error:
             raise BadArgument(f"The metadata of {path} is damaged. Export it again.") from error
         if is_newer:
             raise BadArgument(f"{path} has format {self.about['format']}, newer than {FORMAT}. Upgrade the workbench.")
+        self.precision: str = self.about["precision"]
+        self.is_search = "sequences" in {value.name for value in self._session.get_outputs()}
         self.provider: str = self._session.get_providers()[0]
         self._dtypes = {value.name: _dtype(value.type) for value in self._session.get_inputs()}
         self._optional = {value.name for value in self._session.get_inputs() if value.type.startswith("optional")}
         self.inputs = {value.name: _described(value) for value in self._session.get_inputs()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the path, so another process opens the same file."""
+        return Session, (self.path, self.device)
+
+    @property
+    def is_off_target(self) -> bool:
+        """Whether this is a graph for the CPU, on a GPU. A traced one is the same for both."""
+        return self.device.type == "cuda" and self.about.get("device") != "cuda" and not self.about.get("traced")
+
+    def check_cache(self, slots: int) -> None:
+        """Refuse at once a search that could fail after thousands of steps."""
+        if self.is_off_target and slots > MOST_UNFUSED_KEYS:
+            raise BadArgument(
+                f"This search may cache {slots:,} tokens (the prompt, and each beam's new ones), and on CUDA a file "
+                f"for the CPU holds {MOST_UNFUSED_KEYS:,}. Export it again with device='cuda', or ask for fewer."
+            )
 
     def end_trace(self) -> Path:
         return Path(self._session.end_profiling())
@@ -103,21 +137,17 @@ def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> 
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         if _CUDA not in ort.get_available_providers():
-            raise WorkbenchError(
-                "This ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu."
-            )
+            raise WorkbenchError(runtimes.cure(torch.version.cuda, None))
         ort.preload_dlls()  # the CUDA libraries that came with torch
         torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch holds in reserve
-        providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
+        providers.insert(0, (_CUDA, {"device_id": device.index, **CUDA_OPTIONS}))
     try:
         session = ort.InferenceSession(path, options, providers, enable_fallback=0, disabled_optimizers=skipped)
     except Exception as error:
         raise WorkbenchError(f"ONNX Runtime cannot open {path.name} on {device}. {explain(error)}") from error
     if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
-        raise WorkbenchError(
-            f"ONNX Runtime {ort.__version__} could not load its CUDA provider. It needs the CUDA and cuDNN versions "
-            f"it was built for, and torch brings CUDA {torch.version.cuda}. Install matching ones, or choose cpu."
-        )
+        cure = runtimes.cure(torch.version.cuda, ort.cuda_version)
+        raise WorkbenchError(f"ONNX Runtime {ort.__version__} could not load its CUDA provider. {cure}")
     return session
 
 
@@ -141,6 +171,9 @@ class Runner:
 
     def __init__(self, session: Session) -> None:
         self.session, self._about = session, session.about
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.session,)
 
     @property
     def provider(self) -> str:

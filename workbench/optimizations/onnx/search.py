@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.models.generation import as_list
 from workbench.optimizations.onnx.decoder import Decoder, State
-from workbench.optimizations.onnx.graph import FLOAT, Value
+from workbench.optimizations.onnx.graph import FLOAT, Size, Value
 from workbench.optimizations.onnx.logits_processors import LogitsProcessors
 
 UNSET = -1e9  # the score of a place that holds no hypothesis
@@ -19,7 +19,7 @@ Choose = Callable[[Value, Value, Callable[[Value], list[Value]]], list[Value]]
 class Search:
     decoder: Decoder
     processors: LogitsProcessors
-    beams: Value  # (1,)
+    beams: Size
     length_penalty: Value  # (1,)
     pad: int
     choose: Choose | None = None  # a family's own rules
@@ -31,9 +31,9 @@ class Search:
         batch, so that no work is spent on finished inputs.
         """
         g, prompt = self.decoder.g, fed["tokens"]
-        batch = prompt.size(0)
-        blank = g.constant(self.pad).expand(batch, self.beams, self.processors.max_length)
-        unset = g.constant(UNSET).expand(batch, self.beams)
+        batch, beams = prompt.size(0), self.beams.for_shapes()
+        blank = g.constant(self.pad).expand(batch, beams, self.processors.max_length.for_shapes())
+        unset = g.constant(UNSET).expand(batch, beams)
         searching = {
             **fed,
             "history": prompt.unsqueeze(1),  # one beam at first, so that the prompt is computed once
@@ -66,11 +66,12 @@ class Search:
     def _step(self, state: State, memory: State) -> State:
         g, settings, history = self.decoder.g, self.processors.settings, state["history"]
         ends, live, length = as_list(settings.get("eos_token_id")), history.size(1), history.size(2) + 1
+        beams, max_length = self.beams.for_shapes(), self.processors.max_length
         logits, cache = self.decoder.run(state, memory, live)
         scores = self.processors.apply(logits, history, state.get("first_mask"), memory.get("padding"))
 
         # Enough candidates that a full set of beams goes on, even if every beam also offers every end token.
-        wanted = self.beams * max(2, 1 + len(ends))
+        wanted = beams * max(2, 1 + len(ends))
         each = g.Min(wanted, self.decoder.vocabulary)
 
         def best(scores: Value) -> list[Value]:
@@ -79,44 +80,40 @@ class Search:
         offered, offered_tokens = self.choose(scores, history, best) if self.choose else best(scores)
         count = g.Min(wanted, each * live)
         totals, chosen = g.TopK((offered + state["totals"].unsqueeze(2)).reshape(0, -1), count, outputs=2)
-        parents, tokens = chosen // each, g.GatherElements(offered_tokens.reshape(0, -1), chosen, axis=1)
-        candidates = g.Concat(_pick(history, parents), tokens.unsqueeze(2), axis=2)  # (batch, count, length)
+        parents, tokens = chosen // each.on_device(), g.GatherElements(offered_tokens.reshape(0, -1), chosen, axis=1)
+        candidates = g.Concat(history.pick(parents), tokens.unsqueeze(2), axis=2)  # (batch, count, length)
 
-        at_limit = length >= self.processors.max_length
+        at_limit = length.on_device() >= max_length.value
         ending = at_limit.expand(g.Shape(tokens))
         for end in ends:
             ending |= tokens.equals(end)
-        running_totals, running = g.TopK(g.Where(ending, totals + UNSET, totals), self.beams, outputs=2)
+        running_totals, running = g.TopK(g.Where(ending, totals + UNSET, totals), beams, outputs=2)
 
         # Only a candidate among the best `beams` may finish.
-        divisor = g.Pow((length - self.processors.prompt_length).to(FLOAT), self.length_penalty)
-        finishing = ending & (g.count_to(count) < self.beams) & (totals > UNSET / 2)
+        divisor = g.Pow((length.on_device() - self.processors.prompt_length).to(FLOAT), self.length_penalty)
+        finishing = ending & (g.count_to(count) < self.beams.value) & (totals > UNSET / 2)
         pool = g.Concat(state["finished_scores"], g.Where(finishing, totals / divisor, UNSET), axis=1)
-        finished_scores, ranks = g.TopK(pool, self.beams, outputs=2)
-        padded = candidates.extended(self.pad, after=self.processors.max_length - length)
+        finished_scores, ranks = g.TopK(pool, beams, outputs=2)
+        padded = candidates.extended(self.pad, after=max_length.for_shapes() - length)
 
+        hopeful = self._can_improve(running_totals.part(1, 0, 1), finished_scores.part(1, -1), divisor)
         parents, tokens = (g.GatherElements(value, running, axis=1) for value in (parents, tokens))
         return {
             **cache,
             **self.decoder.follow(state, live, parents, tokens),
-            "history": _pick(candidates, running),
+            "history": candidates.pick(running),
             "totals": running_totals,
-            "finished": _pick(g.Concat(state["finished"], padded, axis=1), ranks),
+            "finished": g.Concat(state["finished"], padded, axis=1).pick(ranks),
             "finished_scores": finished_scores,
-            "open": self._can_improve(running_totals.part(1, 0, 1), finished_scores.part(1, -1), divisor) & ~at_limit,
+            "open": state["open"] & hopeful & ~at_limit,  # CUDA would copy a state that no step reads to the host
             "first_mask": g.constant(np.zeros((1, 1, 1))),
         }
 
     def _can_improve(self, best_running: Value, worst_finished: Value, divisor: Value) -> Value:
         g, processors, early = self.decoder.g, self.processors, self.processors.settings["early_stopping"]
         if early == "never":  # a positive penalty favours the longest sequence that is allowed
-            longest = g.Pow((processors.max_length - processors.prompt_length).to(FLOAT), self.length_penalty)
+            longest = g.Pow((processors.max_length.value - processors.prompt_length).to(FLOAT), self.length_penalty)
             divisor = g.Max(divisor, g.Where(self.length_penalty > 0.0, longest, 0.0))
         has_room = worst_finished <= UNSET
         hopeful = best_running / divisor > worst_finished
         return hopeful & (has_room if early is True else has_room | ~processors.greedy)
-
-
-def _pick(rows: Value, indices: Value) -> Value:
-    """(batch, n, length) and (batch, m) give (batch, m, length)."""
-    return rows.graph.GatherND(rows, indices.unsqueeze(2), batch_dims=1)

@@ -21,7 +21,7 @@ from workbench.models.parts import encoder_of
 from workbench.optimizations.base import Calibration, Optimization, Support, Variant
 from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator
-from workbench.optimizations.onnx.runners import Encoder
+from workbench.optimizations.onnx.runners import CUDA_OPTIONS, Encoder
 from workbench.optimizations.quantization import Plan, describe_float
 from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Task
@@ -42,8 +42,7 @@ class Onnx(Optimization):
         return export.support(config, task)
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
-        settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
-        written = f"wb.onnx.export(subject, 'model.onnx', {self._precision or _OWN[subject.dtype]!r}{settings})"
+        written = _export_call("subject", subject, self._precision or _OWN[subject.dtype], decoding)
         return (), f"wb.onnx.load({written}, {str(subject.device)!r})"
 
     def save(self, model: Any, folder: Path) -> None:
@@ -107,7 +106,8 @@ class _Draft:
         folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.path, self._device = folder / _FILE, subject.device
-        export.write(subject, self.path, precision, decoding, every_layer=every_layer, plan=plan)
+        target = _target(subject, precision)
+        export.write(subject, self.path, precision, decoding, every_layer=every_layer, plan=plan, device=target)
         self.size = sum(file.stat().st_size for file in folder.iterdir())
 
     def open(self, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
@@ -118,21 +118,31 @@ def _call(runner: Encoder | Generator, batch: Batch, **changes: Any) -> Any:
     return runner.generate(**batch, **changes) if isinstance(runner, Generator) else runner(**batch)
 
 
+def _target(subject: Subject, precision: str) -> str:
+    return export.target_of("auto", precision, has_gpu=subject.device.type == "cuda")
+
+
+def _export_call(model: str, subject: Subject, precision: str, decoding: Decoding | None) -> str:
+    settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
+    return f"wb.onnx.export({model}, 'model.onnx', {precision!r}{settings}, device={_target(subject, precision)!r})"
+
+
 def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:
     """Whatever a user wrote goes in through `repr`, so it stays text."""
     name = repr(subject.origin or subject.name)
-    settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
+    provider = ("CUDAExecutionProvider", CUDA_OPTIONS) if subject.device.type == "cuda" else "CPUExecutionProvider"
     loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
     side = ", padding_side='left'" if subject.task.continues_prompt else ""
     limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
     lines = [
         "import workbench as wb",
-        f"wb.onnx.export({subject.in_code}, 'model.onnx', {precision!r}{settings})",
+        _export_call(subject.in_code, subject, precision, decoding),
         "",
         "# From here on, neither torch nor the workbench is needed.",
         "import numpy as np, onnxruntime",
         f"from transformers import {loader}",
-        "session = onnxruntime.InferenceSession('model.onnx', providers=['CPUExecutionProvider'])",
+        *(["onnxruntime.preload_dlls()"] if subject.device.type == "cuda" else []),
+        f"session = onnxruntime.InferenceSession('model.onnx', providers=[{provider!r}])",
         f"processor = {loader}.from_pretrained({name}{side})",
     ]
     if "input_ids" in inputs:

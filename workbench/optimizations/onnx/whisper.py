@@ -11,7 +11,7 @@ from workbench.models.parts import Attention, encoder_of
 from workbench.models.whisper import HOP, WhisperTokens, feature_extractor
 from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
-from workbench.optimizations.onnx.graph import Value
+from workbench.optimizations.onnx.graph import INT64, Size, Value
 from workbench.optimizations.onnx.logits_processors import BANNED
 from workbench.optimizations.onnx.search import Choose
 
@@ -51,7 +51,7 @@ def encode_audio(blocks: Blocks, model: PreTrainedModel, features: Value) -> Val
     return x
 
 
-def default_prompt(decoder: Decoder, decoding: Decoding, memory: State, batch: Value, timestamps: Value) -> Value:
+def default_prompt(decoder: Decoder, decoding: Decoding, memory: State, batch: Value, timestamps: Size) -> Value:
     """(batch, length). Unless the export fixed a language, one step of the decoder detects each row's."""
     g, tokens = decoder.g, decoding.whisper
     assert tokens
@@ -67,19 +67,20 @@ def default_prompt(decoder: Decoder, decoding: Decoding, memory: State, batch: V
     prompt = g.Concat(*columns, axis=1)
     if tokens.no_timestamps is None:
         return prompt
-    return prompt.part(1, 0, g.Where(timestamps, len(columns) - 1, len(columns)))
+    timed = len(tokens.prompt({**decoding.settings, "return_timestamps": True}))
+    return prompt.part(1, 0, len(columns) - timestamps.for_shapes().equals(1).to(INT64) * (len(columns) - timed))
 
 
-def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt_length: Value, on: Value) -> Choose:
-    g, no_timestamps = on.graph, tokens.no_timestamps
+def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt: Value, on: Size) -> Choose:
+    g, no_timestamps = prompt.graph, tokens.no_timestamps
     assert no_timestamps is not None
     first = no_timestamps + 1
 
     def constrain(scores: Value, history: Value) -> Value:
         ids = g.Range(0, vocabulary, 1)
-        generated = history.part(2, prompt_length)
+        generated = history.part(2, prompt.size(1))
         # Fillers make the rules hold on the first two steps: the start is no timestamp, and what precedes it is one.
-        at_start = generated.size(2).equals(0)
+        at_start = generated.size(2).on_device().equals(0)
         last = generated.extended(0, before=1).part(2, -1) >= first
         before_last = generated.extended(first, before=2).part(2, -2, -1) >= first
         closes_segment = last & ~before_last
@@ -99,6 +100,6 @@ def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt_len
         return g.Concat(text + g.Where(due, BANNED, 0.0), times, axis=2)
 
     def choose(scores: Value, history: Value, best: Callable[[Value], list[Value]]) -> list[Value]:
-        return g.branch(on, lambda: best(constrain(scores, history)), lambda: best(scores))
+        return g.branch(on.for_shapes().equals(1), lambda: best(constrain(scores, history)), lambda: best(scores))
 
     return choose

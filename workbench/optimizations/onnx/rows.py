@@ -1,0 +1,70 @@
+"""Dropping the padding inside a graph, and putting it back."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from workbench.optimizations.onnx.graph import INT32, INT64, Value
+
+SHORTEST_LOOPED = 32  # tokens in a padded row; on fewer, a turn of the loop costs more than the attention
+
+
+class Rows:
+    """Moves values between (batch, length, ...) and (tokens, ...).
+
+    The first position of a row is kept even if it is padding: no key looks at it, but poolers read it.
+    """
+
+    def __init__(self, ids: Value, mask: Value) -> None:
+        self.g = g = ids.graph
+        self.ids, self.real = ids, ~mask.equals(0)
+        self.key_mask = self.real.to(INT32)
+        self.lengths = g.ReduceSum(self.key_mask, [1], keepdims=0).to(INT64)
+        self.columns = g.count_to(ids.size(1)).expand(g.Shape(ids))
+        kept = (self.real | self.columns.equals(0)).reshape(-1)
+        self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
+        self.sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
+        self._real_sources = g.Where(self.real, self.sources, g.Gather(self.sources, [-1], axis=1))
+
+    def by_row(self, mix: Callable[..., Value], *parts: Value) -> Value:
+        """Join `mix` of each row's (1, length, width) share of some packed parts."""
+        g = self.g
+        ends = g.CumSum(self.lengths, 0)
+
+        def step(state: dict[str, Value]) -> tuple[Value, dict[str, Value]]:
+            end, row = g.Gather(ends, state["row"]), state["row"] + 1
+            mixed = mix(*(part.part(0, state["start"], end).unsqueeze(0) for part in parts))
+            return row < ends.size(0), {"row": row, "start": end, "done": g.SequenceInsert(state["done"], mixed)}
+
+        done = g.loop({"row": [0], "start": [0], "done": g.SequenceEmpty()}, step)["done"]
+        return g.Squeeze(g.ConcatFromSequence(done, axis=1), [0])
+
+    @cached_property
+    def is_worth_a_loop(self) -> Value:
+        """Not where a row starts with padding, as its first position is then a query and no key."""
+        return ~(~self.real.part(1, 0, 1)).any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
+
+    def pack(self, values: Value) -> Value:
+        """(batch, length, width) becomes (tokens, width)."""
+        return self.g.Gather(self.g.Flatten(values, axis=2), self._places)
+
+    def pack_ids(self, ids: Value) -> Value:
+        return self.g.Gather(ids.reshape(-1), self._places)
+
+    def real_tokens_first(self) -> Value:
+        """(batch, length): the packed place of each row's real tokens, in order, and then of its last one again."""
+        last = self.g.Gather(self.sources, [-1], axis=1)
+        return self.g.Min(last + 1 - self.lengths.unsqueeze(1) + self.columns, last)
+
+    def spread(self, tokens: Value) -> Value:
+        """A padded position repeats the token before it."""
+        return self.g.Gather(tokens, self.sources)
+
+    def spread_real(self, tokens: Value) -> Value:
+        """A padded position, even the first, repeats the last real token of its row."""
+        return self.g.Gather(tokens, self._real_sources)
+
+    def spread_with_zeros(self, tokens: Value) -> Value:
+        return self.g.Gather(self.g.Pad(tokens, [1, 0, 0, 0]), (self.sources + 1) * self.real.to(INT64))
+
+    def firsts(self, tokens: Value) -> Value:
+        return self.g.Gather(tokens, self.g.Gather(self.sources, 0, axis=1))
