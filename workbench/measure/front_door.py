@@ -181,6 +181,8 @@ def _against_sentence_transformers(subject: Subject) -> str:
     sentences, recorder = subject.sentences, _Recorder(subject.model)
     if not (sentences.pooling or sentences.activation):
         raise Unsupported("Its last stage is not followed.")
+    if sentences.unfollowed and isinstance(sentences.source, Checkpoint):  # they could have its loader run any code
+        raise Unsupported("A checkpoint with settings that are not followed is not handed to sentence-transformers.")
     opened = _opened(sentences.source, sentences.kind) if isinstance(sentences.source, Checkpoint) else sentences.source
     assert opened is not None
     holder = shared_copy(opened, {id(model_in(opened)): recorder.model})

@@ -58,8 +58,9 @@ class Decoding:
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
         self.notes = []
         self.samples = bool(self.settings.pop("do_sample", False))  # whether the original would, if left to itself
-        if self.samples:
-            asker = "generate" if given.get("do_sample") else "The checkpoint"
+        is_warm = self.whisper and any(as_list(given.get("temperature")))  # that alone makes Whisper sample
+        if self.samples or is_warm:
+            asker = "generate" if given.get("do_sample") or is_warm else "The checkpoint"
             self.notes.append(f"{asker} asks for sampling, which is out of scope. Every search here runs without it.")
         in_use = {
             name for name, value in self._checkpoint.to_dict().items() if value is not None and value is not False

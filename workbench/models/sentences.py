@@ -181,8 +181,8 @@ def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Call
         notes.append(f"These sentence-transformers settings are not followed: {', '.join(unfollowed)}.")
     if found.prompt:
         notes.append(
-            f"The model puts the prompt {found.prompt!r} before each text, and so do runs and bundles. Add it "
-            "yourself only where you tokenize for an ONNX file."
+            f"The model puts the prompt {found.prompt!r} before each text, and so do runs and bundles. Where "
+            "you tokenize for an exported model, add it yourself."
         )
     try:
         found = replace(found, pooling=_pooling(modules, settings), activation=_score_activation(settings))
@@ -205,6 +205,8 @@ def _unfollowed_settings(modules: list[_Module], settings: Mapping[str, Any]) ->
     configs = [("Transformer" if module.kind in _FIRST_MODULES else module.kind, module.config) for module in modules]
     for kind, config in [("model", settings), *configs]:
         yield from (name for name, value in config.items() if value and name not in _KNOWN.get(kind, config))
+    if settings.get("model_type", EMBEDDER) not in KINDS:
+        yield f"model_type {settings['model_type']}"
     first = modules[0].config if modules else {}
     for part, options in (first.get("processing_kwargs") or {}).items():
         if part in ("text", "common", "chat_template"):
