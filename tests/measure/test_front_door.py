@@ -67,9 +67,9 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pipeline_agrees_and_would_show_other_inputs(family, monkeypatch):
-    subject, ours = FAMILIES[family](), front_door._our_batch
+    subject, ours = FAMILIES[family](), front_door._our_batches
     assert check(subject) == ("pipeline()", "", "")
-    monkeypatch.setattr(front_door, "_our_batch", lambda *given: {k: v.flip(-1) + 1 for k, v in ours(*given).items()})
+    monkeypatch.setattr(front_door, "_our_batches", lambda *given: [{k: v + 1 for k, v in ours(*given)[0].items()}])
     assert "it feeds the model other" in check(subject).difference
 
 

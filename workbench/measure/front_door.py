@@ -97,7 +97,7 @@ def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool 
 
     def difference() -> str:
         items = [(_TEXT, _SECOND), (_SECOND, _SECOND)] if kind == CROSS_ENCODER else [_TEXT, _SECOND]
-        want, got = (_answers(shared_copy(holder), items) for holder in (original, converted))
+        want, got = _answers(_around(original, shared_copy(model_in(original))), items), _answers(converted, items)
         allowed = _SAME_IF_LOSSY if is_lossy else _SAME if model_in(original).dtype.itemsize > 2 else _SAME_IN_HALF
         return _difference_in_answers(want, got, allowed, least_size=float(kind == CROSS_ENCODER))
 
@@ -185,7 +185,7 @@ def _against_sentence_transformers(subject: Subject) -> str:
         raise Unsupported("A checkpoint with settings that are not followed is not handed to sentence-transformers.")
     opened = _opened(sentences.source, sentences.kind) if isinstance(sentences.source, Checkpoint) else sentences.source
     assert opened is not None
-    holder = shared_copy(opened, {id(model_in(opened)): recorder.model})
+    holder = _around(opened, recorder.model)
     for later in list(holder.children())[1:]:
         later.to(subject.device, torch.float32)
 
@@ -194,11 +194,12 @@ def _against_sentence_transformers(subject: Subject) -> str:
 
     if subject.processor is not None and not subject.processor_is_given:
         words = min(longest_input(subject), sentences.longest or _MOST_WORDS, _MOST_WORDS) + 8
-        for text in (_TEXT, " ".join(itertools.islice(itertools.cycle(_TEXT.split()), words))):
+        items = [item(_TEXT), item(" ".join(itertools.islice(itertools.cycle(_TEXT.split()), words)))]
+        for given, batch in zip(items, _our_batches(subject, items), strict=True):
             with recorder.inputs_only():
-                _answers(holder, [item(text)])
+                _answers(holder, [given])
             fits = recorder.fed["input_ids"].shape[1] <= position_count(subject.model.config)  # or it fails there
-            if fits and (found := _difference_in_inputs(recorder.fed, _our_batch(subject, item(text)))):
+            if fits and (found := _difference_in_inputs(recorder.fed, batch)):
                 return found
 
     theirs, outputs = _answers(holder, [item(_TEXT)]), recorder.outputs
@@ -221,6 +222,11 @@ def _opened(checkpoint: Checkpoint, kind: str | None) -> nn.Module:
         )
 
 
+def _around(holder: Any, model: PreTrainedModel) -> Any:
+    """A copy that holds this model. Its tokenizer's tables are shared, since copying a large one takes a second."""
+    return shared_copy(holder, {id(model_in(holder)): model, id(holder.tokenizer): copy.copy(holder.tokenizer)})
+
+
 def _answers(holder: Any, items: list[Any]) -> Tensor:
     """(items, width)"""
     call = holder.predict if kind_of(holder) == CROSS_ENCODER else holder.encode
@@ -236,7 +242,7 @@ def _against_pipeline(subject: Subject, name: str) -> str:
     parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
     ours, theirs = _raw_input(subject)
     pipeline = getattr(transformers, name)(model=recorder.model, device=subject.device, **parts)
-    batch = _our_batch(subject, ours)
+    [batch] = _our_batches(subject, [ours])
 
     if not task.pools:
         with recorder.inputs_only():
@@ -273,8 +279,8 @@ def _raw_input(subject: Subject) -> tuple[Any, Any]:
     return item, item
 
 
-def _our_batch(subject: Subject, item: Any) -> Batch:
-    return prepare(subject, [item], 1, None).batches[0]
+def _our_batches(subject: Subject, items: list[Any]) -> list[Batch]:
+    return prepare(subject, items, 1, None).batches
 
 
 def _difference_in_inputs(theirs: Batch, ours: Batch) -> str:

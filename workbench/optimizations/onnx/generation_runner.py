@@ -39,7 +39,7 @@ class Generator(Transcriber):
 
     def detect_language(self, inputs: Any) -> Tensor:
         """(batch,): the token of each row's language, for Whisper. It costs a run of the encoder."""
-        prompt = self._whisper.prompt(self._about["settings"]) if "whisper" in self._about else []
+        prompt = self._whisper.prompt(self._about["settings"]) if self._is_whisper else []
         if None not in prompt:
             raise BadArgument("This file does not detect the language. Give language, such as 'fr'.")
         brief = {"max_new_tokens": 1, "min_new_tokens": 0, "num_beams": 1, "num_return_sequences": 1}
@@ -75,7 +75,7 @@ class Generator(Transcriber):
         masks = {name: self._tensor(name, value) for name in _MASKS if (value := given.pop(name, None)) is not None}
         changes = call_settings(given, self._about, self.inputs)
         bans = {name: changes.pop(name) for name in BANS if name in changes}
-        settings, is_whisper = self._settings(changes), "whisper" in self._about
+        settings, is_whisper = self._settings(changes), self._is_whisper
         feeds = self._audio_feeds(source) if is_whisper else self._text_feeds(source, mask)
         source = next(iter(feeds.values()))
 
@@ -97,6 +97,7 @@ class Generator(Transcriber):
 
         least = prompt_length + settings["min_new_tokens"] if "min_new_tokens" in settings else settings["min_length"]
         numbers = {"max_length": length_limit(settings, prompt_length, self._about["positions"]), "min_length": least}
+        self.session.check_cache(prompt_length + settings["num_beams"] * (numbers["max_length"] - prompt_length))
         numbers |= {name: settings[name] for name in SEARCH_INPUTS}
         numbers |= {"logits_processor": bool(settings.get("return_timestamps"))} if is_whisper else {}
         if "forced_bos_token_id" in changes:
@@ -115,6 +116,10 @@ class Generator(Transcriber):
         check_search(settings := settings | changes)
         return settings
 
+    @property
+    def _is_whisper(self) -> bool:
+        return "input_ids" not in self.inputs
+
     @cached_property
     def _whisper(self) -> WhisperTokens:
         return WhisperTokens(**self._about["whisper"])
@@ -132,7 +137,7 @@ class Generator(Transcriber):
 
     def _decoder_prompt(self, given: Any, source: Tensor, settings: dict[str, Any]) -> Tensor:
         name, batch = "decoder_input_ids", len(source)
-        start = None if "whisper" in self._about else settings.get("decoder_start_token_id", self._about["start"])
+        start = None if self._is_whisper else settings.get("decoder_start_token_id", self._about["start"])
         if given is None and start is not None:
             name, given = "decoder_start_token_id", [[token] for token in as_list(start)]
         elif given is None:

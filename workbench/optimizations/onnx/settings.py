@@ -60,7 +60,7 @@ def check_supported(settings: Mapping[str, Any]) -> None:
 
 def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
     """What a call changes in a file with this metadata and these inputs. Raises for what the file cannot follow."""
-    baked, is_whisper = about["settings"], "whisper" in about
+    baked, is_whisper = about["settings"], "input_ids" not in inputs
     given = plain_settings(_without_objects(arguments))
     is_warm = given.get("temperature") != 0 and any(given.get(name) is not None for name in _SAMPLING)
     asks = about.get("samples") and is_warm if given.get("do_sample") is None else given["do_sample"]

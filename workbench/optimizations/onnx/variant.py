@@ -25,7 +25,7 @@ from workbench.optimizations.onnx.runners import CUDA_OPTIONS, Encoder
 from workbench.optimizations.quantization import Plan, describe_float
 from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Task
-from workbench.tasks.tensors import EMBEDDING, Batch
+from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
 
 _FILE = "model.onnx"
 _OWN = {torch.float32: "fp32", torch.float16: "fp16"}
@@ -134,6 +134,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     loader = "AutoTokenizer" if "input_ids" in inputs else "AutoProcessor"
     side = ", padding_side='left'" if subject.task.continues_prompt else ""
     limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
+    text = subject.sentences.prompted("The soup was cold.")
     lines = [
         "import workbench as wb",
         _export_call(subject.in_code, subject, precision, decoding),
@@ -147,7 +148,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     ]
     if "input_ids" in inputs:
         lines += [
-            f"batch = processor(['The soup was cold.']{limit}, return_tensors='np')",
+            f"batch = processor([{text.lower() if subject.sentences.lower_case else text!r}]{limit}, return_tensors='np')",
             "names = {value.name for value in session.get_inputs()} & batch.keys()",
             f"feeds = {{name: batch[name].astype(np.{'int32' if decoding else 'int64'}) for name in names}}",
         ]
@@ -161,8 +162,8 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
             "audio = np.zeros(16000, np.float32)  # put yours here: mono, at 16 kHz",
             "feeds = dict(processor(audio, sampling_rate=16000, return_tensors='np'))",
         ]
-    if subject.sentences.pooling:
-        return "\n".join([*lines, f"print(session.run([{EMBEDDING!r}], feeds))"])
+    if final := EMBEDDING if subject.sentences.pooling else subject.sentences.activation and SCORES:
+        return "\n".join([*lines, f"print(session.run([{final!r}], feeds))"])
     if not decoding:
         return "\n".join([*lines, "print(session.run(None, feeds))"])
     lines.append("sequences, scores = session.run(None, feeds)")
