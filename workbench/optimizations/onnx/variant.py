@@ -135,6 +135,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     side = ", padding_side='left'" if subject.task.continues_prompt else ""
     limit = f", truncation=True, max_length={subject.sentences.longest}" if subject.sentences.longest else ""
     text = subject.sentences.prompted("The soup was cold.")
+    text = text.lower() if subject.sentences.lower_case else text
     lines = [
         "import workbench as wb",
         _export_call(subject.in_code, subject, precision, decoding),
@@ -148,7 +149,7 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     ]
     if "input_ids" in inputs:
         lines += [
-            f"batch = processor([{text.lower() if subject.sentences.lower_case else text!r}]{limit}, return_tensors='np')",
+            f"batch = processor([{text!r}]{limit}, return_tensors='np')",
             "names = {value.name for value in session.get_inputs()} & batch.keys()",
             f"feeds = {{name: batch[name].astype(np.{'int32' if decoding else 'int64'}) for name in names}}",
         ]
