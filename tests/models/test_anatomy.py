@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 import pytest
-from architectures import build
+from architectures import build, small_config
 from small_models import generator
 
 import workbench as wb
 from workbench import tensorizer  # now, since it lists its types as it is imported
-from workbench.models.anatomy import ANATOMY, StackPaths
+from workbench.models.anatomy import ANATOMY, StackPaths, missing_feature
 from workbench.optimizations.onnx.export import is_traced
 from workbench.tasks import task_of
 
@@ -17,12 +17,13 @@ def edit_row(monkeypatch, kind, side, make):
     monkeypatch.setitem(ANATOMY, kind, replace(ANATOMY[kind], **{side: make(getattr(ANATOMY[kind], side))}))
 
 
-def test_onnx_refuses_a_window_that_its_probe_would_not_see(monkeypatch, tmp_path):
-    model = generator("qwen2", layer_types=["sliding_attention"] * 2)
-    edit_row(monkeypatch, "qwen2", "decoder", lambda paths: replace(paths, window="sliding_window"))
-    assert wb.check(model)["jagged"]
-    with pytest.raises(wb.WorkbenchError, match="qwen2 has a sliding window, which the ONNX graph lacks"):
-        wb.onnx.export(model, tmp_path / "model.onnx")
+def test_a_checkpoint_has_the_features_that_its_config_sets():
+    sliding = {"use_sliding_window": True, "max_window_layers": 1}
+    configs = small_config("qwen2"), small_config("qwen2", **sliding)
+    paths = ANATOMY["qwen2"].decoder
+    implemented = set(paths.given(configs[0]).features)
+    reasons = [missing_feature(config, paths, implemented, "this back end") for config in configs]
+    assert reasons == [None, "qwen2 has a sliding window, which this back end lacks."]
 
 
 def test_a_new_column_starts_refused_by_every_back_end(monkeypatch):

@@ -48,8 +48,8 @@ def test_a_fallback_is_reported():
 
 
 def test_a_type_outside_the_table_still_takes_functions():
-    model, names = encoder("deberta-v2"), ("bettertransformer", "jagged", "onnx")
-    assert all("deberta-v2 is unverified" in wb.check(model)[name].reason for name in names)
+    model, names = encoder("deberta"), ("bettertransformer", "jagged", "onnx")
+    assert all("deberta is unverified" in wb.check(model)[name].reason for name in names)
     assert [wb.check(model)[name].ok for name in names] == [False, False, True]
     report = wb.compare(model.train(), ["jagged", lambda model: model])
     assert [result.status for result in report.results[1:]] == ["unsupported", "match"]

@@ -1,5 +1,7 @@
 """A small random model of any type, and inputs for it."""
 
+import copy
+
 import torch
 import transformers
 from small_models import encoder, ragged, shaken, word_tokenizer
@@ -29,18 +31,51 @@ _SIZES = {
     "max_source_positions": 12,
 }
 _SPEECH = {"conv_dim": (8, 8), "conv_stride": (16, 20), "conv_kernel": (16, 20), "num_conv_pos_embeddings": 4}
+DEBERTA_V3 = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_biased_input": False}
+DEBERTA_V3 |= {"position_buckets": 8, "max_relative_positions": 14, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
 _OWN = {
     "albert": {"num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
+    "deberta-v2": DEBERTA_V3,
     "ernie": {"use_task_id": True},
     "fsmt": {"langs": ["en", "de"]},
+    "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5},
     "gpt_neo": {"attention_types": [[["global"], 3]]},
     "hubert": _SPEECH | {"do_stable_layer_norm": True, "feat_extract_norm": "layer"},
+    "mistral": {"sliding_window": 6},
     "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2},
     "mpnet": {"relative_attention_num_buckets": 32},
+    "phi3": {"sliding_window": 7, "partial_rotary_factor": 0.75},
+    "prophetnet": {"num_buckets": 8, "relative_max_distance": 9},
+    "smollm3": {"no_rope_layer_interval": 2},
     "t5": {"relative_attention_max_distance": 12},
     "wav2vec2": _SPEECH,
     "xlm": {"n_langs": 3},
     "yolos": {"image_size": [16, 24]},
+}
+
+
+def longrope(limit):
+    factors = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [3.0, 4.0, 5.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75, **factors}
+    return {"original_max_position_embeddings": limit, "rope_parameters": rope}
+
+
+_SLIDES = {"use_sliding_window": True, "sliding_window": 5}
+# What real checkpoints set, beyond each type's own small config.
+VARIANTS = {
+    "deberta-v2-xlarge": ("deberta-v2", {"conv_kernel_size": 3, "conv_act": "gelu", "max_relative_positions": 40}),
+    "deberta with its own projections": (
+        "deberta-v2",
+        {"share_att_key": False, "position_buckets": -1, "norm_rel_ebd": "none", "embedding_size": 16}
+        | {"pos_att_type": "p2c", "position_biased_input": True, "type_vocab_size": 2},
+    ),
+    "deberta without distances": ("deberta-v2", {"relative_attention": False, "position_biased_input": True}),
+    "embeddinggemma": ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 10}),
+    "gemma with scaled angles": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "qwen3 with a window": ("qwen3", _SLIDES | {"max_window_layers": 1}),
+    "bidirectional mistral": ("mistral", {"is_causal": False}),
+    "smollm3 with a window": ("smollm3", _SLIDES),
+    "phi-4-mini": ("phi3", longrope(92) | {"sliding_window": 2**18}),
 }
 
 
@@ -62,6 +97,11 @@ def build(kind, auto=None, **changes):
     if auto:
         return shaken(getattr(transformers, f"AutoModelFor{auto}").from_config(config))
     return shaken(getattr(transformers, "WhisperModel" if kind == "whisper" else class_name(config))(config))
+
+
+def build_variant(name, auto=None):
+    kind, changes = VARIANTS[name]
+    return build(kind, auto, **copy.deepcopy(changes))
 
 
 def inputs_for(model, shape="right"):

@@ -37,9 +37,8 @@ def position_count(config: PreTrainedConfig) -> int:
     """The most tokens that a model has positions for."""
     positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or 0
     positions = positions if positions > 0 else UNLIMITED  # XLNet's is -1
-    if (anatomy := ANATOMY.get(config.model_type)) and anatomy.encoder and anatomy.encoder.positions_skip_padding:
-        positions -= config.pad_token_id + 1
-    return positions
+    anatomy = ANATOMY.get(config.model_type)
+    return positions - anatomy.reserved_positions(config) if anatomy else positions
 
 
 def check_texts(subject: Subject, items: list[Any]) -> None:

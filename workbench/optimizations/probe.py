@@ -17,13 +17,14 @@ from workbench.models.loading import Subject
 from workbench.tasks import Batch, task_of
 
 _LENGTH = 13
+_WIDEST_WINDOW = 512  # that a probe passes. On a large model, a probe past a wider one would take many minutes.
 
 
-def probe_batch(model: PreTrainedModel, left: bool = False) -> Batch:
-    """Rows of three lengths; the longest passes any window, and has a hole. A costly input comes once."""
+def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = True) -> Batch:
+    """Rows of three lengths; the longest passes a sliding window, and has a hole. A costly input comes once."""
     config, anatomy = model.config, ANATOMY.get(model.config.model_type)
-    window = getattr(config, anatomy.stacks[0].window or "", 0) if anatomy else 0
-    longest = min(_LENGTH + window, position_count(config))
+    window = (anatomy and past_window and anatomy.stacks[0].given(config).window) or 0
+    longest = min(_LENGTH + window * (window <= _WIDEST_WINDOW), position_count(config))
     lengths = [longest // 2 + 1, longest, 1]
     if not task_of(model).takes_text:
         ragged = anatomy and anatomy.stacks[0].padding != "none"
@@ -84,4 +85,5 @@ def head_probe(original: PreTrainedModel) -> Probe | None:
 
 
 def _each_padding(model: PreTrainedModel) -> list[Batch]:
-    return [probe_batch(model, left) for left in ((False, True) if task_of(model).takes_text else (False,))]
+    sides = (False, True) if task_of(model).takes_text else (False,)
+    return [probe_batch(model, left, past_window=False) for left in sides]

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from workbench.errors import BadArgument, Unsupported
 from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
 from workbench.models.copies import shared_copy
-from workbench.models.parts import Dense, Stack, dense_of
+from workbench.models.parts import Dense, Stack, dense_of, relative_embeddings_of
 from workbench.saved import stable
 from workbench.tasks.tensors import Batch
 
@@ -29,6 +29,7 @@ STEP_COST = 16  # a product on one token waits on memory, and takes as long as o
 ALL_INT8 = "No product needed to stay in float."
 LEAST_WIDTH = 16  # a few labels' worth of weights is no saving
 Output: TypeAlias = Callable[[Any, Batch], Tensor]  # from a model and a row of inputs, the (1, tokens, width) to keep
+_See: TypeAlias = Callable[[str, Tensor, Tensor], Tensor | None]  # a layer's name, input and output; may replace that
 
 
 @stable
@@ -143,7 +144,7 @@ def calibrate(
             parameter.data = parameter.data.clone() if parameter.is_inference() else parameter.data
         layers = {name: dense for name, module in part(model).named_modules() if (dense := dense_of(module))}
         layers = {name: dense for name, dense in layers.items() if min(dense.weight.shape) >= LEAST_WIDTH}
-        rows, run = list(_rows(batches)), partial(output, model)
+        rows, run = list(_rows(batches)), partial(_watched, output, model, layers, relative_embeddings_of(model))
         inputs = _observe(layers, rows, run)
         if not all(each.sums.isfinite().all() for each in inputs):
             raise BadArgument("The model gives NaN or infinity on the calibration inputs. Give others.")
@@ -165,20 +166,25 @@ def _rows(batches: Sequence[Batch]) -> Iterator[Batch]:
                 yield {name: value.float() if value.is_floating_point() else value for name, value in row.items()}
 
 
-def _with_hooks(layers: dict[str, Dense], hook: Callable[[str, Tensor, Tensor], Any], call: Callable[[], Any]) -> Any:
+def _watched(
+    output: Output, model: PreTrainedModel, layers: dict[str, Dense], table: Tensor | None, row: Batch, see: _See
+) -> Tensor:
+    """Run a row. `see` is not shown the `table` of relative embeddings, which is never rounded."""
+
+    def hook(name: str, _: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor | None:
+        return None if table is not None and torch.equal(args[0][0], table) else see(name, args[0], y)
+
     handles = [
-        dense.module.register_forward_hook(lambda _, args, y, name=name: hook(name, args[0], y))
-        for name, dense in layers.items()
-        if dense.module
+        dense.module.register_forward_hook(partial(hook, name)) for name, dense in layers.items() if dense.module
     ]
     try:
-        return call()
+        return output(model, row)
     finally:
         for handle in handles:
             handle.remove()
 
 
-def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Batch], Tensor]) -> list[_Input]:
+def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> list[_Input]:
     found: dict[str, _Input] = {}
     seen: dict[Tensor, _Input] = {}  # in this row; tensors are keys by identity
 
@@ -189,18 +195,17 @@ def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Bat
         found.setdefault(name, seen[x]).layers[name] = layers[name]
 
     for row in rows:
-        _with_hooks(layers, see, partial(run, row))
+        run(row, see)
         seen.clear()
     return list(dict.fromkeys(found.values()))
 
 
-def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Callable[[Batch], Tensor]) -> None:
+def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> None:
     """Set each product's `error`, with one backward pass for them all.
 
     The square of a change in the output, seen along a random direction, is on average the square of its length. The
     gradient along that direction tells how each product's rounding changes it.
     """
-    layers = {name: dense for each in smoothings for name, dense in each.layers.items()}
     seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # inputs, and the gradients of their outputs
     random, tokens = torch.Generator().manual_seed(0), 0
 
@@ -209,9 +214,9 @@ def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Call
         y.requires_grad_().register_hook(lambda gradient: seen[name].append((given, gradient.flatten(0, -2))))
         return y.clone()  # an activation may work in place
 
-    for row in rows if layers else ():
+    for row in rows if smoothings else ():
         with torch.enable_grad():
-            vectors = _with_hooks(layers, see, partial(run, row)).flatten(0, -2)
+            vectors = run(row, see).flatten(0, -2)
             # Half of the direction is the same for all tokens, since such errors survive pooling.
             own, shared = (torch.randn(count, vectors.shape[1], generator=random) for count in (len(vectors), 1))
             vectors.backward((own + shared) / 2**0.5 / vectors.detach().norm(dim=1, keepdim=True).clamp(min=1e-12))

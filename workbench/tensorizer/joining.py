@@ -42,9 +42,7 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
     if config.model_type not in JOINABLE:
         raise Unsupported(f"A tensorizer can be joined to {', '.join(JOINABLE)}, and not to {config.model_type}.")
     paths = ANATOMY[config.model_type].stacks[0]
-    if reason := missing_feature(config.model_type, paths, _FEATURES, "the joined module") or unsupported_reason(
-        config
-    ):
+    if reason := missing_feature(config, paths, _FEATURES, "the joined module") or unsupported_reason(config):
         raise Unsupported(reason)
     source = None
     if tensorizer is None:
@@ -84,7 +82,7 @@ def _head(model: PreTrainedModel) -> Head | None:
         summary, activation = model.sequence_summary, model.config.summary_activation
         if summary.summary_type == "first" and type(summary.summary) is nn.Linear:
             dense = Dense(summary.summary.weight, summary.summary.bias)
-            return Head((dense, activation) if activation else (dense,), first_token=True, scaled=False, bias=None)
+            return Head((dense, activation) if activation else (dense,), pooling="first")
     elif head := head_of(model):
         return head
     raise Unsupported(f"This {type(model).__name__}'s head is not covered. Leave it out with head=False, or --no-head.")

@@ -171,7 +171,6 @@ def test_tied_weights_are_stored_once(tmp_path):
     ("kind", "changes", "message"),
     [
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic rotary"),
     ],
 )

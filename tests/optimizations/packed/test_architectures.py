@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from architectures import build, inputs_for, small_config
+from architectures import VARIANTS, build, build_variant, inputs_for, longrope, small_config
 from small_models import assert_same, ragged
 
 import workbench as wb
 from workbench.bettertransformer import BetterTransformer
+from workbench.kernels.encoder import x86
 from workbench.models.anatomy import ANATOMY
 from workbench.models.masks import masks_of
 
@@ -25,6 +26,7 @@ vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model
 UNPADDED = {"deit", "vit", "vit_mae", "vit_msn", "yolos", "whisper", "clip_vision_model"}
 CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", k) for k in ANATOMY if k not in UNPADDED]
 CASES += [("on PyTorch's operators", kind) for kind in ("bert", "gpt2", "modernbert", "qwen3", "roformer", "t5")]
+CASES += [("on PyTorch's operators", kind) for kind in ("deberta-v2", "gemma3_text", "phi3")]
 
 
 def run(model, batch):
@@ -74,7 +76,7 @@ def test_every_type(how, kind, monkeypatch, request):
 
 HEADS = {
     "SequenceClassification": "albert electra ernie layoutlm markuplm modernbert mpnet roformer tapas xlm gpt2 llama",
-    "MaskedLM": "albert electra modernbert mpnet rembert roc_bert xlm",
+    "MaskedLM": "albert deberta-v2 electra modernbert mpnet rembert roc_bert xlm",
     "QuestionAnswering": "splinter xlm camembert",
     "CausalLM": "gpt2 qwen3",
     "ImageClassification": "vit",
@@ -113,7 +115,7 @@ def test_prophetnets_encoder_alone_and_its_width(how):
     assert check(model, converted, ragged(model, (4, 2))).last_hidden_state.shape == (2, 4, 32)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "t5", "olmo2", "opt"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen3", "gemma3_text", "phi3", "t5", "olmo2", "opt"])
 def test_generation_goes_on_from_a_packed_prompt(kind):
     model = build(kind, "Seq2SeqLM" if kind == "t5" else "CausalLM")
     converted, batch = wb.jagged.substitute(model), ragged(model, left=kind != "t5")
@@ -154,10 +156,57 @@ def test_past_the_reach_of_windows_and_biases(kind, changes):
     check(model, wb.jagged.substitute(model), ragged(model, (300, 140, 3)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_settings_of_real_checkpoints(variant, request):
+    model = build_variant(variant)
+    for engine in ("our own fp32 kernels", "matrix products"):
+        converted = wb.jagged.substitute(model)
+        assert engine in wb.jagged.describe(converted) or not x86.host()
+        check(model, converted, ragged(model, (90, 40, 3)))
+        check(model, converted, inputs_for(model, "holes"), output_hidden_states=True)
+        request.getfixturevalue("without_our_kernels")
+
+
+def test_longrope_is_packed_up_to_where_its_angles_change():
+    model = build("phi3", **longrope(20))
+    converted = wb.jagged.substitute(model)
+    with pytest.warns(UserWarning, match="passes 20 positions, where longrope"):
+        check(model, converted, ragged(model, (21, 5)))
+    check(model, converted, ragged(model, (20, 5)))
+
+
+def test_gemmas_norms_in_half_precision():
+    model = build("gemma3_text").bfloat16()
+    batch, exact = inputs_for(model), copy.deepcopy(model).float()
+    real = batch["attention_mask"] != 0
+    errors = [(m(**batch)[0] - exact(**batch)[0])[real].norm() for m in (model, wb.jagged.substitute(model))]
+    assert errors[1] < 1.2 * errors[0]
+
+
+def test_code_that_a_checkpoint_lists_and_that_did_not_run_is_no_obstacle():
+    listed = {"AutoModel": "modeling.Model"}
+    assert "its own code" in wb.check(small_config("gte", auto_map=listed))["jagged"].reason
+    listed["AutoConfig"] = "configuration.Config"
+    config = small_config("gte", auto_map=listed, position_embedding_type="rope")
+    assert wb.check(config)["jagged"]
+    config.__class__ = type("Config", (type(config),), {"__module__": "transformers_modules.configuration"})
+    assert "its own code" in wb.check(config)["jagged"].reason
+
+
 def test_t5_in_half_precision_keeps_its_wide_stream(tmp_path):
     build("t5", "TextEncoding").save_pretrained(tmp_path)
     result = wb.compare(tmp_path, ["jagged"], dtype="float16", device="cpu")["jagged"]
     assert result.status == "match", result.reason
+
+
+def test_a_hook_on_a_layer_of_a_whole_encoder_falls_back():
+    model = build("modernbert")
+    converted = wb.jagged.substitute(model)
+    for each in (model, converted):
+        each.layers[1].register_forward_hook(lambda module, args, output: output + 1 / (1 + output.abs()))
+    with pytest.warns(UserWarning, match="forward hook"):
+        check(model, converted, inputs_for(model))
 
 
 def test_hooks_on_layers_see_and_change_what_they_did():
@@ -195,7 +244,7 @@ def test_compare_counts_real_positions_only(kind):
     assert len(result.parity.layers) == 3
 
 
-@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "roberta-prelayernorm", "olmo2", "gpt_neox", "phi", "pegasus"])
+@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "roberta-prelayernorm", "olmo2", "gpt_neox", "phi", "blenderbot"])
 def test_types_outside_the_table_take_the_general_path(kind):
     model = build(kind)
     assert "unverified" in wb.check(model)["jagged"].reason
@@ -208,11 +257,12 @@ def test_types_outside_the_table_take_the_general_path(kind):
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("deberta-v2", {"relative_attention": True}, "relative-position"),
-        ("mistral", {"sliding_window": 64}, "sliding_window"),
+        ("deberta", {"relative_attention": True}, "relative-position"),
+        ("deberta-v2", {"conv_kernel_size": 5}, "conv_kernel_size"),
+        ("starcoder2", {"sliding_window": 64}, "sliding_window"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma2", {"sliding_window": None, "layer_types": ["full_attention"] * 3}, "softcap"),
         ("bloom", {}, "its own way"),
-        ("qwen3", {"use_sliding_window": True}, "use_sliding_window"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ("wav2vec2", {"add_adapter": True}, "add_adapter"),
         ("vit", {}, "no padding to drop"),

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
 
 WIDEST_HEAD = 128  # of Triton's attention; a wider one does not fit a T4's shared memory
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
+_Terms: TypeAlias = tuple[Tensor, Tensor | None]  # what is added to the scores; and the buckets of relative embeddings
 
 
 class Segments:
@@ -22,7 +24,7 @@ class Segments:
 
     def __init__(self, lengths: Sequence[int], columns: Tensor | None = None) -> None:
         self.lengths, self._columns = lengths, columns
-        self._terms: dict[tuple[AttentionSpec, int], Tensor] = {}
+        self._terms: dict[tuple[object, ...], _Terms] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
         """(tokens, heads, head) in and out; `k` and `v` may have fewer heads.
@@ -34,27 +36,35 @@ class Segments:
         for length, run in itertools.groupby(self.lengths):
             end = start + length * len(list(run))
             parts = [x[start:end].unflatten(0, (-1, length)).transpose(1, 2) for x in (out, q, k, v)]
-            terms = self._terms_of(spec, start, end, length, q) if spec.by_distance else None
-            if terms is None or spec.window is None:
-                parts[0].copy_(_attend(parts[1:], terms, spec))
+            is_within_window = self._columns is None and length <= (spec.window or 0) + 1
+            if not spec.by_distance or (is_within_window and spec.bias is None and spec.relative is None):
+                parts[0].copy_(_attend(parts[1:], None, spec))
+            elif spec.window is None:
+                parts[0].copy_(_attend(parts[1:], self._terms_of(spec, start, end, *parts[1:3]), spec))
             else:
+                terms = self._terms_of(spec, start, end, *parts[1:3])
                 for first in range(0, length, _WINDOWED_QUERIES):
                     own = slice(first, first + _WINDOWED_QUERIES)
-                    near = slice(max(0, first - spec.window), own.stop + spec.window)
+                    near = slice(max(0, first - spec.window), own.stop + spec.window * (not spec.causal))
                     seen = [x[:, :, span] for x, span in zip(parts[1:], (own, near, near), strict=True)]
                     parts[0][:, :, own] = _attend(seen, terms[..., own, near], spec)
             start = end
         return out
 
-    def _terms_of(self, spec: AttentionSpec, start: int, end: int, length: int, like: Tensor) -> Tensor:
-        key = spec, 0 if self._columns is None else start
+    def _terms_of(self, spec: AttentionSpec, start: int, end: int, q: Tensor, k: Tensor) -> Tensor:
+        key, length = (*_mask_key(spec), 0 if self._columns is None else start), q.shape[2]
         if key not in self._terms:
             if self._columns is None:  # distances are the same in every row, so the longest row's serve all
-                columns = torch.arange(max(self.lengths), device=like.device)[None]
+                columns = torch.arange(max(self.lengths), device=q.device)[None]
             else:
                 columns = self._columns[start:end].view(-1, length)
-            self._terms[key] = _score_terms(spec, columns, like.dtype)
-        return self._terms[key][..., :length, :length]
+            self._terms[key] = _score_terms(spec, columns, q.dtype)
+        terms, buckets = self._terms[key]
+        terms = terms[..., :length, :length]
+        if buckets is None:
+            return terms
+        farthest = length if self._columns is None else None
+        return _relative_terms(q, k, spec, buckets[..., :length, :length], farthest).add_(terms)
 
 
 class PaddedSegments(Segments):
@@ -68,12 +78,14 @@ class PaddedSegments(Segments):
         self._places = (steps < sizes).flatten().nonzero()[:, 0].to(device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
-        if (spec, 0) not in self._terms:
+        if (key := _mask_key(spec)) not in self._terms:
             columns = self._sources if self._columns is None else self._columns[self._sources]
-            terms = _score_terms(spec, columns, q.dtype)
-            self._terms[spec, 0] = terms.masked_fill(~self._real[:, None, None], -torch.inf)
-        mixed = _attend([x[self._sources].transpose(1, 2) for x in (q, k, v)], self._terms[spec, 0], spec)
-        return mixed.transpose(1, 2).flatten(0, 1)[self._places]
+            terms, buckets = _score_terms(spec, columns, q.dtype)
+            self._terms[key] = terms.masked_fill(~self._real[:, None, None], -torch.inf), buckets
+        (terms, buckets), rows = self._terms[key], [x[self._sources].transpose(1, 2) for x in (q, k, v)]
+        if buckets is not None:
+            terms = _relative_terms(rows[0], rows[1], spec, buckets).add_(terms)
+        return _attend(rows, terms, spec).transpose(1, 2).flatten(0, 1)[self._places]
 
 
 def segments_on(device: torch.device, lengths: Sequence[int], columns: Tensor | None) -> Segments:
@@ -82,17 +94,42 @@ def segments_on(device: torch.device, lengths: Sequence[int], columns: Tensor | 
     return Segments(lengths, columns) if unpadded else PaddedSegments(lengths, columns, device)
 
 
-def _score_terms(spec: AttentionSpec, columns: Tensor, dtype: torch.dtype) -> Tensor:
-    """From (rows, length) columns, what is added to the scores: (rows, heads or 1, length, length)."""
+def _mask_key(spec: AttentionSpec) -> tuple[object, ...]:
+    """Equal for the layers that can share their `_score_terms`."""
+    return spec.causal, spec.window, id(spec.bias), spec.relative and id(spec.relative.buckets)
+
+
+def _score_terms(spec: AttentionSpec, columns: Tensor, dtype: torch.dtype) -> _Terms:
+    """From (rows, length) columns; each is (rows, heads or 1, length, length)."""
     distances = columns[:, None, :] - columns[:, :, None]
     if spec.bias is None:
         terms = torch.zeros_like(distances, dtype=dtype)[:, None]
     else:
-        reach = spec.bias.shape[1] // 2
-        terms = spec.bias.to(dtype)[:, distances.clamp(-reach, reach) + reach].transpose(0, 1)
+        terms = _by_distance(spec.bias.to(dtype), distances).transpose(0, 1)
     if spec.window is not None:
         terms.masked_fill_((distances.abs() > spec.window)[:, None], -torch.inf)
-    return terms.masked_fill_((distances > 0)[:, None], -torch.inf) if spec.causal else terms
+    if spec.causal:
+        terms.masked_fill_((distances > 0)[:, None], -torch.inf)
+    return terms, None if spec.relative is None else _by_distance(spec.relative.buckets, distances)[:, None]
+
+
+def _by_distance(table: Tensor, distances: Tensor) -> Tensor:
+    reach = table.shape[-1] // 2
+    return table[..., distances.clamp(-reach, reach) + reach]
+
+
+def _relative_terms(q: Tensor, k: Tensor, spec: AttentionSpec, buckets: Tensor, farthest: int | None = None) -> Tensor:
+    """What relative embeddings add to the scores of (rows, heads, length, head) queries and keys.
+
+    With a bound on the distances, the buckets beyond it are not computed.
+    """
+    assert spec.relative
+    middle, shape = spec.relative.keys.shape[1] // 2, (*q.shape[:3], -1)
+    near = slice(max(0, middle - (farthest or middle)), middle + (farthest or middle) + 1)
+    buckets = (buckets - near.start).expand(shape)
+    to_positions = (q @ spec.relative.keys[:, near].mT).gather(3, buckets)
+    from_positions = (spec.relative.queries[:, near] @ k.mT).gather(2, buckets)
+    return to_positions.add_(from_positions).mul_(spec.scale or q.shape[3] ** -0.5)
 
 
 def _attend(qkv: Sequence[Tensor], terms: Tensor | None, spec: AttentionSpec) -> Tensor:

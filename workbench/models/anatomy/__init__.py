@@ -1,10 +1,11 @@
 """Where each architecture keeps its parts. Every optimization reads this table, and nothing else names a module."""
 
 from collections.abc import Set
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Site, StackPaths
+from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Pooling, Site, StackPaths
 from workbench.models.anatomy.rows import ANATOMY
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "GENERATORS",
     "Anatomy",
     "AttentionPaths",
+    "Pooling",
     "Site",
     "StackPaths",
     "missing_feature",
@@ -21,38 +23,57 @@ __all__ = [
 GENERATORS = tuple(name for name, anatomy in ANATOMY.items() if anatomy.decoder)
 
 # Settings that all rows take for granted.
-_PLAIN = {
-    "add_cross_attention": False,
-    "position_embedding_type": "absolute",
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1,
-}
+_PLAIN = {"add_cross_attention": False, "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # the others change with the length
-_IN_WORDS = {"window": "a sliding window", "relative_bias": "a relative-position bias", "rotary": "rotary positions"}
+_IN_WORDS = {
+    "window": "a sliding window",
+    "relative_bias": "a relative-position bias",
+    "relative_embeddings": "relative-position embeddings",
+    "rotary": "rotary positions",
+    "gate": "a gated feed-forward block",
+    "score_scale": "its own scale of attention scores",
+}
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
     """Why a checkpoint is not what its row describes, or not transformers' own floating-point layers."""
-    if anatomy := ANATOMY.get(config.model_type):
-        plain = _PLAIN | {"is_causal": anatomy.stacks[0].causal} | ({"is_decoder": False} if anatomy.encoder else {})
-        for name, usual in {**plain, **anatomy.assumes}.items():
-            if (value := getattr(config, name, None)) not in (None, usual):
-                return f"This {config.model_type} sets {name} to {value}, and only {usual} is covered."
-        rope = getattr(config, "rope_parameters", None) or {}
-        by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-        for settings in (rope, *by_layer_type):
-            if (rotation := settings.get("rope_type", "default")) not in _FIXED_ROTATIONS:
-                return f"This {config.model_type} has {rotation} rotary scaling, which is not covered."
+    if (anatomy := ANATOMY.get(config.model_type)) and (reason := _other_setting(config, anatomy)):
+        return f"This {config.model_type} {reason}."
     if getattr(config, "quantization_config", None):
         return "The checkpoint is quantized. Start from its floating-point weights."
-    if any(name.startswith("AutoModel") for name in getattr(config, "auto_map", None) or ()):
+    if _runs_own_code(config):
         return f"The checkpoint brings its own code, which may differ from transformers' {config.model_type}."
     return None
 
 
-def missing_feature(model_type: str, paths: StackPaths, implemented: Set[str], backend: str) -> str | None:
+def missing_feature(config: PreTrainedConfig, paths: StackPaths, implemented: Set[str], backend: str) -> str | None:
     """Why a back end that lists these features cannot compute a stack. A short probe need not show it."""
-    missing = [_IN_WORDS.get(name, f"the feature {name}") for name in paths.features if name not in implemented]
-    return f"{model_type} has {' and '.join(missing)}, which {backend} lacks." if missing else None
+    features = paths.given(config).features
+    missing = [_IN_WORDS.get(name, f"the feature {name}") for name in features if name not in implemented]
+    return f"{config.model_type} has {' and '.join(missing)}, which {backend} lacks." if missing else None
+
+
+def _other_setting(config: PreTrainedConfig, anatomy: Anatomy) -> str | None:
+    paths = anatomy.stacks[0].given(config)
+    assumed: dict[str, Any] = _PLAIN | {"is_causal": paths.causal} | ({"is_decoder": False} if anatomy.encoder else {})
+    assumed |= {} if paths.rotary else {"position_embedding_type": "absolute"}
+    for name, usual in {**assumed, **anatomy.assumes}.items():
+        choices = usual if isinstance(usual, tuple) else (usual,)
+        if (value := getattr(config, name, None)) not in (None, *choices):
+            return f"sets {name} to {value}, and only {' or '.join(map(str, choices))} is covered"
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for settings in (rope, *by_layer_type):
+        if (rotation := settings.get("rope_type", "default")) not in _FIXED_ROTATIONS and not paths.rotary_limit:
+            return f"has {rotation} rotary scaling, which is not covered"
+    return None
+
+
+def _runs_own_code(config: PreTrainedConfig) -> bool:
+    """Many checkpoints still list code from before transformers had their type. It runs only if it was trusted.
+
+    The class of the config shows whether it was, where the checkpoint has a class of its own for that too.
+    """
+    listed = getattr(config, "auto_map", None) or ()
+    is_ignored = "AutoConfig" in listed and type(config).__module__.startswith("transformers.")
+    return any(name.startswith("AutoModel") for name in listed) and not is_ignored

@@ -1,15 +1,30 @@
 """The columns of the anatomy table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 from transformers import PreTrainedConfig
+
+# What a head takes from a row: its first token, the mean of its tokens, or its last token that is not pad_token_id.
+# With "late" it takes every token, and gives the mean of its outputs.
+Pooling = Literal["first", "mean", "last", "late"]
+
+
+@dataclass(frozen=True)
+class Configurable:
+    """Part of a row, some of whose columns differ between the checkpoints of one architecture."""
+
+    by_config: Callable[[Any], Mapping[str, Any]] | None = field(default=None, kw_only=True)  # gives those columns
+
+    def given(self, config: PreTrainedConfig) -> Self:
+        """As it is for one checkpoint."""
+        return replace(self, by_config=None, **self.by_config(config)) if self.by_config else self
 
 
 @dataclass(frozen=True)
 class AttentionPaths:
-    """Paths from a layer to one attention block. Where query, key and value are one path, it holds them in thirds."""
+    """Paths from a layer to one attention block. Where query, key and value are one path, it holds them in turn."""
 
     query: str
     key: str
@@ -18,6 +33,13 @@ class AttentionPaths:
     norm: str
     query_norm: str | None = None  # over each head
     key_norm: str | None = None
+    output_norm: str | None = None  # of the block's output, before the residual sum
+
+
+def attention_in(block: str, parts: str, norm: str) -> AttentionPaths:
+    """`parts` names the query, key, value and output, each from `block`."""
+    query, key, value, output = (f"{block}.{part}".lstrip(".") for part in parts.split())
+    return AttentionPaths(query, key, value, output, norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +60,7 @@ class Site:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StackPaths(Site):
+class StackPaths(Site, Configurable):
     """An encoder or a decoder. `a|b` is whichever of two paths the model has, and `a|` is a part that it may lack."""
 
     # From a layer; or, after a slash, from the root, with {} for the layer's number.
@@ -49,39 +71,59 @@ class StackPaths(Site):
     # Names in the config.
     activation: str | Callable[[PreTrainedConfig], str] = "hidden_act"
     heads: str = "num_attention_heads"
-    window: str | None = None  # the farthest distance seen in the layers whose type is sliding_attention
+    # How the layers compute.
     causal: bool = False
-    # Whether each norm comes before its block, or after the residual sum; or the flag in the config that says.
+    fills_cache: bool = False  # though it is not causal, as a decoder that was made bidirectional does
+    # The farthest distance seen. Where the config has `layer_types`, it holds for those that are sliding_attention.
+    window: int | None = None
+    # Whether each norm comes before its block, or after the residual sum.
     norm_first: bool = False
-    norm_first_by: str | None = None
+    # Whether a norm multiplies by one plus its weight, and in float32.
+    norm_adds_one: bool = False
     # Whether attention scores are multiplied by head width ** -0.5.
     scores_scaled: bool = True
-    # Whether the config's `scale_embedding` is followed, which multiplies embeddings by width ** 0.5.
+    score_scale: float | None = None  # of attention, in place of head width ** -0.5
+    # Whether the token embeddings are multiplied by width ** 0.5.
     scale_embedding: bool = False
     # Whether the residual stream outgrows float16, and so stays in float32.
     wide_residual: bool = False
     # Positions are a learned table, a rotation of queries and keys, or a bias by distance. From the root.
     positions: str | None = None
     rotary: str | None = None
+    rotary_if: str | None = None  # from a layer, to a flag that says whether it rotates
+    partial_rotary: bool = False  # whether only the first values of each head turn
+    rotary_limit: int | None = None  # the length past which longrope changes every position's angles
     rotary_table: str | None = None  # sines, then cosines, that turn neighbouring pairs of values
     relative_bias: str | None = None
+    # The module with DeBERTa's embeddings of distances, each of which meets both the query and the key.
+    relative_embeddings: str | None = None
     first_position: int = 0
+    clamps_positions: bool = False  # whether positions past the end of the table take its last row
+    sinusoidal: bool = False  # whether that table is a buffer, with rows to spare for the padding id
     # Whether positions start after the padding id and count only other tokens, as RoBERTa's do.
     positions_skip_padding: bool = False
     # The embeddings, from the root. A row that leaves out `token_embeddings` keeps the model's own.
     token_embeddings: str | None = None
     token_types: str | None = None
     languages: str | None = None
+    embedding_projection: str | None = None  # to the layers' width
     embedding_norm: str | None = None
     convolutions: tuple[str, ...] = ()
+    # A convolution of the embeddings, three tokens wide, which is added to the first layer's output.
+    side_convolution: str | None = None
+    # The table of ProphetNet's predicting stream: a second query for each token, whose output gives the logits.
+    stream_embeddings: str | None = None
     final_norm: str | None = None
     # From a layer. The activation of `gate` multiplies the output of `up`. Where they are one path, it holds halves.
     gate: str | None = None
+    down_norm: str | None = None  # of the output of `down`, before the residual sum
+    distance_projection: str | None = None  # gives a query its own bias for each head and bucket of distances
     cross_attention: AttentionPaths | None = None
 
     @property
     def features(self) -> list[str]:
         """The optional columns that this stack sets. A back end must list each of them, so a new one starts refused."""
+        assert not self.by_config
         parts: list[Any] = [self, self.attention, self.cross_attention]
         return [
             column.name
@@ -96,16 +138,18 @@ class StackPaths(Site):
 
 
 @dataclass(frozen=True)
-class HeadPaths:
+class HeadPaths(Configurable):
     """The steps from hidden states to an output.
 
     A step is a path from the whole model, or an activation such as `tanh()`; `own()` is the encoder's activation.
+    With no steps, the head is not described.
     """
 
     steps: tuple[str, ...]
-    first_token: bool = False
-    scaled_by: str | None = None  # a flag in the config, under which the input is multiplied by width ** -0.5
+    pooling: Pooling | None = None
+    scaled: bool = False  # whether the input is multiplied by width ** -0.5
     bias: str | None = None  # a buffer that is added at the end
+    softcap: float | None = None  # the outputs are then softcap × tanh(output / softcap)
 
 
 @dataclass(frozen=True)
@@ -114,7 +158,7 @@ class Anatomy:
     decoder: StackPaths | None = None
     heads: Mapping[str, HeadPaths] = field(default_factory=dict)  # by the name of the task
     second_encoder: StackPaths | None = None
-    assumes: Mapping[str, Any] = field(default_factory=dict)  # settings that this row takes for granted
+    assumes: Mapping[str, Any] = field(default_factory=dict)  # settings taken for granted; a tuple has choices
     random: bool = False  # whether it draws random numbers even in eval mode
 
     @property
@@ -126,6 +170,15 @@ class Anatomy:
     def is_plain_encoder(self) -> bool:
         """Whether the row describes the whole base model, from token ids to hidden states."""
         return self.decoder is None and self.stacks[0].token_embeddings is not None
+
+    def head(self, task: str, config: PreTrainedConfig) -> HeadPaths | None:
+        paths = self.heads[task].given(config) if task in self.heads else None
+        return paths if paths and paths.steps else None
+
+    def reserved_positions(self, config: PreTrainedConfig) -> int:
+        """How many of the config's `max_position_embeddings` no token can have."""
+        paths = self.stacks[0]
+        return config.pad_token_id + 1 if paths.positions_skip_padding and not paths.sinusoidal else 0
 
     def activation(self, config: PreTrainedConfig) -> str:
         return self.stacks[0].activation_in(config)

@@ -25,8 +25,9 @@ from workbench.tasks import Task, class_name
 
 # On a CPU the operator pads its attention to the longest row, so rows of like length go through together.
 CPU_GROUP_SHARE = 0.6
-# Where the fused layer does not fit, Optimum changed the attention alone. The last four are their near kin.
+# Where the fused layer does not fit, Optimum changed the attention alone. The second list has their near kin.
 SDPA_TYPES = ["bark", "blenderbot", "blip-2", "bloom", "codegen", "gpt2", "gpt_neo", "gpt_neox", "gptj", "opt"]
+SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma3_text"]
 
 
 def lacks(paths: StackPaths, activation: str) -> list[str]:
@@ -41,7 +42,7 @@ def lacks(paths: StackPaths, activation: str) -> list[str]:
 
 class FusedEngine(Engine):
     # With the last two, only the attention is fused.
-    features = frozenset({"norm_first", "norm_first_by", "shared_groups", "rotary_table", "causal"})
+    features = frozenset({"norm_first", "shared_groups", "rotary_table", "causal"})
 
     def __init__(self, stack: Stack) -> None:
         super().__init__(stack)
@@ -102,9 +103,6 @@ class FusedEngine(Engine):
         settings = stack.activation == "gelu", stack.paths.norm_first, layer.norm.eps
         norms = *layer.attention.norm[:2], *layer.norm[:2]
         return stack.width, stack.heads, *qkv, *output, *settings, *norms, *up, *down
-
-
-SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3"]
 
 
 @stable

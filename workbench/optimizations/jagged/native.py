@@ -15,13 +15,14 @@ from workbench.kernels.encoder.x86.linear import Write, linear
 from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, Step, round_up
 from workbench.models.parts import Dense, Layer, Norm, Stack, bias_of
+from workbench.models.positions import Rotary, RotaryTable
 from workbench.optimizations.packed.engine import Engine, Group
 from workbench.optimizations.packed.packing import COLUMN, POSITION, Packing, host
 from workbench.optimizations.quantization import Plan, describe_float
 from workbench.units import size_text
 
 GROUP_TOKENS = 1024  # for each thread
-# The buffers. Those from ANGLES on hold the rotary angles, one for each kind of layer.
+# The buffers. Those from ANGLES on hold the rotary angles, one for each set of frequencies.
 HIDDEN, QKV, CONTEXT, NORMED, ROUNDED, INNER, ANGLES = range(7)
 
 
@@ -51,10 +52,11 @@ class NativeEngine(Engine):
         assert isa
         self._isa, self._precision, self._plan, self._arena = isa, precision, plan, Arena()
         self._head = round_up(stack.head_width, attention.HEAD_STEP)
-        self._kinds = list(dict.fromkeys(layer.kind for layer in stack.layers)) if self._rotates else []
-        # Our kernel turns neighbours, so where a model turns a head's two halves, they are interleaved.
+        self._rotaries = list(dict.fromkeys(layer.rotary for layer in stack.layers if layer.rotary))
+        # Our kernel turns neighbours, so where a model turns two halves, they are interleaved.
         order = torch.arange(stack.head_width, device="cpu")
-        self._order = order.view(2, -1).T.flatten() if stack.paths.rotary else order
+        halves = 2 * self._rotaries[0].pairs if self._rotaries and stack.paths.rotary else 0
+        self._order = torch.cat([order[:halves].view(2, halves // 2).T.flatten(), order[halves:]])
         self.kept_in_float = plan.kept_in_float(stack) if plan else ()
 
         written = {id(layer): layer for layer in stack.layers}  # a shared layer is packed once
@@ -66,7 +68,7 @@ class NativeEngine(Engine):
         context, inner = stack.heads * self._head, max(len(layer.up.weight) for layer in stack.layers)
         widths = {HIDDEN: stack.width, QKV: sum(self._heads) * self._head, CONTEXT: context, NORMED: stack.width}
         widths |= {INNER: inner, ROUNDED: round_up(max(stack.width, context, inner)) // 2}
-        widths |= {ANGLES + number: 2 * self._head for number in range(len(self._kinds))}
+        widths |= {ANGLES + number: 2 * self._head for number in range(len(self._rotaries))}
         self._program = Program(isa, steps, widths, scratch=(NORMED, ROUNDED, INNER))
 
     def describe(self) -> str:
@@ -84,7 +86,11 @@ class NativeEngine(Engine):
             yield Group(torch.from_numpy(table), lengths, memo=memo)
 
     def output(self, group: Group, x: Tensor | None, embed: bool) -> Tensor:
-        return self._run(self._embed(group.table, x) if embed or x is None else x, group, 0, len(self.stack.layers))
+        x, done = self._embed(group.table, x) if embed or x is None else x, 0
+        if self.stack.side_convolution:
+            x, done = self._convolved(self._run(x, group, 0, 1), x, group.table), 1
+        count = len(self.stack.layers)
+        return self._finished(self._run(x, group, done, count) if done < count else x, embed)
 
     def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
         x = self._run(x, group, index, index + 1)
@@ -98,19 +104,19 @@ class NativeEngine(Engine):
         space, (count, width) = self._program.workspace(len(x)), x.shape
         hidden = space.rows[HIDDEN][:count]
         hidden[:, :width], hidden[:, width:] = x.numpy(force=True), 0
-        for number, kind in enumerate(self._kinds):
-            if kind not in group.memo:
-                group.memo[kind] = self._turns(x, group.table[POSITION], kind).numpy(force=True)
-            space.rows[ANGLES + number][:count, : 2 * self._head] = group.memo[kind]
+        for number, rotary in enumerate(self._rotaries):
+            if rotary not in group.memo:
+                group.memo[rotary] = self._turns(rotary, group.table[POSITION]).numpy(force=True)
+            space.rows[ANGLES + number][:count, : 2 * self._head] = group.memo[rotary]
         steps = range(self._starts[first], self._starts[stop])
         self._program.run(space, steps, group.memo["segments"], host(group.table)[COLUMN])
         return torch.from_numpy(hidden[:, :width].copy())
 
-    def _turns(self, x: Tensor, positions: Tensor, kind: str | None) -> Tensor:
-        """For each token, a padded head of cosines, and one of signed sines."""
-        cos, sin = self._angles(x, positions, kind)
-        pairs = torch.stack([torch.stack(pair, dim=-1).flatten(1) for pair in ((cos, cos), (-sin, sin))], dim=1)
-        return F.pad(pairs, (0, self._head - self.stack.head_width)).flatten(1)
+    def _turns(self, rotary: Rotary | RotaryTable, positions: Tensor) -> Tensor:
+        """For each token, a padded head of cosines, and one of signed sines. Past the pairs, nothing turns."""
+        (cos, sin), rest = rotary.angles(positions), (0, self._head - 2 * rotary.pairs)
+        cosines, sines = (torch.stack(pair, dim=-1).flatten(1) for pair in ((cos, cos), (-sin, sin)))
+        return torch.cat([F.pad(cosines, rest, value=1), F.pad(sines, rest)], dim=1)
 
     @property
     def _float(self) -> str:
@@ -126,25 +132,33 @@ class NativeEngine(Engine):
         qkv = Dense(torch.cat(weights), torch.cat(biases), block.query.module)
         yield from self._product(HIDDEN, block.norm if before else None, [(qkv, QKV, None, "set")])
 
-        start, rotated = 0, (self._rotates, self._rotates, self._rotates and stack.rotates_values)
-        for heads, norm, turns in zip(self._heads, (block.query_norm, block.key_norm, None), rotated, strict=True):
+        start, rotated = 0, (layer.rotary, layer.rotary, layer.rotary if stack.rotates_values else None)
+        for heads, norm, rotary in zip(self._heads, (block.query_norm, block.key_norm, None), rotated, strict=True):
             columns = range(start, start := start + heads * self._head, self._head)
             if norm:
                 norm = Norm(norm.weight[self._order], None if norm.bias is None else norm.bias[self._order], norm.eps)
-            if norm or turns:
-                angles = ANGLES + self._kinds.index(layer.kind) if turns else None
+            if norm or rotary:
+                angles = ANGLES + self._rotaries.index(rotary) if rotary else None
                 yield tokens.rotate(arena, QKV, columns, stack.head_width, norm, angles)
-        spec = self._specs[layer.window]
+        spec = self._specs[id(layer)]
         yield attention.attention(arena, (QKV, CONTEXT), stack.heads, stack.key_heads, stack.head_width, spec)
         output = block.output._replace(weight=self._by_head(block.output.weight.T).T)
-        yield from self._product(CONTEXT, None, [(output, HIDDEN, None, "add")])
+        yield from self._residual(CONTEXT, output, block.output_norm)
 
         first: list[tuple[Dense, int, str | None, Write]] = [(layer.gate or layer.up, INNER, stack.activation, "set")]
         first += [(layer.up, INNER, None, "multiply")] if layer.gate else []
         yield from self._product(HIDDEN, layer.norm if before else block.norm, first)
-        yield from self._product(INNER, None, [(layer.down, HIDDEN, None, "add")])
+        yield from self._residual(INNER, layer.down, layer.down_norm)
         if not before:
             yield tokens.prepare(arena, stack.width, (HIDDEN, HIDDEN, ROUNDED), layer.norm, "fp32")
+
+    def _residual(self, source: int, dense: Dense, norm: Norm | None) -> Iterator[Step]:
+        """Add a block's last product to the hidden states, through a norm of its own if it has one."""
+        if norm:
+            yield from self._product(source, None, [(dense, NORMED, None, "set")])
+            yield tokens.add_normed(self._arena, self.stack.width, (NORMED, HIDDEN), norm)
+        else:
+            yield from self._product(source, None, [(dense, HIDDEN, None, "add")])
 
     def _product(
         self, source: int, norm: Norm | None, layers: list[tuple[Dense, int, str | None, Write]]

@@ -77,7 +77,7 @@ def is_traced(config: PreTrainedConfig, task: Task) -> bool:
 
 def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
     anatomy = ANATOMY[config.model_type]
-    if task.name not in anatomy.heads and task.has_head:
+    if task.has_head and not anatomy.head(task.name, config):
         return f"onnx lacks this head. For {config.model_type} it has: {', '.join(anatomy.heads)}."
     if (activation := anatomy.activation(config)) not in ACTIVATIONS:
         return f"The ONNX graph lacks the activation {activation}."
@@ -85,7 +85,7 @@ def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
         SPEECH_FEATURES if task.takes == "audio" else TEXT_FEATURES | (set() if task.generates else {"token_types"})
     )
     for paths, implemented in ((anatomy.encoder, encodes), (anatomy.decoder, DECODER_FEATURES)):
-        if paths and (reason := missing_feature(config.model_type, paths, implemented, "the ONNX graph")):
+        if paths and (reason := missing_feature(config, paths, implemented, "the ONNX graph")):
             return reason
     return unsupported_reason(config)
 

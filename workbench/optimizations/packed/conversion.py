@@ -92,7 +92,7 @@ class Conversion(Optimization):
 def unsupported_row(config: PreTrainedConfig, engine: type[Engine], backend: str) -> str | None:
     """Why an engine cannot compute a model whose type is in the anatomy table."""
     kind, implemented = config.model_type, _fast_path(config).features | engine.features
-    reasons = (missing_feature(kind, paths, implemented, backend) for paths in ANATOMY[kind].stacks)
+    reasons = (missing_feature(config, paths, implemented, backend) for paths in ANATOMY[kind].stacks)
     return next(filter(None, reasons), None) or unsupported_reason(config)
 
 

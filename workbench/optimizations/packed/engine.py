@@ -16,6 +16,7 @@ from transformers.activations import ACT2FN
 from workbench.errors import Unsupported
 from workbench.kernels.encoder import AttentionSpec, matmul, torch_ops
 from workbench.models.parts import Dense, Layer, Norm, Stack
+from workbench.models.positions import Rotary, RotaryTable
 from workbench.optimizations.packed.packing import COLUMN, PLACE, POSITION, TOKEN, TYPE, Packing, gather, unpack
 
 CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
@@ -37,8 +38,9 @@ class Engine:
 
     # Of an anatomy row, those inside the layers.
     features = frozenset(
-        {"norm_first", "norm_first_by", "scores_scaled", "wide_residual", "gate", "shared_groups", "causal", "window"}
-        | {"rotary", "rotary_table", "relative_bias", "query_norm", "key_norm"}
+        {"norm_first", "norm_adds_one", "query_norm", "key_norm", "output_norm", "down_norm", "wide_residual", "gate"}
+        | {"scores_scaled", "score_scale", "causal", "fills_cache", "window", "shared_groups", "side_convolution"}
+        | {"rotary", "rotary_if", "partial_rotary", "rotary_table", "relative_bias", "relative_embeddings"}
     )
     add_norm = staticmethod(torch_ops.add_norm)
 
@@ -46,14 +48,15 @@ class Engine:
         self.stack, self._note = stack, note
         self.device, self.dtype = stack.layers[0].up.weight.device, stack.layers[0].up.weight.dtype
         self.activate = activation(stack.activation)
-        scale = None if stack.paths.scores_scaled else 1.0
-        windows = {layer.window for layer in stack.layers}
         self._specs = {
-            window: AttentionSpec(scale, stack.paths.causal, window, stack.distance_bias) for window in windows
+            id(layer): AttentionSpec(
+                stack.score_scale, stack.paths.causal, layer.window, stack.distance_bias, layer.relative
+            )
+            for layer in stack.layers
         }
         self._heads = [stack.heads, stack.key_heads, stack.key_heads]
         self._by_distance = any(spec.by_distance for spec in self._specs.values())
-        self._rotates = bool(stack.paths.rotary or stack.paths.rotary_table)
+        self._activate_side = stack.side_convolution and activation(stack.side_convolution.activation)
         self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens, by the tuned path"
 
     @cached_property
@@ -75,6 +78,7 @@ class Engine:
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
 
+        With `embed` it runs the whole stack, from its embeddings to its final norm, and without, only the layers.
         `given` is padded: the hidden states; or with `embed`, what stands in for the word embeddings, if anything.
         """
         groups, parts = list(self.groups(packing)), []
@@ -87,10 +91,10 @@ class Engine:
 
     def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
         """For a caller that needs each layer apart. It takes a layer's number, its padded input and its arguments."""
-        groups = list(self.groups(packing))
+        groups, paths = list(self.groups(packing)), self.stack.paths
 
         def step(index: int, hidden: Tensor, call: dict[str, Any]) -> Tensor:
-            cache, parts = cache_in(call) if self.stack.paths.causal else None, []
+            cache, parts = cache_in(call) if paths.causal or paths.fills_cache else None, []
             for group in groups:
                 kept: list[Tensor] | None = None if cache is None else []
                 output = self.layer(gather(hidden, group.table[PLACE]), index, group, kept)
@@ -116,9 +120,11 @@ class Engine:
         """The first layer's input, then each layer's output, as (tokens, width)."""
         x = self._embed(group.table, x) if embed or x is None else x
         yield x
-        for index in range(len(self.stack.layers)):
-            x = self.layer(x, index, group)
-            yield x
+        last = len(self.stack.layers) - 1
+        for index in range(last + 1):
+            output = self.layer(x, index, group)
+            x = output if index else self._convolved(output, x, group.table)
+            yield self._finished(x, embed and index == last)
 
     def output(self, group: Group, x: Tensor | None, embed: bool) -> Tensor:
         """The last of `states`."""
@@ -128,8 +134,9 @@ class Engine:
         """`kept` gets the layer's keys and values."""
         layer = self.stack.layers[index]
         if self.stack.paths.norm_first:
-            x = x + self._attention(_norm(x, layer.attention.norm), index, group, kept)
-            return x + self._feed_forward(_norm(x, layer.norm), layer)
+            change = self._attention(_norm(x, layer.attention.norm), index, group, kept)
+            x = x + _norm(change, layer.attention.output_norm)
+            return x + _norm(self._feed_forward(_norm(x, layer.norm), layer), layer.down_norm)
         first, second = layer.attention.norm, layer.norm
         assert first and first.bias is not None and second.bias is not None
         x = self.add_norm(self._attention(x, index, group, kept), x, first.weight, first.bias, first.eps)
@@ -140,40 +147,44 @@ class Engine:
 
     def _embed(self, table: Tensor, tokens: Tensor | None) -> Tensor:
         stack, norm = self.stack, self.stack.embedding_norm
-        assert stack.token_embeddings is not None and stack.positions is not None and norm and norm.bias is not None
+        assert stack.token_embeddings is not None
         tokens = F.embedding(table[TOKEN], stack.token_embeddings) if tokens is None else tokens
         if stack.token_types is not None:
             tokens = tokens + F.embedding(table[TYPE], stack.token_types)
-        return self.add_norm(F.embedding(table[POSITION], stack.positions), tokens, norm.weight, norm.bias, norm.eps)
+        if stack.positions is not None:
+            positions = F.embedding(table[POSITION], stack.positions)
+            if norm and norm.bias is not None and not stack.embedding_projection:
+                return self.add_norm(positions, tokens, norm.weight, norm.bias, norm.eps)
+            tokens = positions.add_(tokens)
+        return _norm(_linear(tokens, stack.embedding_projection) if stack.embedding_projection else tokens, norm)
+
+    def _convolved(self, output: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
+        """The first layer's output, with the stack's side convolution if it has one."""
+        if not (side := self.stack.side_convolution):
+            return output
+        assert self._activate_side
+        touch = ((table[PLACE].diff() == 1) & (table[COLUMN].diff() == 1))[:, None]  # each token and the next
+        before = F.pad(torch.where(touch, embeddings[:-1], 0), (0, 0, 1, 0))
+        after = F.pad(torch.where(touch, embeddings[1:], 0), (0, 0, 0, 1))
+        mixed = _linear(torch.cat([before, embeddings, after], dim=1), side.dense)
+        return _norm(output + self._activate_side(mixed), side.norm)
+
+    def _finished(self, x: Tensor, is_last: bool) -> Tensor:
+        return _norm(x, self.stack.final_norm) if is_last else x
 
     def _attention(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None) -> Tensor:
         stack, layer = self.stack, self.stack.layers[index]
         q, k, v = _linear(x, self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
         q, k = _norm(q, layer.attention.query_norm), _norm(k, layer.attention.key_norm)
-        if self._rotates:
-            if layer.kind not in group.memo:
-                group.memo[layer.kind] = self._rotation(x, group.table[POSITION], layer.kind)
-            rotate = group.memo[layer.kind]
+        if rotary := layer.rotary:
+            if rotary not in group.memo:
+                group.memo[rotary] = _rotation(rotary, group.table[POSITION], q.dtype)
+            rotate = group.memo[rotary]
             q, k, v = rotate(q), rotate(k), rotate(v) if stack.rotates_values else v
         if kept is not None:
             kept += [k, v]
         assert group.attend
-        return _linear(group.attend(q, k, v, self._specs[layer.window]).flatten(1), layer.attention.output)
-
-    def _angles(self, x: Tensor, positions: Tensor, kind: str | None) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each (tokens, head / 2)."""
-        if self.stack.rotary_table is not None:
-            sin, cos = F.embedding(positions, self.stack.rotary_table).chunk(2, dim=-1)
-        else:
-            angles = self.stack.rotary(x, positions[None], *([kind] if kind else []))
-            cos, sin = (part[0, :, : part.shape[-1] // 2] for part in angles)
-        return cos, sin
-
-    def _rotation(self, x: Tensor, positions: Tensor, kind: str | None) -> Callable[[Tensor], Tensor]:
-        cos, sin = (part[:, None] for part in self._angles(x, positions, kind))
-        if self.stack.rotary_table is not None:
-            return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
-        return partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))
+        return _linear(group.attend(q, k, v, self._specs[id(layer)]).flatten(1), layer.attention.output)
 
     def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         inner = self.up_projection(x, layer.gate or layer.up)
@@ -208,7 +219,18 @@ def _norm(x: Tensor, norm: Norm | None) -> Tensor:
         return F.layer_norm(x, norm.weight.shape, *norm)
     if x.dtype == norm.weight.dtype:
         return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    if x.dtype.itemsize < norm.weight.dtype.itemsize:  # Gemma in half precision
+        return F.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
     return F.rms_norm(x, norm.weight.shape, None, norm.eps).to(norm.weight.dtype) * norm.weight
+
+
+def _rotation(rotary: Rotary | RotaryTable, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    cos, sin = (part.to(dtype)[:, None] for part in rotary.angles(positions))
+    if isinstance(rotary, RotaryTable):
+        return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
+    rotate = partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))
+    turned = 2 * rotary.pairs
+    return lambda x: rotate(x) if turned == x.shape[2] else torch.cat([rotate(x[..., :turned]), x[..., turned:]], dim=2)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: tuple[int, int]) -> Tensor:

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPo
 
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.encoder import matmul
+from workbench.models.anatomy import StackPaths
 from workbench.models.masks import root_mask
 from workbench.models.parts import Stack, layer_modules
 from workbench.optimizations.packed.engine import Engine, cache_in
@@ -38,13 +39,26 @@ _PASS: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 _IGNORED_LABEL = -100
 
 
+def _has_user_hooks(layers: list[nn.Module]) -> bool:
+    """transformers leaves hooks of its own, once it has been asked for hidden states."""
+    hooks = (hook for layer in layers for hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()))
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
 @stable
 class WholeForward(FastPath):
     """For an encoder that the anatomy table describes whole: from token ids on, nothing is padded."""
 
     features = frozenset(
         {"token_embeddings", "positions", "positions_skip_padding", "token_types", "languages", "embedding_norm"}
+        | {"embedding_projection", "final_norm"}
     )
+    layers: list[nn.Module]
+
+    def _new_engine(self) -> Any:
+        engine = super()._new_engine()
+        self.layers = layer_modules(self.module, self.site, self.config)
+        return engine
 
     def _packed(self, call: Call) -> Any:
         self._check_call(call, _WHOLE_ARGUMENTS)
@@ -54,13 +68,15 @@ class WholeForward(FastPath):
         tokens: Any = ids if embeds is None else embeds
         if tokens.ndim != (2 if embeds is None else 3):
             raise Fallback("the input is not a batch of sequences")
-        if mask is not None and mask.shape != tokens.shape[:2]:
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != tokens.shape[:2]):
             raise Fallback("the mask is not (batch, length)")
         if not isinstance(every_layer := self._setting(call, "output_hidden_states"), bool | None):
             raise Fallback("only some hidden states were asked for")
 
         engine: Engine = self.engine_for_call()
         stack = engine.stack
+        if _has_user_hooks(self.layers):
+            raise Fallback("a layer has a forward hook")
         if stack.paths.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
             mask = torch.arange(ids.shape[1], device=ids.device) < (ids != self.config.pad_index).sum(1, keepdim=True)
         packing = pack(tokens.shape[:2], mask, call.get("position_ids"))
@@ -123,7 +139,7 @@ class LayeredForward(FastPath):
 
     features = (
         WholeForward.features
-        | {"scale_embedding", "first_position", "convolutions", "final_norm"}
+        | {"scale_embedding", "first_position", "clamps_positions", "sinusoidal", "rotary_limit", "convolutions"}
         | {"padding", "ignores_mask", "pools", "sequence_first", "stepwise"}
     )
     tuple_length: int | None = None  # of what a layer returns, or 0 for a bare tensor; learned on the first call
@@ -131,6 +147,7 @@ class LayeredForward(FastPath):
 
     def _new_engine(self) -> Any:
         engine = super()._new_engine()
+        self._rotary_limit = engine.stack.paths.rotary_limit if isinstance(self.site, StackPaths) else None
         self.layers = layer_modules(self.module, self.site, self.config)
         for layer in self.layers:
             layer.forward = LayerForward(layer)
@@ -165,18 +182,16 @@ class LayeredForward(FastPath):
         shapes = {hidden.shape[:2], *(given.shape for given in (mask,) if given is not None)}
         if hidden.ndim != 3 or len(shapes) > 1 or (positions is not None and positions.shape[1:] != hidden.shape[1:2]):
             raise Fallback("the mask or the positions are not (batch, length)")
+        limit = self._rotary_limit
+        if limit and (hidden.shape[1] if positions is None else int(positions.max()) + 1) > limit:
+            raise Fallback(f"the input passes {limit} positions, where longrope changes its angles")
         packing = pack(hidden.shape[:2], mask, positions)
         self._check_packing(packing)
         return packing
 
     def looks_between_layers(self, call: Call) -> bool:
-        hooks = (
-            hook
-            for layer in self.layers
-            for hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
-        )
-        users = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-        return self.site.stepwise or users or self._setting(call, "output_hidden_states") not in (None, False)
+        every_layer = self._setting(call, "output_hidden_states") not in (None, False)
+        return self.site.stepwise or every_layer or _has_user_hooks(self.layers)
 
 
 class _Pass:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from workbench.kernels.encoder import AttentionSpec
+from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import LOG2_E, exp2, transpose
 from workbench.kernels.encoder.x86.language import FLOAT, INT32, Value, Variable, load, loop, store
@@ -23,7 +24,8 @@ WIDEST_HEAD = 256
 HEAD_STEP = 16  # values; a head is padded with zeros to a multiple
 SPARE_ROWS = 32  # a tile reads this far past the last token, and ignores what it finds
 _CHUNK = 96  # keys
-_MARGIN = 32  # copies of each end of a table of biases, so that any vector of distances is one load
+_MARGIN = 32  # copies of each end of a table by distance, so that any vector of distances is one load
+_RELATIVE_KEYS = 4  # at once; with more, their addresses would not fit in registers
 
 
 class _Fields(NamedTuple):
@@ -36,6 +38,9 @@ class _Fields(NamedTuple):
     window: Any
     biases: Any  # a row for each head, by the query's column minus the key's
     reach: Any
+    embeddings: Any  # for each of each head's values, a row of relative keys and one of queries, ordered as the biases
+    embedding_reach: Any
+    embedding_stride: Any
 
 
 class _Segment(NamedTuple):
@@ -51,14 +56,26 @@ def attention(
     arena: Arena, buffers: tuple[int, int], heads: int, key_heads: int, head: int, spec: AttentionSpec
 ) -> Step:
     """A row of the first buffer has the padded heads of the query, then those of the key, then those of the value."""
-    scale = arena.keep(torch.tensor([LOG2_E * (spec.scale or head**-0.5)], dtype=torch.float32))
-    biases = reach = 0
+    factor, size = LOG2_E * (spec.scale or head**-0.5), 4 * round_up(head, HEAD_STEP)
+    scale, biases, relative = arena.keep(torch.tensor([factor], dtype=torch.float32)), (0, 0), (0, 0, 0)
     if spec.bias is not None:
         table = F.pad(spec.bias.float().flip(1) * LOG2_E, (_MARGIN, _MARGIN), mode="replicate")
-        biases, reach = arena.keep(table), table.shape[1] // 2
-    fields = _Fields(*buffers, 4 * round_up(head, HEAD_STEP), heads, key_heads, scale, spec.window or 0, biases, reach)
-    choices = spec.causal, spec.window is not None, spec.bias is not None
+        biases = arena.keep(table), table.shape[1] // 2
+    if spec.relative:
+        table = _relative_table(spec.relative, factor)
+        relative = arena.keep(table), len(spec.relative.buckets) // 2 + _MARGIN, table[0, 0].nbytes
+    fields = _Fields(*buffers, size, heads, key_heads, scale, spec.window or 0, *biases, *relative)
+    choices = spec.causal, spec.window is not None, spec.bias is not None, spec.relative is not None
     return Step("attention", _attention, fields, choices, parts=heads, mixes_tokens=True)
+
+
+def _relative_table(relative: RelativeEmbeddings, factor: float) -> Tensor:
+    """(heads, padded head, row). The kernel's own queries are scaled already, so only these take the factor."""
+    buckets = relative.buckets.flip(0)
+    buckets = torch.cat([buckets[:1].expand(_MARGIN), buckets, buckets[-1:].expand(_MARGIN)])
+    rows = torch.cat([relative.keys[:, buckets].mT, factor * relative.queries[:, buckets].mT], dim=2).float()
+    lines = -(-rows.shape[2] // 16) | 1  # an odd number spreads the rows over the cache's sets
+    return F.pad(rows, (0, 16 * lines - rows.shape[2], 0, -rows.shape[1] % HEAD_STEP))
 
 
 def segments(lengths: Sequence[int], columns: np.ndarray | None) -> np.ndarray:
@@ -82,6 +99,13 @@ def _attention(fields: Value, own: Value, *masks: bool) -> None:
                 _Tile(step, task, first, count, vectors, *masks).attend(segment)
 
 
+def _entry(behind: Value, reach: Value, count: int) -> Value:
+    """The offset, in a table by distance with its margins, of `count` entries from that for `behind` on."""
+    reach = reach.to(INT32)
+    index = k.minimum(k.maximum(behind + reach, 0), 2 * reach - count)
+    return 4 * Value(k.builder().zext(index.ir, k.INT))
+
+
 class _Tile:
     """Up to two vectors of queries. Its arrays have a row of those for each key, or for each of a head's values."""
 
@@ -95,9 +119,10 @@ class _Tile:
         causal: bool,
         windowed: bool,
         biased: bool,
+        relative: bool,
     ) -> None:
         self.step, self.task, self.first, self.count = step, task, first, count
-        self.causal, self.windowed, self.biased = causal, windowed, biased
+        self.causal, self.windowed, self.biased, self.relative = causal, windowed, biased, relative
         self.width, self.height = vectors * k.isa().register, k.isa().lanes // 2  # of a product's sums in registers
         self.offsets = range(0, self.width, k.isa().register)
         self.queries, self.mixed = k.scratch(WIDEST_HEAD * self.width), k.scratch(WIDEST_HEAD * self.width)
@@ -115,7 +140,7 @@ class _Tile:
         peaks, totals = ([Variable(k.constant(first)) for _ in self.offsets] for first in (-1e30, 0.0))
         for chunk in loop(start, stop, _CHUNK):
             count = k.minimum(stop - chunk, _CHUNK)
-            self._score(chunk, count)
+            (self._score_relative if self.relative else self._score)(chunk, count)
             self._mix(chunk, count, self._softmax(chunk, count, peaks, totals))
         self._store([1.0 / total for total in totals])
 
@@ -132,6 +157,33 @@ class _Tile:
             sums = [[Variable(k.constant(0.0)) for _ in self.offsets] for _ in range(self.height)]
             rows = [self.keys + (chunk + key + row) * self.stride for row in range(self.height)]
             self._product(sums, rows, 4, self.queries, self.step.size >> 2, self.scores + key * self.width)
+
+    def _score_relative(self, chunk: Value, count: Value) -> None:
+        """Neighbouring queries are at neighbouring distances from a key, so each of their embeddings is one load."""
+        step, depth = self.step, self.step.size >> 2
+        table, to_queries = (
+            step.embeddings + self.task.part * depth * step.embedding_stride,
+            8 * step.embedding_reach + 4,
+        )
+        for key in loop(0, count, _RELATIVE_KEYS):
+            keys = [chunk + k.minimum(key + row, count - 1) for row in range(_RELATIVE_KEYS)]
+            rows = [self.keys + each * self.stride for each in keys]
+            starts = [table + _entry(self._behind(each), step.embedding_reach, self.width // 4) for each in keys]
+            sums = [[Variable(k.constant(0.0)) for _ in self.offsets] for _ in keys]
+            for index in loop(0, depth):
+                queries = [load(self.queries + index * self.width + offset) for offset in self.offsets]
+                for totals, row, start in zip(sums, rows, starts, strict=True):
+                    value, place = k.broadcast(load(row + 4 * index, FLOAT)), start + index * step.embedding_stride
+                    for total, query, offset in zip(totals, queries, self.offsets, strict=True):
+                        total.set(k.fma(query, value + load(place + offset), total))
+                        total.set(k.fma(value, load(place + to_queries + offset), total))
+            for number, totals in enumerate(sums):
+                for total, offset in zip(totals, self.offsets, strict=True):
+                    store(self.scores + (key + number) * self.width + offset, total)
+
+    def _behind(self, key: Value) -> Value:
+        """The first query's column minus a key's."""
+        return load(self.task.columns + 4 * self.first, INT32) - load(self.task.columns + 4 * key, INT32)
 
     def _softmax(self, chunk: Value, count: Value, peaks: list[Variable], totals: list[Variable]) -> list[Value]:
         """Turn scores into weights. Gives the factors by which the weights of earlier chunks shrink."""
@@ -153,13 +205,10 @@ class _Tile:
         return factors
 
     def _by_distance(self, score: Value, key: Value, query: int) -> Value:
-        step, columns = self.step, self.task.columns
-        behind = load(columns + 4 * self.first, INT32) + query - load(columns + 4 * key, INT32)  # for the first lane
+        step, behind = self.step, self._behind(key) + query  # for the first lane
         if self.biased:
-            reach = step.reach.to(INT32)
-            index = k.minimum(k.maximum(behind + reach, 0), 2 * reach - k.isa().lanes)
             row = step.biases + self.task.part * (8 * step.reach + 4)
-            score += load(row + 4 * Value(k.builder().zext(index.ir, k.INT)))
+            score += load(row + _entry(behind, step.reach, k.isa().lanes))
         if self.windowed:
             score = k.where(abs(k.lane_numbers() + behind) > step.window.to(INT32), -math.inf, score)
         return k.where(k.lane_numbers() + behind < 0, -math.inf, score) if self.causal else score

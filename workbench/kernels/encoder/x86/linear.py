@@ -47,7 +47,8 @@ def linear(
 ) -> Iterator[Step]:
     """From the first buffer, which is in `precision`, to the second, in float32."""
     weight, bias = padded(weight, COLUMN_STEP, COLUMN_STEP), padded(bias, COLUMN_STEP)
-    is_sum, start = precision != "int8" and write == "add" and not activation, 0
+    is_deep = write == "add" or (write == "set" and weight.shape[1] > 2 * DEEPEST)
+    is_sum, start = precision != "int8" and is_deep and not activation, 0
     for part in weight.split(DEEPEST, dim=1) if is_sum else [weight]:
         panels, depth, scales = _pack(isa, part, bias * (start == 0), precision, zero_point)
         places = (
@@ -58,6 +59,7 @@ def linear(
         )
         fields, start = _Fields(*buffers, start, depth, *places), start + depth
         yield Step(f"{precision} matmul", _linear, fields, (precision, activation, write), parts=len(panels))
+        write = "add"
 
 
 def _pack(

@@ -52,6 +52,12 @@ def prepare(
     return Step(name, _prepare, fields, (_kind(norm), precision))
 
 
+def add_normed(arena: Arena, width: int, buffers: tuple[int, int], norm: Norm) -> Step:
+    """Add the norm of the first buffer to the second."""
+    fields = _Prepare(*buffers, 0, width, 4 * round_up(width), _keep_norm(arena, norm), 0, 0)
+    return Step("norm", _add_normed, fields, (_kind(norm),))
+
+
 def rotate(arena: Arena, buffer: int, columns: range, values: int, norm: Norm | None, angles: int | None) -> Step:
     """In place, on the heads that start at `columns`: a norm of each, and then a turn of each pair of neighbours."""
     fields = _Rotate(
@@ -86,7 +92,14 @@ def _prepare(fields: Value, own: Value, norm: str | None, precision: str) -> Non
                 store(rounded + (offset >> 1), ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(INT16))  # ties to even
 
 
-def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str) -> None:
+def _add_normed(fields: Value, own: Value, norm: str) -> None:
+    step, task = read(_Prepare, fields), read(Task, own)
+    (source, source_stride), (target, target_stride) = task.rows(step.source), task.rows(step.normed)
+    for row in loop(*task.share(task.count)):
+        _normalize(source + row * source_stride, target + row * target_stride, step, norm, adds=True)
+
+
+def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str, adds: bool = False) -> None:
     register, count, mean = k.isa().register, step.values.to(FLOAT), k.constant(0.0)
     row_size = (step.size + 255) & -256  # of the norm's weights
 
@@ -107,7 +120,7 @@ def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str
     factor = 1.0 / k.sqrt(average(2) + load(step.norm + 2 * row_size, FLOAT))
     for offset in loop(0, step.size, register):
         weight, bias = load(step.norm + offset), load(step.norm + row_size + offset)
-        store(target + offset, k.fma(centered(offset) * factor, weight, bias))
+        store(target + offset, k.fma(centered(offset) * factor, weight, bias + load(target + offset) if adds else bias))
 
 
 def _to_int8(source: Value, target: Value, step: _Prepare) -> None:
