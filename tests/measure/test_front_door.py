@@ -115,7 +115,7 @@ def test_a_run_says_so_and_the_advice_of_the_export_works(embedder, tmp_path):
 
     model = Doubling(str(embedder[1]), device="cpu")
     assert "not those of SentenceTransformer.encode()" in wb.compare(model, [], ["thanks"]).notes[0]
-    with pytest.raises(wb.WorkbenchError, match="save it alone with save_pretrained"):
+    with pytest.raises(wb.WorkbenchError, match=r"save wb\.load\(model\)\.model with save_pretrained"):
         wb.onnx.export(model, tmp_path / "model.onnx")
     wb.load(model).model.save_pretrained(tmp_path)
     assert wb.onnx.export(tmp_path, tmp_path / "model.onnx").exists()
@@ -184,6 +184,21 @@ def test_whispers_settings_between_windows_are_named():
     subject = wb.load(model)
     assert "followed: condition_on_prev_tokens, no_speech_threshold." in decoding_for(subject, None).notes[0]
     assert not check(subject).notes
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "door"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "SentenceTransformer.encode()"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "CrossEncoder.predict()"),
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "pipeline()"),
+        ("openai/whisper-tiny", "Whisper's own generate()"),
+    ],
+)
+def test_real_checkpoints_agree_and_leave_nothing_to_note(name, door):
+    subject = wb.load(name, device="cpu")
+    assert (check(subject), subject.notes) == ((door, "", ""), ())
 
 
 @pytest.fixture(scope="module")

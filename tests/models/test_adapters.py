@@ -137,3 +137,6 @@ def test_an_unknown_setting_is_named_and_weights_that_do_not_fit_are_refused(cla
     path.write_text(json.dumps(settings | {"target_modules": ["query", "key"]}))
     with pytest.raises(wb.WorkbenchError, match="do not fit"):
         wb.load(tmp_path)
+    path.write_text(json.dumps(settings | {"base_model_name_or_path": str(tmp_path / "gone")}))
+    with pytest.raises(wb.WorkbenchError, match=r"is an adapter for .*gone.* set base_model_name_or_path"):
+        wb.load(tmp_path)

@@ -39,6 +39,7 @@ _SAMPLES = 8000  # of audio
 _MOST_WORDS = 40_000  # of the text that shows where inputs are cut
 _SAME, _SAME_IN_HALF, _SAME_IF_LOSSY = 1e-3, 0.1, 0.5  # relative errors
 _BRIEF = {"num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "max_new_tokens": 3}
+_PIPELINE = "pipeline()"
 # By a task's name and input. transformers has none for question answering or for text to text: there, the user's own
 # call is the tokenizer's and the model's, which is what the baseline runs.
 _PIPELINES = {
@@ -76,15 +77,18 @@ def check(subject: Subject, decoding: Decoding | None) -> Check:
     if (kind := subject.sentences.kind) and subject.sentences.source is not None:
         return _attempt(_door_of(kind), functools.partial(_against_sentence_transformers, subject))
     if subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
-        return _attempt("pipeline()", functools.partial(_against_pipeline, subject, name))
+        return _attempt(_PIPELINE, functools.partial(_against_pipeline, subject, name))
     return Check()
 
 
 def require(subject: Subject, decoding: Decoding | None) -> list[str]:
-    """For a file that will stand in for the model. A difference is refused, unless a note has named its cause."""
+    """For a file that will stand in for the model, and so must not differ, unless a note has named the cause.
+
+    What a pipeline does lies outside the file, so a difference from one is a note too.
+    """
     found = check(subject, decoding)
-    if found.difference and not subject.sentences.unfollowed:
-        advice = "To export the model as it is read here, save it alone with save_pretrained(), and give that folder."
+    if found.difference and found.door != _PIPELINE and not subject.sentences.unfollowed:
+        advice = "For the transformers model alone, save wb.load(model).model with save_pretrained(), and give that."
         advice = "Give language and task in generate." if decoding and decoding.whisper else advice
         raise Unsupported(f"The file would not give the answers of {found.door}: {found.difference}. {advice}")
     return found.notes

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -53,6 +54,17 @@ class SavedAdapter:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "SavedAdapter | None":
         return cls(checkpoint, settings) if (settings := checkpoint.json(CONFIG)) else None
+
+    @contextmanager
+    def reading_base(self) -> Iterator[None]:
+        """A base that was a folder on the training machine is often not here."""
+        try:
+            yield
+        except BadArgument as error:
+            raise BadArgument(
+                f"{self.checkpoint.name} is an adapter for {self.base.name}. {error} If that model has moved, set "
+                f"base_model_name_or_path in {CONFIG}."
+            ) from error
 
     def adapt(self, config: PreTrainedConfig) -> None:
         """Give the base model's config the head that the adapter was trained with."""

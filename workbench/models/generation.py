@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, Unsupported
 from workbench.models.bans import BAN_SETTINGS, bans_for
 from workbench.models.loading import Subject
 from workbench.models.whisper import WhisperTokens, with_token_tables
@@ -70,6 +70,10 @@ class Decoding:
         if not self.settings.keys() & {"max_length", "max_new_tokens"}:
             self.settings["max_new_tokens"] = 20  # as generate() does
         check_search(self.settings)
+        if self.settings.get("stop_strings"):
+            raise Unsupported(
+                "The searches here cannot follow stop_strings. Turn it off with generate={'stop_strings': None}."
+            )
         self._arguments = {name: value for name, value in given.items() if name not in own}
         self._arguments |= {"do_sample": False, "return_dict_in_generate": False}
         self.positions: int | None = getattr(
@@ -225,6 +229,9 @@ def check_search(settings: Mapping[str, Any]) -> None:
     def ids(value: Any) -> bool:
         return isinstance(value, list) and all(isinstance(token, int) and token >= 0 for token in value)
 
+    def is_forced(pair: Any) -> bool:
+        return isinstance(pair, list) and len(pair) == 2 and ids([pair[0], pair[1] or 0])
+
     rules: list[tuple[tuple[str, ...], str, Callable[[Any], object]]] = [
         (
             ("num_beams", "num_return_sequences", "max_length", "max_new_tokens"),
@@ -245,7 +252,7 @@ def check_search(settings: Mapping[str, Any]) -> None:
         (
             ("forced_decoder_ids",),
             "a list of pairs of a position and an id",
-            lambda value: isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value),
+            lambda value: isinstance(value, list) and all(map(is_forced, value)),
         ),
         (("bad_words_ids",), "a list of lists of ids", lambda value: isinstance(value, list) and all(map(ids, value))),
         (("return_timestamps",), "True or False", lambda value: value in (True, False)),

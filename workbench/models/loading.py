@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -196,9 +197,10 @@ def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, 
 
 
 def _read_config(checkpoint: Checkpoint, adapter: SavedAdapter | None, trust: bool = False) -> PreTrainedConfig:
-    pooled_by = sentences.pooled_by(_with_modules([checkpoint, adapter.base] if adapter else [checkpoint]))
     source = adapter.base if adapter and not checkpoint.holds("config.json") else checkpoint
-    config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
+    with adapter.reading_base() if adapter else nullcontext():
+        pooled_by = sentences.pooled_by(_with_modules([checkpoint, adapter.base] if adapter else [checkpoint]))
+        config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
     if adapter and not adapter.is_embedded:
         adapter.adapt(config)
     if pooled_by == "Pooling":  # its config may still name the head that it was trained with

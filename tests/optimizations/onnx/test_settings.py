@@ -112,9 +112,10 @@ def test_what_no_file_can_follow_is_never_sent_to_the_export(model, runner, argu
 def test_the_checkpoints_own_settings_are_refused_or_named_and_turn_off_as_advised(tmp_path):
     model, batch = generator("gpt2"), {"input_ids": torch.tensor([[5, 6, 7]])}
     want = model.generate(**batch).tolist()
-    model.generation_config.update(stop_strings=["."], do_sample=True, temperature=0.6)
+    model.generation_config.update(stop_strings=["."], max_time=9.0, do_sample=True, temperature=0.6)
     model.generation_config.mirostat = 2
-    off = advised(refusal(exported, model, tmp_path))
+    off = advised(refusal(wb.compare, model, [], batch))
+    off |= advised(refusal(exported, model, tmp_path, generate=off))
     with pytest.warns(UserWarning) as said:
         runner = exported(model, tmp_path, generate=off)
     assert re.search("sampling, which is out of scope.*mirostat", " ".join(str(each.message) for each in said))

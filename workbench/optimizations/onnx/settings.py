@@ -71,7 +71,9 @@ def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs
         )
     _biases_as_bans(given)
     check_search({name: value for name, value in given.items() if name != "num_return_sequences"})
-    fixed = _BAKED - inputs.keys() | ({"decoder_start_token_id"} if is_whisper else set())
+    if is_whisper and given.get("decoder_start_token_id") not in (None, about["whisper"]["start"]):
+        raise BadArgument("Whisper's prompt has a start token of its own. For another, give decoder_input_ids.")
+    fixed = _BAKED - inputs.keys()
     free = (_PER_CALL | _BAKED | (_FOR_WHISPER if is_whisper else set())) - fixed
     is_greedy = (given.get("num_beams") or baked["num_beams"]) == 1
     for name, value in given.items():
@@ -110,9 +112,9 @@ def _without_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _biases_as_bans(given: dict[str, Any]) -> None:
     """A `sequence_bias` of nothing but -inf is what the masks and `bad_words_ids` express."""
     biases = given.get("sequence_bias")
-    if isinstance(biases, list) and all(isinstance(pair, list) and pair[1:] == [-math.inf] for pair in biases):
-        for ids, _ in given.pop("sequence_bias"):
-            name, banned = ("bad_words_ids", ids) if as_list(ids)[1:] else ("suppress_tokens", *as_list(ids))
+    if isinstance(biases, list) and all(as_list(pair)[1:] == [-math.inf] and as_list(pair[0]) for pair in biases):
+        for ids in (as_list(ids) for ids, _ in given.pop("sequence_bias")):
+            name, banned = ("bad_words_ids", ids) if ids[1:] else ("suppress_tokens", ids[0])
             given[name] = [*(given.get(name) or ()), banned]
 
 
