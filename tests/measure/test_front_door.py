@@ -101,6 +101,7 @@ def embedder(tmp_path_factory):
         (lambda read: replace(read, longest=20), r"and ours \(1, 20\)"),
     ],
 )
+@pytest.mark.slow
 def test_a_misread_embedder_is_not_exported(embedder, misread, message, tmp_path):
     subject = wb.load(embedder[1], device="cpu")
     with pytest.raises(wb.WorkbenchError, match=f"SentenceTransformer.encode.*{message}"):
@@ -108,6 +109,7 @@ def test_a_misread_embedder_is_not_exported(embedder, misread, message, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_says_so_and_the_advice_of_the_export_works(embedder, tmp_path):
     class Doubling(type(embedder[0])):
         def encode(self, *arguments, **options):
@@ -121,6 +123,7 @@ def test_a_run_says_so_and_the_advice_of_the_export_works(embedder, tmp_path):
     assert wb.onnx.export(tmp_path, tmp_path / "model.onnx").exists()
 
 
+@pytest.mark.slow
 def test_it_says_when_it_cannot_run(embedder, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.warns(UserWarning, match="not checked against SentenceTransformer.encode.*is not installed"):
@@ -128,6 +131,7 @@ def test_it_says_when_it_cannot_run(embedder, monkeypatch, tmp_path):
     assert "is not installed" in " ".join(wb.compare(embedder[1], [], ["thanks"]).notes)
 
 
+@pytest.mark.slow
 def test_changed_weights_and_a_users_own_tokenizer_are_no_misreading(embedder):
     tokenizer = word_tokenizer()
     tokenizer.model_max_length = 10
@@ -137,6 +141,7 @@ def test_changed_weights_and_a_users_own_tokenizer_are_no_misreading(embedder):
     assert not check(subject).notes and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_a_conversion_that_changes_what_encode_gives_is_refused(embedder, monkeypatch):
     def cut_short(model):
         converted = wb.jagged.revert(model)
@@ -149,6 +154,7 @@ def test_a_conversion_that_changes_what_encode_gives_is_refused(embedder, monkey
 
 
 @pytest.mark.parametrize("forced", [None, [[1, None], [2, 45]], [[1, 44], [2, 46], [3, 47]]], ids=str)
+@pytest.mark.slow
 def test_whisper_starts_as_its_own_generate_does(forced, tmp_path):
     model = whisper()
     model.generation_config.forced_decoder_ids, audio = forced, features(model)

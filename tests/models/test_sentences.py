@@ -88,6 +88,7 @@ def test_truncation_and_the_default_prompt(include_prompt, tmp_path):
     assert "'the ferry '" in notes and ("default_prompt_name='document'" in notes) != include_prompt
 
 
+@pytest.mark.slow
 def test_an_older_name_for_the_settings_lower_casing_and_a_limit_past_the_tokenizers(tmp_path):
     embedder(tmp_path)
     saved, texts = tmp_path / "saved", [text.upper() for text in TEXTS]
@@ -104,9 +105,10 @@ def test_an_older_name_for_the_settings_lower_casing_and_a_limit_past_the_tokeni
     [
         ("bert", "max", "relu", None),
         ("bert", "sum", "log1p_relu", 5),
-        pytest.param("electra", "max", "relu", 5, marks=pytest.mark.slow),
+        ("electra", "max", "relu", 5),
     ],
 )
+@pytest.mark.slow
 def test_splade(kind, strategy, activation, most, tmp_path):
     tokenizer = word_tokenizer()
     tokenizer.save_pretrained(tmp_path / "base")
@@ -126,6 +128,7 @@ def test_splade(kind, strategy, activation, most, tmp_path):
     ("labels", "activation", "layout"),
     [(1, None, "saved"), (3, torch.nn.Softmax(dim=1), "saved"), (1, None, "base"), (1, torch.nn.Identity(), "older")],
 )
+@pytest.mark.slow
 def test_a_cross_encoders_activation(labels, activation, layout, tmp_path):
     tokenizer, base = word_tokenizer(), tmp_path / "base"
     tokenizer.save_pretrained(base)

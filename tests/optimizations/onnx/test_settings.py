@@ -84,6 +84,7 @@ def test_a_generation_config_is_read_by_the_runner_and_the_export(model, runner,
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
+@pytest.mark.slow
 def test_a_setting_that_is_baked_in_works_once_exported_as_advised(model, runner, arguments, tmp_path):
     batch = ragged(model)
     again = exported(model, tmp_path, generate=advised(refusal(runner.generate, **batch, **arguments)))
@@ -125,6 +126,7 @@ def test_the_checkpoints_own_settings_are_refused_or_named_and_turn_off_as_advis
     assert "Streaming is out of scope" in refusal(runner.generate, **batch, streamer=TextStreamer(None))
 
 
+@pytest.mark.slow
 def test_bans_work_once_the_file_has_what_the_refusal_asks_for(tmp_path):
     tokenizer, batch = word_tokenizer(), {"input_ids": torch.tensor([[5, 6, 7]])}
     model = generator("gpt2")
