@@ -1,6 +1,5 @@
 """From texts, audio and images to batches, through the model's processor."""
 
-import copy
 import hashlib
 import inspect
 import os
@@ -66,14 +65,13 @@ def from_texts(
     chat_template: bool = True,
 ) -> Workload:
     items: list[Any] = [item if isinstance(item, str) else tuple(item) for item in by_number.values()]
-    tokenizer = copy.deepcopy(subject.tokenizer)  # padding and truncation settings stick to a tokenizer
+    tokenizer = subject.sentences.tokenizer(subject.tokenizer)
     workload = Workload([], list(map(_display_name, items)), source)
     prompts, workload.notes = chat.prompts(subject, by_number, chat_template)
     if prompts:  # a cut must spare the prompt's end, which asks for the answer
         items, workload.is_chat, tokenizer.truncation_side = list(prompts), True, "left"
     tokenize = partial(tokenizer, add_special_tokens=not prompts)
-    if subject.sentences.lower_case:
-        items = [item.lower() if isinstance(item, str) else tuple(map(str.lower, item)) for item in items]
+    prompted = list(map(subject.sentences.prompted, items))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
         workload.notes.append(f"The tokenizer has no pad token, so {tokenizer.pad_token} pads.")
@@ -89,7 +87,7 @@ def from_texts(
             raise BadArgument(f"max_length must be from {least} to {limit} for {subject.name}, not {max_length}.")
     limit = max_length or min(limit, subject.sentences.longest or limit)
     for start in range(0, len(items), batch_size):
-        chunk = items[start : start + batch_size]
+        chunk = prompted[start : start + batch_size]
         lengths = [len(ids) for ids in tokenize(chunk, verbose=False)["input_ids"]]
         if 0 in lengths:
             number = list(by_number)[start + lengths.index(0)] + 1
@@ -103,7 +101,7 @@ def from_texts(
     workload.keys = [("chat", name) for name in workload.display_names] if prompts else items
 
     def encode(rows: Sequence[int]) -> Batch:
-        chosen = [items[row] for row in rows]
+        chosen = [prompted[row] for row in rows]
         return dict(tokenize(chosen, padding=True, truncation=True, max_length=limit, return_tensors="pt"))
 
     return workload.fill(encode, batch_size)

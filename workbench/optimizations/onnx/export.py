@@ -17,6 +17,7 @@ from workbench.data.batches import place
 from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged
+from workbench.measure import front_door
 from workbench.measure.environment import exclusive
 from workbench.measure.ties import token_scores
 from workbench.models.anatomy import ANATOMY, GENERATORS, missing_feature, unsupported_reason
@@ -24,7 +25,7 @@ from workbench.models.copies import moved, shared_copy
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of, head_of
-from workbench.models.whisper import HOP, RATE, feature_extractor
+from workbench.models.whisper import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
 from workbench.optimizations.onnx import int8, lengths, storage, tracing
@@ -33,6 +34,7 @@ from workbench.optimizations.onnx.decoder import DECODER_FEATURES
 from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
 from workbench.optimizations.onnx.generation_graph import Interface, generator_graph
 from workbench.optimizations.onnx.generation_runner import Generator
+from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
 from workbench.optimizations.onnx.whisper import SPEECH_FEATURES
@@ -130,6 +132,7 @@ def export(
         return longest
 
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
+        notes += [*(decoding.notes if decoding else ()), *front_door.require(subject, decoding)]
         plan = plan_for(subject, precision, decoding, calibration)
         write(subject, draft, precision, decoding, interface, find_longest=find_longest, plan=plan, device=device)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
@@ -173,6 +176,9 @@ def write(
         raise BadArgument(f"Unknown precision {precision!r}. Choose {', '.join(PRECISIONS)}.")
     if interface.waveform and not (decoding and decoding.whisper):
         raise BadArgument(f"Only Whisper can be exported to take a waveform, and this is {config.model_type}.")
+    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
+    if interface.waveform and (setting := other_feature_setting(extractor, config.num_mel_bins)):
+        raise Unsupported(f"The graph's features do not follow this checkpoint's {setting}. Export without waveform.")
     if not (supported := support(config, subject.task)):
         raise Unsupported(supported.reason)
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision, "device": device}
@@ -182,15 +188,15 @@ def write(
     if model.main_input_name == "input_ids":
         about["vocabulary"] = tasks.vocabulary_size(config)
         about["token_types"] = getattr(config, "type_vocab_size", None)
-    if pooling := subject.sentences.pooling:
-        about |= {"pooling": str(pooling), "max_seq_length": subject.sentences.longest}
+    about |= subject.sentences.metadata()
     if decoding:
         graph = generator_graph(model, decoding, precision, plan, interface, device)
         save(graph, path, about | _about_search(subject, decoding))
     elif is_traced(config, subject.task):
         tracing.write(subject, path, about, plan, find_longest)
     else:
-        graph = encoder_graph(model, precision, plan, pooling, every_layer, device)
+        graph = encoder_graph(model, precision, plan, subject.sentences.pooling, every_layer, device)
+        add_after_logits(graph, subject.sentences)
         save(graph, path, about | {"longest_input": encoder_of(model).longest})
 
 
@@ -210,6 +216,7 @@ def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
         "positions": decoding.positions,
         "end_tokens": decoding.end_tokens,
         "pad_token": decoding.pad_token,
+        "samples": decoding.samples,
     }
     if decoding.whisper:
         features = [config.num_mel_bins, 2 * config.max_source_positions]
