@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.data.long_form import Config, Window, skipped_note
-from workbench.models.whisper import WhisperTokens
+from workbench.errors import Unsupported
+from workbench.models.generation import Decoding
+from workbench.models.loading import Subject
+from workbench.models.whisper import WhisperTokens, other_feature_setting
 from workbench.report.data import Segment
 
 
@@ -44,3 +47,18 @@ def long_form_config(
     limits = settings.get("max_length") or positions, settings.get("max_new_tokens")
     prompt_ids = settings.get("prompt_ids") or []
     return Config(mels, frames, positions, end, tokens.no_timestamps + 1, start, prompt_ids, *limits, waveform)
+
+
+def unusual_features(subject: Subject) -> str | None:
+    """A setting of the checkpoint's feature extractor that `long_form` does not follow."""
+    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
+    return other_feature_setting(extractor, subject.model.config.num_mel_bins)
+
+
+def long_form_of(subject: Subject, decoding: Decoding, settings: Mapping[str, Any]) -> Config:
+    assert decoding.whisper
+    if setting := unusual_features(subject):
+        raise Unsupported(f"Whole recordings get Whisper's usual features, and this checkpoint has another {setting}.")
+    config = subject.model.config
+    sizes = config.num_mel_bins, 2 * config.max_source_positions, config.max_target_positions
+    return long_form_config(decoding.whisper, settings, *sizes, decoding.end_tokens[0])

@@ -1,6 +1,7 @@
 """Whether a variant of Whisper gives the original's transcripts of whole recordings."""
 
 import bisect
+import copy
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -52,6 +53,9 @@ def generate_long_form(subject: Subject, decoding: Decoding, model: Any, clip: C
     arguments = {name: value for name, value in decoding.given.items() if name not in unused}
     if prompt_ids := decoding.settings.get("prompt_ids"):
         arguments["prompt_ids"] = torch.tensor(prompt_ids, device=subject.device)
+    if "forced_decoder_ids" in arguments:  # it reads these from a config only
+        arguments["generation_config"] = copy.copy(model.generation_config)
+        arguments["generation_config"].forced_decoder_ids = arguments.pop("forced_decoder_ids")
     with quiet():
         (segments,) = model.generate(
             features_of(subject, clip.audio),

@@ -1,5 +1,6 @@
 """Measuring Whisper on whole recordings: its own long-form `generate()` against each variant's way through them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ import torch
 
 from workbench.data import long_form
 from workbench.data.batches import RECORDING, Clip, Workload, copied, place
-from workbench.data.transcripts import Transcript, long_form_config, transcript_of
+from workbench.data.transcripts import Transcript, long_form_of, transcript_of, unusual_features
 from workbench.measure.forcing import sequences_in
 from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
@@ -26,9 +27,11 @@ from workbench.tasks import Batch
 def wants_whole_recordings(original: Original) -> bool | None:
     """Always with timestamps, which can end a window early; never where they are off or cannot be; else if long."""
     decoding, subject = original.decoding, original.subject
-    if not (decoding and decoding.whisper and decoding.whisper.no_timestamps is not None):
+    if not (decoding and decoding.whisper and hasattr(subject.tokenizer, "backend_tokenizer")):
         return False
-    if decoding.settings["num_return_sequences"] > 1 or not hasattr(subject.tokenizer, "backend_tokenizer"):
+    own = vars(subject.model.generation_config)  # Whisper's own generate() needs its tables
+    has_tables = own.get("no_timestamps_token_id") and (own.get("lang_to_id") or not decoding.whisper.languages)
+    if not has_tables or decoding.settings["num_return_sequences"] > 1 or unusual_features(subject):
         return False
     return decoding.timestamps or decoding.asked.get("return_timestamps")
 
@@ -73,7 +76,9 @@ class OnRecordings(Original):
 
         def profile(batch: Batch) -> Profile:
             window, device = self.one_call(batch), self.subject.device
-            found = variant.profile(window) if variant.profile else torch_profile(partial(variant.run, window), device)
+            call = partial(variant.run, window)
+            with warnings.catch_warnings(action="ignore"):  # that one window is not the whole recording
+                found = variant.profile(window) if variant.profile else torch_profile(call, device)
             return replace(found, peak_bytes=None)  # one window's is not a recording's
 
         candidate.variant = replace(
@@ -104,10 +109,7 @@ class OnRecordings(Original):
             new_tokens = limit - batch["decoder_input_ids"].shape[1]
             return sequences_in(generate_with(copied(batch), max_new_tokens=new_tokens))[0].tolist()
 
-        config, decoding = subject.model.config, self.decoding
-        assert decoding.whisper
-        sizes = config.num_mel_bins, 2 * config.max_source_positions, config.max_target_positions
-        plan = long_form_config(decoding.whisper, decoding.settings, *sizes, decoding.end_tokens[0])
+        plan = long_form_of(subject, self.decoding, self.decoding.settings)
         windows = list(long_form.transcribe(clip.audio, generate, plan))
         return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
 

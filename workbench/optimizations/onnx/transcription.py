@@ -14,7 +14,8 @@ from workbench.models.generation import check_search, plain_settings
 from workbench.models.whisper import WhisperTokens
 from workbench.optimizations.onnx.runners import Runner
 
-_OWN = ("inputs", "input_features", "waveform", "decoder_input_ids", "return_timestamps", "return_dict_in_generate")
+_FIXED = {"return_timestamps": True, "num_return_sequences": 1, "return_dict_in_generate": False}
+_PER_WINDOW = ("inputs", "input_features", "waveform", "decoder_input_ids")
 
 
 class Transcriber(Runner, ABC):
@@ -44,17 +45,19 @@ class Transcriber(Runner, ABC):
         if "whisper" not in self._about:
             raise BadArgument(f"Only Whisper transcribes, and this file is {self._about['model_type']}. Call generate.")
         given = {name: value for name, value in settings.items() if value is not None}
-        if refused := [name for name in _OWN if name in given and (name, given[name]) != ("return_timestamps", True)]:
+        refused = [name for name, value in _FIXED.items() if given.get(name, value) != value]
+        if refused := refused + [name for name in _PER_WINDOW if name in given]:
             raise BadArgument(f"transcribe sets {refused[0]} itself. To set it, call generate on one window.")
-        tokenizer = self._text_tokenizer
+        if setting := self._about.get("unusual_features"):
+            raise BadArgument(f"transcribe makes Whisper's usual features, and this checkpoint has another {setting}.")
+        tokenizer, given = self._text_tokenizer, plain_settings(given) | _FIXED
         if prompt is not None:
             given["prompt_ids"] = long_form.prompt_ids(prompt, tokenizer, self._about["positions"])
         ours = {name: given.pop(name) for name in ("prompt_ids", "max_length", "max_new_tokens") if name in given}
-        config = self.long_form_config(ours | {name: given[name] for name in ("language", "task") if name in given})
-        given |= {"return_timestamps": True, "num_return_sequences": 1}
+        config = self._long_form_config(given | ours)
 
         def generate(inputs: dict[str, Any]) -> list[int]:
-            return self._search(self._named(None, given | inputs))[0][0].tolist()
+            return self._search(self._named(None, given | {"prompt_ids": []} | inputs))[0][0].tolist()
 
         windows = list(long_form.transcribe(audio, generate, config))
         notes = [
@@ -63,9 +66,9 @@ class Transcriber(Runner, ABC):
         ]
         return transcript_of(windows, tokenizer.decode, notes if config.waveform and windows[1:] else [])
 
-    def long_form_config(self, changes: dict[str, Any]) -> long_form.Config:
-        about, changes = self._about, plain_settings(changes)
+    def _long_form_config(self, changes: dict[str, Any]) -> long_form.Config:
         check_search(changes)
+        about = self._about
         settings = about["settings"] | ({"max_new_tokens": None} if "max_length" in changes else {}) | changes
         sizes = *about["features"], about["positions"], about["end_tokens"][0]
         return long_form_config(WhisperTokens(**about["whisper"]), settings, *sizes, "waveform" in self.inputs)
@@ -78,8 +81,8 @@ class Transcriber(Runner, ABC):
         """With timestamps, Whisper may stop in the middle of a window, and count on being called again from there."""
         if (no_timestamps := self._about.get("whisper", {}).get("no_timestamps")) is None:
             return
-        is_timestamp = sequences > no_timestamps
-        for row in sequences[is_timestamp.any(dim=1)].tolist():
+        is_timed = (sequences > no_timestamps).any(dim=1) & (sequences != no_timestamps).all(dim=1)
+        for row in sequences[is_timed].tolist():
             start = next(place for place, token in enumerate(row) if token > no_timestamps)
             tokens = [token for token in row[start:] if token not in self._about["end_tokens"]]
             if long_form.split(tokens, no_timestamps + 1, 0)[1]:

@@ -1,0 +1,137 @@
+"""A long recording on a CPU: transcribe() beside long-form generate() and faster-whisper, and memory against length."""
+
+import argparse
+import itertools
+import multiprocessing
+import statistics
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import jiwer
+import numpy as np
+import psutil
+import soundfile
+import torch
+from common import announce, ratio, target
+from processes import Contestant, Processes
+from transformers import logging
+
+import workbench as wb
+from workbench.data.audio import read_audio
+from workbench.data.samples import FOLDER
+from workbench.units import duration, size_text
+
+BASELINE, OURS = "generate() fp32", "onnx fp32"
+CONTESTANTS = (BASELINE, OURS, "onnx int8", "faster-whisper float32", "faster-whisper int8")
+RATE, FILE_RATE = 16000, 48000
+FLAT = 1.1  # the most that the peak may grow, from the shortest recording to the longest
+
+
+def record(path: Path, clips: list[Path], minutes: float) -> Path:
+    """The clips in turn, with pauses, in stereo at 48 kHz."""
+    waves, left = [np.pad(read_audio(clip, FILE_RATE), (0, FILE_RATE // 2)) for clip in clips], minutes * 60 * FILE_RATE
+    with soundfile.SoundFile(path, "w", FILE_RATE, channels=2) as file:
+        for wave in itertools.takewhile(lambda _: file.frames < left, itertools.cycle(waves)):
+            file.write(np.stack([wave, wave], axis=1)[: int(left) - file.frames])
+    return path
+
+
+def transcriber(name: str, label: str, beams: int, folder: Path) -> Callable[[Path], str]:
+    """From a file to its text. All seek by timestamps, with no sampling, voice detection or carried-over text."""
+    logging.set_verbosity_error()
+    torch.set_grad_enabled(False)
+    tool, precision = label.split()
+    if tool == "onnx":
+        runner = wb.onnx.load(folder / f"{precision}.onnx", "cpu")
+        return lambda file: runner.transcribe(file, "en", num_beams=beams).text
+    if tool == "faster-whisper":
+        import faster_whisper
+        from ctranslate2.converters import TransformersConverter
+
+        if not (converted := folder / label).exists():
+            TransformersConverter(name, copy_files=["tokenizer.json"]).convert(str(converted))
+        peer = faster_whisper.WhisperModel(str(converted), "cpu", 0, precision, torch.get_num_threads())
+        options = {"beam_size": beams, "temperature": 0.0, "condition_on_previous_text": False}
+        options |= dict.fromkeys(("compression_ratio_threshold", "log_prob_threshold", "no_speech_threshold"))
+        return lambda file: "".join(s.text for s in peer.transcribe(read_audio(file, RATE), "en", **options)[0]).strip()
+    subject = wb.load(name, device="cpu")
+
+    def generate(file: Path) -> str:
+        whole = {"truncation": False, "padding": "longest", "return_attention_mask": True, "return_tensors": "pt"}
+        batch = subject.processor(read_audio(file, RATE), sampling_rate=RATE, **whole)
+        tokens = subject.model.generate(**batch, language="en", num_beams=beams, return_timestamps=True)
+        return subject.processor.decode(tokens[0], skip_special_tokens=True).strip()
+
+    return generate
+
+
+def build(make: Callable[[], Callable[[Path], str]], file: Path) -> Contestant:
+    call = partial(make(), file)
+    return Contestant({"whole": [call]}, call())
+
+
+def peak_bytes(make: Callable[[], Callable[[Path], str]], file: Path) -> int:
+    """The most resident memory of this process while it transcribes, beyond what it held with the model loaded."""
+    transcribe, process, done = make(), psutil.Process(), threading.Event()
+    seen = [process.memory_info().rss] * 2
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            seen[1] = max(seen[1], process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    transcribe(file)
+    done.set()
+    return seen[1] - seen[0]
+
+
+def speed(makers: dict[str, Callable[[], Callable[[Path], str]]], file: Path, rounds: int) -> None:
+    processes = Processes({label: partial(build, make, file) for label, make in makers.items()})
+    times = processes.times("whole", rounds)
+    for label, samples in times.items():
+        errors = jiwer.wer(processes.outputs[BASELINE], processes.outputs[label])
+        gain = ratio(times, label, BASELINE)[1] * (label != BASELINE)
+        print(f"  {label:24}{duration(statistics.median(samples)):>9} {gain:19} {errors:.1%} word errors", flush=True)
+    target(times, OURS, BASELINE, 3.0)
+    processes.close()
+
+
+def memory(makers: dict[str, Callable[[], Callable[[Path], str]]], files: dict[float, Path]) -> None:
+    print("\nPeak memory beyond the loaded model, in a new process for each")
+    peaks: dict[str, list[int]] = {BASELINE: [], OURS: []}
+    for minutes, file in files.items():
+        for label, found in peaks.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                found.append(pool.submit(peak_bytes, makers[label], file).result())
+        print(
+            f"  {minutes:4g} min", *(f"{label} {size_text(found[-1]):>8}" for label, found in peaks.items()), sep="   "
+        )
+    growth = peaks[OURS][-1] / peaks[OURS][0]
+    print(f"  target: {OURS} flat in the length: {growth:.2f}× the shortest's, {'met' if growth <= FLAT else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="openai/whisper-tiny")
+    parser.add_argument("--clips", type=Path, default=FOLDER, help="a folder of English speech")
+    parser.add_argument("--minutes", type=float, default=5, help="of the recording that is timed")
+    parser.add_argument("--memory", type=float, nargs="*", default=[2, 20], metavar="MINUTES", help="none skips it")
+    parser.add_argument("--beams", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=4)
+    arguments = parser.parse_args()
+    announce(torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as scratch:
+        root, speech = Path(scratch), wb.read_inputs(arguments.clips)
+        for kind in ("fp32", "int8"):
+            wb.onnx.export(arguments.model, root / f"{kind}.onnx", kind, device="cpu")
+        makers = {label: partial(transcriber, arguments.model, label, arguments.beams, root) for label in CONTESTANTS}
+        print(
+            f"\n{arguments.model}, {arguments.beams} beams, {arguments.minutes:g} min of stereo at 48 kHz, from a file"
+        )
+        speed(makers, record(root / "timed.wav", speech, arguments.minutes), arguments.rounds)
+        if lengths := sorted(arguments.memory):
+            memory(makers, {minutes: record(root / f"{minutes}.wav", speech, minutes) for minutes in lengths})

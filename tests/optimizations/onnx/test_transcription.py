@@ -1,0 +1,179 @@
+"""`transcribe` against Whisper's own long-form `generate()`, and the comparisons that use both."""
+
+import tracemalloc
+import warnings
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from small_models import generator
+from small_speech import own_generate, save_whisper, sound
+from transformers import GenerationMixin
+
+import workbench as wb
+from workbench.data import long_form, samples
+from workbench.data.audio import read_audio
+from workbench.data.readers import Inputs
+from workbench.measure import transcripts
+from workbench.models.whisper import feature_extractor
+
+pytestmark = pytest.mark.filterwarnings("ignore:Speech may be missing", "ignore:The checkpoint's max_length")
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    return wb.load(save_whisper(tmp_path_factory.mktemp("whisper")), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def runner(subject, tmp_path_factory):
+    return wb.onnx.load(wb.onnx.export(subject, tmp_path_factory.mktemp("whisper") / "model.onnx"), "cpu")
+
+
+def plain(transcript):
+    return transcript.text, [astuple(segment) for segment in transcript.segments]
+
+
+def config(mels=80):
+    return long_form.Config(mels, 3000, 448, 0, 1, [], [], 448, None)
+
+
+@pytest.mark.parametrize(("mels", "count"), [(80, 1), (80, 480_000), (128, 480_159), (80, 2 * 2**18 + 77)])
+def test_the_features_are_the_extractors_at_any_window(mels, count):
+    wave = sound(count / 16000)
+    whole = {"truncation": False, "padding": "longest"} if count > 480_000 else {}
+    expected = feature_extractor(mels)(wave, sampling_rate=16000, **whole).input_features[0]
+    source = long_form.Source(wave, config(mels))
+    assert source.frames == expected.shape[1]
+    for seek in (0, 2, 2998):
+        window = np.pad(expected, ((0, 0), (0, 3000)))[None, :, seek : seek + 3000]
+        np.testing.assert_allclose(source.window(seek)["input_features"], window, atol=2e-3)
+
+
+def test_the_originals_features_are_the_same_in_parts(subject, monkeypatch):
+    whole = transcripts.features_of(subject, wave := sound(5.51))
+    monkeypatch.setattr(transcripts, "FRAMES_AT_ONCE", 110)
+    torch.testing.assert_close(transcripts.features_of(subject, wave), whole)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "settings"),
+    [
+        (4.37, {}),
+        (0.6, {"language": "fr", "task": "translate"}),
+        (3, {"language": "en", "num_beams": 3, "max_new_tokens": 14}),
+        (3, {"prompt": "ada, bo"}),
+    ],
+    ids=str,
+)
+def test_the_text_and_times_are_those_of_generate(subject, runner, seconds, settings):
+    expected = own_generate(subject, sound(seconds), **settings)
+    assert plain(runner.transcribe(sound(seconds), **settings)) == expected and expected[0]
+
+
+def test_windows_start_where_the_last_segment_ended(runner):
+    seeks = [window.seek for window in runner.transcribe(sound(4.37)).windows]
+    assert any(seek % 100 for seek in seeks) and len(seeks) > 4
+
+
+def test_a_file_and_arrays_of_any_layout_agree(runner, tmp_path):
+    wave = (sound(2.5) * 2**15).astype(np.int16)
+    soundfile.write(tmp_path / "a.flac", np.stack([wave, wave], axis=1), 16000)
+    forms = [tmp_path / "a.flac", wave, np.stack([wave, wave]), torch.tensor(wave / 2**15), (wave / 2**15).tolist()]
+    first, *others = (runner.transcribe(form) for form in forms)
+    assert first.text and all(other == first for other in others)
+
+
+def test_memory_does_not_grow_with_the_length(tmp_path):
+    def peak(minutes):
+        soundfile.write(tmp_path / "a.wav", np.zeros((minutes * 60 * 8000, 2), np.int16), 8000)
+        tracemalloc.start()
+        windows = list(long_form.transcribe(tmp_path / "a.wav", lambda _: [0], config(8)))
+        assert len(windows) == 2 * minutes
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(6)[0] < 1.2 * peak(2)[0]
+
+
+def test_what_can_drop_speech_says_so(subject, runner):
+    with pytest.warns(UserWarning, match="Speech may be missing: 2 of 2 windows reached the length limit"):
+        assert runner.transcribe(sound(2), max_new_tokens=2).notes
+    wave = sound(4.37)
+    seek = next(window.seek for window in runner.transcribe(wave).windows[1:] if window.seek % 100)
+    features = transcripts.features_of(subject, wave).unfold(2, 100, 2)[0, :, : seek // 2].transpose(0, 1)
+    with pytest.warns(UserWarning, match=r"transcribe\(\) goes on"):
+        runner.generate(features, return_timestamps=True, max_new_tokens=12)
+    with warnings.catch_warnings(action="error"):
+        runner.generate(features[:2])
+    tensors, timestamps = {"input_features": features[:1]}, {"return_timestamps": True}
+    assert "speech may be missing on both sides" in repr(wb.compare(subject, [], tensors, generate=timestamps))
+    fixed = wb.compare(subject, [], wave, generate={"return_timestamps": False})
+    assert fixed.inputs.count == 5 and "across a cut may be lost" in repr(fixed)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"audio": "no such.wav"}, "is not a file"),
+        ({"audio": np.zeros(0)}, "has no samples"),
+        ({"audio": np.full(9, np.nan)}, "finite"),
+        ({"audio": None}, "is not audio"),
+        ({"prompt": ["ada"]}, "prompt must be a text"),
+        ({"prompt": "a" * 30}, "takes 19 at most"),
+        ({"prompt": "<|fr|>"}, "special token"),
+        ({"language": "klingon"}, "no language"),
+        ({"num_beams": 0}, "num_beams must"),
+        ({"max_new_tokens": -1}, "max_new_tokens must"),
+        ({"return_timestamps": False}, "sets return_timestamps itself"),
+        ({"num_return_sequences": 2, "num_beams": 2}, "sets num_return_sequences itself"),
+    ],
+)
+def test_bad_arguments(runner, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        runner.transcribe(**{"audio": sound(0.2), **arguments})
+
+
+def test_only_whisper_transcribes(tmp_path):
+    with pytest.raises(ValueError, match="Only Whisper"):
+        wb.onnx.load(wb.onnx.export(generator("gpt2"), tmp_path / "model.onnx"), "cpu").transcribe(sound(1))
+
+
+@pytest.mark.slow
+def test_a_comparison_takes_whole_recordings(subject, tmp_path):
+    def by_windows(model):
+        own = model.generate
+        model.generate = lambda *given, **named: GenerationMixin.generate(own.__self__, *given, **named)
+        return model
+
+    def nudged(model):
+        model.proj_out.weight.mul_(1 + 0.2 * torch.randn_like(model.proj_out.weight))
+        return model
+
+    def translating(model):
+        model.generation_config.forced_decoder_ids = [[1, None], [2, model.generation_config.task_to_id["translate"]]]
+        return model
+
+    waves, settings = [sound(2.3), sound(0.5, seed=1)], {"max_new_tokens": 10}
+    expected = [own_generate(subject, wave, **settings) for wave in waves]
+    inputs = Inputs(waves, [text for text, _ in expected])
+    report = wb.compare(subject, ["onnx", by_windows, nudged, translating], inputs, generate=settings, sort=True)
+    assert [result.status for result in report] == ["match", "match", "match", "mismatch", "mismatch"], repr(report)
+    assert "not a tie" in report["nudged"].reason and "does not go through" in report["translating"].reason
+    assert "transcribe()" in report["onnx"].ran and "long-form generate()" in report["baseline"].ran
+    assert [pair.actual for pair in report["onnx"].parity.texts] == inputs.labels and report["onnx"].score.value == 0
+    for result in wb.Report.load(report.save(tmp_path / "run.json")).results[:3]:
+        assert [list(map(astuple, each.segments)) for each in result.recordings] == [found for _, found in expected]
+        assert result.tokens_per_s and result.first_token_ms
+
+
+@pytest.mark.hub
+def test_whisper_tiny_misses_no_speech_of_a_long_recording(tmp_path):
+    subject = wb.load("openai/whisper-tiny", device="cpu")
+    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx"), "cpu")
+    rain, directions = (read_audio(samples.FOLDER / name, 16000) for name in ("rain.flac", "directions.flac"))
+    wave = np.concatenate([np.pad(rain, (0, 28 * 16000 - len(rain))), directions])  # it speaks across 30 s
+    transcript = runner.transcribe(wave, "en", "Library, street")
+    assert plain(transcript) == own_generate(subject, wave, "Library, street", language="en")
+    assert "second street on your right" in transcript.text.lower() and transcript.segments[-1].end > 30
