@@ -11,18 +11,22 @@ import torch
 from transformers import PreTrainedModel
 
 from workbench.data.inputs import own_calibration
-from workbench.errors import BadArgument, optional_count
-from workbench.files import as_path
+from workbench.data.preprocessing import token_limit
+from workbench.errors import BadArgument, flag, optional_count
+from workbench.files import as_path, check_folder, staged_folder
 from workbench.models import loading
 from workbench.models.devices import choose_device
+from workbench.models.generation import decoding_for
+from workbench.optimizations.onnx import bundle as _bundle
 from workbench.optimizations.onnx import export as _export
+from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.generation_graph import Interface
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.int8 import NEW_TOKENS
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.tasks import task_of
 
-__all__ = ["export", "load"]
+__all__ = ["bundle", "export", "load"]
 
 
 def export(
@@ -60,6 +64,39 @@ def export(
     for note in _export.export(subject, path, precision, generate, interface, max_length, batches, target):
         warnings.warn(note, stacklevel=2)
     return path
+
+
+def bundle(
+    model: loading.ModelLike,
+    folder: str | os.PathLike[str],
+    precision: str = "fp32",
+    generate: Mapping[str, Any] | None = None,
+    max_length: int | None = None,
+    calibration: Any = None,
+    chat_template: bool = True,
+) -> Path:
+    """Write a folder to ship, for a CPU: `python FOLDER/run.py INPUT...` needs no torch, transformers or network.
+
+    It is written whole or not at all. Texts are truncated to `max_length` tokens, or else to the model's limit, and
+    a chat model's go through its template unless `chat_template` is off. The other arguments are `export`'s.
+    """
+    folder, max_length = as_path(folder), optional_count("max_length", max_length)
+    check_folder(folder, _bundle.MANIFEST)  # before the download
+    earlier, chat_template = _bundle.written_in(folder), flag("chat_template", chat_template)
+    subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
+    plan = partial(_bundle.plan, subject, decoding_for(subject, generate), chat_template=chat_template)
+    planned, is_traced = plan(max_length), _export.is_traced(subject.model.config, subject.task)
+    with staged_folder(folder, _bundle.MANIFEST, earlier) as draft:
+        options: dict[str, Any] = {"max_length": max_length if is_traced else None, "calibration": calibration}
+        path = export(subject, draft / _bundle.MODEL, precision, generate, device="cpu", **options)
+        for suffix in storage.SUFFIXES:  # the bundle has its own tokenizer and example
+            path.with_suffix(suffix).unlink(missing_ok=True)
+        if is_traced and (probed := Session(path, torch.device("cpu"), brief=True).about.get("longest_input")):
+            planned = plan(min(probed, token_limit(subject, max_length, 0)))
+        planned.write(draft)
+    for note in planned.notes:
+        warnings.warn(note, stacklevel=2)
+    return folder
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Encoder | Generator:

@@ -99,6 +99,10 @@ def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch,
     again = wb.Optimized.load(wb.Optimized.load(folder).save(folder))
     assert (again.name, again.verdict, (folder / "mine.txt").read_text()) == (winner, best.verdict, "kept")
     assert torch.equal(logits(again), logits(best))
+    assert (folder / "run.py").exists() == winner.startswith("onnx")
+    if winner == "onnx":
+        printed = subprocess.run([sys.executable, folder / "run.py", TEXTS[0]], capture_output=True, check=True).stdout
+        assert list(json.loads(printed)["scores"].values()) == pytest.approx(logits(best)[0].softmax(0), abs=1e-5)
 
 
 def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):

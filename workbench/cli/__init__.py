@@ -2,16 +2,24 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import workbench as wb
 from workbench.cli import runs
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import as_path
 from workbench.units import size_text
+
+_EXPORT_KINDS = {".onnx": "an .onnx file", ".pt": "a .pt file", "": "a folder"}
+_FOR_ONNX = {"precision", "calibration", "max_length", "beams", "max_new_tokens", "language"}
+_EXPORT_OPTIONS = {
+    ".onnx": _FOR_ONNX | {"device", "no_vocab_mask", "no_prefix_vocab_mask", "waveform"},
+    ".pt": {"no_head"},
+    "": _FOR_ONNX | {"no_chat_template"},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,8 +63,11 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="say what loads on this machine, and what to mend").set_defaults(run=_doctor)
 
-    export = commands.add_parser("export", parents=[model, beams], help="write a model as one ONNX or TorchScript file")
-    export.add_argument("file", type=Path, metavar="FILE", help="FILE.onnx, or FILE.pt with the tokenizer inside")
+    export = commands.add_parser("export", parents=[model, beams], help="write a model as a file, or a folder to ship")
+    export.add_argument("file", metavar="PATH", help="FILE.onnx; FILE.pt, with the tokenizer inside; or FOLDER/")
+    export.add_argument("--max-new-tokens", type=int, metavar="N", help="the most to generate")
+    export.add_argument("--language", metavar="L", help="for Whisper (default: it is detected)")
+    export.add_argument("--no-chat-template", action="store_true", help="make FOLDER/ take texts as they are")
     export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
     export.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"), help="what it is written for")
     export.add_argument("--calibration", metavar="PATH", help="inputs for int8 (default: a built-in sample)")
@@ -65,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
     )
     export.add_argument("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
-    export.add_argument("--max-length", type=int, metavar="N", help="the longest input to probe a traced file at")
+    export.add_argument("--max-length", type=int, metavar="N", help="of inputs, for a traced file or a folder")
     export.add_argument("--no-head", action="store_true", help="make FILE.pt give hidden states, not logits")
     export.set_defaults(run=_export)
     return parser
@@ -103,41 +114,40 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    if arguments.file.suffix.lower() == ".pt":
+    path = as_path(arguments.file)
+    is_folder = arguments.file.endswith(("/", os.sep)) or not path.suffix
+    suffix = "" if is_folder else path.suffix.lower()
+    if suffix not in _EXPORT_OPTIONS:
+        raise BadArgument(f"{path} must end in .onnx, in .pt for TorchScript, or in / for a folder to ship.")
+    _check_export_options(arguments, suffix)
+    if suffix == ".pt":
         return _export_script(arguments)
-    if arguments.file.suffix.lower() != ".onnx":
-        raise BadArgument(f"{arguments.file} must end in .onnx, or in .pt for TorchScript.")
-    if arguments.no_head:
-        raise BadArgument("--no-head is for a .pt file.")
+    common = arguments.model, path, arguments.precision, runs.generate_settings(arguments)
+    options = {"max_length": arguments.max_length, "calibration": arguments.calibration}
     with warnings.catch_warnings(record=True) as notes:
-        path = wb.onnx.export(
-            arguments.model,
-            arguments.file,
-            arguments.precision,
-            None if arguments.beams is None else {"num_beams": arguments.beams},
-            vocab_mask=not arguments.no_vocab_mask,
-            prefix_vocab_mask=not arguments.no_prefix_vocab_mask,
-            waveform=arguments.waveform,
-            max_length=arguments.max_length,
-            calibration=arguments.calibration,
-            device=arguments.device,
-        )
-    print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
+        if is_folder:
+            wb.onnx.bundle(*common, **options, chat_template=not arguments.no_chat_template)
+        else:
+            masks = not arguments.no_vocab_mask, not arguments.no_prefix_vocab_mask
+            wb.onnx.export(*common, *masks, arguments.waveform, **options, device=arguments.device)
+    size = sum(file.stat().st_size for file in (path.iterdir() if is_folder else [path]))
+    usage = f" Install its requirements.txt, and run: python {path / 'run.py'} INPUT..." * is_folder
+    print(f"Wrote {path} ({size_text(size)}, {arguments.precision}). It passed its probe.{usage}")
     for note in notes:
         print(f"Note: {note.message}")
     return 0
 
 
+def _check_export_options(arguments: argparse.Namespace, suffix: str) -> None:
+    usual = vars(_parser().parse_args(["export", "MODEL", "PATH"]))
+    for name in sorted(set().union(*_EXPORT_OPTIONS.values()) - _EXPORT_OPTIONS[suffix]):
+        if (value := getattr(arguments, name)) != usual[name] and (name, value, suffix) != ("device", "cpu", ""):
+            takers = " or ".join(_EXPORT_KINDS[kind] for kind, names in _EXPORT_OPTIONS.items() if name in names)
+            why = {".pt": " A .pt file is an encoder in float32.", "": " A folder is for a CPU." * (name == "device")}
+            raise BadArgument(f"--{name.replace('_', '-')} is for {takers}.{why.get(suffix, '')}")
+
+
 def _export_script(arguments: argparse.Namespace) -> int:
-    usual = {
-        "precision": "fp32",
-        "device": "auto",
-        "beams": None,
-        "max_length": None,
-        "calibration": None,
-    } | dict.fromkeys(("no_vocab_mask", "no_prefix_vocab_mask", "waveform"), False)
-    if given := [name for name, value in usual.items() if getattr(arguments, name) != value]:
-        raise BadArgument(f"--{given[0].replace('_', '-')} is for an .onnx file. A .pt file is an encoder in float32.")
     if not as_path(arguments.file).parent.is_dir():  # say so before the download
         raise BadArgument(f"Cannot write {arguments.file}: there is no such folder.")
     joined = wb.tensorizer.join(arguments.model, head=not arguments.no_head)

@@ -3,13 +3,14 @@
 import argparse
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import workbench as wb
 from workbench.errors import BadArgument
-from workbench.files import as_path
+from workbench.files import as_path, check_folder
 
 if TYPE_CHECKING:
     from workbench.report.api import Curves, Report
@@ -119,9 +120,9 @@ def _sample(arguments: argparse.Namespace) -> Any:
 
 
 def _optimize(arguments: argparse.Namespace) -> int:
-    from workbench.runs.optimized import check_folder
+    from workbench.runs.optimized import MANIFEST
 
-    check_folder(as_path(arguments.out))
+    check_folder(as_path(arguments.out), MANIFEST)
     shared = {name: value for name, value in _shared(arguments).items() if name != "optimizations"}
     with _ProgressLine() as line:
         best = wb.optimize(
@@ -132,8 +133,11 @@ def _optimize(arguments: argparse.Namespace) -> int:
             sample=_sample(arguments),
             watch=lambda progress: line.show(progress.fraction, progress.message, progress.is_estimate),
         )
-    folder = best.save(arguments.out)
-    _put_out(best.report, arguments, f"\n{best.verdict}\nSaved. Open it with wb.Optimized.load({str(folder)!r}).")
+    with warnings.catch_warnings(record=True) as notes:
+        folder = best.save(arguments.out)
+    script = f" Or run python {folder / 'run.py'} INPUT..." * (folder / "bundle.json").exists()
+    saved = f"\n{best.verdict}\nSaved. Open it with wb.Optimized.load({str(folder)!r}).{script}"
+    _put_out(best.report, arguments, saved, *(f"Note: {note.message}" for note in notes))
     return 0
 
 
@@ -169,17 +173,17 @@ def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
         if not inputs:
             raise BadArgument("--text, --pair and --label name columns of a table. Give the table with --inputs.")
         inputs = wb.read_inputs(inputs, *columns)
-    generate = {
-        "num_beams": arguments.beams,
-        "max_new_tokens": arguments.max_new_tokens,
-        "language": arguments.language,
-    }
     return {
         "optimizations": None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
         "inputs": inputs,
-        "generate": {name: value for name, value in generate.items() if value is not None} or None,
+        "generate": generate_settings(arguments),
         **{name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")},
     }
+
+
+def generate_settings(arguments: argparse.Namespace) -> dict[str, Any] | None:
+    given = {"num_beams": arguments.beams, "max_new_tokens": arguments.max_new_tokens, "language": arguments.language}
+    return {name: value for name, value in given.items() if value is not None} or None
 
 
 def _put_out(results: "Report | Curves", arguments: argparse.Namespace, *more: str) -> None:

@@ -32,6 +32,18 @@ def longest_input(subject: Subject) -> int:
     return int(min(position_count(subject.model.config), getattr(subject.tokenizer, "model_max_length", UNLIMITED)))
 
 
+def token_limit(subject: Subject, max_length: int | None, new_tokens: int) -> int:
+    """What texts are truncated to. Where a model continues a text, that leaves room for `new_tokens`."""
+    limit = longest_input(subject)
+    if subject.task.continues_prompt and new_tokens < limit:
+        limit -= new_tokens
+    if max_length is not None:
+        least = subject.tokenizer.num_special_tokens_to_add(pair=True) + 1
+        if not least <= max_length <= limit:
+            raise BadArgument(f"max_length must be from {least} to {limit} for {subject.name}, not {max_length}.")
+    return max_length or min(limit, subject.sentences.longest or limit)
+
+
 def position_count(config: PreTrainedConfig) -> int:
     """The most tokens that a model has positions for."""
     positions = getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or 0
@@ -78,14 +90,7 @@ def from_texts(
     if subject.task.continues_prompt:
         tokenizer.padding_side = "left"
 
-    limit = longest_input(subject)
-    if subject.task.continues_prompt and new_tokens < limit:
-        limit -= new_tokens
-    if max_length is not None:
-        least = tokenizer.num_special_tokens_to_add(pair=True) + 1
-        if not least <= max_length <= limit:
-            raise BadArgument(f"max_length must be from {least} to {limit} for {subject.name}, not {max_length}.")
-    limit = max_length or min(limit, subject.sentences.longest or limit)
+    limit = token_limit(subject, max_length, new_tokens)
     for start in range(0, len(items), batch_size):
         chunk = prompted[start : start + batch_size]
         lengths = [len(ids) for ids in tokenize(chunk, verbose=False)["input_ids"]]

@@ -10,21 +10,24 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, checked_sample, listed
-from workbench.errors import BadArgument, check_watch, flag, optional_count, optional_share
+from workbench.errors import BadArgument, WorkbenchError, check_watch, flag, optional_count, optional_share
 from workbench.measure.environment import exclusive
-from workbench.models.adapters import merged
+from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
+from workbench.models.generation import decoding_for
 from workbench.models.loading import ModelLike, config_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
+from workbench.optimizations.onnx import bundle
 from workbench.optimizations.onnx.export import is_traced
+from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion
 from workbench.report import verdict
 from workbench.report.data import BASELINE, Result, fastest
 from workbench.runs import catalog
 from workbench.runs.compare import Outcome, Progress, Settings, run_comparison
 from workbench.runs.memory import placement
-from workbench.runs.optimized import Optimized
+from workbench.runs.optimized import NO_SCRIPT, Optimized
 
 GOALS = ("throughput", "latency")
 USUAL_TEXTS, USUAL_OTHERS = 256, 32  # inputs to check; the second for audio, images and generation
@@ -56,7 +59,8 @@ def optimize(
     if goal not in GOALS:
         raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
     check_watch(watch)
-    model = merged(model)
+    said = [adapters.NOTE] if isinstance(model, nn.Module) and adapters.is_adapted(model) else []
+    model = adapters.merged(model)
     max_drop, (_, task) = optional_share("max_drop", max_drop), config_of(model)
     if checked_sample(sample) == "auto":
         sample = USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS
@@ -75,7 +79,7 @@ def optimize(
     can_choose = outcome.report.complete and not outcome.report.starved
     best = fastest(lossless if not max_drop else outcome.report.results) if can_choose else None
     summary = " ".join(_summary(outcome, best, max_drop, goal))
-    report = replace(outcome.report, notes=(*outcome.report.notes, *notes))
+    report = replace(outcome.report, notes=(*said, *outcome.report.notes, *notes))
     with exclusive(outcome.subject.device, threads):
         made = outcome.models[best.name]() if best else outcome.subject.model
     if isinstance(made, nn.Module):  # or a call outside `torch.no_grad()` would fall back
@@ -83,7 +87,18 @@ def optimize(
     if isinstance(model, nn.Module) and _is_holder(model):
         made = shared_copy(model, {id(model_in(model)): made})
     name = best.name if best else BASELINE
-    return Optimized(made, name, report, summary, outcome.subject.processor, chosen.get(name))
+    script = _bundle_for(outcome, settings, made.provider) if isinstance(chosen.get(name), Onnx) else None
+    return Optimized(made, name, report, summary, outcome.subject.processor, chosen.get(name), script)
+
+
+def _bundle_for(outcome: Outcome, settings: Settings, provider: str) -> bundle.Bundle:
+    """Planned now, so that the result need not keep the original's weights."""
+    subject, model = outcome.subject, f"variant/{bundle.MODEL}"
+    try:
+        decoding = decoding_for(subject, outcome.report.generate)
+        return bundle.plan(subject, decoding, settings.max_length, settings.chat_template, model, provider)
+    except WorkbenchError as error:
+        return bundle.Bundle({}, notes=(f"{NO_SCRIPT} {error}",))
 
 
 def _is_holder(model: Any) -> bool:

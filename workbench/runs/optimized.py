@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
+import warnings
 from dataclasses import dataclass, field
 from html import escape
 from importlib import import_module
@@ -15,20 +15,22 @@ import torch
 from torch import nn
 from transformers import AutoProcessor, PreTrainedModel
 
-from workbench.errors import BadArgument, WorkbenchError, explain
-from workbench.files import as_path
+from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
+from workbench.files import as_path, staged_folder
 from workbench.hub.reading import quiet
 from workbench.models.devices import choose_device
 from workbench.models.loading import load
 from workbench.models.sentences import KINDS, kind_of
 from workbench.optimizations.base import Optimization
+from workbench.optimizations.onnx import bundle
 from workbench.optimizations.packed.conversion import revert
 from workbench.report.api import Report
 from workbench.report.data import BASELINE
 from workbench.runs import catalog
 
 FORMAT, MANIFEST = 1, "optimized.json"
-_PARTS = ("original", "processor", "variant", "report.json", MANIFEST)  # the manifest last: it marks the folder whole
+_PARTS = ("original", "processor", "variant", "report.json", MANIFEST)
+NO_SCRIPT = "The saved folder has no run.py."
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,23 +43,36 @@ class Optimized:
     verdict: str
     processor: Any = None
     _optimization: Optimization | None = field(default=None)
+    _bundle: bundle.Bundle | Path | None = None  # or the folder that this was loaded from, which may hold one
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """All that `load` needs, with no pickle. An earlier save there is replaced once this one is whole."""
-        check_folder(folder := as_path(folder))
-        try:
-            folder.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft, quiet():
-                self._write(Path(draft))
-                for name in reversed(_PARTS):
-                    if (folder / name).exists():
-                        (folder / name).rename(Path(draft, f"earlier {name}"))
-                for name in _PARTS:
-                    if Path(draft, name).exists():
-                        shutil.move(Path(draft, name), folder / name)
-        except OSError as error:
-            raise BadArgument(f"Cannot write {folder}: {error.strerror or error}.") from error
+        """All that `load` needs, with no pickle. An earlier save there is replaced once this one is whole.
+
+        An ONNX winner also gets the `run.py` of `wb.onnx.bundle`.
+        """
+        folder = as_path(folder)
+        with staged_folder(folder, MANIFEST, [*_PARTS, *bundle.written_in(folder)]) as draft, quiet():
+            self._write(draft)
+            notes = self._write_bundle(draft)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
         return folder
+
+    def _write_bundle(self, folder: Path) -> tuple[str, ...]:
+        """Its files are not among those that `load` checks, since they are there to be edited."""
+        if isinstance(source := self._bundle, Path):
+            names = bundle.written_in(source)
+            for name in names * (bundle.MODEL not in names):  # with a model of its own, it is of another export
+                shutil.copy(source / name, folder)
+        elif source:
+            try:
+                source.write(folder)
+                return source.notes
+            except Unsupported as error:
+                for name in source.files:
+                    (folder / name).unlink()
+                return (f"{NO_SCRIPT} {error}",)
+        return ()
 
     def _write(self, folder: Path) -> None:
         holder, optimization = None, self._optimization
@@ -102,22 +117,13 @@ class Optimized:
             raise
         except Exception as error:
             raise BadArgument(f"{folder} cannot be opened, and may be damaged. {explain(error)}") from error
-        return cls(model, name, report, about["verdict"], processor, optimization)
+        return cls(model, name, report, about["verdict"], processor, optimization, folder.absolute())
 
     def __repr__(self) -> str:
         return self.verdict
 
     def _repr_html_(self) -> str:
         return f"<p><strong>{escape(self.verdict)}</strong></p>{self.report._repr_html_()}"
-
-
-def check_folder(folder: Path) -> None:
-    if folder.is_file() or not folder.parent.is_dir():
-        raise BadArgument(
-            f"Cannot write {folder}: {'it is a file' if folder.is_file() else 'its parent does not exist'}."
-        )
-    if folder.is_dir() and not (folder / MANIFEST).exists() and any(folder.iterdir()):
-        raise BadArgument(f"{folder} holds other files. Choose a new or empty folder, or one that optimize wrote.")
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

@@ -1,0 +1,219 @@
+"""A bundle in a process that cannot import torch, transformers or workbench, against the model's own front door."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+import transformers
+from small_models import encoder, generator, word_tokenizer
+from small_speech import own_generate, save_whisper, sound
+from small_tokenizers import roberta
+
+import workbench as wb
+from workbench.cli import main
+from workbench.data.samples import FOLDER
+from workbench.errors import BadArgument, Unsupported
+from workbench.optimizations.onnx import bundle
+from workbench.optimizations.onnx.bundle.script import scripts
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The checkpoint's max_length")]
+TEXTS = ["The soup was cold.", '-thanks "Café" </script>', "the ferry leaves at seven " * 30]
+PAIRS = [("the soup", "The soup was cold."), ("a | b", "thanks"), ("the ferry", TEXTS[2])]
+# Beyond the standard library, only what requirements.txt lists can be imported, and what the reader of audio needs.
+ALONE = """
+import pathlib, runpy, sys
+folder = pathlib.Path(sys.argv.pop(1))
+allowed = {line.partition("=")[0] for line in (folder / "requirements.txt").read_text().split()}
+allowed |= {file.stem for file in folder.glob("*.py")} | {"cffi", "pycparser", "typing_extensions"}
+class Alone:
+    def find_spec(name, *_):
+        top = name.partition(".")[0]
+        if not (top in allowed or top in sys.stdlib_module_names or top.startswith("_")):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Alone)
+sys.path[0] = str(folder)
+runpy.run_path(str(folder / "run.py"), run_name="__main__")
+"""
+
+
+def run(folder, *arguments, code=0):
+    """From another working directory, after a move."""
+    moved = folder.rename(folder.with_name("moved é"))
+    ran = subprocess.run([sys.executable, "-B", "-c", ALONE, moved, *arguments], capture_output=True, text=True)
+    moved.rename(folder)
+    assert ran.returncode == code, ran.stderr
+    return [json.loads(line) for line in ran.stdout.splitlines()]
+
+
+def saved(folder, head="", **changes):
+    tokenizer = word_tokenizer()
+    tokenizer.model_max_length = 64
+    tokenizer.save_pretrained(folder)
+    encoder("bert", head, vocab_size=len(tokenizer), num_hidden_layers=1, **changes).save_pretrained(folder)
+    return str(folder)
+
+
+def approx(values):
+    return pytest.approx(values, abs=1e-4)
+
+
+def test_an_embedder(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    options = {"prompts": {"query": "query: "}, "default_prompt_name": "query", "truncate_dim": 20}
+    model = SentenceTransformer(saved(tmp_path / "bert"), device="cpu", **options)
+    model.max_seq_length = 24
+    lines = run(wb.onnx.bundle(model, tmp_path / "out"), *TEXTS)
+    assert [line["embedding"] for line in lines] == list(map(approx, model.encode(TEXTS).tolist()))
+    assert [(line["input"], line.get("truncated_to")) for line in lines] == [*zip(TEXTS, [None, None, 24], strict=True)]
+
+
+def test_a_reranker(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    model = saved(tmp_path / "bert", "SequenceClassification", num_labels=1)
+    arguments = [" | ".join(PAIRS[0]), json.dumps(PAIRS[1]), " | ".join(PAIRS[2]), "one text"]
+    *lines, last = run(wb.onnx.bundle(model, tmp_path / "out"), *arguments, code=2)
+    assert [line["score"] for line in lines] == approx(CrossEncoder(model, device="cpu").predict(PAIRS).tolist())
+    assert "takes a pair" in last["error"]
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
+def test_a_classifier_from_the_command_line(tmp_path, problem, capsys):
+    names = dict(enumerate(["né", "'''\"", "c"]))
+    model = saved(tmp_path / "bert", "SequenceClassification", id2label=names, problem_type=problem)
+    assert main(["export", model, f"{tmp_path / 'out.v1'}/"]) == 0 and "run.py" in capsys.readouterr().out
+    example = json.loads((tmp_path / "out.v1" / "example.json").read_text())
+    texts = [*example["arguments"], *TEXTS]
+    lines = run(tmp_path / "out.v1", *texts, json.dumps(PAIRS[0]))
+    pipeline = transformers.pipeline("text-classification", model, device="cpu", top_k=None, truncation=True)
+    expected = pipeline([*texts, dict(zip(("text", "text_pair"), PAIRS[0], strict=True))])
+    assert [line["scores"] for line in lines] == [approx({x["label"]: x["score"] for x in xs}) for xs in expected]
+    assert [line["label"] for line in lines] == [xs[0]["label"] for xs in expected] and lines[0] == example["output"]
+
+
+def test_entities_masks_and_answers(tmp_path):
+    tags = dict(enumerate(["O", "B-PER", "I-PER", "I-LOC"]))
+    model, text = saved(tmp_path / "a", "TokenClassification", id2label=tags), "the ferry leaves at seven, so thanks"
+    expected = transformers.pipeline("ner", model, device="cpu", aggregation_strategy="simple")(text)
+    found = run(wb.onnx.bundle(model, tmp_path / "out"), text)[0]["entities"]
+    assert expected and [(x["label"], x["text"], x["score"]) for x in found] == [
+        (x["entity_group"], text[x["start"] : x["end"]], approx(x["score"])) for x in expected
+    ]
+
+    model = saved(tmp_path / "b", "MaskedLM")
+    expected = transformers.pipeline("fill-mask", model, device="cpu")("the [MASK] was cold")
+    (found,) = run(wb.onnx.bundle(model, tmp_path / "out"), "the [MASK] was cold")[0]["masks"]
+    assert found == [{"token": x["token_str"], "score": approx(x["score"])} for x in expected]
+
+    subject, words = wb.load(saved(tmp_path / "c", "QuestionAnswering"), device="cpu"), text.replace(",", "").split()
+    outputs = subject.model(**subject.tokenizer("thanks", " ".join(words), return_tensors="pt"))
+    starts, ends = outputs.start_logits[0, 3:-1], outputs.end_logits[0, 3:-1]
+    _, first, last = max((starts[a] + ends[b], a, b) for b in range(len(words)) for a in range(b + 1))
+    found = run(wb.onnx.bundle(subject, tmp_path / "out"), f"thanks | {' '.join(words)}")[0]
+    assert found["answer"] == " ".join(words[first : last + 1])
+
+
+def marian_tokenizer(folder):
+    """As in the OPUS models, each language has its own pieces, and both share one numbering."""
+    import sentencepiece
+
+    pieces, lines = (
+        ["<pad>", "<unk>", "</s>", ">>fra<<"],
+        (FOLDER / "texts.txt").read_text(encoding="utf-8").split("\n"),
+    )
+    for name, texts in {"source": lines, "target": [f"é{line[::-1]}" for line in lines]}.items():
+        with (folder / name).open("wb") as file:
+            options = {"vocab_size": 150, "minloglevel": 2, "num_threads": 1}
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=file, **options)
+        pieces += sentencepiece.SentencePieceProcessor(str(folder / name)).id_to_piece(list(range(3, 150)))
+    (folder / "vocab").write_text(json.dumps({piece: i for i, piece in enumerate(dict.fromkeys(pieces))}))
+    return transformers.MarianTokenizer(*(str(folder / name) for name in ("source", "target", "vocab")))
+
+
+@pytest.mark.filterwarnings("ignore:run.py puts each text in the chat template", "ignore:Marian's tokenizer")
+@pytest.mark.parametrize("kind", ["bart", "marian", "llama"])
+def test_translators_and_a_chat_model(tmp_path, kind):
+    tokenizer = marian_tokenizer(tmp_path) if kind == "marian" else roberta(clean_up_tokenization_spaces=True)
+    model, texts = generator(kind), [*TEXTS[:2], ">>fra<<  Thanks , \uff46erry ", TEXTS[2]]
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
+    if kind == "llama":
+        tokenizer.chat_template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    settings = {"num_beams": 3, "max_new_tokens": 9}
+
+    def generate(text):
+        if kind == "llama":
+            batch = tokenizer.apply_chat_template([{"role": "user", "content": text}], return_tensors="pt")
+        else:
+            batch = tokenizer(text, return_tensors="pt")
+        tokens = model.generate(**batch, **settings)[0, batch["input_ids"].shape[1] * (kind == "llama") :]
+        return tokenizer.decode(tokens, skip_special_tokens=True)
+
+    *lines, long = run(wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out", generate=settings), *texts)
+    assert [line["text"] for line in lines] == list(map(generate, texts[:3])) and lines[0]["text"]
+    assert long["truncated_to"] == (71 if kind == "llama" else 80)
+
+
+def test_whisper(tmp_path):
+    subject, wave = wb.load(save_whisper(tmp_path / "whisper"), device="cpu"), sound(3.3)
+    folder = wb.onnx.bundle(subject, tmp_path / "out")
+    soundfile.write(file := tmp_path / "a.wav", wave, 16000, "FLOAT")
+    for options, settings in [([], {}), (["--language", "fr", "--prompt", "ada"], {"language": "fr", "prompt": "ada"})]:
+        line, missing = run(folder, file, "no.wav", *options, code=2)
+        found = line["text"], [tuple(segment.values()) for segment in line["segments"]]
+        assert found == own_generate(subject, wave, **settings) and "not a file" in missing["error"]
+
+
+def test_it_is_written_whole_or_not_at_all(bert_folder, tmp_path, monkeypatch):
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    (wb.onnx.bundle(bert_folder, tmp_path / "out") / "mine.txt").write_text("kept")
+    before = contents()
+    monkeypatch.setattr(bundle, "scripts", lambda _: {"run.py": "raise OSError('no room')"})
+    for name in ("out", "new"):
+        with pytest.raises(Unsupported, match="fails on its example: OSError: no room"):
+            wb.onnx.bundle(bert_folder, tmp_path / name, max_length=9)
+    assert contents() == before and [entry.name for entry in tmp_path.iterdir()] == ["out"]
+    with pytest.raises(BadArgument, match="holds other files"):
+        wb.onnx.bundle(bert_folder, tmp_path)
+
+
+def test_what_cannot_be_shipped_is_refused(bert_folder, tmp_path, capsys):
+    class Shouting(transformers.BertTokenizer):
+        def __call__(self, texts, **options):
+            return super().__call__([f"{text} !" for text in texts], **options)
+
+    pictures = transformers.ViTModel(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1))
+    for model, message in [
+        (wb.load(bert_folder, Shouting.from_pretrained(bert_folder)), "does more than its tokenizer.json"),
+        (wb.load(bert_folder, transformers.ByT5Tokenizer()), "has no tokenizer.json"),
+        (encoder(), "no tokenizer to ship"),
+        (pictures, "Export it as one .onnx file"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.onnx.bundle(model, tmp_path / "out")
+    assert main(["export", bert_folder, str(tmp_path / "out"), "--waveform"]) == 2
+    assert "--waveform is for an .onnx file" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_every_script_is_short_and_passes_the_linter(tmp_path):
+    for part in set(bundle._PARTS.values()):
+        files = scripts(part)
+        assert files["run.py"].count("\n") < 110 and not any("workbench." in text for text in files.values())
+        (tmp_path / f"{part}.py").write_text(files["run.py"])
+    command = [
+        sys.executable,
+        "-m",
+        "ruff",
+        "check",
+        "--no-cache",
+        "--config",
+        Path(wb.__file__).parents[1] / "pyproject.toml",
+    ]
+    assert subprocess.run([*command, "--ignore", "I", tmp_path]).returncode == 0

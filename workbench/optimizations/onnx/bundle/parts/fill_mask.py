@@ -1,0 +1,29 @@
+"""Prints the five likeliest tokens for each mask in each text, as a line of JSON.
+
+python run.py TEXT...
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
+from workbench.optimizations.onnx.bundle.parts.softmax import softmax
+from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncation
+
+
+def answer(given: str) -> dict[str, Any]:
+    tokens, outputs = run_on_text(given)
+    is_mask = np.equal(tokens.ids, TOKENIZER.token_to_id(CONFIG["mask_token"]))
+    if not is_mask.any():
+        raise ValueError(f"The model sees no {CONFIG['mask_token']} in this text.")
+    masks = [
+        [{"token": TOKENIZER.decode([token]), "score": scores[token].item()} for token in (-scores).argsort()[:5]]
+        for scores in softmax(outputs["logits"][is_mask])
+    ]
+    return {"masks": masks, **truncation(tokens)}
+
+
+if __name__ == "__main__":
+    print_answers(answer, sys.argv[1:])

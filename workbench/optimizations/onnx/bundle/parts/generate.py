@@ -1,0 +1,22 @@
+"""Prints what the model writes for each text, as a line of JSON. The whole search is inside the model.
+
+python run.py TEXT...
+"""
+
+import sys
+from typing import Any
+
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
+from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncation
+
+
+def answer(given: str) -> dict[str, Any]:
+    tokens, outputs = run_on_text(given)
+    new = outputs["sequences"][0, len(tokens.ids) if CONFIG["continues_prompt"] else 1 :].tolist()
+    end = next((place for place, token in enumerate(new) if token in CONFIG["end_tokens"]), len(new))
+    reached_limit = end >= len(new) - CONFIG["forces_end"]
+    return {"text": TOKENIZER.decode(new[:end]), **truncation(tokens), **({"cut_off": True} if reached_limit else {})}
+
+
+if __name__ == "__main__":
+    print_answers(answer, sys.argv[1:])

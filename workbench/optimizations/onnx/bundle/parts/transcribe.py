@@ -1,0 +1,40 @@
+"""Prints the text of each recording, and its segments with their times in seconds, as a line of JSON.
+
+python run.py [--language CODE] [--prompt "NAMES, TERMS"] FILE...
+"""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from workbench.data.long_form import Config, prompt_ids, skipped_note, transcribe
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers, run
+
+
+def generate(inputs: dict[str, Any]) -> list[int]:
+    return run(**inputs, logits_processor=1)["sequences"][0].tolist()  # 1 turns timestamps on
+
+
+def answer(audio: Any, language: str | None = None, prompt: str | None = None) -> dict[str, Any]:
+    """`audio` is a file of any length, or an array of samples at 16 kHz."""
+    config = Config(**CONFIG["long_form"])
+    if language and language not in CONFIG["languages"]:
+        raise ValueError(f"The model knows no language {language!r}. It knows: {' '.join(CONFIG['languages'])}.")
+    if language:
+        config = replace(config, start=CONFIG["languages"][language])
+    if prompt is not None:
+        config = replace(config, prompt_ids=prompt_ids(prompt, TOKENIZER, config.positions))
+    windows = list(transcribe(audio, generate, config))
+    spans = [span for window in windows for span in window.spans]
+    segments = [{"start": s.start, "end": s.end, "text": TOKENIZER.decode(s.tokens).strip()} for s in spans]
+    text, note = TOKENIZER.decode([token for span in spans for token in span.tokens]), skipped_note(windows)
+    return {"text": text.strip(), "segments": [s for s in segments if s["text"]], **({"note": note} if note else {})}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Transcribe recordings of any length.")
+    parser.add_argument("files", nargs="+", metavar="FILE")
+    parser.add_argument("--language", metavar="CODE", help="such as fr")
+    parser.add_argument("--prompt", metavar="TEXT", help="names and terms, as they should be spelled")
+    arguments = parser.parse_intermixed_args()
+    print_answers(lambda file: answer(file, arguments.language, arguments.prompt), arguments.files)
