@@ -28,6 +28,20 @@ GENERATORS = {
     "qwen2": ("qwen2", {**_LLAMA, "num_key_value_heads": 2}),
     "qwen3": ("qwen3", {**_LLAMA, "num_key_value_heads": 3, "head_dim": 16}),
 }
+_GROUPED = {**_LLAMA, "num_key_value_heads": 2, "sliding_window": 6}
+_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window_pattern": 2, "final_logit_softcapping": 3.0}
+_NGRAM = {"hidden_size": 32, "num_buckets": 8, "relative_max_distance": 9, "max_position_embeddings": 40}
+for side in ("encoder", "decoder"):
+    _NGRAM |= {f"num_{side}_layers": 2, f"num_{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+OTHER_GENERATORS = {
+    "pegasus": ("pegasus", _BART),
+    "m2m_100": ("m2m_100", _BART),
+    "prophetnet": ("prophetnet", _NGRAM),
+    "mistral": ("mistral", _GROUPED),
+    "phi3": ("phi3", {**_GROUPED, "partial_rotary_factor": 0.5}),
+    "smollm3": ("smollm3", {**_LLAMA, "num_key_value_heads": 6, "no_rope_layer_interval": 2}),
+    "gemma3": ("gemma3_text", _GROUPED | _GEMMA),
+}
 
 
 def shaken(model, spread=0.1):
@@ -122,8 +136,8 @@ _BART |= {
 def generator(name, **changes):
     """Token 2 ends, and is likely enough that hypotheses finish at different steps."""
     torch.manual_seed(0)
-    kind, sizes = GENERATORS[name]
-    special = {"pad_token_id": 1 if "bart" in kind else 0, "eos_token_id": 2, "bos_token_id": 3}
+    kind, sizes = (GENERATORS | OTHER_GENERATORS)[name]
+    special = {"pad_token_id": 1 if kind in ("bart", "mbart", "m2m_100") else 0, "eos_token_id": 2, "bos_token_id": 3}
     config = AutoConfig.for_model(kind, vocab_size=50, **special, **copy.deepcopy(sizes) | changes)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     model = shaken(auto.from_config(config), 0.2)

@@ -90,7 +90,6 @@ class Stack:
     token_embeddings: Tensor | None
     embed_scale: float
     positions: Tensor | None
-    rotary: Any
     rotates_values: bool
     distance_bias: Tensor | None  # (heads, 2 × reach + 1), by the key's position minus the query's
     distance_buckets: Tensor | None  # of each layer's `distance_projection`, by how far the key is behind
@@ -121,7 +120,7 @@ class Stack:
 
     @property
     def score_scale(self) -> float:
-        return self.paths.score_scale or (self.head_width**-0.5 if self.paths.scores_scaled else 1.0)
+        return self.paths.score_scale or self.head_width**-0.5
 
     @property
     def longest(self) -> int | None:
@@ -209,7 +208,6 @@ def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> St
         token_embeddings=_find(root, paths.token_embeddings, _table),
         embed_scale=float(scale) if paths.scale_embedding and scale else 1.0,
         positions=_find(root, paths.positions, attrgetter("weights") if paths.sinusoidal else _table),
-        rotary=paths.rotary and root.get_submodule(paths.rotary),
         rotates_values=getattr(config, "rotary_value", False),
         distance_bias=_find(root, paths.relative_bias, positions.distance_bias),
         distance_buckets=positions.projection_buckets(root) if paths.distance_projection else None,

@@ -8,8 +8,8 @@ import cuda_stub
 import numpy as np
 import pytest
 import torch
-from architectures import build
-from small_models import GENERATORS, assert_same, encoder, features, generator, ragged, whisper
+from architectures import VARIANTS, build, build_variant
+from small_models import GENERATORS, OTHER_GENERATORS, assert_same, encoder, features, generator, ragged, whisper
 from transformers import GenerationMixin
 
 import workbench as wb
@@ -19,6 +19,7 @@ from workbench.optimizations.onnx.export import write
 from workbench.optimizations.onnx.runners import CUDA_OPTIONS, Session
 
 ENCODERS = ["bert", "mpnet"]  # one for each form of mask
+EMBEDDERS = ["deberta-v2-xlarge", "modernbert", "gte", "qwen3 with a window"]
 FUSED = "attention_kernel_batched_impl|flash_fwd"
 UNFUSED = "AddBiasTranspose|TransposeCtx"
 RULES = {"no_repeat_ngram_size": 3, "forced_eos_token_id": 2, "bad_words_ids": [[4, 5]], "begin_suppress_tokens": [6]}
@@ -26,8 +27,8 @@ RULES = {"no_repeat_ngram_size": 3, "forced_eos_token_id": 2, "bad_words_ids": [
 
 def model_of(kind):
     """With heads that are a multiple of 8 wide, as those of real models are."""
-    if kind in ENCODERS:
-        return build(kind)
+    if kind in [*ENCODERS, *EMBEDDERS]:
+        return build_variant(kind) if kind in VARIANTS else build(kind)
     heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 4} if kind in ("mbart", "marian") else {}
     return whisper() if kind == "whisper" else generator(kind, **heads, **({"d_kv": 8} if "t5" in kind else {}))
 
@@ -82,7 +83,7 @@ def call_of(kind, precision, folder, device="cuda", length=21):
         numbers = {"max_length": length + 9, "num_beams": 3, "num_return_sequences": 1}
         numbers |= {"logits_processor": 1} if kind == "whisper" else {}
         feeds |= {name: np.array([number], np.int32) for name, number in numbers.items()}
-    packs = kind in ENCODERS or (model.config.is_encoder_decoder and kind != "whisper")
+    packs = not decoding or (model.config.is_encoder_decoder and kind != "whisper")
     return {"path": path, "feeds": feeds, "provider_options": CUDA_OPTIONS, "steps": 3, "tokens": ones.size * packs}
 
 
@@ -91,6 +92,7 @@ CASES = [
     for kind in [*ENCODERS, "whisper", *GENERATORS]
     for precision, capability in [("fp16", 75), ("fp16", 80), ("fp16", 90), ("fp32", 80)]
 ]
+CASES += [(kind, "fp16", 80) for kind in [*EMBEDDERS, *OTHER_GENERATORS]]
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +116,7 @@ def test_what_the_cuda_provider_does(traces, case):
     assert sum(bool(re.search(FUSED, name)) for _, name in events) == attentions > 0
     assert not [name for _, name in events if re.search(UNFUSED, name)]
 
-    if case[0] not in ENCODERS:
+    if case[0] not in [*ENCODERS, *EMBEDDERS]:
         _, second, third = (index for index, (event, _) in enumerate(events) if event == "step")
         counts = Counter(event for event, _ in events[second:third])
         assert 1 <= counts["to_host"] <= 2 and counts["to_device"] <= 2, counts

@@ -7,7 +7,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-import transformers
 from small_models import ENCODERS, HEADS, assert_same, encoder, features, generator, ragged, whisper
 
 import workbench as wb
@@ -156,12 +155,6 @@ def test_bad_arguments(path):
     for message, call in calls.items():
         with pytest.raises(wb.WorkbenchError, match=message):
             call()
-
-
-def test_prophetnet_is_refused_by_name():
-    config = transformers.ProphetNetConfig(architectures=["ProphetNetForConditionalGeneration"])
-    assert not (support := wb.check(config)["onnx"]).ok
-    assert "n-gram decoder" in support.reason
 
 
 def test_mpnet_is_written_from_its_weights_with_its_relative_positions(tmp_path):

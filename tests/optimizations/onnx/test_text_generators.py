@@ -8,7 +8,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from small_models import GENERATORS, generator, ragged
+from architectures import longrope
+from small_models import GENERATORS, OTHER_GENERATORS, generator, ragged
 
 import workbench as wb
 
@@ -49,6 +50,57 @@ def test_generates_tokens(pair, settings):
 def test_compare_with_no_tokenizer(pair, dtype):
     result = wb.compare(pair[0], ["onnx"], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)["onnx"]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", OTHER_GENERATORS)
+def test_past_windows_and_the_reach_of_distances(kind, device, tmp_path):
+    model = generator(kind)
+    runner, batch = exported(model, tmp_path, device=device), prompts(model)
+    assert runner.generate(**batch).tolist() == model.generate(**batch).tolist()
+    batch["attention_mask"][1, 7:9] = 0
+    settings = {"num_beams": 3, "min_new_tokens": 16, "max_new_tokens": 20, "return_dict_in_generate": True}
+    actual, expected = runner.generate(**batch, **settings), model.generate(**batch, **settings, output_scores=True)
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.sequences_scores, expected.sequences_scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_m2m_100_skips_the_padding_id_in_a_prompt_and_counts_it_afterwards(tmp_path):
+    model = generator("m2m_100")
+    batch = prompts(model, (4, 6)) | {"decoder_input_ids": torch.tensor([[0, 1, 7], [0, 8, 1]])}
+    settings = {"num_beams": 2, "forced_eos_token_id": None, "return_dict_in_generate": True}
+    expected = model.generate(**batch, **settings, output_scores=True).sequences_scores
+    torch.testing.assert_close(exported(model, tmp_path).generate(**batch, **settings).sequences_scores, expected)
+
+
+@pytest.mark.slow
+def test_prophetnet_takes_all_its_positions_and_no_longer_prompt(tmp_path):
+    model = generator("prophetnet")
+    runner, batch, longest = (
+        exported(model, tmp_path),
+        prompts(model, (40, 3)),
+        {"min_new_tokens": 38, "max_new_tokens": 38},
+    )
+    assert runner.generate(**batch, **longest).tolist() == model.generate(**batch, **longest).tolist()
+    with pytest.raises(wb.WorkbenchError, match="39 positions"):
+        runner.generate(**batch, max_new_tokens=39)
+    with pytest.raises(wb.WorkbenchError, match="decoder_input_ids of one token only"):
+        runner.generate(**batch, decoder_input_ids=torch.tensor([[0, 5], [0, 6]]))
+
+
+@pytest.mark.slow
+def test_longrope_ends_where_its_angles_change(tmp_path):
+    model = generator("phi3", **longrope(25), partial_rotary_factor=0.75)
+    with pytest.warns(UserWarning, match="25 tokens at most"):
+        runner, batch = exported(model, tmp_path), prompts(model)
+    assert runner.generate(**batch, min_new_tokens=14).tolist() == model.generate(**batch, min_new_tokens=14).tolist()
+    with pytest.raises(wb.WorkbenchError, match="25 positions"):
+        runner.generate(**batch, max_new_tokens=15)
+    feeds = {name: value.int().numpy() for name, value in batch.items()} | {"max_length": np.array([26], np.int32)}
+    with pytest.raises(Exception, match="max_length of 25 at most"):
+        onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"]).run(None, feeds)
 
 
 def test_padding_stays_hidden_under_a_steep_distance_bias(tmp_path):
@@ -172,6 +224,8 @@ def test_tied_weights_are_stored_once(tmp_path):
     [
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic rotary"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "sees both ways"),
     ],
 )
 def test_what_the_graph_lacks_is_refused_by_name(kind, changes, message, tmp_path):

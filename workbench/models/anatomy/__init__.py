@@ -30,6 +30,7 @@ _IN_WORDS = {
     "relative_bias": "a relative-position bias",
     "relative_embeddings": "relative-position embeddings",
     "rotary": "rotary positions",
+    "fills_cache": "a decoder that sees both ways",
     "gate": "a gated feed-forward block",
     "score_scale": "its own scale of attention scores",
 }

@@ -107,7 +107,7 @@ def _t5_stack(side: str) -> StackPaths:
         norm=f"{last}.layer_norm",
         norm_first=True,
         final_norm="final_layer_norm",
-        scores_scaled=False,
+        score_scale=1.0,
         wide_residual=True,
         activation="dense_act_fn",
         heads="num_heads",
@@ -189,7 +189,9 @@ def _gemma3_columns(config: Any) -> dict[str, Any]:
 
 
 def _llama(by_config: Any, **changes: Any) -> Anatomy:
-    return Anatomy(None, replace(LLAMA_LAYERS, causal=True, by_config=by_config, **changes), _DECODER_HEADS)
+    return Anatomy(
+        None, replace(LLAMA_LAYERS, causal=True, by_config=by_config, **changes), _DECODER_HEADS, embeds=True
+    )
 
 
 LLAMA = _llama(_llama_columns)

@@ -80,8 +80,6 @@ class StackPaths(Site, Configurable):
     norm_first: bool = False
     # Whether a norm multiplies by one plus its weight, and in float32.
     norm_adds_one: bool = False
-    # Whether attention scores are multiplied by head width ** -0.5.
-    scores_scaled: bool = True
     score_scale: float | None = None  # of attention, in place of head width ** -0.5
     # Whether the token embeddings are multiplied by width ** 0.5.
     scale_embedding: bool = False
@@ -160,6 +158,7 @@ class Anatomy:
     second_encoder: StackPaths | None = None
     assumes: Mapping[str, Any] = field(default_factory=dict)  # settings taken for granted; a tuple has choices
     random: bool = False  # whether it draws random numbers even in eval mode
+    embeds: bool = False  # whether the decoder's row also describes it as an embedder or a classifier
 
     @property
     def stacks(self) -> tuple[StackPaths, ...]:

@@ -6,9 +6,12 @@ key mask. It takes a bias, if the queries and the keys each number a multiple of
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
+from workbench.kernels.encoder import RelativeEmbeddings
 from workbench.models.parts import Stack
 from workbench.optimizations.onnx.blocks import Blocks
+from workbench.optimizations.onnx.distances import relative_terms
 from workbench.optimizations.onnx.graph import HALF, INT32, Value
 from workbench.optimizations.onnx.rows import Rows
 
@@ -16,46 +19,109 @@ ALIGNMENT = 16
 # The mask of a key that copies a real one. Its weight is then 1e-13 of that one's: lost in rounding, yet far from the
 # denormal numbers that a stronger mask gives ONNX Runtime's softmax, and on which Intel CPUs stall.
 COPY_MASK = -30.0
+WIDEST_BAND = 128  # the widest window that is computed as a band; past it, most inputs are shorter than the band
+BAND_QUERIES = 32
 Mix = Callable[[Value, Value, Value], Value]  # from queries, keys and values
+LayerMix: TypeAlias = Callable[[Value, Value, Value, RelativeEmbeddings | None], Value]
 
 
-def over_rows(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None = None) -> Mix:
-    """Self-attention within each row, on (tokens, width) in and out. One serves every layer that has the same `bias`.
-
-    `bias` is (batch or 1, heads or 1, length, length), and need not hide the padding.
-    """
-    if blocks.g.is_for_cuda:
+def over_rows(blocks: Blocks, stack: Stack, rows: Rows, window: int | None = None) -> LayerMix:
+    """Self-attention within each row, on (tokens, width) in and out. One serves every layer with the same window."""
+    g, is_relative = blocks.g, bool(stack.paths.relative_embeddings)
+    if window is not None and window <= WIDEST_BAND and not g.is_for_cuda:
+        return _in_bands(blocks, stack, rows, window)
+    bias = _bias_by_distance(blocks, stack, rows, window)
+    if g.is_for_cuda:
         # With any other kernel, the lengths would be misread. This one is certain only in half precision.
-        is_fused = blocks.kind == HALF and stack.head_width % 8 == 0
-        return _by_lengths(blocks, stack, rows) if is_fused and not bias else _by_bias(blocks, stack, rows, bias)
+        is_fused = blocks.kind == HALF and stack.head_width % 8 == 0 and not (bias or is_relative)
+        return _by_lengths(blocks, stack, rows) if is_fused else _by_bias(blocks, stack, rows, bias)
 
-    def masked_keys(q: Value, k: Value, v: Value) -> Value:
-        masked = None if bias else COPY_MASK  # a bias could raise a copy above its original
-        parts = rows.spread(q), rows.spread_real(k), rows.spread_real(v)
-        return rows.pack(blocks.attention(stack, *parts, key_mask=rows.key_mask, masked=masked, bias=bias)[0])
+    def masked_keys(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        q, k, v = rows.spread(q), rows.spread_real(k), rows.spread_real(v)
+        terms = _with_relative(blocks, stack, bias, relative, q, k)
+        masked = None if terms else COPY_MASK  # a bias could raise a copy above its original
+        return rows.pack(blocks.attention(stack, q, k, v, key_mask=rows.key_mask, masked=masked, bias=terms)[0])
 
-    def looped_if_long(*parts: Value) -> Value:
-        looped = partial(rows.by_row, lambda *row: blocks.attention(stack, *row)[0], *parts)
-        return blocks.g.branch(rows.is_worth_a_loop, lambda: [looped()], lambda: [masked_keys(*parts)])[0]
+    if blocks.kind == HALF or stack.distance_bias is not None:
+        return masked_keys
+    loops = rows.is_worth_a_loop & ~rows.has_holes if bias or is_relative else rows.is_worth_a_loop
 
-    return masked_keys if bias or blocks.kind == HALF else looped_if_long
+    def one_row(relative: RelativeEmbeddings | None, q: Value, k: Value, v: Value) -> Value:
+        own = bias and g.Slice(bias, [0, 0], g.sizes(q.size(1), q.size(1)), [2, 3])
+        return blocks.attention(stack, q, k, v, bias=_with_relative(blocks, stack, own, relative, q, k))[0]
+
+    def looped_if_long(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        looped = partial(rows.by_row, partial(one_row, relative), q, k, v)
+        return g.branch(loops, lambda: [looped()], lambda: [masked_keys(q, k, v, relative)])[0]
+
+    return looped_if_long
 
 
-def _by_lengths(blocks: Blocks, stack: Stack, rows: Rows) -> Mix:
+def is_seen(distances: Value, causal: bool, window: int | None) -> Value:
+    """From each key's column minus each query's."""
+    if window is None:
+        return distances <= 0
+    return (distances >= -window) & (distances <= (0 if causal else window))
+
+
+def _bias_by_distance(blocks: Blocks, stack: Stack, rows: Rows, window: int | None) -> Value | None:
+    """(1, heads or 1, length, length)"""
+    hides, table = stack.paths.causal or window is not None, stack.distance_bias
+    if not hides and table is None:
+        return None
+    order = blocks.g.count_to(rows.ids.size(1))
+    distances = order - order.unsqueeze(1)
+    bias = None if table is None else blocks.distance_bias(table, distances)
+    return blocks.hiding(is_seen(distances, stack.paths.causal, window).unsqueeze(0, 1), bias) if hides else bias
+
+
+def _with_relative(
+    blocks: Blocks, stack: Stack, bias: Value | None, relative: RelativeEmbeddings | None, q: Value, k: Value
+) -> Value | None:
+    if not relative:
+        return bias
+    terms = relative_terms(blocks, stack, relative, q, k)
+    return terms + bias if bias else terms
+
+
+def _in_bands(blocks: Blocks, stack: Stack, rows: Rows, window: int) -> LayerMix:
+    """Runs of packed queries, whatever their rows, each with the keys around it: so the time is linear in tokens."""
+    g, length, causal = blocks.g, rows.ids.size(1), stack.paths.causal
+    assert stack.distance_bias is None
+    # Each token's column, with the rows laid end to end and more than a window apart.
+    columns = rows.pack_ids(rows.columns + g.count_to(rows.ids.size(0)).unsqueeze(1) * (length + window))
+    count, reach = columns.size(0), g.Min(length - 1, window)
+    starts = g.Range(0, g.Squeeze(count), BAND_QUERIES).unsqueeze(1)
+    queries = g.Min(starts + g.count_to(g.sizes(BAND_QUERIES)), count - 1)
+    around = starts - reach + g.count_to(reach * (1 if causal else 2) + BAND_QUERIES)
+    keys = g.Max(g.Min(around, count - 1), 0)
+    is_key = keys.equals(around) & g.Gather(rows.pack_ids(rows.real), keys)
+    distances = g.Gather(columns, keys).unsqueeze(1, 2) - g.Gather(columns, queries).unsqueeze(1, 3)
+    bias = blocks.hiding(is_seen(distances, causal, window) & is_key.unsqueeze(1, 2))
+
+    def attend(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        assert not relative
+        mixed = blocks.attention(stack, g.Gather(q, queries), g.Gather(k, keys), g.Gather(v, keys), bias=bias)[0]
+        return g.Flatten(mixed, axis=2).part(0, 0, count)
+
+    return attend
+
+
+def _by_lengths(blocks: Blocks, stack: Stack, rows: Rows) -> LayerMix:
     """Each row's real keys are moved to its start, so that a length says it all, whatever holes the mask had."""
     g, batch, length = blocks.g, rows.ids.size(0), rows.ids.size(1)
     starts = g.count_to(batch + 1) * length.on_device()  # of each row's queries, and of its keys
     lengths = g.Max(rows.lengths, 1)  # a row of nothing but padding still gives finite numbers
     mask, sources = g.Concat(lengths, starts, starts, axis=0).to(INT32), rows.real_tokens_first()
 
-    def attend(q: Value, k: Value, v: Value) -> Value:
+    def attend(q: Value, k: Value, v: Value, _: RelativeEmbeddings | None) -> Value:
         parts = rows.spread(q), g.Gather(k, sources), g.Gather(v, sources)
         return rows.pack(blocks.attention(stack, *parts, key_mask=mask)[0])
 
     return attend
 
 
-def _by_bias(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None) -> Mix:
+def _by_bias(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None) -> LayerMix:
     g, batch, length = blocks.g, rows.ids.size(0), rows.ids.size(1)
     width = length + filler(length)
     hidden = blocks.hiding(rows.real.unsqueeze(1, 2), bias).expand(1, 1, length, 1)
@@ -63,8 +129,9 @@ def _by_bias(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None) -> Mi
     sources = g.Gather(rows.sources, g.Min(g.count_to(width), (length - 1).on_device()), axis=1)
     places = rows.pack_ids(g.count_to(batch * width).reshape(batch, width).part(1, 0, length))
 
-    def attend(*parts: Value) -> Value:
-        mixed = blocks.attention(stack, *(g.Gather(part, sources) for part in parts), bias=hidden)[0]
+    def attend(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        q, k, v = (g.Gather(part, sources) for part in (q, k, v))
+        mixed = blocks.attention(stack, q, k, v, bias=_with_relative(blocks, stack, hidden, relative, q, k))[0]
         return g.Gather(g.Flatten(mixed, axis=2), places)
 
     return attend
@@ -80,7 +147,9 @@ def with_bias(blocks: Blocks, stack: Stack, bias: Value, keys_are_padded: bool =
 
     def attend(q: Value, k: Value, v: Value) -> Value:
         k, v = (x if keys_are_padded else padded(x, keys) for x in (k, v))
-        return blocks.attention(stack, padded(q, queries), k, v, bias=bias)[0].part(1, 0, queries)
+        return blocks.attention(stack, padded(q, queries), k, v, bias=bias, heads=stack.key_heads)[0].part(
+            1, 0, queries
+        )
 
     return attend
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workbench.errors import Unsupported
 from workbench.models.parts import Attention, Dense, Head, Layer, Norm, Stack
+from workbench.models.positions import Rotary
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
 from workbench.optimizations.onnx.int8 import Int8
 from workbench.optimizations.quantization import Plan
@@ -24,7 +25,11 @@ ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
 }
 # The features of an anatomy row that these blocks implement.
 BLOCK_FEATURES = {"token_embeddings", "scale_embedding", "positions", "first_position", "embedding_norm", "final_norm"}
-BLOCK_FEATURES |= {"norm_first", "norm_first_by", "scores_scaled", "wide_residual", "gate"}
+BLOCK_FEATURES |= {"norm_first", "norm_adds_one", "output_norm", "down_norm", "score_scale", "wide_residual", "gate"}
+BLOCK_FEATURES |= {"embedding_projection", "clamps_positions", "sinusoidal"}
+# And those of self-attention that a text encoder and a decoder both implement.
+ATTENTION_FEATURES = {"causal", "window", "relative_bias", "query_norm", "key_norm", "positions_skip_padding"}
+ATTENTION_FEATURES |= {"rotary", "rotary_if", "partial_rotary", "rotary_limit"}
 Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
 
 
@@ -61,13 +66,41 @@ class Blocks:
             raise Unsupported(f"The ONNX graph lacks the activation {name}.")
         return ACTIVATIONS[name](self.g, x)
 
-    def norm(self, x: Value, norm: Norm) -> Value:
+    def norm(self, x: Value, norm: Norm, wide: bool = False) -> Value:
+        """With `wide`, a root-mean-square norm gives float32."""
         g = self.g
         if norm.bias is not None:
             return g.LayerNormalization(x, self.weight(norm.weight), self.weight(norm.bias), epsilon=norm.eps)
         x = x.to(FLOAT)  # ONNX Runtime makes one operator of these six when it loads the file
         normed = x / g.Sqrt(g.ReduceMean(g.Pow(x, 2.0), [-1]) + norm.eps)
-        return (normed * self.weight(norm.weight, wide=True)).to(self.kind)
+        normed *= self.weight(norm.weight, wide=True)
+        return normed if wide else normed.to(self.kind)
+
+    def project(self, stack: Stack, x: Value, layer: Dense, head_norm: Norm | None, rows: Value) -> Value:
+        """Queries, keys or values, in the shape `rows`."""
+        x = self.linear(x, layer)
+        return (self.norm(x.reshape(-1, stack.head_width), head_norm) if head_norm else x).reshape(rows)
+
+    def by_head(self, stack: Stack, x: Value) -> Value:
+        """(batch, length, width) becomes (batch, heads, length, head)."""
+        return self.g.Transpose(x.reshape(0, 0, -1, stack.head_width), perm=[0, 2, 1, 3])
+
+    def rotations(self, stack: Stack, positions: Value) -> Callable[[Layer, Value, Value], tuple[Value, Value]]:
+        """What turns a layer's (batch, length, width) queries and keys, at (batch, length) positions."""
+        g, tables = self.g, {}
+        for rotary in dict.fromkeys(layer.rotary for layer in stack.layers if layer.rotary):
+            assert isinstance(rotary, Rotary)
+            angles = positions.reshape(-1, 1).to(FLOAT) * g.constant(rotary.frequencies.float().cpu().numpy())
+            own_row = g.count_to(angles.size(0)).reshape(g.Shape(positions))
+            tables[id(rotary)] = own_row, *((turn(angles) * rotary.scale).to(self.kind) for turn in (g.Cos, g.Sin))
+
+        def turn(layer: Layer, x: Value, heads: int) -> Value:
+            if not layer.rotary:
+                return x
+            part = {"rotary_embedding_dim": 2 * layer.rotary.pairs, "num_heads": heads}
+            return g.fuse("RotaryEmbedding", x, *tables[id(layer.rotary)], **part if stack.paths.partial_rotary else {})
+
+        return lambda layer, q, k: (turn(layer, q, stack.heads), turn(layer, k, stack.key_heads))
 
     def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
         """From three (tokens,) ids."""
@@ -77,15 +110,21 @@ class Blocks:
             x *= self.real(stack.embed_scale)
         if types:
             x += self.lookup(stack.token_types, types)
+        return self.positioned(stack, x, positions)
+
+    def positioned(self, stack: Stack, x: Value, positions: Value) -> Value:
+        """The rest of the embeddings."""
         if stack.positions is not None:
-            x += self.lookup(stack.positions, positions + stack.paths.first_position)
+            rows, last = positions + stack.paths.first_position, len(stack.positions) - 1
+            x += self.lookup(stack.positions, self.g.Min(rows, last) if stack.paths.clamps_positions else rows)
+        if stack.embedding_projection:
+            x = self.linear(x, stack.embedding_projection)
         return self.norm(x, stack.embedding_norm) if stack.embedding_norm else x
 
-    def distance_bias(self, table: Tensor, queries: Value, keys: Value) -> Value:
-        """A (1, heads, queries, keys) bias, from a stack's table and the positions."""
+    def distance_bias(self, table: Tensor, distances: Value) -> Value:
+        """A (1, heads, queries, keys) bias, from a stack's table and each key's column minus each query's."""
         reach = table.shape[1] // 2
-        distances = self.g.Clip(keys - queries.unsqueeze(1), -reach, reach)
-        return self.g.Gather(self.weight(table), distances + reach, axis=1).unsqueeze(0)
+        return self.g.Gather(self.weight(table), self.g.Clip(distances, -reach, reach) + reach, axis=1).unsqueeze(0)
 
     def attention(
         self,
@@ -98,6 +137,7 @@ class Blocks:
         masked: float | None = None,
         bias: Value | None = None,
         past: tuple[Value, Value] | None = None,
+        heads: int | None = None,
     ) -> list[Value]:
         """(batch, length, width) in and out. With `past`, the grown keys and values follow the result.
 
@@ -107,21 +147,28 @@ class Blocks:
             "MultiHeadAttention",
             *(query, key, value, None, key_mask, bias, *(past or ())),
             outputs=3 if past else 1,
-            num_heads=stack.key_heads,
-            scale=stack.head_width**-0.5 if stack.paths.scores_scaled else 1.0,
+            num_heads=heads or stack.heads,
+            scale=stack.score_scale,
             mask_filter_value=masked or self.hidden,
         )
         return results if past else [results]
 
-    def layers(self, stack: Stack, x: Value, attend: Attend, attend_across: Attend | None = None) -> Iterator[Value]:
+    def layers(
+        self,
+        stack: Stack,
+        x: Value,
+        attend: Attend,
+        attend_across: Attend | None = None,
+        after_first: Callable[[Value], Value] | None = None,
+    ) -> Iterator[Value]:
         """Each layer's output in turn; the last has been through the final norm."""
         x = x.to(FLOAT) if stack.paths.wide_residual else x
         for index, layer in enumerate(stack.layers):
             for mix, block in ((attend, layer.attention), (attend_across, layer.cross_attention)):
                 if mix and block:
-                    assert block.norm
-                    x = self._residual(stack, x, block.norm, partial(mix, index, block))
-            x = self._residual(stack, x, layer.norm, partial(self._feed_forward, stack, layer))
+                    x = self._residual(stack, x, block.norm, partial(mix, index, block), block.output_norm)
+            x = self._residual(stack, x, layer.norm, partial(self._feed_forward, stack, layer), layer.down_norm)
+            x = after_first(x) if after_first and not index else x
             yield self.norm(x, stack.final_norm) if stack.final_norm and layer is stack.layers[-1] else x
 
     def head(self, stack: Stack, head: Head, x: Value) -> Value:
@@ -133,12 +180,17 @@ class Blocks:
             else:
                 x = self.linear(x, step) if isinstance(step, Dense) else self.norm(x, step)
         x = x.to(FLOAT)
+        x = self.g.Tanh(x / float(head.softcap)) * float(head.softcap) if head.softcap else x
         return x + self.weight(head.bias, wide=True) if head.bias is not None and head.bias.any() else x
 
-    def _residual(self, stack: Stack, x: Value, norm: Norm, body: Callable[[Value], Value]) -> Value:
+    def _residual(
+        self, stack: Stack, x: Value, norm: Norm | None, body: Callable[[Value], Value], output_norm: Norm | None
+    ) -> Value:
         if stack.paths.norm_first:
-            change = body(self.norm(x, norm))
-            return x + (change.to(FLOAT) if stack.paths.wide_residual else change)
+            change, wide = body(self.norm(x, norm) if norm else x), stack.paths.wide_residual
+            change = self.norm(change, output_norm, wide) if output_norm else change
+            return x + (change.to(FLOAT) if wide else change)
+        assert norm
         weights = self.weight(norm.weight), self.weight(norm.bias)
         return self.g.fuse("SkipLayerNormalization", body(x), x, *weights, epsilon=norm.eps)
 

@@ -24,7 +24,7 @@ from workbench.models.anatomy import ANATOMY, GENERATORS, missing_feature, unsup
 from workbench.models.copies import moved, shared_copy
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
-from workbench.models.parts import encoder_of, head_of
+from workbench.models.parts import decoder_of, encoder_of, head_of
 from workbench.models.whisper import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
@@ -62,8 +62,6 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
         return tracing.support(config, task)
     if not task.generates:
         return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
-    if config.model_type == "prophetnet":
-        return Support(False, "prophetnet has an n-gram decoder, which the ONNX search graph lacks.")
     if config.model_type not in GENERATORS:
         return Support(False, f"{config.model_type} is unverified; onnx covers the generators {', '.join(GENERATORS)}.")
     if reason := _unsupported_reason(config, task):
@@ -74,7 +72,8 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
 def is_traced(config: PreTrainedConfig, task: Task) -> bool:
     """Whether this is an encoder beyond the anatomy table, and so goes through `torch.onnx.export`."""
     anatomy = ANATOMY.get(config.model_type)
-    return not (task.generates or (anatomy and anatomy.is_plain_encoder and not _unsupported_reason(config, task)))
+    is_described = anatomy and (anatomy.is_plain_encoder or anatomy.embeds)
+    return not (task.generates or (is_described and not _unsupported_reason(config, task)))
 
 
 def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
@@ -86,7 +85,8 @@ def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
     encodes = (
         SPEECH_FEATURES if task.takes == "audio" else TEXT_FEATURES | (set() if task.generates else {"token_types"})
     )
-    for paths, implemented in ((anatomy.encoder, encodes), (anatomy.decoder, DECODER_FEATURES)):
+    decodes = DECODER_FEATURES if task.generates else encodes
+    for paths, implemented in ((anatomy.encoder, encodes), (anatomy.decoder, decodes)):
         if paths and (reason := missing_feature(config, paths, implemented, "the ONNX graph")):
             return reason
     return unsupported_reason(config)
@@ -117,8 +117,8 @@ def export(
     """Returns what the user should know of the file's limits."""
     subject = original_of(subject)
     decoding, notes = decoding_for(subject, generate), list[str]()
-    if max_length and not (is_traced(subject.model.config, subject.task) and subject.task.takes != "images"):
-        raise BadArgument(f"max_length limits a traced text or audio file, and that of {subject.name} is none.")
+    if max_length and (decoding or subject.task.takes == "images"):
+        raise BadArgument(f"max_length limits a text or audio encoder's file, and that of {subject.name} is none.")
 
     def find_longest(draft: Path) -> int:
         runner = open_file(draft, torch.device("cpu"), brief=True)
@@ -134,7 +134,8 @@ def export(
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
         notes += [*(decoding.notes if decoding else ()), *front_door.require(subject, decoding)]
         plan = plan_for(subject, precision, decoding, calibration)
-        write(subject, draft, precision, decoding, interface, find_longest=find_longest, plan=plan, device=device)
+        options: dict[str, Any] = {"plan": plan, "device": device, "max_length": max_length}
+        write(subject, draft, precision, decoding, interface, find_longest=find_longest, **options)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding:
             storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
@@ -142,6 +143,9 @@ def export(
                 storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
         else:
             verify_encoder(subject, open_runner())
+    anatomy = ANATOMY.get(subject.model.config.model_type)
+    if anatomy and (limit := anatomy.stacks[0].given(subject.model.config).rotary_limit):
+        notes.append(f"The file takes {limit:,} tokens at most, since past that longrope changes every angle.")
     if precision in _LOSSY_ERROR:
         checked = "it scores one short sequence roughly" if decoding else "its outputs are finite and roughly"
         notes.append(
@@ -170,6 +174,7 @@ def write(
     find_longest: Callable[[Path], int] | None = None,
     plan: Plan | None = None,
     device: str = "cpu",
+    max_length: int | None = None,
 ) -> None:
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
@@ -197,7 +202,11 @@ def write(
     else:
         graph = encoder_graph(model, precision, plan, subject.sentences.pooling, every_layer, device)
         add_after_logits(graph, subject.sentences)
-        save(graph, path, about | {"longest_input": encoder_of(model).longest})
+        save(graph, path, about | {"longest_input": _least(max_length, encoder_of(model).longest)})
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)
 
 
 def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path | None = None) -> Encoder | Generator:
@@ -213,7 +222,7 @@ def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
     assert head
     about = {
         "settings": {k: v for k, v in decoding.settings.items() if isinstance(v, int | float | str | list)},
-        "positions": decoding.positions,
+        "positions": _least(decoding.positions, decoder_of(model).longest),
         "end_tokens": decoding.end_tokens,
         "pad_token": decoding.pad_token,
         "samples": decoding.samples,
@@ -233,7 +242,7 @@ def verify_encoder(subject: Subject, runner: Any, length: int | None = None) -> 
     exact = replace(subject, model=shared_copy(subject.model).to(torch.float32))
     traced = is_traced(exact.model.config, exact.task)
     batch = tracing.example(exact, True, length) if traced else probe.probe_batch(exact.model)
-    if traced and (longest := runner.session.about.get("longest_input")):
+    if longest := runner.session.about.get("longest_input"):
         batch = {name: value[:, :longest] for name, value in batch.items()}
     probe.verify(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
 

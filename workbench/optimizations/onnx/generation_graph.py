@@ -78,10 +78,16 @@ def generator_graph(
     else:
         forced_first = None if first is None else g.sizes(first)
 
+    prompt = source.prompt
+    if limit := decoder.stack.paths.rotary_limit:
+        prompt = prompt.unless(max_length.for_shapes() - limit, f"this file takes a max_length of {limit} at most")
+    if decoder.stack.stream_embeddings is not None:  # transformers computes that stream differently for a longer one
+        prompt = prompt.unless(prompt.size(1) - 1, "this file takes decoder_input_ids of one token only")
+
     limits = max_length, source.prompt.size(1).on_device(), min_length, repetition_penalty, beams.value.equals(1)
     processors = LogitsProcessors(g, settings, vocabulary, *limits, every_step, sequences, forced_first)
     search = Search(decoder, processors, beams, length_penalty, decoding.pad_token, source.choose)
-    tokens, scores = search.run(decoder.start(source.prompt, source.prompt_mask), source.memory, first_step)
+    tokens, scores = search.run(decoder.start(prompt, source.prompt_mask), source.memory, first_step)
 
     best = g.count_to(returned.for_shapes())  # a Gather, so that asking for more than the beams is an error
     g.output("sequences", g.Gather(tokens, best, axis=1).to(INT32), INT32, ["batch", "returned", "max_length"])

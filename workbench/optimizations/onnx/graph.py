@@ -76,6 +76,11 @@ class Value:
         left, right = ([filler.expand(rows, count)] if count else [] for count in (before, after))
         return self.graph.Concat(*left, self, *right, axis=2)
 
+    def unless(self, excess: "Value", message: str) -> "Value":
+        """Itself, of shape (batch, length). Where a size `excess` is over 0, the run fails with the message."""
+        g = self.graph
+        return g.Reshape(self, g.sizes(self.size(0), self.size(1) + g.Max(excess, 0)), name=message)
+
     def pick(self, indices: "Value") -> "Value":
         """(batch, n, length) and (batch, m) give (batch, m, length)."""
         g, indices = self.graph, indices.unsqueeze(2)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from workbench.optimizations.onnx.graph import INT32, INT64, Value
+from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Value
 
 SHORTEST_LOOPED = 32  # tokens in a padded row; on fewer, a turn of the loop costs more than the attention
 
@@ -11,16 +11,18 @@ SHORTEST_LOOPED = 32  # tokens in a padded row; on fewer, a turn of the loop cos
 class Rows:
     """Moves values between (batch, length, ...) and (tokens, ...).
 
-    The first position of a row is kept even if it is padding: no key looks at it, but poolers read it.
+    With `keeps_first`, the first position of a row is kept even if it is padding: no key looks at it, but poolers read
+    it. A row of nothing but padding always keeps it.
     """
 
-    def __init__(self, ids: Value, mask: Value) -> None:
+    def __init__(self, ids: Value, mask: Value, keeps_first: bool = True) -> None:
         self.g = g = ids.graph
         self.ids, self.real = ids, ~mask.equals(0)
         self.key_mask = self.real.to(INT32)
         self.lengths = g.ReduceSum(self.key_mask, [1], keepdims=0).to(INT64)
         self.columns = g.count_to(ids.size(1)).expand(g.Shape(ids))
-        kept = (self.real | self.columns.equals(0)).reshape(-1)
+        self._keeps_padding = ~self.real.part(1, 0, 1) if keeps_first else self.lengths.equals(0).unsqueeze(1)
+        kept = (self.real | (self.columns.equals(0) & self._keeps_padding)).reshape(-1)
         self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
         self.sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
         self._real_sources = g.Where(self.real, self.sources, g.Gather(self.sources, [-1], axis=1))
@@ -40,8 +42,14 @@ class Rows:
 
     @cached_property
     def is_worth_a_loop(self) -> Value:
-        """Not where a row starts with padding, as its first position is then a query and no key."""
-        return ~(~self.real.part(1, 0, 1)).any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
+        """Not where a row keeps a position that is padding, as that is then a query and no key."""
+        return ~self._keeps_padding.any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
+
+    @cached_property
+    def has_holes(self) -> Value:
+        """Whether there is padding between the tokens of any row."""
+        before = self.g.CumSum(self.real.to(INT64), 1)
+        return (~self.real & (before > 0) & (before < self.lengths.unsqueeze(1))).reshape(-1).any(0)
 
     def pack(self, values: Value) -> Value:
         """(batch, length, width) becomes (tokens, width)."""
@@ -65,6 +73,17 @@ class Rows:
 
     def spread_with_zeros(self, tokens: Value) -> Value:
         return self.g.Gather(self.g.Pad(tokens, [1, 0, 0, 0]), (self.sources + 1) * self.real.to(INT64))
+
+    def means(self, tokens: Value) -> Value:
+        """Of each row's real tokens, in float32."""
+        sums = self.g.ReduceSum(self.spread_with_zeros(tokens.to(FLOAT)), [1], keepdims=0)
+        return sums / self.g.Max(self.lengths, 1).to(FLOAT).unsqueeze(1)
+
+    def lasts(self, tokens: Value, skipped_id: int | None) -> Value:
+        """Each row's last token with another id, as a decoder's classifier finds it."""
+        columns = self.columns if skipped_id is None else self.columns * (~self.ids.equals(skipped_id)).to(INT64)
+        places = self.g.GatherElements(self.sources, self.g.ArgMax(columns.to(FLOAT), axis=1), axis=1)
+        return self.g.Gather(tokens, places.reshape(-1))
 
     def firsts(self, tokens: Value) -> Value:
         return self.g.Gather(tokens, self.g.Gather(self.sources, 0, axis=1))

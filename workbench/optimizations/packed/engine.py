@@ -39,7 +39,7 @@ class Engine:
     # Of an anatomy row, those inside the layers.
     features = frozenset(
         {"norm_first", "norm_adds_one", "query_norm", "key_norm", "output_norm", "down_norm", "wide_residual", "gate"}
-        | {"scores_scaled", "score_scale", "causal", "fills_cache", "window", "shared_groups", "side_convolution"}
+        | {"score_scale", "causal", "fills_cache", "window", "shared_groups", "side_convolution"}
         | {"rotary", "rotary_if", "partial_rotary", "rotary_table", "relative_bias", "relative_embeddings"}
     )
     add_norm = staticmethod(torch_ops.add_norm)
