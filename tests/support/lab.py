@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+ROOT = Path(__file__).parents[2]
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 WORKBENCH_LAB = (sys.executable, "-m", "workbench", "lab")
@@ -49,11 +51,25 @@ def serve(folder, command=WORKBENCH_LAB, environment=os.environ):
 
 
 @contextmanager
-def open_lab(folder, width=1366, height=1500, **server):
-    """Serve `folder`, and yield the page that the command opens."""
-    with serve(folder, **server) as (address, token), sync_playwright() as playwright:
+def browse(address, token, width=1366, height=1500):
+    """Yield the page that the server opens. While it is open, this thread can start no other Playwright."""
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(180_000)
         page.goto(f"{address}/?token={token}")
         yield page
+
+
+@contextmanager
+def open_lab(folder, width=1366, height=1500, **server):
+    """Serve `folder`, and yield the page that the command opens."""
+    with serve(folder, **server) as served, browse(*served, width, height) as page:
+        yield page
+
+
+def with_this_launcher(folder):
+    """An environment in which Jupyter finds this tree's launcher and notebooks, not the copies made by the install."""
+    launcher = shutil.copytree(ROOT / "extensions/launcher", folder / "labextensions/workbench-launcher")
+    shutil.copytree(ROOT / "notebooks", launcher / "static/notebooks")
+    return os.environ | {"JUPYTER_PATH": str(folder)}

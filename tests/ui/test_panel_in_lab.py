@@ -1,10 +1,9 @@
-"""The panel in real JupyterLab. The tests share a server and a kernel, and each gets a new panel."""
+"""The panel in real JupyterLab."""
 
-import os
 import re
 
 import pytest
-from lab import open_lab
+from panel_actions import choose, click_in_passing, drawn, finish_a_run, press
 from playwright.sync_api import expect
 from saved_files import SAVED
 from small_models import whisper
@@ -14,63 +13,6 @@ from workbench.data.samples import FOLDER
 from workbench.report.figures import layer_name
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    home = tmp_path_factory.mktemp("ipython")
-    (startup := home / "profile_default/startup").mkdir(parents=True)
-    (startup / "short.py").write_text("from workbench.measure import timing\ntiming.BUDGET_S = 8")
-    with open_lab(tmp_path_factory.mktemp("lab"), environment=os.environ | {"IPYTHONDIR": str(home)}) as page:
-        expect(page.locator(".wb-panel")).to_be_visible(timeout=180_000)  # with no key pressed; it imports torch
-        yield page
-
-
-@pytest.fixture
-def page(lab):
-    """Run the opening cell again. Afterwards, stop whatever a test left running."""
-    lab.locator(".wb-panel").evaluate("panel => panel.dataset.used = true")
-    lab.locator(".jp-CodeCell .cm-content").first.click()
-    lab.keyboard.press("Control+Enter")
-    expect(lab.locator(".wb-panel:not([data-used]) .wb-facts")).to_contain_text(re.compile("takes|✗"))
-    lab.get_by_label("Device").select_option("cpu")
-    yield lab
-    lab.locator(".wb-tab button", has_text="Stop").evaluate_all("buttons => buttons.forEach(button => button.click())")
-    expect(lab.locator(".wb-tab button:disabled", has_text="Run")).to_have_count(0)
-
-
-def finish_a_run(page, model, unticked=("BetterTransformer", "ONNX")):
-    choose(page, model)
-    for name in unticked:
-        page.get_by_label(name, exact=True).uncheck()
-    press(page, "Run")
-    expect(page.locator(".wb-status").first).to_contain_text("Finished")
-
-
-def choose(page, model):
-    page.get_by_label("Model", exact=True).fill(str(model))
-    page.get_by_label("Model", exact=True).press("Enter")
-
-
-def press(page, name):
-    page.locator(".wb-panel").get_by_role("button", name=re.compile(rf"\b{name}\b")).click()  # Run is not Runs
-
-
-def drawn(page, chart, expression):
-    return page.locator(f".wb-{chart} .js-plotly-plot").evaluate(f"plot => {expression}")
-
-
-def click_in_passing(page, chart, across, up):
-    """Click a map as a hand does: the button goes down as the pointer arrives, and the pointer moves on at once."""
-    image = page.locator(f".wb-{chart} .hm image")
-    image.scroll_into_view_if_needed()
-    box = image.bounding_box()
-    x, y = box["x"] + across * box["width"], box["y"] + (1 - up) * box["height"]
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    page.mouse.move(x, y, steps=3)
-    page.mouse.click(x, y, delay=100)
-    page.mouse.move(x, box["y"] - 20, steps=3)
 
 
 @pytest.mark.hub
