@@ -4,6 +4,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
+import soxr
 import torch
 import transformers
 from architectures import build, reading_words, speech_model
@@ -180,6 +181,14 @@ def test_audio_as_phones_and_browsers_record_it(name, codec, tmp_path):
     (tmp_path / name).write_bytes(b"cut off")
     with pytest.raises(ValueError, match=f"Cannot read .*{name} as audio"):
         read_audio(tmp_path / name, 16000)
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.flac"])
+def test_audio_read_in_blocks_has_no_seams(name, tmp_path, monkeypatch):
+    soundfile.write(tmp_path / name, np.random.default_rng(0).normal(0, 0.1, (30_000, 2)), 44100)
+    monkeypatch.setattr("workbench.data.audio.BLOCK", 5000)
+    whole = soxr.resample(soundfile.read(tmp_path / name, dtype="float32")[0].mean(axis=1), 44100, 16000)
+    np.testing.assert_allclose(read_audio(tmp_path / name, 16000), whole, atol=1e-6)
 
 
 def test_a_sample_is_seeded_spans_the_lengths_and_has_the_longest():

@@ -74,8 +74,12 @@ def _of_file(path: Path, rate: int) -> Iterator[np.ndarray]:
 def _by_libsndfile(path: Path) -> _Blocks:
     import soundfile
 
+    class Stream(soundfile.SoundFile):
+        def seekable(self) -> bool:  # or it would seek after each block, which leaves a click in an MP3
+            return False
+
     try:
-        with soundfile.SoundFile(path) as file:
+        with Stream(path) as file:
             _check_length(path, file.frames / file.samplerate)
             while len(block := file.read(BLOCK, dtype="float32", always_2d=True)):
                 yield block.mean(axis=1), file.samplerate

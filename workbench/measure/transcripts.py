@@ -79,7 +79,12 @@ def generate_long_form(subject: Subject, decoding: Decoding, model: Any, clip: C
         tokens = decoding.until_end(result[length:])
         skipped = tokens[-1] not in decoding.end_tokens and split(tokens, first_timestamp, 0)[1] is None
         windows.append(Window(seek_of(first), result[:length], tokens, [*map(span_of, [first, *others])], skipped))
-    return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
+    return in_words(subject, windows)
+
+
+def in_words(subject: Subject, windows: Sequence[Window]) -> Transcript:
+    with quiet():
+        return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
 
 
 class TranscriptChecker:

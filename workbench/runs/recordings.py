@@ -10,11 +10,11 @@ import torch
 
 from workbench.data import long_form
 from workbench.data.batches import RECORDING, Clip, Workload, copied, place
-from workbench.data.transcripts import Transcript, long_form_of, transcript_of, unusual_features
+from workbench.data.transcripts import Transcript, long_form_of, unusual_features
 from workbench.measure.forcing import sequences_in
 from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
-from workbench.measure.transcripts import TranscriptChecker, first_window, generate_long_form
+from workbench.measure.transcripts import TranscriptChecker, first_window, generate_long_form, in_words
 from workbench.models.generation import Decoding
 from workbench.optimizations.base import Calibration, Optimization, Variant
 from workbench.optimizations.onnx.transcription import Transcriber
@@ -110,8 +110,7 @@ class OnRecordings(Original):
             return sequences_in(generate_with(copied(batch), max_new_tokens=new_tokens))[0].tolist()
 
         plan = long_form_of(subject, self.decoding, self.decoding.settings)
-        windows = list(long_form.transcribe(clip.audio, generate, plan))
-        return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
+        return in_words(subject, list(long_form.transcribe(clip.audio, generate, plan)))
 
     @cached_property
     def _unprompted(self) -> Decoding:
