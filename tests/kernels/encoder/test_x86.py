@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.activations import ACT2FN
 
-from workbench.kernels.encoder import AttentionSpec, int8, torch_ops, x86
+from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings, int8, torch_ops, x86
 from workbench.kernels.encoder.x86 import InstructionSet, attention, linear, tokens
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
@@ -130,6 +130,17 @@ def call(address, *tensors):
     ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(tensors))(address)(*(tensor.data_ptr() for tensor in tensors))
 
 
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+def test_a_deep_product_is_set_in_parts_and_its_norm_added(isa):
+    x, weight, bias, residual = torch.randn(9, 1700), torch.randn(70, 1700) / 40, torch.randn(70), torch.randn(9, 70)
+    arena, scale = Arena(), torch.randn(70)
+    steps = [*linear.linear(arena, isa, weight, bias, (SOURCE, NORMED), "fp32")]
+    steps.append(tokens.add_normed(arena, 70, (NORMED, TARGET), (scale, None, 1e-2)))
+    actual = run(isa, steps, {SOURCE: x, NORMED: residual, TARGET: residual}, [1700, 70, 1, 70])[TARGET]
+    expected = residual + F.rms_norm(F.linear(x, weight, bias), (70,), scale, 1e-2)
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
+
+
 def test_a_gate():
     x, gate, weight = torch.randn(9, 40), torch.randn(9, 70), torch.randn(70, 40)
     actual = product(PLAIN[-1], "fp32", x, weight, torch.ones(70), target=gate, activation="relu", write="multiply")
@@ -159,7 +170,8 @@ def test_norms(isa, count, width, is_rms, mean):
 
 @pytest.mark.parametrize("isa", PLAIN, ids=str)
 @pytest.mark.parametrize(
-    ("causal", "window", "reach"), [(0, None, 0), (1, None, 0), (0, 5, 0), (0, None, 9), (1, 40, 3)]
+    ("causal", "window", "reach", "relative"),
+    [(0, None, 0, 0), (1, None, 0, 0), (0, 5, 0, 0), (0, None, 9, 0), (1, 40, 3, 0), (0, None, 0, 1)],
 )
 @seeded
 @given(
@@ -168,10 +180,13 @@ def test_norms(isa, count, width, is_rms, mean):
     st.sampled_from([(1, 1), (3, 3), (4, 2)]),
     st.booleans(),
 )
-def test_attention(isa, causal, window, reach, lengths, head, heads, holes):
+def test_attention(isa, causal, window, reach, relative, lengths, head, heads, holes):
     torch.manual_seed(head)
+    heads = (heads[0], heads[0]) if relative else heads
+    embeddings = RelativeEmbeddings(*torch.randn(2, heads[0], 40, head), torch.arange(79) // 2) if relative else None
     bias = torch.randn(heads[0], 2 * reach + 1) if reach else None
-    spec, arena, size = AttentionSpec(None, bool(causal), window, bias), Arena(), round_up(head, attention.HEAD_STEP)
+    spec = AttentionSpec(None, bool(causal), window, bias, embeddings)
+    arena, size = Arena(), round_up(head, attention.HEAD_STEP)
     qkv = 2 * torch.randn(sum(lengths), heads[0] + 2 * heads[1], head)
     columns = torch.cat([(1 + 7 * (torch.rand(length) < 0.1 * holes)).cumsum(0) for length in lengths])
     step, rows = attention.attention(arena, (0, 1), *heads, head, spec), F.pad(qkv, (0, size - head)).flatten(1)
