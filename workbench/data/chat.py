@@ -86,5 +86,5 @@ def _are_texts(parts: Any) -> bool:
 
 
 def _text(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
+    content: Any = message.get("content") or ""
     return "".join(part["text"] for part in content) if _are_texts(content) else str(content)

@@ -73,6 +73,7 @@ def generator_graph(
         first_step = _mask(g, "prefix_vocab_mask", ["batch", vocabulary], -1, 1, vocabulary)
 
     first = settings.get("forced_bos_token_id")
+    forced_first: Value | None
     if model.config.is_encoder_decoder and not decoding.whisper:  # it names the language to translate into
         forced_first = _whole(g, "forced_bos_token_id", partial(g.sizes, -1 if first is None else first))
     else:

@@ -70,7 +70,8 @@ class Transcriber(Runner, ABC):
         check_search(changes)
         about = self._about
         settings = about["settings"] | ({"max_new_tokens": None} if "max_length" in changes else {}) | changes
-        sizes = *about["features"], about["positions"], about["end_tokens"][0]
+        mels, frames = about["features"]
+        sizes = mels, frames, about["positions"], about["end_tokens"][0]
         return long_form_config(WhisperTokens(**about["whisper"]), settings, *sizes, "waveform" in self.inputs)
 
     @abstractmethod

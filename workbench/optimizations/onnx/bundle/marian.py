@@ -15,7 +15,8 @@ def converted(marian: Any) -> Tokenizer:
     """The pieces are scored by the source language's model, and numbered by the vocabulary that both share."""
     from sentencepiece import sentencepiece_model_pb2
 
-    source = sentencepiece_model_pb2.ModelProto.FromString(Path(marian.spm_files[0]).read_bytes())
+    source = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    source.ParseFromString(Path(marian.spm_files[0]).read_bytes())
     pieces = sorted(marian.encoder, key=marian.encoder.get)
     is_unigram = source.trainer_spec.model_type == source.trainer_spec.UNIGRAM
     if marian.separate_vocabs or not is_unigram or marian.encoder[pieces[-1]] != len(pieces) - 1:

@@ -8,6 +8,7 @@ from workbench.data import chat
 from workbench.data.inputs import prepare
 from workbench.data.preprocessing import UNLIMITED, token_limit
 from workbench.errors import Unsupported
+from workbench.hub.reading import quiet
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.models.sentences import CROSS_ENCODER
@@ -33,7 +34,9 @@ def plain_tokenizer(tokenizer: Any) -> Tokenizer:
     plain.no_padding()
     plain.no_truncation()
     ids = plain.encode("a . a , a ? a ! a", add_special_tokens=False).ids
-    if plain.decoder and plain.decode(ids) != tokenizer.decode(ids, skip_special_tokens=True):
+    with quiet():
+        cleans_up = plain.decode(ids) != tokenizer.decode(ids, skip_special_tokens=True)
+    if plain.decoder and cleans_up:
         joined = (decoders.Replace(text, text.strip()) for text in _SPACED)
         plain.decoder = decoders.Sequence([plain.decoder, decoders.Fuse(), *joined])
     return plain
@@ -64,8 +67,8 @@ def text_reading(
     probes += [(probes[0], probes[1]), (probes[0], probes[2])] if subject.task.takes == "pairs" else []
     batches = prepare(subject, probes, 1, limit if is_limited else None, new_tokens, chat_template=is_chat).batches
     for probe, batch in zip(probes, batches, strict=True):
-        first, *second = [probe] if isinstance(probe, str) else probe
-        found = tokenizer.encode(prefix + first + suffix, *second, add_special_tokens=not is_chat)
+        first, second = (probe, None) if isinstance(probe, str) else probe
+        found = tokenizer.encode(prefix + first + suffix, second, add_special_tokens=not is_chat)
         ours = {"input_ids": found.ids, "token_type_ids": found.type_ids}
         if any(ours[name] != batch[name][0].tolist() for name in ours.keys() & batch.keys()):
             raise Unsupported(

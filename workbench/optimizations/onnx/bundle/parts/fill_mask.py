@@ -15,7 +15,7 @@ from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncati
 
 def answer(given: str) -> dict[str, Any]:
     tokens, outputs = run_on_text(given)
-    is_mask = np.equal(tokens.ids, TOKENIZER.token_to_id(CONFIG["mask_token"]))
+    is_mask = np.array(tokens.ids) == TOKENIZER.token_to_id(CONFIG["mask_token"])
     if not is_mask.any():
         raise ValueError(f"The model sees no {CONFIG['mask_token']} in this text.")
     masks = [

@@ -24,9 +24,8 @@ def run(**inputs: Any) -> dict[str, np.ndarray]:
     """The model's outputs for one row, from those of the inputs that it takes."""
     types = {"int32": np.int32, "int64": np.int64, "float": np.float32}
     taken = {value.name: types[value.type.rstrip(")").rpartition("(")[2]] for value in SESSION.get_inputs()}
-    outputs = SESSION.run(
-        None, {name: np.array(inputs[name], taken[name], ndmin=1) for name in inputs if name in taken}
-    )
+    feeds = {name: np.array(inputs[name], taken[name], ndmin=1) for name in inputs if name in taken}
+    outputs = SESSION.run(None, feeds)
     return {value.name: output[0] for value, output in zip(SESSION.get_outputs(), outputs, strict=True)}
 
 

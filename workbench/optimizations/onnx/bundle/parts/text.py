@@ -21,7 +21,7 @@ def split_pair(given: str) -> list[str]:
 def run_on_text(given: str) -> tuple[Encoding, dict[str, np.ndarray]]:
     first, *second = split_pair(given.encode().decode())  # bytes that were no UTF-8 raise here
     text = CONFIG["prefix"] + first + CONFIG["suffix"]
-    tokens = TOKENIZER.encode(text, *second, add_special_tokens=CONFIG["add_special_tokens"])
+    tokens = TOKENIZER.encode(text, second[0] if second else None, add_special_tokens=CONFIG["add_special_tokens"])
     if not tokens.ids:
         raise ValueError("This input gives the model no token.")
     types = [kind * CONFIG["token_types"] for kind in tokens.type_ids]
