@@ -229,8 +229,7 @@ def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> St
 def relative_embeddings_of(model: PreTrainedModel) -> Tensor | None:
     """The table that DeBERTa's layers pass through their dense layers, beside the tokens."""
     anatomy = ANATOMY.get(model.config.model_type)
-    path = anatomy and anatomy.stacks[0].given(model.config).relative_embeddings
-    return _find(model.base_model, path, lambda encoder: encoder.get_rel_embedding())
+    return _relative_table(model.base_model, anatomy.stacks[0].given(model.config)) if anatomy else None
 
 
 def _stack_in(model: PreTrainedModel, paths: StackPaths | None) -> Stack:
@@ -249,6 +248,7 @@ class _LayerReader:
         self._rotary_table = None if table is None else RotaryTable(table)
         self._rotaries: dict[str, Rotary | None] = {}
         self._buckets = _find(root, paths.relative_embeddings, positions.embedding_buckets)
+        self._relative_table = _relative_table(root, paths)
 
     def layer(self, module: nn.Module, number: int) -> Layer:
         paths, types = self._paths, getattr(self._config, "layer_types", None)
@@ -294,10 +294,9 @@ class _LayerReader:
 
     def _relative(self, layer: nn.Module, attention: Attention) -> RelativeEmbeddings | None:
         """Each distance's key and query come from the tokens' own projections, or from a pair beside those."""
-        if self._buckets is None:
+        paths, config, table = self._paths, self._config, self._relative_table
+        if self._buckets is None or table is None:
             return None
-        paths, config = self._paths, self._config
-        table = _find(self._root, paths.relative_embeddings, lambda encoder: encoder.get_rel_embedding())
         block = layer.get_submodule(paths.attention.query.rpartition(".")[0])
 
         def project(term: str, shared: Dense, own: str) -> Tensor:
@@ -307,6 +306,10 @@ class _LayerReader:
 
         keys, queries = project("c2p", attention.key, "pos_key_proj"), project("p2c", attention.query, "pos_query_proj")
         return RelativeEmbeddings(keys, queries, self._buckets)
+
+
+def _relative_table(root: nn.Module, paths: StackPaths) -> Tensor | None:
+    return _find(root, paths.relative_embeddings, lambda encoder: encoder.get_rel_embedding())
 
 
 def _split(dense: Dense, sizes: list[int]) -> list[Dense]:

@@ -26,6 +26,7 @@ pytestmark = [
 ]
 QUICK = ("bert", "modernbert")
 KINDS = [kind for kind, anatomy in ANATOMY.items() if any(paths.padding != "none" for paths in anatomy.stacks)]
+KINDS.remove("gemma3")
 
 
 def int8(model, batch=None):
@@ -50,6 +51,14 @@ def test_every_type_on_the_tuned_path(kind):
     converted = int8(model)
     assert "our own int8 kernels" in wb.jagged.describe(converted)
     assert 1e-5 < error(model, converted, inputs_for(model, "holes")) < 0.1
+
+
+def test_calibration_sees_the_tokens_and_not_debertas_relative_embeddings():
+    model = build("deberta-v2")
+    batch = ragged(model, [16])  # as many as that table has rows
+    product = fast_paths(int8(model, batch))[0].conversion.products[0]
+    assert [name.rpartition(".")[2] for name in product.modules] == ["query_proj", "key_proj", "value_proj"]
+    torch.testing.assert_close(product.center, model.embeddings(batch["input_ids"])[0].mean(dim=0))
 
 
 def test_no_answer_depends_on_its_batch_or_on_the_threads():

@@ -8,8 +8,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers
 from architectures import longrope
-from small_models import GENERATORS, OTHER_GENERATORS, generator, ragged
+from small_models import GENERATORS, OTHER_GENERATORS, generator, ragged, shaken
 
 import workbench as wb
 
@@ -64,6 +65,22 @@ def test_past_windows_and_the_reach_of_distances(kind, device, tmp_path):
     actual, expected = runner.generate(**batch, **settings), model.generate(**batch, **settings, output_scores=True)
     assert actual.sequences.tolist() == expected.sequences.tolist()
     torch.testing.assert_close(actual.sequences_scores, expected.sequences_scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_gemma_that_also_takes_images_is_written_for_text(tmp_path):
+    text = generator("gemma3")
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
+    )
+    model = shaken(transformers.Gemma3ForConditionalGeneration(config), 0.2)
+    model.generation_config = text.generation_config
+    assert "images among its tokens" in wb.check(model)["jagged"].reason
+    with pytest.warns(UserWarning, match="takes no images"):
+        runner, batch = exported(model, tmp_path), prompts(text)
+    assert runner.generate(**batch, num_beams=2).tolist() == model.generate(**batch, num_beams=2).tolist()
+    assert wb.compare(model, ["onnx"])["onnx"].status == "match"
 
 
 @pytest.mark.slow

@@ -24,7 +24,9 @@ FUSED = """albert bart bert bert-generation camembert clip data2vec-text deit di
 layoutlm m2m_100 marian markuplm mbart prophetnet rembert roberta roc_bert roformer splinter tapas vilt vit vit_mae
 vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model""".split()  # noqa: SIM905
 UNPADDED = {"deit", "vit", "vit_mae", "vit_msn", "yolos", "whisper", "clip_vision_model"}
-CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", k) for k in ANATOMY if k not in UNPADDED]
+CASES = [("bettertransformer", kind) for kind in FUSED] + [
+    ("jagged", k) for k in ANATOMY if k not in {*UNPADDED, "gemma3"}
+]
 CASES += [("on PyTorch's operators", kind) for kind in ("bert", "gpt2", "modernbert", "qwen3", "roformer", "t5")]
 CASES += [("on PyTorch's operators", kind) for kind in ("deberta-v2", "gemma3_text", "phi3")]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Pooling, Site, StackPaths
+from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Pooling, Site, StackPaths, text_config
 from workbench.models.anatomy.rows import ANATOMY
 
 __all__ = [
@@ -31,6 +31,7 @@ _IN_WORDS = {
     "relative_embeddings": "relative-position embeddings",
     "rotary": "rotary positions",
     "fills_cache": "a decoder that sees both ways",
+    "takes_images": "images among its tokens",
     "gate": "a gated feed-forward block",
     "score_scale": "its own scale of attention scores",
 }
@@ -38,7 +39,7 @@ _IN_WORDS = {
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
     """Why a checkpoint is not what its row describes, or not transformers' own floating-point layers."""
-    if (anatomy := ANATOMY.get(config.model_type)) and (reason := _other_setting(config, anatomy)):
+    if (anatomy := ANATOMY.get(config.model_type)) and (reason := _other_setting(text_config(config), anatomy)):
         return f"This {config.model_type} {reason}."
     if getattr(config, "quantization_config", None):
         return "The checkpoint is quantized. Start from its floating-point weights."

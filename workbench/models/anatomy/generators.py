@@ -209,20 +209,24 @@ PHI3 = replace(
     ),
     assumes=_ONE_LAYER_TYPE,
 )
-GEMMA3 = replace(
-    _llama(
-        _gemma3_columns,
-        scale_embedding=True,
-        attention=replace(_NORMED_HEADS, output_norm="post_attention_layernorm"),
-        norm="pre_feedforward_layernorm",
-        down_norm="post_feedforward_layernorm",
-        norm_adds_one=True,
-        wide_residual=True,
-        activation="hidden_activation",
-    ),
-    heads={
-        **_DECODER_HEADS,
-        "text-generation": replace(_CONTINUES, by_config=lambda config: {"softcap": config.final_logit_softcapping}),
-    },
+_GEMMA3: dict[str, Any] = {
+    "scale_embedding": True,
+    "attention": replace(_NORMED_HEADS, output_norm="post_attention_layernorm"),
+    "norm": "pre_feedforward_layernorm",
+    "down_norm": "post_feedforward_layernorm",
+    "norm_adds_one": True,
+    "wide_residual": True,
+    "activation": "hidden_activation",
+}
+_CAPPED = replace(_CONTINUES, by_config=lambda config: {"softcap": config.final_logit_softcapping})
+GEMMA3_TEXT = replace(
+    _llama(_gemma3_columns, **_GEMMA3),
+    heads={**_DECODER_HEADS, "text-generation": _CAPPED},
     assumes={"attn_logit_softcapping": None},
+)
+GEMMA3 = Anatomy(
+    None,
+    _llama(_gemma3_columns, root="language_model", takes_images=True, **_GEMMA3).decoder,
+    heads={"text-generation": _CONTINUES},  # its own code does not cap the logits
+    assumes=GEMMA3_TEXT.assumes,
 )

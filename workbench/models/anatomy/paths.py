@@ -11,6 +11,11 @@ from transformers import PreTrainedConfig
 Pooling = Literal["first", "mean", "last", "late"]
 
 
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """In a model that also takes images, that of its text stack."""
+    return getattr(config, "text_config", config)
+
+
 @dataclass(frozen=True)
 class Configurable:
     """Part of a row, some of whose columns differ between the checkpoints of one architecture."""
@@ -19,7 +24,7 @@ class Configurable:
 
     def given(self, config: PreTrainedConfig) -> Self:
         """As it is for one checkpoint."""
-        return replace(self, by_config=None, **self.by_config(config)) if self.by_config else self
+        return replace(self, by_config=None, **self.by_config(text_config(config))) if self.by_config else self
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class StackPaths(Site, Configurable):
     # How the layers compute.
     causal: bool = False
     fills_cache: bool = False  # though it is not causal, as a decoder that was made bidirectional does
+    takes_images: bool = False  # whether the whole model may put images, with masks of their own, among its tokens
     # The farthest distance seen. Where the config has `layer_types`, it holds for those that are sliding_attention.
     window: int | None = None
     # Whether each norm comes before its block, or after the residual sum.
@@ -180,4 +186,4 @@ class Anatomy:
         return config.pad_token_id + 1 if paths.positions_skip_padding and not paths.sinusoidal else 0
 
     def activation(self, config: PreTrainedConfig) -> str:
-        return self.stacks[0].activation_in(config)
+        return self.stacks[0].activation_in(text_config(config))

@@ -312,5 +312,6 @@ ANATOMY = {
     "mistral": generators.MISTRAL,
     "phi3": generators.PHI3,
     "smollm3": generators.SMOLLM3,
-    "gemma3_text": generators.GEMMA3,
+    "gemma3_text": generators.GEMMA3_TEXT,
+    "gemma3": generators.GEMMA3,
 }

@@ -27,7 +27,7 @@ from workbench.tasks import Task, class_name
 CPU_GROUP_SHARE = 0.6
 # Where the fused layer does not fit, Optimum changed the attention alone. The second list has their near kin.
 SDPA_TYPES = ["bark", "blenderbot", "blip-2", "bloom", "codegen", "gpt2", "gpt_neo", "gpt_neox", "gptj", "opt"]
-SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma3_text"]
+SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma3_text", "gemma3"]
 
 
 def lacks(paths: StackPaths, activation: str) -> list[str]:

@@ -46,7 +46,7 @@ class LossyJagged(Jagged):
         if not (anatomy := ANATOMY.get(config.model_type)):
             return Support(False, f"{config.model_type} is not on the tuned path, which {self.precision} needs.")
         reason = x86.unsupported_reason(self.precision)
-        if (activation := anatomy.stacks[0].activation_in(getattr(config, "text_config", config))) not in ACTIVATIONS:
+        if (activation := anatomy.activation(config)) not in ACTIVATIONS:
             reason = f"they lack the activation {activation}"
         if reason:
             return Support(False, self._refusal(reason))

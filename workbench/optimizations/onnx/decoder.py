@@ -20,6 +20,7 @@ from workbench.optimizations.onnx.distances import projected_bias, projected_buc
 from workbench.optimizations.onnx.graph import INT32, INT64, Value
 
 DECODER_FEATURES = BLOCK_FEATURES | ATTENTION_FEATURES | {"cross_attention", "stream_embeddings", "distance_projection"}
+DECODER_FEATURES |= {"takes_images"}  # a file has no input for them
 State = dict[str, Value]  # every value has the batch as its first axis
 
 

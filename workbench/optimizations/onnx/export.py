@@ -1,7 +1,7 @@
 """Which models export and by which route, from a model to a file that has passed its probe, and opening one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -143,9 +143,7 @@ def export(
                 storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
         else:
             verify_encoder(subject, open_runner())
-    anatomy = ANATOMY.get(subject.model.config.model_type)
-    if anatomy and (limit := anatomy.stacks[0].given(subject.model.config).rotary_limit):
-        notes.append(f"The file takes {limit:,} tokens at most, since past that longrope changes every angle.")
+    notes += _limits_of_row(subject.model.config)
     if precision in _LOSSY_ERROR:
         checked = "it scores one short sequence roughly" if decoding else "its outputs are finite and roughly"
         notes.append(
@@ -153,6 +151,16 @@ def export(
             f"its quality on your inputs. Measure that with compare, on onnx:{precision}."
         )
     return notes
+
+
+def _limits_of_row(config: PreTrainedConfig) -> Iterator[str]:
+    if not (anatomy := ANATOMY.get(config.model_type)):
+        return
+    paths = anatomy.stacks[0].given(config)
+    if paths.rotary_limit:
+        yield f"The file takes {paths.rotary_limit:,} tokens at most, since past that longrope changes every angle."
+    if paths.takes_images:
+        yield "The file holds the language model alone, and takes no images."
 
 
 def plan_for(
