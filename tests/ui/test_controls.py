@@ -45,7 +45,7 @@ def pick(form, model):
 
 
 def fetch(form, tell=lambda *_: None, stop=None, cache=None):
-    return form.fetch(cache or ModelCache(), tell, stop or threading.Event())
+    return form.fetch(form.picker.check(), form.arguments(), cache or ModelCache(), tell, stop or threading.Event())
 
 
 def browser(widget, message, *buffers):
@@ -158,7 +158,7 @@ def test_size_and_support_come_before_the_download_of_one_format(hub, tmp_path):
     assert len(shards) > 1 and not set(shards) & set(hub.sent)
 
     form.budget.value = "soon"
-    with pytest.raises(ValueError, match="latency budget"):
+    with pytest.raises(ValueError, match="Latency budget"):
         fetch(form)
     assert not set(shards) & set(hub.sent)
     form.budget.value = ""
@@ -231,14 +231,13 @@ def test_a_bad_name_is_explained_at_once_as_text(form, bert_folder):
 
 def test_a_folder_that_changed_is_checked_again(tmp_path):
     encoder().save_pretrained(tmp_path)
-    form, changes = open_form(tmp_path), []
-    form.on_change.append(lambda: changes.append(1))
+    before = (form := open_form(tmp_path)).state()
     fetch(form)
-    assert not changes
+    assert form.state() == before
     encoder().save_pretrained(tmp_path)  # new weights under the same config
     browser(form.picker.box, {"again": True})
     settle()
-    assert changes
+    assert form.state() != before
     whisper().save_pretrained(tmp_path)
     fetch(form)
     assert form.task.takes == "audio" and "jagged" not in form.arguments()["optimizations"]
@@ -258,7 +257,7 @@ def test_cards_precisions_and_plugins(bert_folder, tmp_path, monkeypatch):
     installed.with_name("halving.py").write_text('"""Halves the weights."""\noptimize = lambda model: model.half()\n')
     monkeypatch.syspath_prepend(installed.parent)
     form = open_form(bert_folder)
-    cards, files = form.cards.by_name, form.cards.files
+    cards, files = form.cards.by_name, form.cards.by_name["onnx"].precisions
     assert form.arguments()["optimizations"] == ["bettertransformer", "jagged", "onnx"]
     assert views.colour("jagged") in cards["jagged"].children[0].value
     assert "✓ Supported. Halves the weights." in cards["halve"].support.value
@@ -298,7 +297,7 @@ def test_every_control_has_a_label_and_tells_of_a_change(form):
     form.on_change.append(lambda: changes.append(1))
     upload(form, {"a.csv": b"one,two\nhot,cold\n"})
     assert changes
-    form.device.options = ["cpu", "other"]
+    form.device.options = ["cpu", "auto"]
     settings = [control for control in controls(form) if control.description != "Listen to"]
     assert len(settings) > 25
     for control in settings:

@@ -45,6 +45,10 @@ class Checkpoint(NamedTuple):
             return torch.load(pickled, "cpu", weights_only=True)
         raise BadArgument(f"{self.name} lacks {safe_stem}.safetensors. Copy or save it again.")
 
+    def has_chat_template(self) -> bool:
+        with reading(self.name):
+            return bool(self.json("tokenizer_config.json").get("chat_template") or self.file("chat_template.jinja"))
+
     def holds(self, *patterns: str) -> bool:
         """Whether this is a folder with such a file."""
         return any(any(Path(self.name).glob(pattern)) for pattern in patterns)

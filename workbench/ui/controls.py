@@ -1,111 +1,46 @@
 """The form: what to run, and on what."""
 
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import resources
 from typing import Any
 
 import ipywidgets as widgets
-from transformers import PreTrainedConfig
+import torch
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from workbench.errors import BadArgument
 from workbench.models.devices import device_names
 from workbench.models.loading import ModelLike
-from workbench.optimizations.base import Support
-from workbench.report import views
-from workbench.runs import catalog
 from workbench.runs.catalog import resolve
-from workbench.runs.memory import ModelCache, plan_memory
+from workbench.runs.memory import ModelCache, placement, plan_memory
 from workbench.tasks import Task
+from workbench.ui.cards import Cards
+from workbench.ui.fields import Number, Tick
 from workbench.ui.own_inputs import OwnInputs
-from workbench.ui.parts import Keys, Text, row, show, styled
-from workbench.ui.picker import Picker
+from workbench.ui.parts import Keys, row, show, styled
+from workbench.ui.picker import Picked, Picker
 from workbench.ui.worker import Worker
 
-TITLES = {
-    "bettertransformer": "BetterTransformer",
-    "jagged": "Jagged kernels",
-    "onnx": "ONNX",
-    "compile": "torch.compile",
-}
-ONNX_FILES = {"onnx": "same precision", "onnx:fp32": "fp32", "onnx:fp16": "fp16", "onnx:int8": "int8 (lossy)"}
-
-
-class Card(widgets.Box):
-    """A tick that an unsupported model took away comes back with the next model."""
-
-    def __init__(self, name: str, *more: widgets.Widget) -> None:
-        self._wanted = name in catalog.DEFAULT
-        self.chosen = widgets.Checkbox(self._wanted, description=TITLES.get(name, name), indent=False)
-        self.support = Text()
-        accent = styled(widgets.HTML(f'<i style="background: {views.colour(name)}"></i>'), "wb-accent")
-        super().__init__([accent, self.chosen, self.support, *more])
-        styled(self, "wb-card")
-        self.tell(None)
-
-    def tell(self, support: Support | None) -> None:
-        refused = support is not None and not support.ok
-        if refused != self.chosen.disabled:
-            if refused:
-                self._wanted = self.chosen.value
-            self.chosen.disabled, self.chosen.value = refused, self._wanted and not refused
-        if support is None:
-            self.support.say("Waiting for the model's config.", "muted")
-        else:
-            self.support.say(f"{'– Unsupported' if refused else '✓ Supported'}. {support.reason}", "muted")
-
-
-class Cards(widgets.VBox):
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self.files = {
-            name: widgets.Checkbox(name == "onnx", description=title, indent=False)
-            for name, title in ONNX_FILES.items()
-        }
-        files = styled(row(Text(text="ONNX file"), *self.files.values()), "wb-ticks")
-        self.by_name = {
-            name: Card(name, files) if name == "onnx" else Card(name) for name in (*TITLES, *catalog.plugins())
-        }
-        super().__init__(list(self.by_name.values()))
-        styled(self, "wb-cards")
-        self.by_name["onnx"].chosen.observe(lambda change: show(files, change.new), "value")
-        for tick in (*self.files.values(), *(card.chosen for card in self.by_name.values())):
-            tick.observe(lambda _: on_change(), "value")
-
-    def adapt(self, model: tuple[PreTrainedConfig, Task] | None) -> None:
-        """None while no model can be read."""
-        offered = catalog.resolve(TITLES) | catalog.plugins()
-        gone = Support(False, "It is no longer installed.")
-        for name, card in self.by_name.items():
-            card.tell(model and (offered[name].support(*model) if name in offered else gone))
-
-    def chosen(self) -> list[str]:
-        files = [name for name, tick in self.files.items() if tick.value]
-        ticked = [name for name, card in self.by_name.items() if card.chosen.value]
-        if not ticked:
-            usable = any(not card.chosen.disabled for card in self.by_name.values())
-            raise BadArgument("Tick at least one optimization." if usable else "No optimization supports this model.")
-        if "onnx" in ticked and not files:
-            raise BadArgument("Tick a precision for the ONNX file, or untick ONNX.")
-        return [variant for name in ticked for variant in (files if name == "onnx" else [name])]
+# Under the names of `compare`'s arguments; and "labels", which come with the inputs.
+FIELDS = frozenset({"optimizations", "inputs", "labels", "sample", "generate", "chat_template", "device", "dtype"})
+FIELDS |= {"batch_size", "sort", "budget_ms", "max_drop"}
 
 
 class SearchControls(widgets.Box):
     """A field that is left empty keeps the checkpoint's own setting."""
 
     def __init__(self) -> None:
-        def number(description: str) -> widgets.Text:
-            return widgets.Text(description=description, placeholder="the model's own")
-
         def words(description: str) -> widgets.Text:
             return widgets.Text(description=description, placeholder="separated by commas")
 
         self._beams = widgets.BoundedIntText(4, min=1, max=16, description="Beams")
+        own = "the model's own"
         self._numbers = {
-            "max_new_tokens": (int, number("Most new tokens")),
-            "length_penalty": (float, number("Length penalty")),
-            "repetition_penalty": (float, number("Repetition penalty")),
+            "max_new_tokens": Number(
+                "Most new tokens", own, "a whole number from 1 up", lambda n: n >= 1 and not n % 1
+            ),
+            "length_penalty": Number("Length penalty", own, "a number, such as 1.2"),
+            "repetition_penalty": Number("Repetition penalty", own, "a number above 0, such as 1.2", lambda n: n > 0),
         }
         self._words = {"ban_words": words("Words to ban"), "ban_first_words": words("Words to ban as the first token")}
         languages = dict(sorted((name.title(), code) for code, name in LANGUAGES.items()))
@@ -116,7 +51,7 @@ class SearchControls(widgets.Box):
             ),
             "return_timestamps": widgets.Dropdown(options={"Off": False, "On": True}, description="Timestamps"),
         }
-        numbers = [styled(field, "wb-long") for _, field in self._numbers.values()]
+        numbers = self._numbers.values()
         speech = [styled(field, "wb-long") for field in self._speech.values()]
         bans = [styled(field, "wb-longer") for field in self._words.values()]
         self.fields = [styled(field, "wb-field") for field in (self._beams, *numbers, *speech, *bans)]
@@ -124,92 +59,141 @@ class SearchControls(widgets.Box):
         styled(self, "wb-row")
 
     def adapt(self, task: Task) -> None:
-        show(self, task.generates)
         for field in self._speech.values():
             show(field, task.takes == "audio")
 
-    def settings(self, task: Task) -> dict[str, Any] | None:
-        if not task.generates:
-            return None
+    def settings(self, task: Task) -> dict[str, Any]:
         lists = {name: [w.strip() for w in field.value.split(",") if w.strip()] for name, field in self._words.items()}
         speech = {name: field.value for name, field in self._speech.items() if task.takes == "audio"}
         settings = {name: value for name, value in {"num_beams": self._beams.value, **speech, **lists}.items() if value}
-        for name, (kind, field) in self._numbers.items():
-            try:
-                settings |= {name: kind(field.value)} if field.value.strip() else {}
-            except ValueError:
-                example = "a whole number" if kind is int else "a number, such as 1.2"
-                raise BadArgument(f"{field.description} must be {example}, not “{field.value}”.") from None
+        for name, field in self._numbers.items():
+            if (number := field.number()) is not None:
+                settings[name] = int(number) if name == "max_new_tokens" else number
         return settings
 
 
 class Controls(widgets.VBox):
-    """Shared by the Compare and Sweep tabs. `on_change` lists functions to call when any setting changes."""
+    """Shared by the tabs that run a model. `on_change` lists functions to call when any setting changes.
+
+    Each tab says which of `FIELDS` it `uses`. A field that it does not use, or that does not apply to the model, is
+    hidden, and is neither checked nor passed on.
+    """
 
     def __init__(self, worker: Worker, model: "ModelLike | None") -> None:
         self.on_change: list[Callable[[], None]] = []
         self.task = Task("forward-pass", "text")
+        self._model: Picked | None = None
+        self._uses: Collection[str] = FIELDS
         self.picker = Picker(worker, model, self._adapt, self._changed)
         self.own, self.search, self.cards = OwnInputs(self._changed), SearchControls(), Cards(self._changed)
         self.device = widgets.Dropdown(options=device_names(), description="Device")
         self.dtype = widgets.Dropdown(options=["auto", "float32", "float16", "bfloat16"], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
-        self.budget = styled(widgets.Text(description="Latency budget (ms)", placeholder="none"), "wb-long")
+        self.budget = Number("Latency budget (ms)", "none", "a number above 0, such as 12.5", lambda n: n > 0, "ms")
+        self.max_drop = Number(
+            "Quality limit (points)", "", "a number from 0 to 100, such as 1.5", lambda n: 0 <= n <= 100, "%"
+        )
+        self.sort, self.chat_template = Tick("Sort by length, as a bulk job does"), Tick("Use the chat template", True)
+        self.check_all = Tick("Check every input, not a sample")
         for subject in self.picker.loaded.values():
             self.device.value = str(subject.device)
 
-        settings = (self.batch_size, self.device, self.dtype, self.budget)
-        fields = row(*(styled(field, "wb-field") for field in (styled(self.own.source, "wb-long"), *settings)))
+        boxes = {"batch_size": self.batch_size, "device": self.device, "dtype": self.dtype}
+        boxes |= {"budget_ms": self.budget, "max_drop": self.max_drop}
+        ticks = {"sort": self.sort, "chat_template": self.chat_template, "sample": self.check_all}
+        self._fields = boxes | ticks
+        self._ticks = styled(row(*ticks.values()), "wb-ticks")
+        fields = row(*(styled(field, "wb-field") for field in (styled(self.own.source, "wb-long"), *boxes.values())))
         css = resources.files(__package__).joinpath("form.css").read_text()
         style = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style")
-        super().__init__([style, Keys(), self.picker, fields, self.own, self.search, self.cards])
+        super().__init__([style, Keys(), self.picker, fields, self.own, self._ticks, self.search, self.cards])
         styled(self, "wb-stack", "wb-form")
-        for field in (*settings, *self.search.fields):
+        for field in (self.device, self.dtype):
+            field.observe(lambda _: self._offer_precisions(), "value")
+        for field in (*self._fields.values(), *self.search.fields):
             field.observe(lambda _: self._changed(), "value")
         self.search.adapt(self.task)
+        self._lay_out()
         self.picker.check_soon()
 
-    def fetch(self, cache: ModelCache, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
-        """The model in the box, downloaded and ready for `compare`. Only the worker thread calls this."""
-        name = self.picker.check()
-        arguments = self.arguments()  # a slip in the form, or too large a model, is told before a long download
+    def use(self, uses: Collection[str]) -> None:
+        """Show the fields of the tab that is open. If it uses none, there is no form."""
+        show(self, uses)
+        if uses:
+            self._uses = uses
+            self.own.use_labels("labels" in uses)
+            self._lay_out()
+
+    def arguments(self, uses: Collection[str] = FIELDS) -> dict[str, Any]:
+        """The fields as arguments of `compare`, less those that are left empty. Raises at the first mistake."""
+        readers: dict[str, Callable[[], Any]] = {
+            "inputs": lambda: self.own.inputs("labels" in uses),
+            "budget_ms": self.budget.number,
+            "max_drop": lambda: (points := self.max_drop.number()) and round(points / 100, 12),
+            "sample": lambda: "all" if self.check_all.value else None,
+            "generate": lambda: self.search.settings(self.task),
+            "optimizations": self.cards.chosen,
+        }
+        applying = self._applying(uses)
+        found = {name: field.value for name, field in self._fields.items() if name in applying}
+        found |= {name: read() for name, read in readers.items() if name in applying}
+        filled = {name: value for name, value in found.items() if value is not None}
+        return {name: None for name in ("inputs", "generate") if name in uses} | filled
+
+    def state(self, uses: Collection[str] = FIELDS) -> object:
+        """Equal for as long as these fields ask for the same run. It checks nothing."""
+        values = {name: field.value for name, field in self._fields.items()}
+        values |= {"optimizations": self.cards.ticked, "generate": [field.value for field in self.search.fields]}
+        values["inputs"] = self.own.state("labels" in uses)
+        return self.picker.state, {name: values.get(name) for name in self._applying(uses)}
+
+    def fetch(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        cache: ModelCache,
+        tell: Callable[[str, float], None],
+        stop: threading.Event,
+    ) -> ModelLike:
+        """The model that `picker.check` named, downloaded, unless it is too large for a run with these arguments."""
         wanted = self.picker.loaded.get(name, name), arguments["device"], arguments["dtype"]
         if not cache.get(*wanted):
-            plan_memory(*wanted, resolve(arguments["optimizations"]))
+            plan_memory(*wanted, resolve(arguments.get("optimizations", ())))
         return self.picker.fetch(name, tell, stop)
 
-    def arguments(self) -> dict[str, Any]:
-        """The form as arguments of `compare`."""
-        return {
-            "optimizations": self.cards.chosen(),
-            "inputs": self.own.inputs(),
-            "batch_size": self.batch_size.value,
-            "generate": self.search.settings(self.task),
-            "device": self.device.value,
-            "dtype": self.dtype.value,
-            **self._budget(),
-            **({"sample": "all"} if self.own.check_all.value else {}),
+    def _applying(self, uses: Collection[str]) -> set[str]:
+        applies = {
+            "generate": self.task.generates,
+            "chat_template": self._model and self._model.has_chat_template,
+            "sort": self.task.takes != "images",
+            "sample": self.own.source.value,
+            "max_drop": "optimizations" not in uses or self.cards.may_lose_quality,
         }
+        return {name for name in uses if applies.get(name, True)}
 
-    def _budget(self) -> dict[str, float]:
-        if not (text := self.budget.value.strip()):
-            return {}
-        try:
-            budget = float(text.removesuffix("ms"))
-        except ValueError:
-            budget = math.nan
-        if not 0 < budget < math.inf:
-            raise BadArgument(f"The latency budget must be milliseconds above 0, such as 12.5, not “{text}”.")
-        return {"budget_ms": budget}
+    def _lay_out(self) -> None:
+        applying = self._applying(self._uses)
+        for name, part in (self._fields | {"generate": self.search, "optimizations": self.cards}).items():
+            show(part, name in applying)
+        show(self._ticks, applying & {"sort", "chat_template", "sample"})
+        self.max_drop.placeholder = "the task's own" if "optimizations" in applying else "0: lossless only"
 
-    def _adapt(self, model: tuple[PreTrainedConfig, Task] | None) -> None:
+    def _adapt(self, model: Picked | None) -> None:
         """Show the fields that this model's task has."""
+        self._model = model
         self.cards.adapt(model)
+        self._offer_precisions()
         if model:
-            _, self.task = model
+            self.task = model.task
             self.search.adapt(self.task)
-            self.own.adapt(self.task.takes)
+            self.own.adapt(model)
+
+    def _offer_precisions(self) -> None:
+        name = self.picker.box.value
+        device, dtype = placement(self.picker.loaded.get(name, name), self.device.value, self.dtype.value)
+        self.cards.offer_precisions(self._model, (device.type, dtype) == ("cpu", torch.float32))
 
     def _changed(self) -> None:
+        self._lay_out()
         for listener in self.on_change:
             listener()

@@ -45,16 +45,14 @@ class KernelTab(Tab):
 
         for name in ("distribution", "segments", "mean_length"):
             fields[name].observe(lambda _: self.enqueue(self._draw_lengths), "value")
-        for field in fields.values():
-            field.observe(self.mark_stale, "value")
+        self.follow(*fields.values())
         fields["operator"].observe(self._offer_heads, "value")
         self._offer_heads()
         self.enqueue(self._draw_lengths)
 
     def work(self) -> None:
-        self.mark_fresh()
-        self._draw(None)
-        report = compare_operator(self._workload(), self._watch, self.stopping, BUDGET_S)
+        run = partial(compare_operator, self._workload(), self._watch, self.stopping, BUDGET_S)
+        report = self.replacing(run, partial(self._draw, None), self.state())
         self._draw(report if report.floors else None)
 
     def _workload(self) -> Workload:

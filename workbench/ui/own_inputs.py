@@ -17,6 +17,7 @@ from workbench.data.readers import TABLE_SUFFIXES, read_columns, read_inputs
 from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, explain
 from workbench.ui.parts import Text, offer, row, show, styled
+from workbench.ui.picker import Picked
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
@@ -49,32 +50,35 @@ class OwnInputs(widgets.VBox):
             for role in ("text", "pair", "label")
         }
         self.preview = styled(widgets.HTML(), "wb-preview")
-        self.check_all = widgets.Checkbox(
-            description="Check every input, not a sample of them, if there are many", indent=False
-        )
-        self.check_all.layout.width = "auto"
         self._top = styled(row(self.typed, self.summary, self.upload, self.remove), "wb-bottom")
         self._choices = row(*self.columns.values())
-        super().__init__([self._top, self._choices, self.preview, self.clips, self.check_all])
+        super().__init__([self._top, self._choices, self.preview, self.clips])
         styled(self, "wb-stack", "wb-own")
         self.remove.on_click(lambda _: self._keep(None))
-        for field in (self.typed, self.check_all):
-            field.observe(lambda _: on_change(), "value")
+        self.typed.observe(lambda _: on_change(), "value")
         for field in (self.source, *self.columns.values()):
             field.observe(self._changed, "value")
         self._lay_out(None)
 
-    def adapt(self, takes: str) -> None:
-        self._takes = takes
+    def adapt(self, model: Picked) -> None:
+        self._takes = model.task.takes
         self._reader.submit(self._refresh)
 
-    def inputs(self) -> list[Any] | None:
+    def use_labels(self, used: bool) -> None:
+        show(self.columns["label"], used)
+
+    def state(self, labelled: bool) -> object:
+        uploaded = self._uploads.get(self._kind)
+        columns = [field.value for role, field in self.columns.items() if labelled or role != "label"]
+        return self.source.value and ((uploaded, uploaded.complete, columns) if uploaded else self.typed.value)
+
+    def inputs(self, labelled: bool = True) -> list[Any] | None:
         """None is the built-in sample."""
         self._reader.submit(lambda: None).result()  # an upload that is being read has no columns yet
         if not self.source.value:
             return None
         if uploaded := self._uploads.get(self._kind):
-            return self._read(uploaded)
+            return self._read(uploaded, labelled)
         if not (lines := [line.strip() for line in self.typed.value.split("\n") if line.strip()]):
             raise BadArgument(f"There are no inputs yet. {_HINTS[self._takes]}")
         return from_lines(lines, self._takes)
@@ -128,7 +132,6 @@ class OwnInputs(widgets.VBox):
         show(self.columns["pair"], not is_media)
         show(self, self.source.value or takes == "audio")
         show(self._top, self.source.value)
-        show(self.check_all, self.source.value)
         show(self.typed, not uploaded)
         show(self.upload, takes != "tensors")
         show(self.remove, uploaded)
@@ -154,10 +157,11 @@ class OwnInputs(widgets.VBox):
                 field.value = value or (None if role == "text" else "")
             self._proposing = None
 
-    def _read(self, uploaded: Uploaded) -> list[Any]:
+    def _read(self, uploaded: Uploaded, labelled: bool = True) -> list[Any]:
         uploaded.check()
         with uploaded.short_names():
-            inputs = from_files(uploaded.files, self._takes, *(field.value or None for field in self.columns.values()))
+            text, pair, label = (field.value or None for field in self.columns.values())
+            inputs = from_files(uploaded.files, self._takes, text, pair, label if labelled else None)
         if origin := getattr(inputs, "origin", None):  # the Code tab names the person's file, not our copy of it
             origin["path"] = os.path.basename(origin["path"])  # noqa: PTH119
         return inputs

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import ipywidgets as widgets
 import traitlets
 from transformers import PreTrainedConfig
 
+from workbench.data.chat import has_template
 from workbench.errors import WorkbenchError, explain
 from workbench.hub.checkpoints import stamp, weights_of
 from workbench.hub.download import download
+from workbench.hub.reading import Checkpoint
 from workbench.hub.search import SUGGESTIONS, Match, find_nearby, is_path, search_hub
 from workbench.models.loading import ModelLike, Subject, config_of, load
 from workbench.tasks import Task
@@ -23,6 +25,24 @@ from workbench.ui.worker import Worker
 from workbench.units import size_text
 
 PAUSE_S = 0.25  # in typing, before a search
+
+
+@dataclass(frozen=True)
+class Picked:
+    """What is known of a model before its weights are read."""
+
+    name: str
+    config: PreTrainedConfig
+    task: Task
+    has_chat_template: bool
+
+    @classmethod
+    def read(cls, name: str, loaded: Subject | None) -> "Picked":
+        config, task = config_of(loaded or name)
+        if loaded:
+            return cls(loaded.name, config, task, has_template(loaded))
+        is_chat = task.generates and task.takes_text and Checkpoint(os.path.expanduser(name)).has_chat_template()  # noqa: PTH111
+        return cls(name, config, task, is_chat)
 
 
 class ModelBox(anywidget.AnyWidget):
@@ -83,17 +103,18 @@ class ModelBox(anywidget.AnyWidget):
 
 
 class Picker(widgets.VBox):
-    """Configs are read on the worker, between runs. `on_read` gets each one with its task, or None if that fails."""
+    """Configs are read on the worker, between runs. `on_read` gets each model, or None if that fails."""
 
     def __init__(
         self,
         worker: Worker,
         model: "ModelLike | None",
-        on_read: Callable[[tuple[PreTrainedConfig, Task] | None], None],
+        on_read: Callable[[Picked | None], None],
         on_change: Callable[[], None],
     ) -> None:
         self._worker, self._on_read, self._on_change = worker, on_read, on_change
         self._checked: tuple[str, object] | None = None  # a name, and the stamp of its folder
+        self._stamps: dict[str, object] = {}  # of each model that could be read, when it last was
         self._kind = ""
         self.loaded: dict[str, Subject] = {}  # a model that came as an object, by the name that the box shows
         if model is None or isinstance(model, str | os.PathLike):
@@ -110,6 +131,10 @@ class Picker(widgets.VBox):
         self.suggestion.observe(self._take_suggestion, "value")
         self.box.observe(self._picked, "value")
 
+    @property
+    def state(self) -> object:
+        return self.box.value, self._stamps.get(self.box.value)
+
     def check_soon(self) -> None:
         self._worker.submit(self.check)  # if that fails, the line of facts gives the cause
 
@@ -119,17 +144,19 @@ class Picker(widgets.VBox):
         try:
             if (state := (name, stamp(name))) == self._checked:
                 return name
-            self._on_change()  # the folder changed, or the box did while a run was downloading another model
             self._checked = None
             self._say(name, "Reading its config…")
-            config, task = config_of(self.loaded.get(name, name))
-            self._on_read((config, task))
+            self._on_read(model := Picked.read(name, self.loaded.get(name)))
         except Exception as error:
             self._checked = None
+            self._stamps.pop(name, None)
             self._on_read(None)
+            self._on_change()
             self._say(name, f"✗ {explain(error)}", "failed")
             raise
-        self._kind = f"{config.model_type} · {task.name} · takes {task.takes}"
+        self._stamps[name] = state[1]
+        self._on_change()
+        self._kind = f"{model.config.model_type} · {model.task.name} · takes {model.task.takes}"
         self._weigh(name)
         self._checked = state if name == self.box.value else None
         return name

@@ -2,17 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
+from workbench.errors import explain
 from workbench.measure.environment import wait_for_lock
 from workbench.runs.memory import Cached, ModelCache
-from workbench.ui.controls import Controls
-from workbench.ui.parts import Text, guarded, row, show, styled
+from workbench.ui.controls import FIELDS, Controls
+from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.worker import Worker
 
 REDRAW_S = 1.5
@@ -21,7 +22,10 @@ T = TypeVar("T")
 
 
 class Tab(widgets.VBox):
-    """A subclass gives `work`. That runs on the worker thread, alone in the process."""
+    """A subclass gives `work`. That runs on the worker thread, alone in the process.
+
+    Results and errors each belong to a `state` of the fields. In any other, the results are dimmed and the error goes.
+    """
 
     def __init__(self, worker: Worker, form: widgets.Widget, results: widgets.Widget) -> None:
         self.stopping = threading.Event()
@@ -32,7 +36,11 @@ class Tab(widgets.VBox):
         self._progress = widgets.FloatProgress(max=1)
         show(self._progress, False)
         buttons = row(self._run_button, self._stop_button, self._progress, self._status)
-        self._stale, self._has_results = Text("wb-stale"), False
+        self._stale = Text("wb-stale")
+        self._followed: list[widgets.Widget] = []
+        self._measured_on: object = None
+        self._failed_on: object = None
+        self._replace: Callable[[], None] | None = None  # while a run has nothing to show yet
         self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
         super().__init__([form, buttons, self._error, self._shown])
         styled(self, "wb-stack", "wb-tab")
@@ -43,18 +51,54 @@ class Tab(widgets.VBox):
         """Measure and draw, and return soon after `stopping` is set. An error is shown as a sentence."""
         raise NotImplementedError
 
-    def enqueue(self, job: Callable[[], object]) -> None:
-        self._worker.submit(partial(guarded, job, self._error))
+    def follow(self, *fields: widgets.Widget) -> None:
+        """Make the tab's own fields a part of its state."""
+        self._followed += fields
+        for own in fields:
+            own.observe(self.mark_stale, "value")
 
-    def mark_fresh(self) -> None:
-        self._has_results = True
-        self._stale.say("")
-        self._shown.remove_class("wb-dimmed")
+    def state(self) -> object:
+        return [own.value for own in self._followed]
+
+    def enqueue(self, job: Callable[[], object]) -> None:
+        """An error, or a call of `sys.exit`, becomes a sentence."""
+
+        def guarded() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._failed_on = self.state()
+                self._error.say(explain(error))
+
+        self._worker.submit(guarded)
+
+    def replacing(self, run: Callable[[], T], clear: Callable[[], object], state: object) -> T:
+        """The old results stay until `run` first calls `redraw`, or returns. So a mistake never costs them."""
+
+        def replace() -> None:
+            clear()
+            self.mark_fresh(state)
+
+        self._replace = replace
+        self.mark_stale()
+        found = run()
+        self._take_over()
+        return found
+
+    def mark_fresh(self, state: object) -> None:
+        self._measured_on = state
+        self.mark_stale()
 
     def mark_stale(self, _: object = None) -> None:
-        if self._has_results:
-            self._stale.say("⚠ A setting has changed since these results were measured. Run again to update them.")
-            self._shown.add_class("wb-dimmed")
+        state, note = self.state(), ""
+        if self._measured_on is not None and self._replace:
+            note = "These are the last run's results. They stay until the first new ones arrive."
+        elif self._measured_on not in (None, state):
+            note = "⚠ A setting has changed since these results were measured. Run again to update them."
+        self._stale.say(note)
+        (self._shown.add_class if note else self._shown.remove_class)("wb-dimmed")
+        if state != self._failed_on:
+            self._error.say("")
 
     def tell(self, message: str, fraction: float) -> None:
         self._progress.value = fraction
@@ -63,10 +107,16 @@ class Tab(widgets.VBox):
 
     def redraw(self, draw: Callable[[], object], at_once: bool = False) -> None:
         """Draw between two measurements, unless the last drawing is still fresh."""
-        if at_once or time.perf_counter() - self._last_draw > REDRAW_S:
+        if self._take_over() or at_once or time.perf_counter() - self._last_draw > REDRAW_S:
             draw()
             self.stopping.wait(SETTLE_S)
             self._last_draw = time.perf_counter()
+
+    def _take_over(self) -> bool:
+        replace, self._replace = self._replace, None
+        if replace:
+            replace()
+        return bool(replace)
 
     def _start(self, _: object = None) -> None:
         if self._run_button.disabled:  # a second click was already on its way
@@ -96,6 +146,8 @@ class Tab(widgets.VBox):
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
             ending = f"{outcome} {time.perf_counter() - start:.0f} s"
         finally:
+            self._replace = None
+            self.mark_stale()
             self._status.say(ending)
             show(self._progress, False)
             self._run_button.disabled, self._stop_button.disabled = False, True
@@ -112,20 +164,30 @@ class Shared:
 
 
 class ModelTab(Tab):
+    """`uses` names the fields of the shared form that its run takes. The others are hidden while it is open."""
+
+    uses: Collection[str] = FIELDS
+
     def __init__(self, shared: Shared, form: widgets.Widget, results: widgets.Widget) -> None:
         self.shared = shared
         super().__init__(shared.worker, form, results)
         shared.controls.on_change.append(self.mark_stale)
 
+    def own_arguments(self) -> dict[str, Any]:
+        """More arguments for the run, from the tab's own fields. Raises at a mistake in one."""
+        return {}
+
+    def state(self) -> object:
+        return super().state(), self.shared.controls.state(self.uses)
+
     def run_with(self, run: Callable[..., T], clear: Callable[[], object]) -> T:
-        """Call `run` with the form's model and arguments, once the old results are cleared."""
-        controls = self.shared.controls
-        model = controls.fetch(self.shared.cache, self.tell, self.stopping)
-        arguments: dict[str, Any] = controls.arguments()
-        self.mark_fresh()
-        self.paint(clear)
+        """Call `run` with the form's model and arguments. Every field is checked before a download."""
+        controls, cache = self.shared.controls, self.shared.cache
+        name = controls.picker.check()
+        arguments, state = controls.arguments(self.uses) | self.own_arguments(), self.state()
+        model = controls.fetch(name, arguments, cache, self.tell, self.stopping)
         self.tell("Loading the model", 0.0)
-        return run(Cached(model, self.shared.cache), **arguments)
+        return self.replacing(partial(run, Cached(model, cache), **arguments), partial(self.paint, clear), state)
 
     def paint(self, draw: Callable[[], object]) -> None:
         """Wait for the drawing, so that it takes no time from a measurement."""
