@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from workbench.models.loading import load
     from workbench.optimizations.external import lossy
     from workbench.report.api import Report
+    from workbench.report.theme import figure
     from workbench.runs.catalog import check
     from workbench.runs.compare import compare
     from workbench.runs.optimize import optimize
@@ -26,6 +27,7 @@ _HOMES = {
     "Workbench": "ui.panel",
     "check": "runs.catalog",
     "compare": "runs.compare",
+    "figure": "report.theme",
     "load": "models.loading",
     "lossy": "optimizations.external",
     "optimize": "runs.optimize",
@@ -33,7 +35,7 @@ _HOMES = {
     "sweep": "runs.sweep",
 }
 __all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "lossy", "read_inputs", "sweep"]
-__all__ += ["Optimized", "bettertransformer", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
+__all__ += ["Optimized", "bettertransformer", "figure", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,17 +12,14 @@ import plotly.graph_objects as go
 from workbench.report import verdict, views
 from workbench.report.data import BASELINE, Comparison, Parity, Result
 from workbench.report.operators import OperatorReport
+from workbench.report.theme import GRID, TEMPLATE
 from workbench.report.views import colour, symbol
 from workbench.units import duration, number
 
 LEAST_ERROR = -8  # the heat map's floor, as a power of ten
 MOST_TICKS = 56
-GRID = "rgba(128, 128, 128, 0.2)"
 LAYOUT = {
-    "template": "none",
-    "paper_bgcolor": "rgba(0, 0, 0, 0)",
-    "plot_bgcolor": "rgba(0, 0, 0, 0)",
-    "font": {"family": "system-ui, sans-serif", "size": 12},
+    "template": TEMPLATE,
     "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
     "showlegend": False,
     "autosize": True,
@@ -56,7 +53,7 @@ def timing_figure(report: Comparison) -> go.Figure:
     labels = [_label(result, brief=True) for result in rows]
     on_device = {place: result.device_ms for place, result in enumerate(rows) if result.device_ms is not None}
     bars = go.Bar(x=times, y=list(range(len(rows))), width=0.6, hovertext=list(map(_label, rows)), **BARS)
-    bars.error_x = {**_whiskers(times, spans), "color": "#444", "thickness": 1.5}
+    bars.error_x = {**_whiskers(times, spans), "thickness": 1.5}
     bars.marker = {
         "color": [colour(result.name) for result in rows],
         "opacity": [1.0 if result.rounds_ms else 0.55 for result in rows],

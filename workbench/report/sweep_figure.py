@@ -7,7 +7,8 @@ import plotly.graph_objects as go
 
 from workbench.report import views
 from workbench.report.data import AXES, Point, Sweep
-from workbench.report.figures import AXIS, GRID, LAYOUT, plain
+from workbench.report.figures import AXIS, LAYOUT, plain
+from workbench.report.theme import GRID
 from workbench.report.views import axis_value, colour, shape_name, symbol
 
 _MEASURES = {"latency_ms": "ms per batch", "throughput": "inputs a second"}
@@ -56,9 +57,8 @@ def map_rows(curves: Sweep) -> list[Values]:
 
 
 def for_a_cell(figure: go.Figure) -> dict[str, Any]:
-    """With no stylesheet around it, the text takes a grey that reads on light and on dark."""
-    figure.layout.font.color = "#7d8590"
-    return json.loads(figure.to_json()) | {"config": {"displayModeBar": False, "responsive": True}}
+    """Not "responsive": such a figure takes its box's height, and a cell's box has none after it was hidden."""
+    return json.loads(figure.to_json()) | {"config": {"displayModeBar": False}}
 
 
 def _line(name: str, points: list[Point], axis: int, measure: str, panel: int) -> go.Scatter:
