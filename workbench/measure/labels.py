@@ -1,4 +1,4 @@
-"""A model's answers in words: those that changed, and their score against a user's labels."""
+"""A model's answers, scored against a user's labels."""
 
 import random
 from collections import defaultdict
@@ -10,20 +10,9 @@ from workbench.data.readers import Inputs
 from workbench.errors import BadArgument
 from workbench.measure.finding import Predictions
 from workbench.models.loading import Subject
-from workbench.report.data import Change
 from workbench.tasks.base import Answers, Rows, Task
 from workbench.tasks.definitions import relevance
 from workbench.tasks.tallies import Tally
-
-MOST_CHANGES = 50
-
-
-def changes(workload: Workload, expected: Sequence[str], actual: Sequence[str]) -> tuple[Change, ...]:
-    rows = [row for row, (want, got) in enumerate(zip(expected, actual, strict=False)) if want != got]
-    return tuple(
-        Change(workload.number(row), workload.display_names[row][:200], expected[row][:500], actual[row][:500])
-        for row in sorted(rows, key=workload.number)[:MOST_CHANGES]
-    )
 
 
 def rows_of(subject: Subject, workload: Workload, has_labels: bool = False) -> Rows:
@@ -39,16 +28,16 @@ class Scorer:
         self._task, self._rows, self._windows = task, rows, defaultdict[int, list[int]](list)
         for row in range(rows.count):  # a long clip was split into rows
             self._windows[workload.number(row)].append(row)
-        self._labels = task.read_labels([labels[number] for number in self._windows], rows)
+        self.labels = task.read_labels([labels[number] for number in self._windows], rows)
 
     def tallies(self, found: Predictions) -> list[Tally]:
         answers = self._by_input(found)
         if not (answers or (found.values is not None and len(found.values) == self._rows.count)):
             return []
-        return self._task.labelled_quality(self._labels, answers, found.values, self._rows)
+        return self._task.labelled_quality(self.labels, answers, found.values, self._rows)
 
     def score(self, found: Predictions) -> Tally | None:
-        return self._task.score(self._labels, answers) if (answers := self._by_input(found)) else None
+        return self._task.score(self.labels, answers) if (answers := self._by_input(found)) else None
 
     def _by_input(self, found: Predictions) -> Answers:
         if found.answers is None or len(found.answers) != self._rows.count:

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.data.batches import Workload
+from workbench.measure import changes
 from workbench.measure.finding import Finding, Predictions
 from workbench.measure.labels import Scorer, rows_of
 from workbench.models.loading import Subject
 from workbench.report import verdict
-from workbench.report.data import Quality, Score, Status
+from workbench.report.data import Parity, Quality, Score, Status
 from workbench.stats import inputs_to_decide, paired_bootstrap
 from workbench.tasks.tallies import Tally
 
@@ -30,7 +31,7 @@ class Grader:
     ) -> None:
         self.rows, self._max_drop = rows_of(subject, workload, labels is not None), max_drop
         self._scorer = None if labels is None else Scorer(subject.task, self.rows, workload, labels)
-        self._task, self.baseline = subject.task, Predictions()
+        self._task, self._workload, self.baseline = subject.task, workload, Predictions()
 
     def quality(self, found: Predictions) -> Quality | None:
         """Against the labels once every input has been run, if there are any, and else against the original."""
@@ -47,6 +48,20 @@ class Grader:
         if not (self._scorer and (tally := self._scorer.score(found)) and (own := self._scorer.score(self.baseline))):
             return None
         return Score(tally.metric, tally.total, tally.total - own.total)
+
+    def with_changes(self, parity: Parity, found: Predictions) -> Parity:
+        """The answers, searches and entities that are not the original's. A generator's texts are listed anyway."""
+        task, workload, own = self._task, self._workload, self.baseline
+        if found.answers and own.answers and not task.generates:
+            parity = replace(parity, changed=changes.changed_answers(workload, own.answers, found.answers))
+        if own.values is None or found.values is None or len(own.values) != len(found.values):
+            return parity
+        if task.finds_entities:
+            tagged = changes.tagged_texts(workload, self.rows.tokenizer, own.values, found.values)
+            return replace(parity, entities=tagged)
+        labels = self._scorer.labels if self._scorer else None
+        searches = (task.searches(side.values, self.rows, labels) for side in (own, found))
+        return replace(parity, searches=changes.changed_searches(workload, *searches))
 
     def judge_lossy(self, finding: Finding, quality: Quality | None) -> tuple[Status, str]:
         """For a variant that is not the original by the strict rule."""

@@ -47,6 +47,7 @@ class Variant:
     recompiles: bool = False  # whether a call at another shape may slow the later ones
     to_declare_lossy: str = ""  # how its author would
     kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
+    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what calibration found each product to cost
     model: Any = None  # what a user calls in the original's place
 
 

@@ -82,6 +82,14 @@ class Plan:
         """The names of such products in each layer."""
         return tuple(tuple(n for n, dense in layer.products.items() if self.in_float(dense)) for layer in stack.layers)
 
+    def errors(self, stack: Stack) -> tuple[dict[str, float], ...]:
+        """The `error` of each product that calibration reached, by its name in each layer."""
+        found = self._by_module
+        return tuple(
+            {name: found[dense.module].error for name, dense in layer.products.items() if dense.module in found}
+            for layer in stack.layers
+        )
+
 
 def describe_float(kept: Sequence[Sequence[str]], precision: str = "fp32") -> str:
     layers = defaultdict(list)

@@ -48,6 +48,44 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Move:
+    """A search result that changed its place. Ranks count from 1."""
+
+    row: int
+    label: str
+    expected: int
+    actual: int
+
+
+@dataclass(frozen=True)
+class ChangedSearch:
+    query: str  # empty where a reranker's pairs share none, and all compete
+    top: int  # the moves are those within, into or out of so many best results
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True)
+class Entity:
+    kind: str
+    start: int  # in characters
+    end: int
+
+
+@dataclass(frozen=True)
+class TaggedText:
+    """The entities that the original and the variant find in one input, or in a part of a long one."""
+
+    row: int
+    text: str
+    expected: tuple[Entity, ...]
+    actual: tuple[Entity, ...]
+
+    @property
+    def same(self) -> bool:
+        return self.expected == self.actual
+
+
+@dataclass(frozen=True)
 class Divergence:
     """Where two generated sequences part. Margins are log-probabilities under the original model."""
 
@@ -88,6 +126,9 @@ class Parity:
     later_heat_maps: tuple[HeatMap, ...] = ()  # of the next worst inputs
     changed: tuple[Change, ...] = ()
     kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
+    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what rounding each product alone adds to the output
+    searches: tuple[ChangedSearch, ...] = ()  # of an embedder or a reranker, the most changed first
+    entities: tuple[TaggedText, ...] = ()  # of a token classifier, the changed first
 
     @property
     def heat_maps(self) -> tuple[HeatMap, ...]:
@@ -238,6 +279,15 @@ class InputSummary:
     sorted: bool = False  # whether they were batched by length
 
 
+@dataclass(frozen=True)
+class Objective:
+    """What `optimize` was asked for."""
+
+    goal: str
+    max_drop: float | None  # None if the winner must be lossless
+    lossy: tuple[str, ...] = ()  # the variants that give up precision, whether or not it showed
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """The data of a `Report`."""
@@ -262,6 +312,7 @@ class Comparison:
     interleaved: bool = True  # False if the variants ran one at a time, and so share no rounds
     stable_dtype: str | None = None  # where the original is too unstable in `dtype` to judge by, one that is not
     fingerprint: dict[str, str] | None = None  # equal for two runs of the same work
+    objective: Objective | None = None  # if `optimize` made it
 
     def __getitem__(self, name: str) -> Result:
         return result_named(self.results, name)
@@ -274,8 +325,12 @@ class Comparison:
 
     @property
     def winner(self) -> Result | None:
-        """The fastest variant that kept parity, if any is surely faster than the baseline."""
-        return None if self.starved else fastest(self.results)
+        """The fastest variant that kept parity and is allowed, if any is surely faster than the baseline."""
+        return None if self.starved else fastest([result for result in self if self.allows(result)])
+
+    def allows(self, result: Result) -> bool:
+        """`optimize` with no limit on quality takes no lossy variant, however good."""
+        return not (self.objective and not self.objective.max_drop and result.name in self.objective.lossy)
 
 
 @dataclass(frozen=True)
@@ -326,6 +381,10 @@ class Sweep:
     notes: tuple[str, ...]
     complete: bool
     failed: tuple[str, ...] = ()  # the variants that could not be built; a note says why
+    created: str = ""
+    source: str = ""  # of the inputs that its batches were cut from
+    versions: dict[str, str] | None = None
+    fingerprint: dict[str, str] | None = None
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self.points)

@@ -17,7 +17,6 @@ from workbench.hub.reading import quiet
 from workbench.measure import front_door
 from workbench.measure.finding import Finding
 from workbench.measure.forcing import sequences_in
-from workbench.measure.labels import changes
 from workbench.measure.parity import ParityAccumulator, ParityChecker
 from workbench.measure.quality import Grader
 from workbench.measure.reference import Run
@@ -243,10 +242,9 @@ class ModelMeasurement(Measurement):
     def _record(self, candidate: Candidate, finding: Finding) -> None:
         assert candidate.variant
         variant, grader, found = candidate.variant, self._grader, finding.predictions
-        parity = replace(finding.parity, kept_in_float=variant.kept_in_float)
+        parity = replace(finding.parity, kept_in_float=variant.kept_in_float, int8_errors=variant.int8_errors)
+        parity = grader.with_changes(parity, found)
         quality, status, reason = grader.quality(found), finding.status, finding.reason
-        if found.answers and grader.baseline.answers and not self.original.decoding:  # whose texts are listed anyway
-            parity = replace(parity, changed=changes(self.workload, grader.baseline.answers, found.answers))
         if is_lossy := variant.lossy and status != "match":
             status, reason = grader.judge_lossy(finding, quality)
         elif status == "mismatch" and variant.to_declare_lossy and grader.judge_lossy(finding, quality)[0] == "close":

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument
@@ -30,6 +31,15 @@ class Rows:
         return [pair[0] for pair in self.inputs] if all(isinstance(item, tuple) for item in self.inputs) else []
 
 
+class Search(NamedTuple):
+    """Rows that compete, with a model's score for each."""
+
+    query: int | None  # its row
+    rows: np.ndarray
+    scores: np.ndarray
+    is_of_pairs: bool = False  # whether each row is the query and a passage
+
+
 @dataclass(frozen=True)
 class Task:
     """A forward pass of no known purpose, and the defaults of all other tasks."""
@@ -47,6 +57,7 @@ class Task:
     in_sentence_transformers: ClassVar[bool] = False  # whether that library may add modules after the model
     ranks: ClassVar[bool] = False  # whether inputs with the same first text compete
     retrieves: ClassVar[bool] = False  # whether its labels are texts that queries should find
+    finds_entities: ClassVar[bool] = False  # whether its metric's predictions are a tag for each token
 
     @property
     def takes_text(self) -> bool:
@@ -68,6 +79,10 @@ class Task:
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         """Each row's answer in words. None where the answer is a vector, or needs a tokenizer that is not there."""
         return None
+
+    def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:
+        """Where a model ranks its inputs. `predictions` are those of this task's `metric`."""
+        return []
 
     def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
         """Where a task's metric is one of texts, whether the right ones are the original's or a user's."""

@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
-from workbench.tasks.base import Answers, Rows, Task
+from workbench.tasks.base import Answers, Rows, Search, Task
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs, token_mask
 
@@ -25,7 +25,19 @@ class FeatureExtraction(Task):
     outputs, has_head = ("last_hidden_state",), False
 
     def metric(self, rows: Rows) -> metrics.Metric:
-        return metrics.Retrieval(1 if rows.has_labels else math.ceil(rows.count / metrics.MOST_NEIGHBOURS))
+        return metrics.Retrieval(_neighbour_step(rows))
+
+    def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:
+        """Each input looks for its neighbours; or with labels, each query searches the texts."""
+        step, kept = _neighbour_step(rows), np.arange(len(predictions))
+        is_text = np.array([not labels or isinstance(labels[row], str) for row in kept])
+        queries = kept[~is_text] if labels else kept[:: math.ceil(len(kept) / metrics.MOST_QUERIES)]
+        among = ((int(query), kept[is_text & (kept != query)]) for query in queries)
+        return [
+            Search(step * query, step * others, (predictions @ predictions[query])[others])
+            for query, others in among
+            if len(others) > 1
+        ]
 
 
 class TextEmbedding(FeatureExtraction):
@@ -88,6 +100,11 @@ class Reranking(Classification):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.Ranking(rows.queries)
 
+    def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:
+        groups = metrics.by_query(rows.queries[: len(predictions)])
+        by_query = [Search(found[0], np.array(found), predictions[found], is_of_pairs=True) for found in groups]
+        return by_query or [Search(None, np.arange(len(predictions)), predictions)]
+
     def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
         return [str(int(score > 0)) for score in outputs["logits"].values[:, 0].tolist()]
 
@@ -108,6 +125,8 @@ class Reranking(Classification):
 
 class TokenClassification(Task):
     """A label has a tag for each word, with spaces between. A word's tag is that of its first token."""
+
+    finds_entities = True
 
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameEntities(_tags(rows.config))
@@ -241,6 +260,10 @@ TASKS: dict[str, list[tuple[Task, Mapping[str, Any]]]] = {
         (FeatureExtraction("feature-extraction", "images"), auto.MODEL_MAPPING_NAMES),
     ],
 }
+
+
+def _neighbour_step(rows: Rows) -> int:
+    return 1 if rows.has_labels else math.ceil(rows.count / metrics.MOST_NEIGHBOURS)
 
 
 def _is_multi_label(config: PreTrainedConfig) -> bool:

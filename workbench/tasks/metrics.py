@@ -16,7 +16,7 @@ from workbench.tasks.tallies import TOP, Tally, entity_f1, mean
 from workbench.tasks.tensors import EMBEDDING, Outputs, RowBuffer
 
 MOST_QUERIES, MOST_NEIGHBOURS = 256, 1000  # of an embedder's inputs, evenly spaced
-_TIE = 2e-6  # relative: scores this near, as of two copies of a text, have no order in float32
+TIE = 2e-6  # relative: scores this near, as of two copies of a text, have no order in float32
 
 
 class Metric(ABC):
@@ -201,7 +201,7 @@ def same_top_results(searches: Sequence[tuple[Tensor, Tensor]]) -> Agreement:
     for want, got in searches:
         count = min(TOP, len(want))
         gaps = want.topk(count).values - want[got.topk(count).indices]
-        kept += bool(got.isfinite().all() and (gaps.abs() <= _TIE * want.abs().max()).all())
+        kept += bool(got.isfinite().all() and (gaps.abs() <= TIE * want.abs().max()).all())
     top, total = min(TOP, max(len(want) for want, _ in searches)), len(searches)
     return Agreement("same top results", kept / total, f"top {top} in the same order in {kept:,} of {total:,} searches")
 
@@ -209,14 +209,14 @@ def same_top_results(searches: Sequence[tuple[Tensor, Tensor]]) -> Agreement:
 def _overlap(want: Tensor, got: Tensor, top: int) -> float:
     """The share of the variant's top results that are among the original's. In a tie, the worse one counts."""
     expected, actual = want.numpy(), got.nan_to_num().numpy()
-    last = np.partition(expected, -top)[-top] - _TIE * np.abs(expected).max()
+    last = np.partition(expected, -top)[-top] - TIE * np.abs(expected).max()
     chosen = np.flatnonzero(actual >= np.partition(actual, -top)[-top])
     return float(np.mean(expected[chosen[np.lexsort((expected[chosen], -actual[chosen]))[:top]]] >= last))
 
 
 def _in_order(want: Tensor, got: Tensor) -> list[int]:
     """For each document, how many others stay on their side of it."""
-    expected, actual, tie = want.numpy(), got.numpy(), _TIE * float(want.abs().max())
+    expected, actual, tie = want.numpy(), got.numpy(), TIE * float(want.abs().max())
     return [
         int((((expected - a) * (actual - b) > 0) | (np.abs(expected - a) <= tie)).sum()) - 1
         for a, b in zip(expected, actual, strict=True)

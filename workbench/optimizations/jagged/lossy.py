@@ -61,8 +61,8 @@ class LossyJagged(Jagged):
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         model = self.calibrated(subject.model, calibration)
-        kept = fast_paths(model)[0].engine().kept_in_float
-        return replace(variant_of(model, decoding), lossy=True, kept_in_float=kept)
+        engine, variant = fast_paths(model)[0].engine(), variant_of(model, decoding)
+        return replace(variant, lossy=True, kept_in_float=engine.kept_in_float, int8_errors=engine.int8_errors)
 
     def save(self, model: Any, folder: Path) -> None:
         if self.precision == "int8":

@@ -58,6 +58,7 @@ class NativeEngine(Engine):
         halves = 2 * self._rotaries[0].pairs if self._rotaries and stack.paths.rotary else 0
         self._order = torch.cat([order[:halves].view(2, halves // 2).T.flatten(), order[halves:]])
         self.kept_in_float = plan.kept_in_float(stack) if plan else ()
+        self.int8_errors = plan.errors(stack) if plan else ()
 
         written = {id(layer): layer for layer in stack.layers}  # a shared layer is packed once
         by_layer = {key: list(self._layer_steps(layer)) for key, layer in written.items()}

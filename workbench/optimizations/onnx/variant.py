@@ -72,7 +72,8 @@ class Onnx(Optimization):
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
             f"with I/O binding. Fused operators: {fused}."
         )
-        kept = plan.kept_in_float(encoder_of(subject.model)) if plan and not (decoding or traced) else ()
+        stack = encoder_of(subject.model) if plan and not (decoding or traced) else None
+        kept, errors = (plan.kept_in_float(stack), plan.errors(stack)) if plan and stack else ((), ())
         if plan:
             about = runner.session.about
             names = "" if kept else ", ".join(about["kept_in_float"])
@@ -94,7 +95,7 @@ class Onnx(Optimization):
         run = functools.partial(_call, runner)
         runner.draft = draft  # so that the file lasts as long as the runner
         variant = Variant(run, lambda: description, layers, lossy, file, profile, generate=run if decoding else None)
-        return replace(variant, kept_in_float=kept, model=runner)
+        return replace(variant, kept_in_float=kept, int8_errors=errors, model=runner)
 
 
 class _Draft:
