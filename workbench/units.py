@@ -1,5 +1,7 @@
 """Sizes, times and rates as people read them."""
 
+from decimal import Decimal
+
 
 def size_text(size: int) -> str:
     if size >= 999.5e6:
@@ -10,8 +12,24 @@ def size_text(size: int) -> str:
 def duration(ms: float | None) -> str:
     if ms is None:
         return ""
-    return f"{ms / 1e3:.2f} s" if ms >= 999.5 else f"{ms:.3g} ms"
+    if 0 < ms < 0.09995:
+        return f"{number(ms * 1e3)} µs"
+    return f"{ms / 1e3:,.2f} s" if ms >= 999.5 else f"{number(ms)} ms"
+
+
+def bandwidth_text(gigabytes_per_s: float) -> str:
+    return f"{number(gigabytes_per_s)} GB/s" if gigabytes_per_s >= 0.9995 else f"{number(gigabytes_per_s * 1e3)} MB/s"
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
+    """To three digits, or whole if it has more, and never an exponent."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{Decimal(f'{value:.3g}'):f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def clock(seconds: float) -> str:
+    """A place in a recording, such as 1:05."""
+    return f"{int(seconds // 60)}:{int(seconds % 60):02}"

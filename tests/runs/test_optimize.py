@@ -74,7 +74,10 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
     best = wb.optimize(bert_folder, max_drop=limit)
     assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
-    assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict and "Give max_drop" in best.verdict
+    assert (
+        "jagged:int8 is lossy, and would have 5.00×" in best.verdict
+        and "(max_drop=0.01) would allow it" in best.verdict
+    )
     assert [result.name for result in best.report] == ["baseline", "jagged", "onnx", "jagged:int8"]
     assert any(
         "bettertransformer was dropped early: it took 6.0 times as long as jagged" in n for n in best.report.notes
@@ -91,7 +94,7 @@ def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch,
     only(monkeypatch, winner, "jagged")
     best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.5, goal="latency")
     assert best.name == winner and best.report.inputs.batch_size == 1
-    assert ("so this is the original" in best.verdict) == (winner == "baseline")
+    assert ("so the original stays" in best.verdict) == (winner == "baseline")
     folder = best.save(tmp_path / "best")
     assert not [file for file in folder.rglob("*") if file.suffix in (".pt", ".bin", ".pkl") or ".draft" in file.name]
     monkeypatch.setattr("workbench.optimizations.quantization.calibrate", None)

@@ -313,6 +313,7 @@ class Comparison:
     stable_dtype: str | None = None  # where the original is too unstable in `dtype` to judge by, one that is not
     fingerprint: dict[str, str] | None = None  # equal for two runs of the same work
     objective: Objective | None = None  # if `optimize` made it
+    stopped: bool = False
 
     def __getitem__(self, name: str) -> Result:
         return result_named(self.results, name)
@@ -326,7 +327,9 @@ class Comparison:
     @property
     def winner(self) -> Result | None:
         """The fastest variant that kept parity and is allowed, if any is surely faster than the baseline."""
-        return None if self.starved else fastest([result for result in self if self.allows(result)])
+        if self.starved or (self.objective and self.stopped):
+            return None
+        return fastest([result for result in self if self.allows(result)])
 
     def allows(self, result: Result) -> bool:
         """`optimize` with no limit on quality takes no lossy variant, however good."""
@@ -385,6 +388,7 @@ class Sweep:
     source: str = ""  # of the inputs that its batches were cut from
     versions: dict[str, str] | None = None
     fingerprint: dict[str, str] | None = None
+    stopped: bool = False
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self.points)

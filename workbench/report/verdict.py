@@ -4,14 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from workbench.report.data import BASELINE, Comparison, Quality, Result, Sweep, direction
+from workbench.report.data import BASELINE, Comparison, Objective, Point, Quality, Result, Sweep, direction
 from workbench.stats import FEWEST_TO_MEET, speedup
+from workbench.units import counted
 
 NO_DIFFERENCE = "no measurable difference"
 NOISY = "The run was noisy"
 UNRELIABLE = "The ranking is unreliable, so no winner is named: other processes starved this run's threads"
 LITTLE_PADDING = 0.2
 MOSTLY_MATMULS = 0.6
+WORK = {"throughput": "batches sorted by length", "latency": "one input at a time"}  # by goal
 
 
 def repaid_after(baseline: Result, result: Result) -> int | None:
@@ -67,9 +69,23 @@ def too_few(quality: Quality) -> str:
 
 
 def of_report(report: Comparison) -> str:
+    return " ".join(findings(report))
+
+
+def findings(report: Comparison) -> list[str]:
+    """The verdict, sentence by sentence."""
+    objective, is_over = report.objective, report.complete or report.stopped
+    sentences = _of_choice(report, objective) if objective and is_over else _of_comparison(report)
+    sentences += _caveats(report) + _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
+    if not (report.complete or (objective and is_over)):
+        sentences[0] = f"So far: {sentences[0]}"
+    return [f"{sentence.removesuffix('.')}." for sentence in sentences if sentence]
+
+
+def _of_comparison(report: Comparison) -> list[str]:
     variants, best = report.results[1:], report.winner
     kept = [result for result in variants if result.kept_parity]
-    timed = [result for result in kept if direction(result) is not None]
+    timed = [result for result in kept if direction(result) is not None and report.allows(result)]
     where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
 
     if report.starved:
@@ -91,10 +107,9 @@ def of_report(report: Comparison) -> str:
     else:
         sentences = []
 
-    if fell_back := [result for result in kept if result.detoured]:
-        sentences.append(
-            f"{_names(fell_back, 'fell', 'fell')} back to the original model on some or all of these inputs"
-        )
+    if barred := [result for result in kept if not report.allows(result)]:
+        sentences.append(f"{_names(barred, 'is', 'are')} lossy, and no loss is allowed")
+    sentences += _unsure_gains(report) + _fallbacks(kept)
     wrong = [result for result in variants if result.status == "mismatch"]
     if costly := [result for result in wrong if result.quality and not result.quality.is_within]:
         unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
@@ -103,31 +118,91 @@ def of_report(report: Comparison) -> str:
         sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
     if failed := [result for result in variants if result.status == "failed"]:
         sentences.append(_names(failed, "failed", "failed"))
-    if not sentences:
-        sentences = [
-            f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"
-        ]
-    sentences += _caveats(report) + _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
-    return f"{'' if report.complete else 'So far: '}{'. '.join(sentences)}."
+    if sentences:
+        return sentences
+    return [f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"]
+
+
+def _of_choice(report: Comparison, objective: Objective) -> list[str]:
+    """What `optimize` took, and the lossy variant that would have been faster still."""
+    if report.stopped or report.starved:
+        cause = "The run was stopped early" if report.stopped else "Other processes starved the run"
+        return [f"{cause}, so the original stays"]
+    best, work = report.winner, WORK[objective.goal]
+    said = [f"Nothing{' lossless' * (not objective.max_drop)} was surely faster on {work}, so the original stays"]
+    if best:
+        said = [f"{best.name} has {speed(best)} the original's speed on {work}"]
+        if best.lossy and best.quality:
+            said += [f"It has {quality_against_limit(best.quality)}", too_few(best.quality)]
+        else:
+            said.append("Its answers are the original's" if best.status == "match" else best.reason)
+        said += _fallbacks([best])
+    lossy = [r for r in report if r.name in objective.lossy and r.speedup and r.quality and r is not best]
+    gains = [r for r in lossy if (r.speedup_interval or (0, 0))[0] > ((best and best.speedup) or 1)]
+    gains = [r for r in gains if r.kept_parity] or gains
+    if rival := max(gains, key=lambda result: result.speedup or 0, default=None):
+        assert rival.quality
+        loss = f"{points(rival.quality.drop)} points in {rival.quality.metric}"
+        enough = max(1, math.ceil(100 * rival.quality.drop - 1e-7))
+        said.append(f"{rival.name} is lossy, and would have {speed(rival)}, for a loss of {loss}")
+        allowing = f"A quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g}) would allow it"
+        said += [too_few(rival.quality), allowing if rival.kept_parity else "It did not pass: its result says why"]
+    return said + _unsure_gains(report)
+
+
+def _unsure_gains(report: Comparison) -> list[str]:
+    """Why a variant did not win, though it kept parity and its median is the lower."""
+    leader = report.winner or report.results[0]
+    unsure = [r for r in report.results[1:] if r.kept_parity and direction(r) == 0 and _is_lower(r, leader)]
+    if report.starved or not unsure:
+        return []
+    who = _names(unsure, "has a lower median time", "have lower median times")
+    return [f"{who} than {'the baseline' if leader.name == BASELINE else leader.name}, but within the noise"]
+
+
+def _is_lower(result: Result, other: Result) -> bool:
+    return bool(result.latency_ms and other.latency_ms and result.latency_ms < other.latency_ms)
+
+
+def _fallbacks(results: Sequence[Result]) -> list[str]:
+    found = [result for result in results if result.detoured]
+    return (
+        [f"{_names(found, 'fell', 'fell')} back to the original model on some or all of these inputs"] if found else []
+    )
+
+
+def passed_over(point: Point) -> list[str]:
+    """For each variant whose time is lower than the winner's, why it did not win."""
+
+    def why(result: Result) -> str:
+        if result.detoured:
+            return "fell back to the original"
+        return "is lower only within the noise" if result.kept_parity else "is faster, but loses parity"
+
+    return [f"{r.name} {why(r)}" for r in point if point.winner and _is_lower(r, point[point.winner])]
 
 
 def of_sweep(curves: Sweep) -> str:
     total, wins = len(curves), Counter(point.winner for point in curves if not point.starved)
     if not total:
         return "No point was measured."
+    results = [result for point in curves for result in point.results[1:]]
     failures, unbeaten = wins.pop(None, 0), wins.pop(BASELINE, 0)
     counts = Counter({f"{name} is fastest": count for name, count in wins.most_common()})
-    counts["no variant is surely faster"] = unbeaten
+    counts["no variant is surely faster" if results else "only the baseline ran"] = unbeaten
     counts["the ranking is unreliable, as other processes starved its threads,"] = sum(p.starved for p in curves)
     counts["the timing was noisy"] = sum(point.noisy and not point.starved for point in curves)
     counts["the untouched model fails"] = failures
-    results = [result for point in curves for result in point.results[1:]]
     counts.update(f"{r.name} fell back to the original" for r in results if r.detoured)
     faults = [f"{r.name} {'loses parity' if r.status == 'mismatch' else 'fails'}" for r in results if not r.kept_parity]
     counts.update(faults)
-    clauses = [f"{what} at {n} of {total} {'point' if total == 1 else 'points'}" for what, n in counts.items() if n]
-    held = "" if faults or failures else " Parity holds at every point."
-    return f"{'In this sweep' if curves.complete else 'So far'}, {'; '.join(clauses)}.{held}"
+    lead, among, where = "In this sweep,", counted(total, "point"), "every point"
+    if not curves.complete:
+        lead = f"{'Stopped' if curves.stopped else 'So far,'} with {total} of {len(curves.planned)} points measured:"
+        among, where = "them", "each of them"
+    clauses = [f"{what} at {n} of {among}" for what, n in counts.items() if n]
+    held = f" Parity holds at {where}." if results and not (faults or failures) else ""
+    return f"{lead} {'; '.join(clauses)}.{held}"
 
 
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -23,7 +22,7 @@ from workbench.models.devices import dtype_name
 from workbench.models.loading import ModelLike, Subject
 from workbench.optimizations.base import Optimization
 from workbench.report.api import Report
-from workbench.report.data import InputSummary
+from workbench.report.data import InputSummary, Objective
 from workbench.runs import snippets
 from workbench.runs.budget import check_budget, why_undecidable
 from workbench.runs.bulk import BulkTimes
@@ -119,7 +118,6 @@ class Outcome:
 
     report: Report
     subject: Subject
-    lossy: frozenset[str] = frozenset()  # the variants that give up precision, whether or not it showed
     models: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
 
 
@@ -132,10 +130,10 @@ def run_comparison(
     dtype: Any,
     watch: Callable[[Progress], None] | None,
     stop: threading.Event | None,
-    is_search: bool = False,
+    objective: Objective | None = None,
 ) -> Outcome:
-    """A search drops clear losers early, takes fewer rounds, and keeps the models."""
-    tell, check_cancelled = watch or _warn_of_long_runs, cancel_checker(stop)
+    """With an `objective` it is a search, which drops clear losers early, takes fewer rounds, and keeps the models."""
+    tell, check_cancelled, is_search = watch or _warn_of_long_runs, cancel_checker(stop), objective is not None
 
     def run(subject: Subject, plan: MemoryPlan) -> Outcome:
         original = Original.of(subject, settings.generate)
@@ -149,7 +147,7 @@ def run_comparison(
         asked = vars(used) | {"generate": original.decoding.asked or None if original.decoding else None}
         code = snippets.repeating(original.subject, chosen, inputs, asked)
         blank = _blank_report(original.subject, workload, asked, plan, code)
-        blank = replace(blank, fingerprint=fingerprint(original.subject, workload, labels, asked))
+        blank = replace(blank, fingerprint=fingerprint(original.subject, workload, labels, asked), objective=objective)
         progress = _Reporter(tell, blank, len(chosen))
         hooks: dict[str, Any] = {"on_first_calls": progress.estimate, "on_step": progress.measuring}
         hooks |= {"seconds": min(SEARCH_S, timing.BUDGET_S)} if is_search else {}
@@ -160,11 +158,10 @@ def run_comparison(
         try:
             _measure(builders, used, progress, is_search)
         except Cancelled:
-            return Outcome(progress.report("The run was stopped early."), original.subject)
+            return Outcome(replace(progress.report("The run was stopped early."), stopped=True), original.subject)
         candidates = progress.measurement.candidates[1:] if is_search else []
         models = {c.result.name: partial(_model_of, c, builders[c.result.name]) for c in candidates}
-        lossy = frozenset(candidate.result.name for candidate in candidates if candidate.is_lossy)
-        return Outcome(progress.report(complete=True), original.subject, lossy, models)
+        return Outcome(progress.report(complete=True), original.subject, models)
 
     tell(Progress("Loading the model", 0.0, None))
     return run_on_model(model, device, dtype, settings.threads, partial(plan_memory, chosen=chosen), run)
@@ -254,7 +251,7 @@ def _blank_report(subject: Subject, workload: Workload, asked: dict[str, Any], p
         dtype=dtype_name(subject.dtype),
         hardware=environment.hardware(subject.device),
         versions=environment.versions(),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        created=environment.now(),
         inputs=inputs,
         generate=asked["generate"],
         results=(),
@@ -278,8 +275,10 @@ class _Reporter:
 
     def report(self, *more_notes: str, complete: bool = False) -> Report:
         measurement, noise = self.measurement, self.measurement.noise()
+        lossy = tuple(candidate.result.name for candidate in measurement.candidates if candidate.is_lossy)
         return replace(
             self.blank,
+            objective=self.blank.objective and replace(self.blank.objective, lossy=lossy),
             results=self.bulk.added_to(measurement.results()),
             sorted_baseline=self.bulk.baseline(),
             stable_dtype=measurement.stable_dtype,

@@ -28,6 +28,7 @@ def fingerprint(
         **{
             name: json.dumps(settings[name], sort_keys=True)
             for name in ("batch_size", "max_length", "generate", "sort")
+            if name in settings
         },
         "model": _digest([subject.model.config.model_type, subject.task.name, str(subject.sentences.pooling), parts]),
         "inputs": _digest([workload.keys[row] for row in rows]),

@@ -22,11 +22,10 @@ from workbench.optimizations.onnx import bundle
 from workbench.optimizations.onnx.export import is_traced
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion
-from workbench.report import verdict
-from workbench.report.data import BASELINE, Result, fastest
+from workbench.report.data import BASELINE, Objective
 from workbench.runs import catalog
 from workbench.runs.compare import Outcome, Progress, Settings, run_comparison
-from workbench.runs.memory import placement
+from workbench.runs.memory import Cached, placement
 from workbench.runs.optimized import NO_SCRIPT, Optimized
 
 GOALS = ("throughput", "latency")
@@ -59,6 +58,9 @@ def optimize(
     if goal not in GOALS:
         raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
     check_watch(watch)
+    cache = None
+    if isinstance(model, Cached):
+        model, cache = model
     said = [adapters.NOTE] if isinstance(model, nn.Module) and adapters.is_adapted(model) else []
     model = adapters.merged(model)
     max_drop, (_, task) = optional_share("max_drop", max_drop), config_of(model)
@@ -73,12 +75,11 @@ def optimize(
     settings = replace(settings, chat_template=flag("chat_template", chat_template))
     chosen, notes = _candidates(model, device, dtype)
     inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read twice
-    outcome = run_comparison(model, chosen, inputs, settings, device, dtype, watch, stop, is_search=True)
+    objective = Objective(goal, max_drop or None)
+    given: Any = Cached(model, cache) if cache else model
+    outcome = run_comparison(given, chosen, inputs, settings, device, dtype, watch, stop, objective)
 
-    lossless = [result for result in outcome.report.results if result.name not in outcome.lossy]
-    can_choose = outcome.report.complete and not outcome.report.starved
-    best = fastest(lossless if not max_drop else outcome.report.results) if can_choose else None
-    summary = " ".join(_summary(outcome, best, max_drop, goal))
+    best = outcome.report.winner
     report = replace(outcome.report, notes=(*said, *outcome.report.notes, *notes))
     with exclusive(outcome.subject.device, threads):
         made = outcome.models[best.name]() if best else outcome.subject.model
@@ -88,7 +89,7 @@ def optimize(
         made = shared_copy(model, {id(model_in(model)): made})
     name = best.name if best else BASELINE
     script = _bundle_for(outcome, settings, made.provider) if isinstance(chosen.get(name), Onnx) else None
-    return Optimized(made, name, report, summary, outcome.subject.processor, chosen.get(name), script)
+    return Optimized(made, name, report, report.verdict, outcome.subject.processor, chosen.get(name), script)
 
 
 def _bundle_for(outcome: Outcome, settings: Settings, provider: str) -> bundle.Bundle:
@@ -124,25 +125,3 @@ def _candidates(model: Any, device: Any, dtype: Any) -> tuple[dict[str, Optimiza
         chosen = {name: each for name, each in chosen.items() if name not in ("onnx", "onnx:int8")}
         notes.append("ONNX was not tried: it would trace this model, which is slow, and keep all its padding.")
     return chosen, notes
-
-
-def _summary(outcome: Outcome, best: Result | None, max_drop: float | None, goal: str) -> list[str]:
-    report = outcome.report
-    if not report.complete or report.starved:
-        cause = "Other processes starved the run" if report.complete else "The run was stopped early"
-        return [f"{cause}, so this is the original."]
-    work = "batches sorted by length" if goal == "throughput" else "one input at a time"
-    said = [f"Nothing{' lossless' * (not max_drop)} was surely faster on {work}, so this is the original."]
-    if best:
-        quality = best.reason if best.name in outcome.lossy else "Its answers are the original's."
-        said = [f"{best.name} has {verdict.speed(best)} the original's speed on {work}.", quality]
-    lossy = [r for r in report.results if r.name in outcome.lossy and r.speedup and r.quality]
-    gains = [r for r in lossy if (r.speedup_interval or (0, 0))[0] > ((best and best.speedup) or 1)]
-    gains = [r for r in gains if r.kept_parity] or gains
-    if rival := max(gains, key=lambda result: result.speedup or 0, default=None):
-        assert rival.quality
-        loss = f"{verdict.points(rival.quality.drop)} points in {rival.quality.metric}"
-        advice = "Give max_drop to allow it." if rival.kept_parity else "It did not pass: its result says why."
-        said.append(f"{rival.name} is lossy, and would have {verdict.speed(rival)}, for a loss of {loss}.")
-        said += filter(None, (verdict.too_few(rival.quality), advice))
-    return said

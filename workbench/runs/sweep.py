@@ -24,6 +24,7 @@ from workbench.models.loading import ModelLike, Subject
 from workbench.report.api import Curves
 from workbench.report.data import BASELINE, Point, Result, Shape
 from workbench.runs.catalog import Choice, resolve
+from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
 from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
 from workbench.runs.model_measurement import ModelMeasurement, Original
@@ -81,6 +82,9 @@ def sweep(
         place = dtype_name(subject.dtype), str(subject.device), environment.hardware(subject.device)
         notes = (*subject.notes, *(workload.notes if subject.task.takes == "audio" else ()))
         curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=notes, complete=False)
+        asked = {"generate": original.decoding.asked or None if original.decoding else None}
+        curves = replace(curves, created=environment.now(), source=workload.source, versions=environment.versions())
+        curves = replace(curves, fingerprint=fingerprint(subject, workload, None, asked))
         with suppress(Cancelled):
             built = []
             for name, optimization in chosen.items():
@@ -98,7 +102,7 @@ def sweep(
                 if watch:
                     watch(curves)
             return replace(curves, complete=True)
-        return replace(curves, notes=(*curves.notes, "The sweep was stopped early."))
+        return replace(curves, notes=(*curves.notes, "The sweep was stopped early."), stopped=True)
 
     return run_on_model(model, device, dtype, threads, plan, run)
 
@@ -111,7 +115,7 @@ def _measure(
     max_drop: float | None,
     check_cancelled: Callable[[], None],
 ) -> Point:
-    """A point keeps no heat maps and no texts."""
+    """A point keeps no heat maps, texts or searches."""
     workload, padding = Workload([batch], [f"row {row + 1}" for row in range(shape[0])], ""), padding_share([batch])
     seconds = timing.BUDGET_S * POINT_SHARE
     grader = Grader(original.subject, workload, max_drop=max_drop)
@@ -124,7 +128,8 @@ def _measure(
         measurement.run(builders)
     except BadArgument as error:  # the untouched model fails, as when this batch does not fit
         return Point(*shape, padding, (Result(BASELINE, "failed", explain(environment.released(error))),))
-    results = tuple(replace(r, parity=replace(r.parity, texts=None)) for r in measurement.results())
+    left_out: dict[str, Any] = {"texts": None, "searches": (), "int8_errors": ()}
+    results = tuple(replace(r, parity=replace(r.parity, **left_out)) for r in measurement.results())
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
     notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
     return Point(
