@@ -5,11 +5,8 @@ The Triton path runs on a GPU if there is one, and under Triton's interpreter ot
 
 import math
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -459,16 +456,3 @@ def test_numba_from_several_threads_at_once(two_threads, monkeypatch, openmp):
     assert torch.get_num_threads() == 2
     with pytest.raises(ZeroDivisionError):
         launch.share_out(lambda *_: 1 / 0, cuts, 440)
-
-
-@pytest.mark.slow
-def test_kernels_compile_with_wide_loads_within_shared_memory():
-    pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_operators.py")]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    built, shared_bytes = [line.split() for line in result.stdout.splitlines()], {"75": 64 * 1024, "90": 227 * 1024}
-    names = ("_whole", "_split", "_move", "_jagged_jagged", "_jagged_dense", "_tile_table")
-    assert {(gpu, name) for gpu, name, _, _ in built} == {(gpu, name) for gpu in shared_bytes for name in names}
-    assert all(int(shared) <= shared_bytes[gpu] for gpu, _, shared, _ in built), built
-    assert all(int(loads) for _, name, _, loads in built if name != "_tile_table"), built

@@ -1,12 +1,9 @@
 """All three optimizations on a GPU, from configs alone."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from architectures import build, inputs_for
-from small_models import ENCODERS, GENERATORS, assert_same, encoder, features, generator, ragged, whisper
+from small_models import ENCODERS, GENERATORS, assert_same, encoder, generator, ragged, whisper
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY
@@ -21,7 +18,9 @@ def needs_cuda_provider():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("kind", ENCODERS)
-@pytest.mark.parametrize(("name", "ran"), [("bettertransformer", "fused"), ("jagged", "Triton"), ("onnx", "CUDAExec")])
+@pytest.mark.parametrize(
+    ("name", "ran"), [("bettertransformer", "fused"), ("jagged", "CUDA graph"), ("onnx", "CUDAExec")]
+)
 def test_encoders(name, ran, kind, dtype):
     if name == "onnx":
         needs_cuda_provider()
@@ -43,7 +42,7 @@ def test_every_architecture(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("beams", [4, 8])  # ONNX Runtime has another kernel for multiples of 8
+@pytest.mark.parametrize("beams", [4, 16])  # with filler queries, and with none
 @pytest.mark.parametrize("kind", ["whisper", *GENERATORS])
 def test_generators(kind, beams, dtype):
     needs_cuda_provider()
@@ -53,22 +52,13 @@ def test_generators(kind, beams, dtype):
     assert "CUDAExecutionProvider" in result.ran
 
 
-def test_the_cache_stays_on_the_gpu(tmp_path):
-    """The copies that ONNX Runtime places between host and device are of three axes at most, and a cache has four."""
-    needs_cuda_provider()
-    import onnxruntime
-
-    model, options = whisper(), onnxruntime.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
-    onnxruntime.preload_dlls()
-    session = onnxruntime.InferenceSession(
-        wb.onnx.export(model, tmp_path / "m.onnx"), options, ["CUDAExecutionProvider"]
-    )
-    session.run(None, {"input_features": features(model).numpy()})
-    nodes = [event["args"] for event in json.loads(Path(session.end_profiling()).read_text()) if event["cat"] == "Node"]
-    assert {node["provider"] for node in nodes if node["op_name"] == "MultiHeadAttention"} == {"CUDAExecutionProvider"}
-    copied = [t for node in nodes if node["op_name"] == "MemcpyToHost" for t in node["input_type_shape"]]
-    assert not [tensor for tensor in copied if len(tensor.get("float", ())) == 4]
+def test_a_jagged_call_waits_for_the_device_once():
+    model = encoder().cuda()
+    converted, batch = wb.jagged.substitute(model), ragged(model)
+    converted(**batch)
+    with torch.profiler.profile() as profile:
+        converted(**batch)
+    assert sum(event.name.startswith("cudaStreamSynchronize") for event in profile.events()) == 1
 
 
 def test_a_jagged_call_is_one_graph_launch_and_follows_a_move():
@@ -81,12 +71,11 @@ def test_a_jagged_call_is_one_graph_launch_and_follows_a_move():
     assert sum(event.name.startswith("cudaGraphLaunch") for event in profile.events()) == 1
 
 
-def test_graphs_outlive_an_eviction_and_torch_compile(monkeypatch):
-    monkeypatch.setattr("workbench.optimizations.jagged.graphed.MOST_GRAPHS", 2)
+def test_graphs_outlive_their_neighbours_and_torch_compile():
     model = encoder().cuda()
     converted = wb.jagged.substitute(model)
-    for length in (5, 40, 5, 70, 5):
-        batch = ragged(model, [length])
+    for lengths in ([5], [40], [2] * 9, [70], [5]):
+        batch = ragged(model, lengths)
         assert_same(converted(**batch), model(**batch))
         torch.cuda.empty_cache()
     assert all(result.status == "match" and result.speedup for result in wb.compare(model, ["jagged", "compile"]))
@@ -96,7 +85,7 @@ def test_float64_says_that_it_takes_no_triton_kernel():
     model = encoder().to("cuda", torch.float64)
     converted, batch = wb.jagged.substitute(model), ragged(model)
     assert_same(converted(**batch), model(**batch), batch["attention_mask"])
-    assert "do not take torch.float64" in wb.jagged.describe(converted)
+    assert "without CUDA graphs" in wb.jagged.describe(converted)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

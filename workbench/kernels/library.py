@@ -13,10 +13,13 @@ from torch import Tensor
 
 from workbench.errors import BadArgument
 from workbench.kernels import reference
+from workbench.kernels.compiling import TritonAttempt, is_before_ampere
 from workbench.kernels.offsets import verify
 
 ops = torch.ops.workbench
 _LIBRARY = torch.library.Library("workbench", "FRAGMENT")
+failures: dict[tuple[str, torch.device, torch.dtype], str] = {}  # why an operator's Triton kernel gave way
+_TRITON = "workbench.kernels.cuda"
 
 
 @functools.cache
@@ -29,9 +32,9 @@ def backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     if not find_spec("triton"):
         warnings.warn("Triton is not installed, so jagged operators on CUDA run their slow reference.", stacklevel=2)
         return reference
-    if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
+    if dtype == torch.bfloat16 and is_before_ampere(device):
         raise BadArgument(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use float16 or float32.")
-    return import_module("workbench.kernels.cuda")
+    return import_module(_TRITON)
 
 
 def _operator(schema: str) -> Callable[[Callable[..., Tensor]], None]:
@@ -46,11 +49,17 @@ def _operator(schema: str) -> Callable[[Callable[..., Tensor]], None]:
         first, rows = values[0], len(values[0])
         if name == "dense_to_jagged":  # its rows are those of its output
             settings[0] = rows = max(0, int(offsets[-1])) if settings[0] is None else settings[0]
-        kernel = getattr(backend(first.device, first.dtype), name)
+        kernels, key = backend(first.device, first.dtype), (name, first.device, first.dtype)
         with torch.cuda.device_of(first):  # Triton launches on the current device
             if check:
                 verify(offsets, rows)
-            return kernel(*values, offsets, *settings)
+            if kernels.__name__ != _TRITON:
+                return getattr(kernels, name)(*values, offsets, *settings)
+            if key not in failures:
+                with TritonAttempt(f"the slow reference of {name}") as attempt:
+                    return getattr(kernels, name)(*values, offsets, *settings)
+                failures[key] = attempt.failure
+            return getattr(reference, name)(*values, offsets, *settings)
 
     def register(shape: Callable[..., Tensor]) -> None:
         _LIBRARY.define(f"{schema} -> Tensor", tags=[torch.Tag.pt2_compliant_tag])

@@ -20,12 +20,12 @@ _LENGTH = 13
 _WIDEST_WINDOW = 512  # that a probe passes. On a large model, a probe past a wider one would take many minutes.
 
 
-def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = True) -> Batch:
+def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = True, shortest: int = 1) -> Batch:
     """Rows of three lengths; the longest passes a sliding window, and has a hole. A costly input comes once."""
     config, anatomy = model.config, ANATOMY.get(model.config.model_type)
     window = (anatomy and past_window and anatomy.stacks[0].given(config).window) or 0
     longest = min(_LENGTH + window * (window <= _WIDEST_WINDOW), position_count(config))
-    lengths = [longest // 2 + 1, longest, 1]
+    lengths = [longest // 2 + 1, longest, shortest]
     if not task_of(model).takes_text:
         ragged = anatomy and anatomy.stacks[0].padding != "none"
         return place(random_inputs(model, lengths if ragged else [longest], True), model.device, model.dtype)
@@ -65,9 +65,11 @@ class Probe:
 
 def stack_probe(original: PreTrainedModel) -> Probe:
     """Of the base model, or of an encoder-decoder's encoder."""
+    batches = _each_padding(original) if original.config.is_encoder_decoder else [probe_batch(original)]
+    if "attention_mask" in batches[0]:  # on CUDA, a row of one token turns off the fused attention of nested tensors
+        batches.append(probe_batch(original, past_window=False, shortest=2))
     if not original.config.is_encoder_decoder:
-        return Probe(original, attrgetter("base_model"), [probe_batch(original)])
-    batches = _each_padding(original)
+        return Probe(original, attrgetter("base_model"), batches)
     if isinstance(original.get_encoder(), PreTrainedModel):
         return Probe(original, methodcaller("get_encoder"), batches)
     start = {"decoder_input_ids": batches[0]["input_ids"][:, :1]}

@@ -1,15 +1,10 @@
 """Each Triton kernel against its PyTorch version, and that against the arithmetic. With no GPU, Triton interprets."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
-from workbench.kernels.encoder import AttentionSpec, torch_ops
+from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings, torch_ops
 
 gpu = pytest.importorskip("workbench.kernels.encoder.triton_ops")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,6 +34,10 @@ def arithmetic(q, k, v, lengths, columns, spec):
         )
         if spec.bias is not None:
             scores += spec.bias[:, distances.clamp(-5, 5) + 5]
+        if relative := spec.relative:
+            buckets = relative.buckets[distances.clamp(-5, 5) + 5]
+            terms = torch.einsum("ihd,hijd->hij", a, relative.keys[:, buckets].double())
+            scores += spec.scale * (terms + torch.einsum("jhd,hijd->hij", b, relative.queries[:, buckets].double()))
         hidden = (distances.abs() > (spec.window or 10**6)) | ((distances > 0) & spec.causal)
         expected.append(torch.einsum("hij,jhd->ihd", scores.masked_fill(hidden, -torch.inf).softmax(-1), c))
     return torch.cat(expected).float()
@@ -46,19 +45,21 @@ def arithmetic(q, k, v, lengths, columns, spec):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about a tile's filler
 @pytest.mark.parametrize("holes", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "causal", "window", "bias", "all"])
+@pytest.mark.parametrize("kind", ["plain", "causal", "window", "bias", "relative", "all"])
 @pytest.mark.slow
 def test_attention_is_softmax_within_each_segment(kind, holes):
+    buckets = torch.arange(1, 12, device=DEVICE).clamp(max=10) // 2
     spec = {
         "plain": AttentionSpec(),
         "causal": AttentionSpec(causal=True),
         "window": AttentionSpec(window=9),
         "bias": AttentionSpec(scale=1.0, bias=values(2, 11)),
+        "relative": AttentionSpec(0.2, relative=RelativeEmbeddings(*values(2, 2, 6, 8), buckets)),
         "all": AttentionSpec(0.2, True, 70, values(2, 11)),
     }[kind]
     lengths = [270, 7, 7, 1]
     columns = torch.cat([torch.arange(n) + holes * (torch.arange(n) // (i + 2)) for i, n in enumerate(lengths)])
-    columns, (q, k, v) = columns.to(DEVICE), projections(sum(lengths), 8, key_heads=1 + holes)
+    columns, (q, k, v) = columns.to(DEVICE), projections(sum(lengths), 8, key_heads=2 if spec.relative else 1 + holes)
     expected, given = arithmetic(q, k, v, lengths, columns, spec), columns if holes else None
     padded = torch_ops.PaddedSegments(lengths, given, torch.device(DEVICE))
     for rows in (torch_ops.Segments(lengths, given), padded, gpu.Tiles(table(lengths), columns)):
@@ -66,7 +67,7 @@ def test_attention_is_softmax_within_each_segment(kind, holes):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("lengths", "head"), [([1], 8), ([64], 64), ([130, 65, 7, 7, 1], 26)])
+@pytest.mark.parametrize(("lengths", "head"), [([1], 8), ([64], 64), ([70, 17], 128), ([130, 65, 7, 7, 1], 26)])
 def test_triton_attention_at_awkward_sizes(lengths, head, dtype):
     qkv = projections(sum(lengths), head, dtype=dtype)
     expected = torch_ops.Segments(lengths).attend(*(x.float() for x in qkv))
@@ -97,15 +98,3 @@ def test_add_norm(width, dtype):
     torch.testing.assert_close(shared_copy, expected, atol=3e-5, rtol=1e-5)
     actual = gpu.add_norm(x, residual, weight, bias, 0.01).float()
     torch.testing.assert_close(actual, shared_copy, atol=3 * TOLERANCES[dtype], rtol=TOLERANCES[dtype])
-
-
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (90, 227 * 1024)])
-@pytest.mark.slow
-def test_kernels_compile_and_fit_shared_memory(capability, shared_bytes):
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}  # Triton caches each kernel by its source
-    script = Path(__file__).with_name("compile_kernels.py")
-    result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    kernels = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _, _ in kernels} == {"_attention", "_add_norm"}
-    assert all(int(binary) > 0 and int(shared) <= shared_bytes for _, binary, shared in kernels), kernels

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.kernels.compiling import is_before_ampere
 from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
 
-WIDEST_HEAD = 128  # of Triton's attention; a wider one does not fit a T4's shared memory
+WIDEST_HEAD = 128  # of Triton's attention; a wider one spills registers
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
 _Terms: TypeAlias = tuple[Tensor, Tensor | None]  # what is added to the scores; and the buckets of relative embeddings
 
@@ -149,7 +150,8 @@ def triton_unsupported_reason(weight: Tensor, head_width: int) -> str | None:
         return "this is not a GPU"
     if not find_spec("triton"):
         return "Triton is not installed"
-    old_gpu = torch.cuda.get_device_capability(weight.device) < (8, 0)
-    if weight.dtype == torch.float64 or (weight.dtype == torch.bfloat16 and old_gpu):
-        return f"the Triton kernels do not take {weight.dtype} on this GPU"
+    if is_before_ampere(weight.device):
+        return "Triton has no tensor cores on a GPU before Ampere"
+    if weight.dtype == torch.float64:
+        return f"the Triton kernels do not take {weight.dtype}"
     return f"the Triton kernels take heads up to {WIDEST_HEAD} wide" if head_width > WIDEST_HEAD else None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
 
-TILE = 64  # query rows for each program
+TILE = 64  # query rows in an entry of the tile table
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the kernel's exponentials are base 2
 
 
@@ -25,6 +25,9 @@ def _attention(
     values,
     out,
     bias,
+    buckets,
+    to_positions,
+    from_positions,
     tiles,
     columns,
     scale,
@@ -37,18 +40,21 @@ def _attention(
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
+    BUCKETS: tl.constexpr,
     LANES: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
-    """One tile of queries, for one head, against the keys of its segment, with a running softmax.
+    """QUERIES of a tile, for one head, against the keys of its segment, with a running softmax.
 
-    GROUP query heads share a key head. WINDOW and REACH are -1 where there is no window, or no bias.
+    GROUP query heads share a key head. WINDOW is -1 where there is none. REACH, if not -1, is that of `bias`; or with
+    BUCKETS, that of `buckets`, which pick from each query's and each key's (heads, BUCKETS) products with positions.
     """
     tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     start = tl.load(tile).to(tl.int64)
     length = tl.load(tile + 1).to(tl.int32)
-    first = tl.load(tile + 2).to(tl.int32)
+    first = tl.load(tile + 2).to(tl.int32) + tl.program_id(2) * QUERIES
     if first < length:
         lanes = tl.arange(0, LANES)[None, :]
         own = first + tl.arange(0, QUERIES)
@@ -71,7 +77,7 @@ def _attention(
             rows, cells = start + others[:, None], head // GROUP * HEAD + lanes
             k = tl.load(keys + rows * K_STRIDE + cells, real_keys, 0.0)
             v = tl.load(values + rows * V_STRIDE + cells, real_keys, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * (scale * _LOG2_E)
             seen = others[None, :] < length
             if CAUSAL:
                 seen = seen & (others[None, :] <= own[:, None])
@@ -81,15 +87,22 @@ def _attention(
                 if WINDOW >= 0:
                     seen = seen & (tl.abs(distances) <= WINDOW)
                 if REACH >= 0:
-                    entries = head * (2 * REACH + 1) + REACH + tl.minimum(tl.maximum(distances, -REACH), REACH)
-                    scores += tl.load(bias + entries).to(tl.float32) * _LOG2_E
+                    entries = REACH + tl.minimum(tl.maximum(distances, -REACH), REACH)
+                    if BUCKETS:
+                        picked, first_row = tl.load(buckets + entries).to(tl.int32), (start * HEADS + head) * BUCKETS
+                        real, step = seen & (own[:, None] < length), HEADS * BUCKETS
+                        terms = tl.load(to_positions + first_row + (own[:, None] * step + picked), real, 0.0)
+                        more = tl.load(from_positions + first_row + (others[None, :] * step + picked), real, 0.0)
+                        scores += (terms.to(tl.float32) + more.to(tl.float32)) * (scale * _LOG2_E)
+                    else:
+                        scores += tl.load(bias + head * (2 * REACH + 1) + entries).to(tl.float32) * _LOG2_E
             scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a window may hide a whole block
             weights = tl.exp2(scores - shift[:, None])
             decay = tl.exp2(peak - shift)
             total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision=PRECISION)
             peak = new_peak
 
         target = out + ((start + own[:, None]) * HEADS + head) * HEAD + lanes
@@ -117,13 +130,25 @@ def tile_table(lengths: np.ndarray) -> np.ndarray:
     return table
 
 
-def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, before_ampere: bool) -> dict[str, int]:
-    """The kernel's constants. Its blocks fit the 64 KiB of shared memory on a T4, for heads up to 128 wide."""
+def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, major: int) -> dict[str, int | str]:
+    """The kernel's constants, for a GPU of that major compute capability.
+
+    The blocks are the largest that spill no registers, and fit the least shared memory of each generation.
+    """
     _, heads, head = q.shape
     lanes = max(16, triton.next_power_of_2(head))  # tl.dot needs 16
-    # In float32, and on any GPU before Ampere, tl.dot uses no tensor cores, and large blocks would spill registers.
-    tensor_cores = q.dtype.itemsize == 2 and not before_ampere
-    small = tensor_cores and lanes <= 64
+    is_half, is_narrow = q.dtype.itemsize == 2, lanes <= 64
+    queries, keys, warps, stages = TILE, 16, 4, 2
+    if major < 8:  # tl.dot has no tensor cores there
+        warps = 8
+    elif spec.relative:
+        queries, stages = 32, 1
+    elif is_half:
+        keys = 64 if is_narrow or (major == 9 and not spec.by_distance) else 32
+        stages = 3 if is_narrow and spec.bias is None else 2
+    elif not is_narrow:
+        queries = 16
+    by_distance = spec.relative.buckets if spec.relative else spec.bias
     return {
         "Q_STRIDE": q.stride(0),
         "K_STRIDE": k.stride(0),
@@ -133,20 +158,27 @@ def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, bef
         "HEAD": head,
         "CAUSAL": spec.causal,
         "WINDOW": -1 if spec.window is None else spec.window,
-        "REACH": -1 if spec.bias is None else spec.bias.shape[1] // 2,
+        "REACH": -1 if by_distance is None else by_distance.shape[-1] // 2,
+        "BUCKETS": spec.relative.keys.shape[1] if spec.relative else 0,
         "LANES": lanes,
-        "QUERIES": TILE,
-        "KEYS": 64 if small else 16,
-        "num_warps": 4 if tensor_cores else 8,
-        "num_stages": 3 if small and spec.bias is None else 2,
+        "QUERIES": queries,
+        "KEYS": keys,
+        "PRECISION": "ieee" if is_half or major < 8 else "tf32x3",  # three products on tensor cores give float32's
+        "num_warps": warps,
+        "num_stages": stages,
     }
+
+
+def major_capability(device: torch.device) -> int:
+    """Triton's interpreter, on a CPU, stands in for Ampere."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
 
 
 class Tiles:
     """Self-attention within each segment: the Triton version of `torch_ops.Segments`.
 
     `table` is a `tile_table`. It may end in rows of zeros, which do nothing. Tokens in no segment are left unwritten.
-    `columns`, each token's column in its padded row, is needed for a window or a bias.
+    `columns`, each token's column in its padded row, is needed for all that goes by distance.
     """
 
     def __init__(self, table: Tensor, columns: Tensor | None = None) -> None:
@@ -159,10 +191,22 @@ class Tiles:
         out, scale = q.new_empty(q.shape), q.shape[2] ** -0.5 if spec.scale is None else float(spec.scale)
         bias = q if spec.bias is None else spec.bias.contiguous()  # what is absent is never read
         columns = self._table if self._columns is None else self._columns
-        settings = attention_settings(q, k, v, spec, q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0))
+        relative = [columns, q, q]
+        if embeddings := spec.relative:
+            assert spec.bias is None
+            relative = [embeddings.buckets, _by_head(q, embeddings.keys), _by_head(k, embeddings.queries)]
+        settings = attention_settings(q, k, v, spec, major_capability(q.device))
+        grid = len(self._table), q.shape[1], TILE // int(settings["QUERIES"])
         with torch.cuda.device_of(q):  # Triton launches on the current device
-            _attention[len(self._table), q.shape[1]](q, k, v, out, bias, self._table, columns, scale, **settings)
+            _attention[grid](q, k, v, out, bias, *relative, self._table, columns, scale, **settings)
         return out
+
+
+def _by_head(x: Tensor, embeddings: Tensor) -> Tensor:
+    """(tokens, heads, head) times (heads, buckets, head) is a contiguous (tokens, heads, buckets)."""
+    out = x.new_empty(*x.shape[:2], embeddings.shape[1])
+    torch.bmm(x.detach().transpose(0, 1), embeddings.detach().mT, out=out.transpose(0, 1))
+    return out
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

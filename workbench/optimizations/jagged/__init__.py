@@ -6,12 +6,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.devices import free_bytes
 from workbench.models.parts import Stack, stack_of
 from workbench.optimizations.base import Support
-from workbench.optimizations.jagged import general, native
+from workbench.optimizations.jagged import cuda, general, native
 from workbench.optimizations.packed.conversion import Conversion, unsupported_row
 from workbench.optimizations.packed.engine import Engine
 from workbench.saved import stable
@@ -55,10 +54,8 @@ class Jagged(Conversion):
 
 
 def make_engine(stack: Stack) -> Engine:
-    if not triton_unsupported_reason(stack.layers[0].up.weight, stack.head_width):
-        from workbench.optimizations.jagged.graphed import GraphedEngine
-
-        return GraphedEngine(stack)
+    if stack.layers[0].up.weight.is_cuda:
+        return cuda.cuda_engine(stack)
     if not stack.layers[0].up.weight.is_cpu or stack.layers[0].up.weight.dtype != torch.float32:
         return Engine(stack)
     reason = native.unsupported_reason(stack, "fp32")

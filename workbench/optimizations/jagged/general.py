@@ -12,18 +12,20 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported, explain
+from workbench.kernels.compiling import TritonAttempt
 from workbench.kernels.encoder import AttentionSpec, torch_ops
 from workbench.models.anatomy import Site, unsupported_reason
 from workbench.models.copies import computed_tensors
 from workbench.models.parts import layer_modules
 from workbench.optimizations.base import Support
-from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, unpack
+from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, to_device, unpack
 from workbench.tasks import Task, class_name
 
 ATTENTION = "workbench_jagged"
@@ -89,7 +91,11 @@ class GeneralEngine:
                 own._attn_implementation_internal = ATTENTION
         weight, heads = next(root.parameters()), getattr(config, "num_attention_heads", 1)
         head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-        self._device, self._triton = weight.device, not torch_ops.triton_unsupported_reason(weight, head_width)
+        self._device, self._triton = weight.device, False
+        if not torch_ops.triton_unsupported_reason(weight, head_width):
+            with TritonAttempt("PyTorch's own attention"):
+                self._tiles(np.ones(1, np.int64)).attend(*weight.new_zeros(3, 1, 1, head_width))
+                self._triton = True
 
     def describe(self) -> str:
         count, kernel = len(self._layers), "a Triton kernel" if self._triton else "PyTorch's operators"
@@ -98,13 +104,14 @@ class GeneralEngine:
             f"by {kernel} through transformers' attention interface."
         )
 
-    def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
-        table = torch.from_numpy(packing.table).to(self._device)
-        rows: Any = torch_ops.segments_on(self._device, packing.lengths.tolist(), None)
-        if self._triton:
-            from workbench.kernels.encoder import triton_ops
+    def _tiles(self, lengths: np.ndarray) -> Any:
+        from workbench.kernels.encoder import triton_ops
 
-            rows = triton_ops.Tiles(torch.from_numpy(triton_ops.tile_table(packing.lengths)).to(self._device))
+        return triton_ops.Tiles(to_device(triton_ops.tile_table(lengths), self._device))
+
+    def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
+        table, lengths = to_device(packing.table, self._device), packing.lengths
+        rows = self._tiles(lengths) if self._triton else torch_ops.segments_on(self._device, lengths.tolist(), None)
 
         def packed(value: Any) -> Any:
             """An argument of a layer, as if the batch were one row with no padding."""

@@ -1,12 +1,12 @@
-"""The packed encoder on CUDA: Triton kernels, replayed through CUDA graphs.
+"""The packed encoder on CUDA, replayed through CUDA graphs.
 
-A graph has fixed shapes, so the tokens and the attention tiles are rounded up to a bucket. All that a call needs then
+A graph has fixed shapes, so the tokens are rounded up to a bucket, and each bucket has one graph. All that a call needs
 goes to the device in one copy, and the call is that copy, one replay, and the scatter into a fresh padded output.
 """
 
 import gc
 import threading
-from collections import OrderedDict
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,14 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.kernels.encoder import triton_ops
 from workbench.kernels.encoder.matmul import round_up
 from workbench.models.parts import Dense, Stack
-from workbench.optimizations.packed.engine import TANH_GELUS, Engine, Group
-from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, unpack
+from workbench.optimizations.packed.engine import TANH_GELUS, Attend, Engine, Group
+from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, staged, to_device, unpack
 
-MOST_GRAPHS = 64
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
+Capacity = tuple[int, ...]  # the sizes that attention's launch is fixed at, such as its number of tiles
 
 
 def bucket(tokens: int) -> int:
@@ -74,55 +73,58 @@ def _undisturbed() -> Iterator[None]:
 @dataclass(frozen=True)
 class _Graph:
     replay: Callable[[], None]
-    plan: Tensor  # its input: a packing's table, then the tile table, both padded with zeros
+    capacity: Capacity
+    plan: Tensor  # its input: a packing's table, padded with zeros, and then attention's layout
     tokens: Tensor  # (tokens, width): its output, and before that the hidden states or embeddings that it was given
 
 
-class GraphedEngine(Engine):
-    add_norm = staticmethod(triton_ops.add_norm)
+class GraphedEngine(Engine, ABC):
+    """A subclass brings an attention kernel that finds its rows in a table on the device."""
 
-    def __init__(self, stack: Stack) -> None:
-        super().__init__(stack)
+    def __init__(self, stack: Stack, kernels: str) -> None:
+        super().__init__(stack, kernels)
         first = stack.layers[0]
         takes_gelu = (first.gate or first.up).bias is not None  # as an epilogue of the product, in its tanh form
         self._swaps_gelu = takes_gelu and stack.activation == "gelu" and self.dtype.itemsize < 4
         self._gelu_in_product = self._swaps_gelu or (takes_gelu and stack.activation in TANH_GELUS)
         self._recorder = Recorder(self.device)
-        self._graphs: OrderedDict[tuple[int, int, bool, bool], _Graph] = OrderedDict()
+        self._graphs: dict[tuple[int, bool, bool], _Graph] = {}
         self._buffer = first.down.weight.new_empty(0, stack.width)
         _ = self.qkv  # joined now, so that no capture does it
         self._lock = threading.Lock()
 
+    @abstractmethod
+    def needs(self, lengths: np.ndarray) -> Capacity:
+        """The least capacity that takes rows of such lengths."""
+
+    @abstractmethod
+    def layout(self, lengths: np.ndarray, capacity: Capacity) -> np.ndarray:
+        """The kernel's table of those rows, flat, in a size that follows from the capacity alone."""
+
+    @abstractmethod
+    def attention(self, layout: Tensor, capacity: Capacity, columns: Tensor) -> Attend: ...
+
     def describe(self) -> str:
-        norm = "" if self.stack.paths.norm_first else " and residual-plus-norm"
         gelu = ", and tanh GELU inside the matrix product" if self._swaps_gelu else ""
         return (
-            f"{self._layers_text}, with Triton for attention"
-            f"{norm}{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph, unless a cache or every "
-            "layer's output is asked for."
+            f"{self._layers_text}, with {self._note}{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a "
+            "CUDA graph, unless a cache or every layer's output is asked for."
         )
 
     def groups(self, packing: Packing) -> Iterator[Group]:
-        table, tiles = (
-            torch.from_numpy(a).to(self.device) for a in (packing.table, triton_ops.tile_table(packing.lengths))
-        )
-        yield _group(table, tiles)
+        capacity = self.needs(packing.lengths)
+        plan = to_device(self._plan(packing, packing.count, capacity), self.device)
+        yield self._group(plan, packing.count, capacity)
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
-        count = packing.count
+        count, size = packing.count, bucket(packing.count)
         with torch.cuda.device_of(self._buffer):
             if every_layer or count > MOST_GRAPHED_TOKENS:
                 return super().encode(packing, given, embed, every_layer)
-            tiles = triton_ops.tile_table(packing.lengths)
-            size, tile_count = bucket(count), 1 << (len(tiles) - 1).bit_length()
-            split = len(FIELDS) * size
-            plan = np.zeros(split + 3 * tile_count, np.int64)
-            plan[:split].reshape(-1, size)[:, :count] = packing.table
-            plan[split : split + tiles.size] = tiles.ravel()
             with self._lock:
                 self._recorder.take_turn()
-                graph = self._graph((size, tile_count, given is not None, embed))
-                graph.plan.copy_(torch.from_numpy(plan))
+                graph = self._graph(size, self.needs(packing.lengths), given is not None, embed)
+                graph.plan.copy_(staged(self._plan(packing, size, graph.capacity), self.device), non_blocking=True)
                 places, tokens = graph.plan[PLACE * size :][:count], graph.tokens[:count]
                 if given is not None:
                     torch.index_select(given.flatten(0, 1).to(tokens.dtype), 0, places, out=tokens)
@@ -134,28 +136,43 @@ class GraphedEngine(Engine):
             return torch._addmm_activation(dense.bias, x, dense.weight.t(), use_gelu=True)
         return super().up_projection(x, dense)
 
-    def _graph(self, key: tuple[int, int, bool, bool]) -> _Graph:
-        if key not in self._graphs:
-            with torch.inference_mode(False), torch.no_grad():  # the buffers outlive this call's mode
-                self._graphs[key] = self._capture(*key)
-            if len(self._graphs) > MOST_GRAPHS:
-                self._graphs.popitem(last=False)
-        self._graphs.move_to_end(key)
-        return self._graphs[key]
+    def _plan(self, packing: Packing, size: int, capacity: Capacity) -> np.ndarray:
+        layout = self.layout(packing.lengths, capacity)
+        plan = np.zeros(len(FIELDS) * size + len(layout), np.int64)
+        plan[: -len(layout)].reshape(-1, size)[:, : packing.count] = packing.table
+        plan[-len(layout) :] = layout
+        return plan
 
-    def _capture(self, size: int, tile_count: int, is_given: bool, embed: bool) -> _Graph:
-        if len(self._buffer) < size:  # graphs share buffers, which double, so all add up to twice the largest
-            self._buffer = self._buffer.new_zeros(1 << (size - 1).bit_length(), self.stack.width)
-        tokens, split = self._buffer[:size], len(FIELDS) * size
-        plan = torch.zeros(split + 3 * tile_count, dtype=torch.int64, device=self.device)
+    def _group(self, plan: Tensor, size: int, capacity: Capacity) -> Group:
+        table = plan[: len(FIELDS) * size].view(-1, size)
+        return Group(table, [], self.attention(plan[table.numel() :], capacity, table[COLUMN]))
+
+    def _graph(self, size: int, needs: Capacity, is_given: bool, embed: bool) -> _Graph:
+        """No graph is ever dropped but for one of more capacity, so a steady stream of batches soon captures none."""
+        graph = self._graphs.get((size, is_given, embed))
+        if graph and all(need <= most for need, most in zip(needs, graph.capacity, strict=True)):
+            return graph
+        capacity = tuple(map(_power_of_2, map(max, needs, graph.capacity if graph else needs)))
+        with torch.inference_mode(False), torch.no_grad():  # the buffers outlive this call's mode
+            if len(self._buffer) < size:
+                # Graphs share this buffer and their pool, and a smaller one's tensors fit where a larger one's were.
+                # With each power of two captured first, all of them need twice the memory of the largest.
+                self._buffer = self._buffer.new_zeros(_power_of_2(size), self.stack.width)
+                if size < len(self._buffer):
+                    self._graph(len(self._buffer), needs, is_given, embed)
+            self._graphs[size, is_given, embed] = graph = self._capture(size, capacity, is_given, embed)
+        return graph
+
+    def _capture(self, size: int, capacity: Capacity, is_given: bool, embed: bool) -> _Graph:
+        tokens, no_rows = self._buffer[:size], self.layout(np.zeros(0, np.int64), capacity)
+        plan = torch.zeros(len(FIELDS) * size + len(no_rows), dtype=torch.int64, device=self.device)
 
         def run() -> None:
-            # Filler tokens are in no tile. What they hold, NaN included, stays in their own rows.
-            group = _group(plan[:split].view(-1, size), plan[split:].view(tile_count, 3))
-            tokens.copy_(self.output(group, tokens if is_given else None, embed))
+            # Filler tokens are in no row. What they hold, NaN included, stays with them.
+            tokens.copy_(self.output(self._group(plan, size, capacity), tokens if is_given else None, embed))
 
-        return _Graph(self._recorder.capture(run), plan, tokens)
+        return _Graph(self._recorder.capture(run), capacity, plan, tokens)
 
 
-def _group(table: Tensor, tiles: Tensor) -> Group:
-    return Group(table, [], triton_ops.Tiles(tiles, table[COLUMN]).attend)
+def _power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

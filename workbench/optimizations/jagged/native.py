@@ -80,7 +80,7 @@ class NativeEngine(Engine):
         )
 
     def groups(self, packing: Packing) -> Iterator[Group]:
-        holes = (self._by_distance or self.stack.paths.causal) and packing.has_holes
+        holes = (self.by_distance or self.stack.paths.causal) and packing.has_holes
         for span, lengths in packing.groups(GROUP_TOKENS * torch.get_num_threads()):
             table = packing.table[:, span]
             memo = {"segments": attention.segments(lengths, table[COLUMN] if holes else None)}

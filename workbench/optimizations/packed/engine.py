@@ -17,10 +17,21 @@ from workbench.errors import Unsupported
 from workbench.kernels.encoder import AttentionSpec, matmul, torch_ops
 from workbench.models.parts import Dense, Layer, Norm, Stack
 from workbench.models.positions import Rotary, RotaryTable
-from workbench.optimizations.packed.packing import COLUMN, PLACE, POSITION, TOKEN, TYPE, Packing, gather, unpack
+from workbench.optimizations.packed.packing import (
+    COLUMN,
+    PLACE,
+    POSITION,
+    TOKEN,
+    TYPE,
+    Packing,
+    gather,
+    to_device,
+    unpack,
+)
 
 CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
 TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # three spellings of one function
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
 
 
 @dataclass
@@ -29,7 +40,7 @@ class Group:
 
     table: Tensor  # their part of a packing's
     lengths: list[int]
-    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor] | None = None  # unless the engine has its own
+    attend: Attend | None = None  # unless the engine has its own
     memo: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the next
 
 
@@ -55,7 +66,7 @@ class Engine:
             for layer in stack.layers
         }
         self._heads = [stack.heads, stack.key_heads, stack.key_heads]
-        self._by_distance = any(spec.by_distance for spec in self._specs.values())
+        self.by_distance = any(spec.by_distance for spec in self._specs.values())
         self._activate_side = stack.side_convolution and activation(stack.side_convolution.activation)
         self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens, by the tuned path"
 
@@ -70,9 +81,6 @@ class Engine:
     def describe(self) -> str:
         """Which operators run."""
         layers, weight = self._layers_text, self.qkv[0].weight
-        if self.device.type == "cuda":
-            cause = torch_ops.triton_unsupported_reason(weight, self.stack.head_width)
-            return f"{layers}, through PyTorch's own operators and without CUDA graphs, as {cause}."
         return f"{layers}, with {matmul.describe(weight)}, and attention on each row at its own length.{self._note}"
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
@@ -110,8 +118,8 @@ class Engine:
         return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
 
     def groups(self, packing: Packing) -> Iterator[Group]:
-        table = torch.from_numpy(packing.table).to(self.device)
-        holes = self._by_distance and packing.has_holes
+        table = to_device(packing.table, self.device)
+        holes = self.by_distance and packing.has_holes
         for span, lengths in self.spans(packing):
             rows = torch_ops.segments_on(self.device, lengths, table[COLUMN, span] if holes else None)
             yield Group(table[:, span], lengths, rows.attend)

@@ -17,7 +17,7 @@ from workbench.kernels.encoder import matmul
 from workbench.models.anatomy import StackPaths
 from workbench.models.masks import root_mask
 from workbench.models.parts import Stack, layer_modules
-from workbench.optimizations.packed.engine import Engine, cache_in
+from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.override import (
     FLAGS,
     HEAD_CONTEXT,
@@ -28,11 +28,23 @@ from workbench.optimizations.packed.override import (
     Override,
     zeroed,
 )
-from workbench.optimizations.packed.packing import PLACE, POSITION, TOKEN, TYPE, Packing, gather, host, pack, unpack
+from workbench.optimizations.packed.packing import (
+    PLACE,
+    POSITION,
+    TOKEN,
+    TYPE,
+    Packing,
+    gather,
+    host,
+    pack,
+    to_device,
+    unpack,
+)
 from workbench.saved import stable
 from workbench.tasks import Task, task_of
 
 _WHOLE_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "langs", *FLAGS}
+_READ_ON_HOST = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 _LAYERED_ARGUMENTS = {*FLAGS, "position_ids", "cache_position", "token_type_ids"}
 _UNPACKABLE_ARGUMENTS = {"encoder_hidden_states", "encoder_attention_mask", "head_mask"}
 _PASS: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
@@ -73,14 +85,15 @@ class WholeForward(FastPath):
         if not isinstance(every_layer := self._setting(call, "output_hidden_states"), bool | None):
             raise Fallback("only some hidden states were asked for")
 
-        engine: Engine = self.engine_for_call()
+        engine, copies = self.engine_for_call(**{name: call.get(name) for name in _READ_ON_HOST})
+        ids, mask = copies["input_ids"], copies["attention_mask"]
         stack = engine.stack
         if _has_user_hooks(self.layers):
             raise Fallback("a layer has a forward hook")
         if stack.paths.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
             mask = torch.arange(ids.shape[1], device=ids.device) < (ids != self.config.pad_index).sum(1, keepdim=True)
-        packing = pack(tokens.shape[:2], mask, call.get("position_ids"))
-        _take_ids(packing, stack, call)
+        packing = pack(tokens.shape[:2], mask, copies["position_ids"])
+        _take_ids(packing, stack, copies)
         self._check_packing(packing)
         if stack.paths.languages:
             embeds = self._xlm_embeddings(stack, call)
@@ -202,7 +215,8 @@ class _Pass:
 
     def __init__(self, root: LayeredForward, call: Call, mask: Tensor | None) -> None:
         self.root, self.done = root, 0
-        self._engine, self._call, self._mask = root.engine_for_call(), call, mask
+        self._engine, self._copies = root.engine_for_call(attention_mask=mask, position_ids=call.get("position_ids"))
+        self._call = call
         self._step: Callable[[int, Tensor, Call], Tensor] | None = None
 
     def layer(self, forward: "LayerForward", call: Call) -> Any:
@@ -211,7 +225,7 @@ class _Pass:
             raise Unsupported("The model does not run each of its layers once, in order.")
         hidden = hidden.transpose(0, 1) if root.site.sequence_first else hidden
         if not self.done:
-            self.packing = root.start(hidden, self._mask, self._call.get("position_ids"))
+            self.packing = root.start(hidden, self._copies["attention_mask"], self._copies["position_ids"])
             cache = cache_in(call)
             if root.tuple_length is None:
                 sample = forward.__wrapped__(
@@ -294,5 +308,5 @@ class VocabularyForward(Override):
             return self.__wrapped__(x)
         if not packing.has_padding:
             return matmul.linear(x, self.module.weight, self.module.bias)
-        places = torch.from_numpy(packing.table[PLACE]).to(x.device)
+        places = to_device(packing.table[PLACE], x.device)
         return unpack(matmul.linear(gather(x, places), self.module.weight, self.module.bias), places, packing.shape)

@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput
 
 from workbench.errors import Unsupported
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
-from workbench.optimizations.packed.packing import Packing
+from workbench.optimizations.packed.packing import Packing, on_host
 from workbench.optimizations.packed.snapshot import WeightSnapshot
 
 Call = dict[str, Any]  # arguments by name
@@ -98,8 +98,8 @@ class FastPath(Override, ABC):
         FastPath.__init__(self, state["module"], site, config, state["conversion"])
         self.reads = Reads[state["reads"]]
 
-    def engine(self) -> Any:
-        if self._cache is None or not self._cache[0].holds():
+    def engine(self, sample: Tensor | None = None) -> Any:
+        if self._cache is None or not self._cache[0].holds(sample):
             self._cache = None  # free the old weights first
             with torch.inference_mode(False), torch.no_grad():
                 self._cache = WeightSnapshot(self.module), self._new_engine()
@@ -110,11 +110,16 @@ class FastPath(Override, ABC):
         self.conversion, self._cache = conversion, None
         self.engine()
 
-    def engine_for_call(self) -> Any:
-        engine = self.engine()
+    def engine_for_call(self, **inputs: Tensor | None) -> tuple[Any, Call]:
+        """With copies of the inputs on the host. They come with a sample of the weights, so a call waits only once."""
+        sample, *copies = on_host(self._cache and self._cache[0].sample(), *inputs.values())
+        engine, inputs = self.engine(sample), dict(zip(inputs, copies, strict=True))
         if self._cache and self._cache[0].has_dropout_on():  # as for Monte Carlo estimates
             raise Fallback("a module with dropout is in training mode")
-        return engine
+        positions = inputs["position_ids"]
+        if inputs["attention_mask"] is None and positions is not None and (positions.diff() != 1).any():
+            raise Fallback("position_ids restart and there is no mask, which may mark several texts in one row")
+        return engine, inputs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.by_name(args, kwargs)
@@ -154,9 +159,6 @@ class FastPath(Override, ABC):
         for name, value in call.items():
             if not (name in understood or value is None or (value is False and name != "is_causal")):
                 raise Fallback(f"{name} was passed")
-        positions = call.get("position_ids")
-        if call.get("attention_mask") is None and positions is not None and (positions.diff() != 1).any():
-            raise Fallback("position_ids restart and there is no mask, which may mark several texts in one row")
 
     def _check_packing(self, packing: Packing) -> None:
         head = HEAD_CONTEXT.get()

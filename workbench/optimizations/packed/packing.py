@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 # The rows of a packing's table: each token's flat place in the batch, its column, and its three ids.
@@ -84,3 +86,20 @@ def unpack(tokens: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
 
 def host(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
+
+
+def on_host(*tensors: Tensor | None) -> list[Any]:
+    """Copies of them all, for one wait."""
+    copies = [None if tensor is None else tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if tensor is not None and tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return copies
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """In memory that a copy to `device` reads without making the host wait."""
+    return torch.from_numpy(array).pin_memory() if device.type == "cuda" else torch.from_numpy(array)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

@@ -22,13 +22,18 @@ class WeightSnapshot:
         self._versioned = [weight for weight in self._weights if not weight.is_inference()]
         # These also hold each weight's storage, so that no address comes round again.
         self._samples = [w.data.as_strided((min(SAMPLED, w.numel()),), (1,)).view(torch.uint8) for w in self._weights]
-        self._marks, self._values = self._read(), torch.cat(self._samples)
+        self._marks, self._values = self._read(), self.sample().cpu()
 
-    def holds(self) -> bool:
+    def sample(self) -> Tensor:
+        """The start of each weight, on the weights' device."""
+        return torch.cat(self._samples)
+
+    def holds(self, sample: Tensor | None = None) -> bool:
+        """`sample` is one that has just been copied to the host."""
         return (
             self._read() == self._marks
             and all(slot.get(name, name) is value for slot, name, value in self._links)
-            and torch.equal(torch.cat(self._samples), self._values)
+            and torch.equal(self.sample().cpu() if sample is None else sample, self._values)
         )
 
     def has_dropout_on(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import BadArgument, Unsupported, explain
-from workbench.kernels.library import backend
+from workbench.kernels.library import backend, failures
 from workbench.measure.differences import finite, tolerance_for
 from workbench.measure.environment import exclusive, hardware
 from workbench.models.devices import free_bytes
@@ -100,6 +100,8 @@ class _OperatorMeasurement(Measurement):
 def _ran(workload: Workload) -> str:
     if workload.operator == "jagged_attention" and workload.device.type == "cpu":
         return "PyTorch's fused attention, on each segment at its own length."
+    if failure := failures.get((workload.operator, workload.device, workload.dtype)):
+        return f"The reference, as {failure}."
     return _RAN[backend(workload.device, workload.dtype).__name__.rpartition(".")[2]]
 
 
