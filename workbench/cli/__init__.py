@@ -1,4 +1,4 @@
-"""The command line. It exits 0, 1 on a mismatch, a failed variant or gate or a broken install, and 2 on bad input."""
+"""The command line. It exits 0; 1 on a mismatch, on any failure or on a broken install; and 2 on bad input."""
 
 import argparse
 import io
@@ -63,6 +63,12 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="say what loads on this machine, and what to mend").set_defaults(run=_doctor)
 
+    selftest = commands.add_parser("selftest", help="check and time every path on this machine, with no downloads")
+    selftest.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    selftest.add_argument("--json", metavar="FILE", help="where to save the results (default: a new selftest.json)")
+    selftest.add_argument("--only", nargs="+", default=(), metavar="PATH", help="names from the output's second column")
+    selftest.set_defaults(run=_selftest)
+
     export = commands.add_parser("export", parents=[model, beams], help="write a model as a file, or a folder to ship")
     export.add_argument("file", metavar="PATH", help="FILE.onnx; FILE.pt, with the tokenizer inside; or FOLDER/")
     export.add_argument("--max-new-tokens", type=int, metavar="N", help="the most to generate")
@@ -111,6 +117,12 @@ def _doctor(arguments: argparse.Namespace) -> int:
         print(line, flush=True)
         broken = broken or bool(line.cure)
     return int(broken)
+
+
+def _selftest(arguments: argparse.Namespace) -> int:
+    from workbench.selftest.command import selftest
+
+    return selftest(arguments.device, arguments.json, arguments.only)
 
 
 def _export(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,1 @@
+"""`workbench selftest`: every path on this machine, from configs alone."""

@@ -1,0 +1,143 @@
+"""What is checked on each kind of device. Every verdict is that of a comparison, as a user would run it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from workbench import kernels, runtimes
+from workbench.kernels import compiling
+from workbench.measure import timing
+from workbench.measure.differences import tolerance_for
+from workbench.models.devices import DTYPES
+from workbench.report.data import BASELINE, Result
+from workbench.runs.operators.implementations import OPERATORS, OURS
+from workbench.runs.operators.workload import Data, Workload
+from workbench.selftest.isolation import Check, Outcome
+
+TIMING_S = 1.0  # for each check, or the fewest rounds if those take longer
+_FLOATS = {"cpu": ("float32", "bfloat16"), "cuda": ("float32", "float16", "bfloat16")}
+_OTHER_ENCODERS = ("small mpnet", "small modernbert", "small deberta-v2", "small qwen3")
+
+
+def checks_for(device: torch.device) -> Iterator[Check]:
+    """Those of a path are neighbours, and the paths that most people take come first."""
+    is_gpu, floats = device.type == "cuda", _FLOATS[device.type]
+    encoder, speech = ("BERT-base", "whisper-base") if is_gpu else ("MiniLM-L6", "whisper-tiny")
+    with_int8 = floats if is_gpu else (*floats, "int8")
+
+    def on_models(path: str, variant: str, names: Sequence[str], dtypes: Sequence[str], **options: Any) -> list[Check]:
+        found = []
+        for name in names:
+            rows, longest = (8, 100) if name.startswith("small") or not is_gpu else (32, 256)
+            sizes = {"rows": rows, "longest": longest} | options
+            for dtype in dtypes:
+                run = partial(_compare, variant, name, dtype, device, **sizes)
+                found.append(Check(path, name, dtype, run, _why_not(variant, dtype, device)))
+        return found
+
+    yield from on_models("jagged", "jagged", [encoder, *_OTHER_ENCODERS], with_int8)
+    yield from on_models("bettertransformer", "bettertransformer", [encoder], floats)
+    yield from on_models("onnx", "onnx", [encoder, *_OTHER_ENCODERS], with_int8)
+    search = {"generate": {"num_beams": 4, "max_new_tokens": 32 if is_gpu else 8}, "longest": 20}
+    yield from on_models("search", "onnx", [speech], with_int8, rows=4 if is_gpu else 1, **search)
+    yield from on_models("search", "onnx", ["small t5", "small qwen3 LM"], with_int8, rows=4, **search)
+    # Sorted, each batch has another number of tokens, and on CUDA needs another graph or a larger one.
+    stream = {"rows": 90 if is_gpu else 15, "longest": 200, "batch_size": 3, "sort": True}
+    yield from on_models("shapes", "jagged", [encoder], floats, **stream)
+    for operator in OPERATORS:
+        segments = (4096 if is_gpu else 256) // (8 if operator == "jagged_attention" else 1)
+        for dtype in floats:
+            load = Workload(operator, segments, 64, 128, longest=256, dtype=DTYPES[dtype], device=device)
+            case = f"{segments:,} segments"
+            yield Check(operator, case, dtype, partial(_compare_operator, load), _why_not(OURS, dtype, device))
+    for dtype in floats:
+        load = Workload("AttentionPooling", 50, 40, 48, dtype=DTYPES[dtype], device=device)
+        yield Check(load.operator, "gradients", dtype, partial(_gradients, load), _why_not(OURS, dtype, device))
+
+
+def _why_not(variant: str, dtype: str, device: torch.device) -> str:
+    """Only what is known beforehand is a skip. A variant that is refused when it is built has failed its probe."""
+    if dtype == "bfloat16" and variant == "onnx":
+        return "ONNX Runtime lacks most bfloat16 operators."
+    if dtype == "bfloat16" and compiling.is_before_ampere(device):
+        return "A GPU before Ampere has no bfloat16."
+    if variant == "onnx" and device.type == "cuda":
+        import onnxruntime
+
+        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            return runtimes.cure(torch.version.cuda, None)
+    if variant == "jagged" and device.type == "cpu" and dtype != "float32":
+        from workbench.kernels.encoder import x86
+
+        if reason := x86.unsupported_reason(_precision(dtype)):
+            return f"Our {dtype} kernels do not run here, as {reason}."
+    return ""
+
+
+def _precision(dtype: str) -> Any:
+    return "bf16" if dtype == "bfloat16" else dtype
+
+
+def _compare(
+    variant: str, name: str, dtype: str, device: torch.device, rows: int, longest: int, **options: Any
+) -> Outcome:
+    from workbench.runs.compare import compare
+    from workbench.selftest.models import build, ragged_inputs
+
+    timing.BUDGET_S = TIMING_S  # the process is this check's own
+    peers = ["bettertransformer"] if variant == "jagged" and not name.startswith("small") else []
+    if device.type == "cpu" and dtype != "float32" and variant != "bettertransformer":
+        # A random model has no quality to keep. Damage beyond rounding is a mismatch whatever the limit.
+        variant, dtype, options = f"{variant}:{_precision(dtype)}", "float32", options | {"max_drop": 1}
+    model = build(name)
+    inputs = ragged_inputs(model, rows, longest)
+    report = compare(model, [variant, *peers], inputs, device=device, dtype=dtype, **options)
+    return _outcome(report.results, variant, {"notes": report.notes, "noisy": report.noisy})
+
+
+def _compare_operator(load: Workload) -> Outcome:
+    from workbench.runs.operators.compare import compare_operator
+
+    report = compare_operator(load, budget_s=TIMING_S)
+    return _outcome([*report.results, *report.floors], OURS, {"notes": report.notes, "noisy": report.noisy})
+
+
+def _outcome(results: Sequence[Result], name: str, about: dict[str, Any]) -> Outcome:
+    ours = next(result for result in results if result.name == name)
+    details = about | {"results": [_summary(result) for result in results]}
+    if not ours.kept_parity:
+        return Outcome("fail", f"{ours.status}: {ours.reason}", ours.ran, details=details)
+    if ours.detoured or compiling.FAILED in ours.ran:
+        return Outcome("fail", f"The answers were right, but a fallback gave them. {ours.ran}", details=details)
+    peers = [result for result in results if result is not ours and result.kept_parity and result.rounds_ms]
+    speedups = {
+        "transformers" if peer.name == BASELINE else peer.name: median(peer.rounds_ms) / median(ours.rounds_ms)
+        for peer in peers
+    }
+    return Outcome("pass", ours.reason, ours.ran, ours.latency_ms, speedups, details)
+
+
+def _summary(result: Result) -> dict[str, Any]:
+    kept = ("name", "status", "reason", "ran", "latency_ms", "device_ms", "rounds_ms", "conversion_s", "first_call_ms")
+    return {name: getattr(result, name) for name in kept} | {"max_rel": result.parity.max_rel}
+
+
+def _gradients(load: Workload) -> Outcome:
+    """Pooling's backward pass takes that of the softmax, and both products."""
+    data = Data(load)
+    jagged = kernels.AttentionPooling(load.width, load.heads).to(load.device, load.dtype)
+    padded = kernels.PaddedAttentionPooling(load.width, load.heads).to(load.device, torch.float64)
+    padded.load_state_dict(jagged.state_dict())
+    values = data.values(load.width).requires_grad_()
+    exact = values.detach().double().requires_grad_()
+    with torch.enable_grad():
+        (actual,) = torch.autograd.grad(jagged(values, data.offsets).square().sum(), values)
+        (expected,) = torch.autograd.grad(padded(data.padded(exact), data.mask).square().sum(), exact)
+    error = float((actual - expected).norm() / expected.norm())
+    if failure := next(iter(kernels.library.failures.values()), ""):
+        return Outcome("fail", f"The reference ran, as {failure}.")
+    is_close = error <= float(tolerance_for(load.dtype, torch.zeros(1)))
+    return Outcome("pass" if is_close else "fail", f"The gradient's relative error is {error:.1e}.")

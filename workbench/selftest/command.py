@@ -1,0 +1,78 @@
+"""Run the checks, print a line for each, and save them."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from workbench import doctor
+from workbench.errors import BadArgument
+from workbench.files import as_path, staged
+from workbench.measure import environment
+from workbench.models.devices import choose_device
+from workbench.selftest.checks import checks_for
+from workbench.selftest.isolation import Check, Outcome, run_checks
+from workbench.units import duration
+
+FORMAT = 1
+SECONDS = 440  # for all the checks, which leaves the command under 8 minutes
+
+
+def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
+    """Returns the exit status. The file is written after each check, so an interrupt keeps what was found."""
+    device = choose_device(device_name)
+    checks = list(checks_for(device))
+    paths = list(dict.fromkeys(check.path for check in checks))
+    if unknown := [name for name in only if name not in paths]:
+        raise BadArgument(f"There is no path {unknown[0]!r}. Choose from {', '.join(paths)}.")
+    path = as_path(file) if file else next(path for path in map(_default_file, count(1)) if not path.exists())
+    rows: list[dict] = []
+    record = {
+        "selftest_format": FORMAT,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "device": str(device),
+        "hardware": environment.hardware(device),
+        "versions": environment.versions(),
+        "doctor": [str(line) for line in doctor.examine()],
+        "complete": False,
+        "checks": rows,
+    }
+    _save(record, path)
+    print(f"{record['hardware']}. Weights are random, and times are rough. Each × is our speed over a peer's.")
+    told: set[str] = set()
+    for check, outcome in run_checks([check for check in checks if check.path in (only or paths)], SECONDS):
+        rows.append({"path": check.path, "case": check.case, "dtype": check.dtype, **asdict(outcome)})
+        _save(record, path)
+        print(_line(check, outcome, told), flush=True)
+    _save(record | {"complete": True}, path)
+    counts = Counter(row["status"] for row in rows)
+    advice = " Attach it to a bug report." if counts["fail"] else ""
+    print(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped. Saved {path}.{advice}")
+    if device.type == "cpu":
+        print("The CUDA paths did not run, as the device is the CPU.")
+    return int(counts["fail"] > 0)
+
+
+def _default_file(number: int) -> Path:
+    return Path("selftest.json" if number == 1 else f"selftest-{number}.json")
+
+
+def _save(record: dict, path: Path) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+
+def _line(check: Check, outcome: Outcome, told: set[str]) -> str:
+    """`told` has the reasons for skips that were printed before, so that a long one is printed once."""
+    text = outcome.reason
+    if outcome.latency_ms:
+        speedups = ", ".join(f"{speedup:.2f}× {peer}" for peer, speedup in outcome.speedups.items())
+        text = f"{duration(outcome.latency_ms):>8}  {speedups}"
+    elif outcome.status == "skip":
+        text = text.partition(". ")[0].rstrip(".") + "." if text in told else text
+        told.add(outcome.reason)
+    status = "FAIL" if outcome.status == "fail" else outcome.status
+    return f"{status}  {check.path:23}{check.case:17}{check.dtype:9}{text}"
