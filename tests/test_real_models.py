@@ -83,7 +83,7 @@ def test_the_snippet_runs(model, inputs, printed, tmp_path, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     exec(file.snippet, {})
     assert printed in capsys.readouterr().out
-    assert (tmp_path / "model.onnx").stat().st_size == file.size_bytes
+    assert [path.stat().st_size for path in tmp_path.glob("onnx-*/model.onnx")] == [file.size_bytes]
 
 
 def test_prompts_that_are_too_long_or_empty(tmp_path):

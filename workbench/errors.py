@@ -1,7 +1,12 @@
 """The errors that a user can mend, and the checks of arguments that raise them."""
 
+from collections.abc import Mapping
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
+
+# On a thread that works for a form, the title of the field that stands for each argument.
+FORM_TITLES: ContextVar[Mapping[str, str] | None] = ContextVar("FORM_TITLES", default=None)
 
 
 class WorkbenchError(Exception):
@@ -20,6 +25,16 @@ def explain(error: BaseException) -> str:
     """One line for a person: our own messages as they are, any other with its type."""
     text = " ".join(str(error).split())
     return text if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {text}"
+
+
+def wording(in_code: str, at_form: str) -> str:
+    """Advice for whoever will read it: a programmer, or the person at a form."""
+    return in_code if FORM_TITLES.get() is None else at_form
+
+
+def named(argument: str) -> str:
+    """An argument as its reader knows it."""
+    return (FORM_TITLES.get() or {}).get(argument, argument)
 
 
 def count_of(name: str, value: Any) -> int:

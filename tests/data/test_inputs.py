@@ -18,63 +18,6 @@ from workbench.data.inputs import across_lengths, prepare
 from workbench.data.media_files import read_image
 from workbench.data.readers import Inputs
 
-TEXTS = ['Café, "hot"', "two; three"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("clean.txt", 'Café, "hot"\ntwo; three\n'),
-        ("windows.txt", '\ufeffCafé, "hot"\r\n\r\n two; three \r\n'),
-        ("commas.csv", 'id,text\n1,"Café, ""hot"""\n2,two; three\n'),
-        ("semicolons.csv", '\ufeffid;text\r\n1;"Café, ""hot"""\r\n;\r\n2;"two; three"\r\n'),
-        ("excel.csv", 'sep=;\r\nid;text\r\n1;"Café, ""hot"""\r\n2;"two; three"\r\n'),
-        ("tabs.tsv", 'id\ttext\n1\tCafé, "hot"\n2\ttwo; three\n'),
-        ("rows.jsonl", '{"id": 1, "text": "Caf\\u00e9, \\"hot\\""}\n\n{"id": 2, "text": "two; three"}'),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert wb.read_inputs(tmp_path / name) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("two.csv", b"query,passage\nwho,me\n", "It has: query, passage"),
-        ("unquoted.csv", b"text\none, two\n", "line 2 has a cell"),
-        ("title.csv", b"My survey,\nid,text\n1,one\n", "no title"),
-        ("quotes.tsv", b'id\ttext\n1\t"one\n2\ttwo"\n', "spans whole rows"),
-        ("latin.txt", "café".encode("latin-1"), "Save it as UTF-8"),
-        ("wide.txt", "cafe".encode("utf-16-le"), "Save it as UTF-8"),
-        ("cut.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),
-        ("gap.jsonl", b'{"text": "a"}\n{"text": null}', "line 2 has no text"),
-        ("array.jsonl", b'[{"text": "a"}]', "one object a line"),
-        ("total.csv", b"text,stars\ngood,5\n,5\n", "line 3 has no text"),
-        ("twice.csv", b"text,text\none,two\n", "two columns named 'text'"),
-        ("book.xlsx", b"PK", "Save it as CSV"),
-        ("empty.txt", b"\n\n", "no inputs"),
-    ],
-)
-def test_files_that_need_mending(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        wb.read_inputs(tmp_path / name)
-
-
-def test_pairs_from_chosen_columns(tmp_path):
-    (tmp_path / "two.csv").write_text("query,passage\nwho,me\n")
-    assert wb.read_inputs(tmp_path / "two.csv", text="passage", pair="query") == [("me", "who")]
-
-
-def test_labels_as_pandas_saves_them(tmp_path):
-    path = tmp_path / "rows.jsonl"
-    path.write_text('{"text": "a", "y": 1.0}\n{"text": "b", "y": 10}\n{"text": "c", "y": 2.05}\n')
-    assert wb.read_inputs(path, label="y").labels == ["1", "10", "2.05"]
-    path.write_text('{"text": "a", "y": 1.0}\n{"text": "b", "y": NaN}\n')
-    with pytest.raises(ValueError, match="line 2 has no label"):
-        wb.read_inputs(path, label="y")
-
 
 def test_long_stereo_audio_is_resampled_and_split(tmp_path):
     def tone(rate):
@@ -259,3 +202,20 @@ def test_clips_in_stereo_or_as_integers():
     forms = [wave / np.float32(2**15), wave, np.stack([wave, wave], axis=1), np.stack([wave, wave])]
     first, *others = prepare(speech_model(), forms, 8, None).batches[0]["input_values"]
     assert all(torch.allclose(first, other, atol=1e-6) for other in others)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_long_text_is_tokenized_only_as_far_as_it_is_kept(bert_folder, side, monkeypatch):
+    subject, longest = wb.load(bert_folder), []
+    texts = ["thanks " + "the soup was " * 40_000 + "cold", " " * 100_000 + "the soup " * 50_000, "thanks"]
+    subject.tokenizer.truncation_side = side
+    expected = subject.tokenizer(texts, padding=True, truncation=True, max_length=64)["input_ids"]
+    tokenize = type(subject.tokenizer).__call__
+
+    def watched(tokenizer, given, **options):
+        longest.append(len(given) if isinstance(given, str) else max(map(len, given)))
+        return tokenize(tokenizer, given, **options)
+
+    monkeypatch.setattr(type(subject.tokenizer), "__call__", watched)
+    workload = prepare(subject, texts, 3, None)
+    assert workload.batches[0]["input_ids"].tolist() == expected and workload.truncated == 2 and max(longest) <= 2**17

@@ -29,6 +29,7 @@ def test_the_code_applies_each_variant_and_repeats_the_run(generates, tmp_path, 
     build(*(("bart", "Seq2SeqLM") if generates else ("bert",)), vocab_size=len(tokenizer)).save_pretrained(folder)
     settings = {"num_beams": 2, "max_new_tokens": 3} if generates else None
     report = wb.compare(folder, inputs=["it's \"cold\"\n'''", "thanks"], batch_size=1, generate=settings, device="cpu")
+    (mine := tmp_path / "model.onnx").write_text("mine")
     for result in report.results[1:]:
         exec(result.code, names := {})
         model, subject = names["model"], names["subject"]
@@ -40,6 +41,7 @@ def test_the_code_applies_each_variant_and_repeats_the_run(generates, tmp_path, 
             torch.testing.assert_close(model(**batch).pooler_output, subject.model(**batch).pooler_output)
     exec(report.code, names := {})
     again = names["report"]
+    assert mine.read_text() == "mine"
     assert (again.inputs, again.generate, again.code) == (report.inputs, report.generate, report.code)
 
 
@@ -47,5 +49,13 @@ def test_code_leaves_to_variables_what_it_cannot_spell():
     model = encoder()
     report = wb.compare(model, [flipped, lambda copy: copy], ragged(model))
     given = {"your_model": model, "your_inputs": ragged(model), "flipped": flipped, "your_function": lambda copy: copy}
+    assert report.code.startswith("# First set your_model to")
     exec(report.code, given)
     assert [result.status for result in given["report"]] == ["match", "failed", "match"]
+
+
+def test_a_search_is_repeated_as_a_search(bert_folder, monkeypatch):
+    monkeypatch.setattr("workbench.runs.optimize._candidates", lambda *_: ({}, []))
+    code = wb.optimize(bert_folder, ["thanks", "the soup"], goal="latency", max_drop=0.01, device="cpu").report.code
+    exec(code, names := {})
+    assert names["best"].report.code == code and "goal='latency'" in code and "max_drop=0.01" in code

@@ -20,7 +20,9 @@ class Handler(BaseHTTPRequestHandler):
         name, _, file = url.path[1:].partition("/resolve/")
         file = file.partition("/")[2]
         hub.credentials.add(self.headers["Authorization"])
-        if url.path == "/api/models":
+        if hub.limited(self.command, file):
+            self.reply(b"", 429, {"RateLimit": f'"resolvers";r=0;t={hub.limited_for}'})
+        elif url.path == "/api/models":
             self.search(parse_qs(url.query)["search"][0])
         elif "/tree/" in url.path:
             self.reply(b"[]")
@@ -69,7 +71,7 @@ def mock_hub(monkeypatch, cache):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.models, hub.queries, hub.sent, hub.stall_at, hub.refused, hub.search_reply = {}, [], [], {}, [], None
         hub.stalled, hub.release, hub.cache = threading.Event(), threading.Event(), cache
-        hub.credentials = set()
+        hub.credentials, hub.limited, hub.limited_for = set(), lambda method, file: False, 240
         address = f"http://127.0.0.1:{hub.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}

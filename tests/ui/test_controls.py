@@ -8,20 +8,23 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import ipywidgets as widgets
 import pytest
+import soundfile
 from architectures import build
 from mock_hub import PATIENCE_S, mock_hub
 from PIL import Image
-from small_models import encoder, whisper
+from small_models import encoder, whisper, word_tokenizer
 
 import workbench as wb
-from workbench.data.samples import FOLDER
+from workbench.hub.download import download
 from workbench.report import views
 from workbench.runs import catalog, memory
 from workbench.runs.catalog import resolve
 from workbench.runs.memory import Cached, ModelCache, run_on_model
 from workbench.ui import picker
-from workbench.ui.controls import Controls
+from workbench.ui.controls import FIELDS, Controls
+from workbench.ui.tab import ModelTab, Shared
 from workbench.ui.worker import Worker
 
 
@@ -68,6 +71,12 @@ def png(colour):
     saved = io.BytesIO()
     Image.new("RGB", (300, 200), colour).save(saved, "PNG")
     return saved.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path_factory, monkeypatch):
+    """A run keeps its uploads in the working directory."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
 
 
 @pytest.fixture
@@ -203,9 +212,9 @@ def test_a_download_that_breaks_off_leaves_no_part_of_it(hub):
     assert hub.release.is_set() and set(hub.cache.glob("*/blobs/*")) == before
 
 
-def test_markup_in_an_uploads_name_text_and_label_stays_text(form):
+def test_markup_in_an_uploads_name_and_texts_stays_text(form):
     upload(form, {"<script>.csv": b"text,y\n</script> is long,<script>\n"})
-    form.own.columns["label"].value = "y"
+    form.own.columns.fields["pair"].value = "y"
     settle()
     shown = form.own.summary.value + form.own.preview.value
     assert shown.count("script&gt;") == 3 and "script>" not in shown
@@ -298,7 +307,7 @@ def test_every_control_has_a_label_and_tells_of_a_change(form):
     upload(form, {"a.csv": b"one,two\nhot,cold\n"})
     assert changes
     form.device.options = ["cpu", "auto"]
-    settings = [control for control in controls(form) if control.description != "Listen to"]
+    settings = [control for control in controls(form) if control.description not in ("Listen to", "Sheet")]
     assert len(settings) > 25
     for control in settings:
         assert control.description
@@ -332,7 +341,7 @@ def test_a_table_and_its_columns(form, name, content):
     upload(form, {name: content.encode()})
     assert form.arguments()["inputs"] == ["<b>Café</b> was hot", "the soup was cold"]
     assert "&lt;b&gt;Café" in form.own.preview.value
-    form.own.columns["pair"].value, form.own.columns["label"].value = "tag", "y"
+    form.own.columns.fields["pair"].value, form.own.columns.fields["label"].value = "tag", "y"
     inputs = form.arguments()["inputs"]
     assert (inputs[1], inputs.labels) == (("the soup was cold", "no"), ["1", "0"])
     assert f"✓ 2 pairs from {name}, with labels" in form.own.summary.value
@@ -385,12 +394,17 @@ def test_images_with_previews_and_audio_with_transcripts(tmp_path):
     upload(form, table)
     with pytest.raises(ValueError, match=r"fixed\.flac, which was not uploaded"):
         form.arguments()
-    clip = (FOLDER / "fixed.flac").read_bytes()[:500]
+    upload(form, {"notes.wav": b"no sound"})
+    assert "✗ Cannot read notes.wav as audio" in form.own.summary.value
+    soundfile.write(saved := io.BytesIO(), [0.0] * 800, 16_000, format="FLAC")
+    clip = saved.getvalue()
     upload(form, table | {"fixed.flac": clip})
-    form.own.columns["label"].value = "said"
+    form.own.columns.fields["label"].value = "said"
     inputs = form.arguments()["inputs"]
     assert ([path.read_bytes() for path in inputs], inputs.labels) == ([clip], ["it is fixed now"])
     assert form.own.clips.children[1].value == clip
+    again = wb.read_inputs(**inputs.origin)
+    assert (again, again.labels) == (inputs, inputs.labels) and inputs[0].is_relative_to(Path.cwd())
 
     pick(form, tmp_path / "vit")
     assert {path.name: path.read_bytes() for path in form.arguments()["inputs"]} == pictures
@@ -408,3 +422,122 @@ def test_the_model_in_the_cache_is_not_counted_twice(form, bert_folder, monkeypa
     assert subjects[0] is subjects[1]
     form.dtype.value = "float32"  # the one that is held makes way
     assert fetch(form, cache=cache) == bert_folder and not cache.held_bytes
+
+
+def said(text):
+    return html.unescape(text.value)
+
+
+def test_labels_are_proposed_and_a_persons_choices_outlast_a_mended_table(form):
+    upload(form, {"a.csv": b"title,review,Label\nthanks,the soup was cold,good\n"})
+    assert "✗ 'good' is not a label" in said(form.own.summary)
+    form.own.columns.fields["text"].value = "title"
+    upload(form, {"a.csv": b"Title,review,Label,stars\nthanks,the soup was cold,1,0\n"})
+    inputs = form.arguments()["inputs"]
+    assert (inputs, inputs.labels, inputs.source) == (["thanks"], ["1"], "a.csv")
+    form.own.columns.fields["label"].value = "stars"
+    upload(form, {"a.csv": b"Title,review,Label,stars\ncold,the soup was cold,1,0\n"})
+    assert form.arguments()["inputs"].labels == ["0"]
+    assert wb.read_inputs(**inputs.origin) == ["thanks"]  # the first run's copy was not replaced
+    assert form.arguments(FIELDS - {"labels"})["inputs"].labels is None
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_table_with_no_header(form, name):
+    rows = b"The soup was cold.\t0\nthanks\t1\n"
+    upload(form, {name: rows})
+    assert "⚠ 1 text" in said(form.own.summary) and form.own.columns.fields["header"].label.startswith("Line 1: The")
+    form.own.columns.fields["header"].value = 0
+    settle()
+    upload(form, {name: rows + b"the soup\t1\n"})
+    inputs = form.arguments()["inputs"]
+    assert inputs == wb.read_inputs(**inputs.origin) == ["The soup was cold.", "thanks", "the soup"]
+    upload(form, {name: b"text\tlabel\n" + rows})
+    assert said(form.own.summary) == f"✓ 2 texts from {name}, with labels"
+
+
+def test_many_typed_lines_get_a_file_for_the_code(form):
+    form.own.source.value, form.own.typed.value = True, "the soup was cold\n" * 500
+    inputs = form.arguments()["inputs"]
+    assert wb.read_inputs(**inputs.origin) == inputs == ["the soup was cold"] * 500
+
+
+def test_a_field_is_shown_checked_and_passed_only_where_it_counts(form, tmp_path):
+    form.budget.value, form.max_drop.value, form.sort.value = "soon", "1.5", True
+    form.use(uses := FIELDS - {"budget_ms"})
+    assert form.budget.layout.display == form.max_drop.layout.display == form.chat_template.layout.display == "none"
+    assert not form.arguments(uses).keys() & {"budget_ms", "max_drop", "chat_template"} and form.arguments(uses)["sort"]
+    form.cards.by_name["onnx"].precisions["onnx:int8"].value = True
+    assert form.arguments(uses)["max_drop"] == 0.015 and form.max_drop.layout.display is None
+
+    int8 = form.cards.by_name["jagged"].precisions["jagged:int8"]
+    form.device.value, int8.value = "cpu", not int8.disabled
+    form.dtype.value = "bfloat16"
+    assert int8.disabled and "jagged:int8" not in form.arguments(uses)["optimizations"]
+    form.dtype.value = "auto"
+    assert int8.value == bool(wb.check(form.picker.box.value)["jagged:int8"])
+
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    for part in (tokenizer, build("gpt2", "CausalLM").config):
+        part.save_pretrained(tmp_path)
+    pick(form, tmp_path)
+    assert form.arguments(uses)["chat_template"] and form.chat_template.layout.display is None
+    upload(form, {"a.jsonl": b'{"id": "a b c", "messages": [{"role": "user", "content": "Hi"}]}'})
+    assert "✓ 1 conversation" in said(form.own.summary) and "user: Hi" in form.own.preview.value
+
+
+def test_results_and_errors_follow_the_fields(form):
+    class Counting(ModelTab):
+        uses = FIELDS - {"budget_ms"}
+
+        def work(self):
+            results.append(self.run_with(run, results.clear))
+
+    def run(model, batch_size, **_):
+        if batch_size == 13:
+            raise wb.WorkbenchError("Not 13.")
+        return batch_size
+
+    def press_run():
+        tab._run_button.click()
+        settle()
+
+    results, tab = [], Counting(Shared(Worker(), form), widgets.Box(), widgets.Box())
+    press_run()
+    form.budget.value = "soon"
+    assert results == [32] and not tab._stale.value
+    form.batch_size.value = 13
+    press_run()
+    assert results == [32] and said(tab._error) == "Not 13." and "has changed" in tab._stale.value
+    form.batch_size.value = 32
+    assert not tab._error.value and not tab._stale.value
+
+
+def test_a_pasted_address_becomes_its_id(hub, typing):
+    address = "https://huggingface.co/acme/bert/blob/main/config.json?library=transformers"
+    assert typing.ask(address)[0] == ["acme/bert"] and not hub.queries
+    form = open_form("acme/typo")
+    pick(form, address)
+    assert form.picker.box.value == "acme/bert" and "takes text" in form.picker.facts.value
+    assert wb.check("hf.co/acme/bert")["jagged"]
+    for page, cause in {"datasets/acme/bert": "not the page of a model", "acme/bert/tree/v2": "revision v2"}.items():
+        pick(form, f"https://huggingface.co/{page}")
+        assert cause in form.picker.facts.value
+
+
+def test_a_rate_limit_is_told_and_not_waited_out(hub, capsys):
+    hub.models["acme/other"] = hub.models["acme/third"] = hub.models["acme/bert"]
+    wb.load("acme/bert")
+    form = open_form("acme/other")
+    hub.limited = lambda method, file: True
+    with pytest.raises(wb.WorkbenchError, match="limiting requests from here, for 240 s"):
+        download("acme/other", {"model.safetensors": 1}, lambda *_: None, threading.Event())
+    pick(form, "acme/third")
+    assert "✗ The Hub is limiting requests from here, for 240 s" in form.picker.facts.value
+    pick(form, "acme/bert")
+    assert "cached" in form.picker.facts.value and Worker().submit(partial(wb.load, "acme/bert")).result().tokenizer
+
+    answers = iter([True, True])  # a script waits
+    hub.limited, hub.limited_for = lambda method, file: next(answers, False), 0
+    assert wb.check("acme/third")["jagged"] and "limiting requests" in capsys.readouterr().err

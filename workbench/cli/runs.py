@@ -23,6 +23,16 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)")
     add("--text", metavar="COLUMN", help="the table's column of texts")
     add("--pair", metavar="COLUMN", help="the table's column of second texts")
+    add("--sheet", metavar="NAME", help="of a spreadsheet (default: the first that has the columns)")
+    header = shared.add_mutually_exclusive_group()
+    header.add_argument("--header", type=int, metavar="N", help="the row that names the columns (default: the first)")
+    header.add_argument(
+        "--no-header",
+        dest="header",
+        action="store_false",
+        default=None,
+        help="there is none: the columns are 1, 2, ...",
+    )
     add("--max-new-tokens", type=int, metavar="N", help="the most to generate (default: the checkpoint's)")
     add("--language", metavar="L", help="for Whisper (default: it is detected)")
     add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
@@ -169,10 +179,11 @@ def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
         if path:
             check_destination(as_path(path), [suffix])
     inputs, columns = arguments.inputs, (arguments.text, arguments.pair, arguments.label)
-    if any(columns):
+    layout = {name: value for name in ("header", "sheet") if (value := getattr(arguments, name)) is not None}
+    if any(columns) or layout:
         if not inputs:
-            raise BadArgument("--text, --pair and --label name columns of a table. Give the table with --inputs.")
-        inputs = wb.read_inputs(inputs, *columns)
+            raise BadArgument("--text, --pair, --label, --sheet and --header are for a table. Give it with --inputs.")
+        inputs = wb.read_inputs(inputs, *columns, **layout)
     return {
         "optimizations": None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
         "inputs": inputs,

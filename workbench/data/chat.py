@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import BadArgument, explain
+from workbench.errors import BadArgument, explain, wording
 from workbench.models.loading import Subject
 
 TURN_OFF = "chat_template=False, or --no-chat-template"
@@ -52,7 +52,7 @@ def prompts(subject: Subject, by_number: Mapping[int, Any], for_texts: bool) -> 
     ]
     notes, as_given = [], sum(text in ready for text in texts)
     if as_given < len(texts):
-        notes.append(f"Each plain text is a user's message in the chat template. To turn that off, set {TURN_OFF}.")
+        notes.append(f"Each plain text is a user's message in the chat template. To turn that off, {_turn_off()}.")
     if as_given:
         notes.append(
             f"{as_given} of {len(found)} inputs were in the chat template already, and were taken as they are."
@@ -71,7 +71,7 @@ def render(tokenizer: Any, item: Any, name: str) -> str:
             messages, tokenize=False, add_generation_prompt=not continues, continue_final_message=continues
         )
     except Exception as error:  # a template is a program, and may raise anything
-        advice = f" To take texts as they are, set {TURN_OFF}." if isinstance(item, str) else ""
+        advice = f" To take texts as they are, {_turn_off()}." if isinstance(item, str) else ""
         raise BadArgument(f"The chat template fails on {name} ({explain(error)}).{advice}") from error
 
 
@@ -79,6 +79,10 @@ def around_a_text(tokenizer: Any) -> tuple[str, str]:
     """What the template puts before and after a user's one message."""
     before, _, after = render(tokenizer, _PLACEHOLDER, "a plain text").partition(_PLACEHOLDER)
     return before, after
+
+
+def _turn_off() -> str:
+    return wording(f"set {TURN_OFF}", "untick “Use the chat template”")
 
 
 def _are_texts(parts: Any) -> bool:

@@ -16,8 +16,9 @@ from workbench.data import chat, samples
 from workbench.data.audio import MOST_CHANNELS
 from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import as_recordings, check_texts, from_audio, from_images, from_texts, longest_input
-from workbench.data.readers import read_inputs
-from workbench.errors import BadArgument, WorkbenchError
+from workbench.data.readers import Inputs, read_inputs
+from workbench.data.tables import is_frame
+from workbench.errors import BadArgument, WorkbenchError, wording
 from workbench.models.copies import model_in
 from workbench.models.loading import Subject, load, wrap
 from workbench.tasks import Task, vocabulary_size
@@ -45,15 +46,12 @@ def prepare(
 
     `chat_template` is for plain texts. `whole_recordings` is for Whisper, where None means if any is over one window.
     """
-    source = ""
+    source, notes = "", tuple[str, ...]()
     if inputs is None:
         source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
-    elif isinstance(inputs, str | os.PathLike):
-        source, inputs = Path(inputs).name, read_inputs(inputs)
-    elif origin := getattr(inputs, "origin", None) if isinstance(inputs, list) else None:
-        source = Path(origin["path"]).name
-    elif hasattr(inputs, "columns"):  # iterating over it would give their names
-        raise BadArgument(f"inputs is a whole {type(inputs).__name__}. Give one of its columns, or zip two for pairs.")
+    elif isinstance(inputs, str | os.PathLike | Inputs) or is_frame(inputs):
+        inputs = inputs if isinstance(inputs, Inputs) else read_inputs(inputs)
+        source, notes = inputs.source, inputs.notes
     elif _is_one(inputs, subject.task.takes):
         inputs = [inputs]
     elif isinstance(inputs, np.ndarray) and subject.task.takes_text:
@@ -72,11 +70,13 @@ def prepare(
             whole = whole_recordings is not False and as_recordings(subject, chosen, source, bool(whole_recordings))
             workload = whole or from_audio(subject, chosen, batch_size, source)
         workload.given, workload.sample = len(everything), list(chosen)
+    workload.notes[:0] = notes
     if len(workload.sample) < workload.given:
+        how = wording("set sample='all', or --sample all", "tick “Check every input”")
         workload.notes.insert(
             0,
             f"{len(workload.sample):,} of {workload.given:,} inputs were checked: a seeded sample across the lengths, "
-            "with the longest. To check them all, set sample='all', or --sample all.",
+            f"with the longest. To check them all, {how}.",
         )
     if sort:
         workload.sort(1 if workload.clips else batch_size)

@@ -17,7 +17,7 @@ from workbench.data import chat
 from workbench.data.audio import read_audio, read_blocks
 from workbench.data.batches import RECORDING, Clip, Workload, key_of
 from workbench.data.media_files import read_image
-from workbench.errors import BadArgument
+from workbench.errors import BadArgument, wording
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
 from workbench.tasks import Batch
@@ -25,6 +25,7 @@ from workbench.tasks import Batch
 UNLIMITED = 2**31
 WINDOW_S = 30  # attention is quadratic in the length of a clip
 MOST_CHARACTERS = 10_000_000  # in one text
+LONG_TEXT, MOST_TOKENS = 2**16, 2**20  # characters, past which a text is cut before it is tokenized; tokens, of one
 
 
 def longest_input(subject: Subject) -> int:
@@ -91,6 +92,8 @@ def from_texts(
         tokenizer.padding_side = "left"
 
     limit = token_limit(subject, max_length, new_tokens)
+    from_end = tokenizer.truncation_side == "left"
+    prompted = [_within_reach(item, tokenizer, limit, from_end) for item in prompted]
     for start in range(0, len(items), batch_size):
         chunk = prompted[start : start + batch_size]
         lengths = [len(ids) for ids in tokenize(chunk, verbose=False)["input_ids"]]
@@ -112,6 +115,23 @@ def from_texts(
     return workload.fill(encode, batch_size)
 
 
+def _within_reach(item: Any, tokenizer: Any, limit: int, from_end: bool) -> Any:
+    """A long text without the part that truncation drops anyway. A tokenizer holds hundreds of bytes for each token."""
+    if not isinstance(item, str):
+        return tuple(_within_reach(part, tokenizer, limit, from_end) for part in item)
+    size = LONG_TEXT
+    while size < len(item):
+        part = item[-size:] if from_end else item[:size]
+        count = len(tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"])
+        if count > 2 * limit + 256:  # so the word that was cut in two lies far from those that are kept
+            return part
+        if count > MOST_TOKENS:
+            advice = wording("Set max_length, or --max-length.", "Give a part of it.")
+            raise BadArgument(f"“{item[:40]}…” has over {MOST_TOKENS:,} tokens, and this model cuts none. {advice}")
+        size *= 2
+    return item
+
+
 def _display_name(item: Any) -> str:
     return item if isinstance(item, str) else chat.words_of(item) if chat.is_conversation(item) else " | ".join(item)
 
@@ -131,9 +151,10 @@ def as_recordings(subject: Subject, by_number: dict[int, Any], source: str, alwa
     if not always and max(windows) == 1:
         return None
     workload.clips, workload.display_names = clips, [clip.name for clip in clips]
+    how = wording("generate={'return_timestamps': False}", "Timestamps to Off")
     workload.notes.append(
         "Each recording is transcribed whole and by itself, with timestamps. Its time includes reading it. "
-        "For fixed windows in batches, set generate={'return_timestamps': False}."
+        f"For fixed windows in batches, set {how}."
     )
     return workload.fill(lambda rows: {RECORDING: torch.full((1, windows[rows[0]]), rows[0])}, 1)
 

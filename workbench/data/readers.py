@@ -1,34 +1,37 @@
-"""From a file or folder that a user names to a list of inputs: lines, the columns of a table, or paths of media."""
+"""From a file, folder or table that a user names to a list of inputs: texts, pairs, or paths of media."""
 
-import csv
-import io
-import json
+import atexit
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from workbench.data.chat import is_conversation
+from workbench.data.grids import are_names, has_letters, is_tabbed
 from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
-from workbench.errors import BadArgument
+from workbench.data.tables import TABLE_SUFFIXES, Table, from_frame, has_roles, is_frame, no_header_advice, read_table
+from workbench.data.text_files import lines_of, read_text, suffix_of
+from workbench.errors import BadArgument, wording
 from workbench.files import as_path
 
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
-_OTHER_TABLES = {".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather"}
-TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
-_MESSAGES = re.compile(r'\s*\[[^\[]*"role"\s*:.*\]\s*$')  # a line that is one conversation
-MOST_TEXT_BYTES = 2 * 10**9
 
 
 class Inputs(list[Any]):
     """A list that knows the right answer for each input, and the `read_inputs` arguments that give it again."""
+
+    notes: tuple[str, ...] = ()  # on what was assumed in reading it
+    source = ""  # what a report calls it
 
     def __init__(
         self, inputs: list[Any], labels: list[str] | None = None, origin: dict[str, Any] | None = None
     ) -> None:
         super().__init__(inputs)
         self._as_read, self._labels, self._origin = list(inputs), labels, origin
+        self.source = Path(origin["path"]).name if origin else ""
 
     @property
     def labels(self) -> list[str] | None:
@@ -40,181 +43,166 @@ class Inputs(list[Any]):
     def origin(self) -> dict[str, Any] | None:
         return self._origin if self._origin and self == self._as_read else None
 
+    @origin.setter
+    def origin(self, origin: dict[str, Any] | None) -> None:
+        self._origin = origin
+
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
         return Inputs(part, self.labels[index]) if isinstance(index, slice) and self.labels else part
 
 
 def read_inputs(
-    path: str | os.PathLike[str], text: str | None = None, pair: str | None = None, label: str | None = None
+    path: Any,
+    text: str | None = None,
+    pair: str | None = None,
+    label: str | None = None,
+    *,
+    header: int | bool | None = True,
+    sheet: str | None = None,
 ) -> list[Any]:
-    """The inputs in a file or folder, as a list that `compare` takes.
+    """The inputs in a file, a folder, a DataFrame or a Dataset, as a list that `compare` takes.
 
-    A text file gives one input a line. A table (.csv, .tsv, .jsonl) gives its column `text`, or pairs of `text` and
-    `pair`; `label` is its column of right answers. An audio or image file, a folder of them, or a column of their
-    names, gives paths. In JSON Lines, a column may hold lists of messages.
+    A text file gives one input a line. A table gives its column `text`, or pairs of `text` and `pair`; `label` is its
+    column of right answers. An audio or image file, a folder of them, or a column of their names, gives paths.
+    `header` is the number of the row that names the columns, from 1; with False there is none, and the columns are
+    "1", "2" and so on. `sheet` names one of a spreadsheet's.
     """
+    text, pair, label = (None if name is None else str(name) for name in (text, pair, label))
+    asked, is_plain = list(filter(None, (text, pair, label))), header is True and sheet is None
+    if is_frame(path):
+        if not is_plain:
+            raise BadArgument(f"header and sheet are for files, and this is a {type(path).__name__}.")
+        return from_table(from_frame(path, f"The {type(path).__name__}"), Path(), text, pair, label)
     if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
-        raise BadArgument(f"{str(path)[:200]} does not exist. If it is a text and no path, put it in a list.")
+        advice = wording("If it is a text and no path, put it in a list.", "Check the path, or upload the file.")
+        raise BadArgument(f"{str(path)[:200]} does not exist. {advice}")
     path = as_path(path)
-    suffix = path.suffix.lower()
-    is_table = suffix in TABLE_SUFFIXES
+    origin: dict[str, Any] = {"path": str(path.absolute()), "text": text, "pair": pair, "label": label}
+    origin |= {} if is_plain else {"header": header or False, "sheet": sheet}
+    if is_table(path, with_header=is_plain and not asked):
+        return from_table(read_table(path, asked, header, sheet), path.parent, text, pair, label, origin)
+    if asked or sheet is not None:
+        raise BadArgument(f"{path} has no columns to choose from. Give a table, such as a CSV or Excel file.")
     inputs: list[Any]
-    labels = None
-    if suffix in _OTHER_TABLES:
-        raise BadArgument(
-            f"{path} is a table of a kind that is not read. Save it as CSV, or pass its column as a list."
-        )
-    if (text or pair or label) and not is_table:
-        raise BadArgument(f"{path} has no columns to choose from. Tables are .csv, .tsv and .jsonl files.")
     if path.is_dir():
         inputs = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _MEDIA_SUFFIXES)
         if not inputs:
             raise BadArgument(f"The folder {path} holds no audio or image files. For texts, name one file.")
-    elif suffix in _MEDIA_SUFFIXES:
-        inputs = [path]
-    elif is_table:
-        inputs, labels = read_table(path, text, pair, label)
-        if pair is None and all(str(name).lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
-            inputs = [path.parent / name for name in inputs]
-    elif suffix == ".json":
-        raise BadArgument(f"{path} is JSON. Save it as JSON Lines (.jsonl), with one object a line.")
     else:
-        inputs = read_lines(path)
+        inputs = [path] if path.suffix.lower() in _MEDIA_SUFFIXES else lines_of(read_text(path))
     if not inputs:
         raise BadArgument(f"{path} holds no inputs.")
-    origin = {"path": str(path.absolute()), "text": text, "pair": pair, "label": label}
-    return Inputs(inputs, labels, origin)
+    return Inputs(inputs, None, origin)
 
 
-def read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in _text(path).split("\n") if line.strip()]
+def is_table(path: Path, with_header: bool = False) -> bool:
+    """A text file is one if its lines have tabs; `with_header`, only if they are under a row of names."""
+    if path.is_dir() or path.suffix.lower() in _MEDIA_SUFFIXES:
+        return False
+    return suffix_of(path) in TABLE_SUFFIXES or is_tabbed(read_text(path), with_header)
 
 
-def read_table(path: Path, text: str | None, pair: str | None, label: str | None) -> tuple[list[Any], list[str] | None]:
-    """Its texts or pairs, and their labels. With no `text`, that is the one column that holds words."""
-    if not (rows := _rows(path)):
-        return [], None
-    names = _names(rows.values())
-    chats = [name for name in names if any(_has_roles(row.get(name)) for row in rows.values())]
-    if text is None and len(chats) == 1:
-        text = chats[0]
-    if text is None:
-        worded = [
-            name
-            for name in names
-            if name not in (pair, label) and any(_has_letters(row.get(name)) for row in rows.values())
-        ]
-        if len(worded) != 1:
-            raise BadArgument(f"Choose the column of {path} with text= or --text. It has: {', '.join(names)}.")
-        text = worded[0]
-    chosen = [text] if pair is None else [text, pair]
-    for name in (*chosen, *([label] if label else [])):
-        if name not in names:
-            raise BadArgument(f"{path} has no column {name!r}. It has: {', '.join(names)}.")
-        for line, row in rows.items():
-            value, what = row.get(name), "text" if name in chosen else "label"
-            if name == text and pair is None and is_conversation(value):
-                continue
-            if not isinstance(value, str if name in chosen else str | int | float) or not str(value).strip():
-                raise BadArgument(f"{path}, line {line} has no {what} in the column {name!r}. Fill or remove that row.")
-    cells = [
-        [row[name].strip() if isinstance(row[name], str) else row[name] for name in chosen] for row in rows.values()
-    ]
-    inputs: list[Any] = [tuple(row) if pair else row[0] for row in cells]
-    return inputs, [_label(row[label]) for row in rows.values()] if label else None
+def from_table(
+    table: Table,
+    folder: Path,
+    text: str | None,
+    pair: str | None,
+    label: str | None,
+    origin: dict[str, Any] | None = None,
+) -> Inputs:
+    """With no `text`, that is the one column that holds words. Names of media files are relative to `folder`."""
+    if table.problem:
+        raise BadArgument(table.problem)
+    if not table.numbers:
+        under = f" below its header. {no_header_advice()}" if table.header else "."
+        raise BadArgument(f"{table.name} holds no inputs{under}")
+    is_named = bool(text or pair or label)
+    pair, label = (name and _column(table, name) for name in (pair, label))
+    text = _column(table, text) if text else _only_column(table, (pair, label))
+    inputs = _cells(table, text, "input" if not pair else "text")
+    if pair:
+        inputs = list(zip(inputs, _cells(table, pair, "text"), strict=True))
+    elif any(map(is_stored_file, inputs)):
+        inputs = _unpacked(table, inputs, folder)
+    elif all(isinstance(name, str) and name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
+        inputs = [folder / name for name in inputs]
+    found = Inputs(inputs, list(map(_label, _cells(table, label, "label"))) if label else None, origin)
+    found.notes = tuple(_notes(table, is_named or text.casefold() == "text", origin or {}))
+    return found
 
 
-def read_columns(path: Path) -> dict[str, float]:
-    """A table's columns, each with the mean number of words in a cell: the texts are where that is highest."""
-    rows = _rows(path).values()
-    return {
-        name: sum(len(row[name].split()) for row in rows if _has_letters(row.get(name))) / len(rows)
-        for name in _names(rows)
-    }
+def is_stored_file(value: object) -> bool:
+    """As `datasets` keeps audio and images."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
 
 
-def _text(path: Path) -> str:
-    try:
-        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
-            raise BadArgument(
-                f"{path} is {size / 1e9:.1f} GB, and the limit is {MOST_TEXT_BYTES / 1e9:.0f}. Give a part."
-            )
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadArgument(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    except OSError as error:
-        raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:
-        raise BadArgument(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
-    return text
+def _column(table: Table, name: str) -> str:
+    if (found := table.find(name)) is None:
+        raise BadArgument(f"{table.name} has no column {name!r}. {_choices(table)}")
+    return found
 
 
-def _rows(path: Path) -> dict[int, dict[str, Any]]:
-    return _csv_rows(path) if path.suffix.lower().endswith("sv") else _json_rows(path)
+def _only_column(table: Table, taken: Iterable[str | None]) -> str:
+    free = {name: cells for name, cells in table.columns.items() if name not in taken}
+    for holds_inputs in (has_roles, is_stored_file, has_letters):
+        if len(found := [name for name, cells in free.items() if any(map(holds_inputs, cells))]) == 1:
+            return found[0]
+    name = re.sub(r"\AThe ", "the ", table.name)
+    raise BadArgument(f"Choose the column of {name} with read_inputs(..., text=), or --text. {_choices(table)}")
 
 
-def _names(rows: Iterable[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if name))
+def _choices(table: Table) -> str:
+    listed = f"It has: {', '.join(name[:60] for name in table.columns)}."
+    is_doubtful = table.header and not are_names(list(table.columns))
+    return (
+        f"{listed} That is its {table.unit} {table.header}, taken as the header. {no_header_advice()}"
+        if is_doubtful
+        else listed
+    )
 
 
-def _csv_rows(path: Path) -> dict[int, dict[str, Any]]:
-    """Rows by line number. The header, which holds no prose, tells the delimiter."""
-    content = re.sub(r'\A"?sep=."?[,;\t]*(?=\n)', "", _text(path))  # a hint to Excel
-    header = content.lstrip().partition("\n")[0]
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows = {}
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows[reader.line_num] = cells
-    except csv.Error as error:
-        raise BadArgument(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
-    names = [name.strip() for name in rows.pop(min(rows), [])] if rows else []
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise BadArgument(f"{path} has two columns named {twice[0]!r}. Put a header first, with a name for each.")
-    for line, cells in rows.items():
-        if any(cells[len(names) :]) or any(
-            not name and _has_letters(cell) for name, cell in zip(names, cells, strict=False)
-        ):
-            raise BadArgument(
-                f"{path}, line {line} has a cell that the first row gives no name. Put the header first, with no title "
-                f"above it, and quote texts that hold {delimiter!r}."
-            )
-        if any("\n" in cell and "\t" in cell for cell in cells):
-            raise BadArgument(f"{path}: a quote that ends on line {line} spans whole rows. Double the quotes in texts.")
-    return {line: dict(zip(names, cells, strict=False)) for line, cells in rows.items()}
+def _cells(table: Table, name: str, kind: str) -> list[Any]:
+    """`kind` is a text, a label, or an input of any kind."""
+    for number, value in zip(table.numbers, table.columns[name], strict=True):
+        if kind == "input" and (is_conversation(value) or is_stored_file(value)):
+            continue
+        if not isinstance(value, str | int | float if kind == "label" else str) or not str(value).strip():
+            where, what = f"{table.name}, {table.unit} {number}", "label" if kind == "label" else "text"
+            if value is None or isinstance(value, str):
+                raise BadArgument(f"{where} has no {what} in the column {name!r}. Fill or remove that row.")
+            raise BadArgument(f"{where} has no {what} in the column {name!r}, but {value!r:.80}.")
+    return [value.strip() if isinstance(value, str) else value for value in table.columns[name]]
 
 
-def _json_rows(path: Path) -> dict[int, dict[str, Any]]:
-    rows = {}
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        if line.lstrip().startswith("[") and not _MESSAGES.match(line):
-            raise BadArgument(f"{path}, line {number} starts a JSON array. JSON Lines has one object a line.")
-        if line.strip():
-            try:
-                row = json.loads(line, parse_constant=lambda _: None)  # NaN marks a missing value
-            except json.JSONDecodeError as error:
-                raise BadArgument(f"{path}, line {number} is not JSON: {error.msg}.") from error
-            rows[number] = {k: _joined(v) for k, v in row.items()} if isinstance(row, dict) else {"text": row}
-    return rows
+def _unpacked(table: Table, stored: list[Any], folder: Path) -> list[Path]:
+    """Files whose bytes are in the table are written out, and stay until the process ends."""
+    scratch, paths = Path(tempfile.mkdtemp(prefix="workbench-")), []
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    for number, file in zip(table.numbers, stored, strict=True):
+        if not (is_stored_file(file) and any(file.values())):
+            raise BadArgument(f"{table.name}, {table.unit} {number} has no file. Fill or remove that row.")
+        if file["bytes"]:
+            paths.append(scratch / f"{number} {Path(file['path'] or '').name}".strip())
+            paths[-1].write_bytes(file["bytes"])
+        else:
+            paths.append(folder / file["path"])
+    return paths
 
 
-def _joined(value: Any) -> Any:
-    """A list of words, or of their tags, as one text."""
-    is_words = isinstance(value, list) and all(isinstance(x, str | int) and len(str(x).split()) == 1 for x in value)
-    return " ".join(map(str, value)) if is_words else value
+def _notes(table: Table, is_confirmed: bool, origin: dict[str, Any]) -> Iterable[str]:
+    """A header `is_confirmed` if it holds a name that was expected."""
+    name = Path(table.name).name
+    if table.sheets[1:] and not origin.get("sheet"):
+        yield f"The sheet {table.sheet!r} of {name} was read. For another, set sheet=, or --sheet."
+    if table.header and origin.get("header", True) is True:
+        said = f"{table.unit.title()} {table.header} of {name} is its header: {', '.join(table.columns)[:100]}"
+        if table.header != next(iter(table.top)):
+            yield f"{said.rstrip('.')}. What is above it is left out."
+        elif not is_confirmed:
+            yield f"{said.rstrip('.')}. {no_header_advice()}"
 
 
 def _label(value: object) -> str:
     """pandas writes the class 1 as 1.0 once a column has had a gap."""
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip())
-
-
-def _has_roles(value: Any) -> bool:
-    return is_conversation(value) and "role" in value[0]
-
-
-def _has_letters(value: object) -> bool:
-    return isinstance(value, str) and any(character.isalpha() for character in value)
+    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value))

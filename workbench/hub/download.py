@@ -17,6 +17,7 @@ from typing import Any
 from huggingface_hub import constants, get_token
 
 from workbench.errors import WorkbenchError
+from workbench.hub.reading import rate_limit_text
 from workbench.units import size_text
 
 POLL_S = 0.1
@@ -48,6 +49,8 @@ def download(name: str, files: Mapping[str, int], watch: Callable[[int, int], No
                 reader.join()
     if stop.is_set():
         raise WorkbenchError(f"The download of {name} was stopped. Run starts it again.")
+    if "limited" in news:
+        raise WorkbenchError(f"{rate_limit_text(news['limited'])} Then run again: the files that are whole stay.")
     if process.returncode:
         cause = news.get("error", f"exit status {process.returncode}")
         raise WorkbenchError(f"The download of {name} failed ({cause}). Check the connection, and run again.")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
+from huggingface_hub.utils import get_session
 from tqdm import tqdm
 
 
@@ -26,6 +27,13 @@ def _interrupt_when_input_ends() -> None:
         _thread.interrupt_main()
     else:  # a real signal also wakes a read that is waiting
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _end_at_a_rate_limit(response: Any) -> None:
+    """The client would sleep through it, with the bar standing still."""
+    if response.status_code == 429:
+        _report(limited=response.headers.get("Retry-After") or response.headers.get("RateLimit", ""))
+        raise SystemExit(1)
 
 
 def _fetch(name: str, file: str, before: int) -> int:
@@ -50,6 +58,7 @@ def _fetch(name: str, file: str, before: int) -> int:
 def main(name: str, *files: str) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # an idle kernel ignores it, and children inherit that
     threading.Thread(target=_interrupt_when_input_ends, daemon=True).start()
+    get_session().event_hooks["response"].append(_end_at_a_rate_limit)
     done = 0
     try:
         for file in files:

@@ -2,22 +2,28 @@
 
 import json
 import logging
+import os
+import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import torch
 import transformers
-from huggingface_hub import HfApi, errors, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
+from huggingface_hub.utils import get_session, hf_raise_for_status
 from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.errors import FORM_TITLES, BadArgument, WorkbenchError, explain
 
 PATIENCE_S = 5.0  # for answers that a person waits for, and can do without
+_AT_A_REVISION = ("tree", "blob", "resolve", "raw", "commit")  # in an address, what a revision follows
 
 
 class Checkpoint(NamedTuple):
@@ -67,6 +73,24 @@ class Checkpoint(NamedTuple):
         return sorted(file.relative_to(folder).as_posix() for depth in ("*", "*/*") for file in folder.glob(depth))
 
 
+def hub_id(text: str) -> str:
+    """The id in the address of a model's page, or of one of its files. Any other text comes back as it is."""
+    site = rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(constants.ENDPOINT)}"
+    if not (address := re.fullmatch(rf"(?:{site})/([^?#]*).*", text.strip(), re.IGNORECASE)) or os.path.isdir(text):  # noqa: PTH112
+        return text
+    parts = [unquote(part) for part in address[1].split("/") if part]
+    if not parts or parts[0] in ("datasets", "spaces", "collections", "models", "papers", "docs", "blog"):
+        raise BadArgument(f"{text.strip()[:200]} is not the page of a model. Give an id, such as openai/whisper-tiny.")
+    size = 1 if parts[1:2] and parts[1] in _AT_A_REVISION else 2  # the oldest ids have no owner
+    name, (kind, revision, *_) = "/".join(parts[:size]), (*parts[size:], "", "")
+    if kind in _AT_A_REVISION and revision not in ("", "main"):
+        raise BadArgument(
+            f"That address is of the revision {revision[:40]}. Give {name} for the latest, or load that one in Python "
+            "with wb.load(..., revision=...)."
+        )
+    return name
+
+
 def check_name(name: str) -> None:
     if not name.strip():
         raise BadArgument("No model was named. Give a Hub id, such as google-bert/bert-base-uncased, or a folder.")
@@ -87,13 +111,49 @@ def read_config(name: str, **options: Any) -> PreTrainedConfig:
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn a failure to read the checkpoint `name` into one sentence, and hold back transformers' own output."""
-    with quiet(), without_progress_bars():
+    with quiet(), without_progress_bars(), _telling_of_rate_limits():
         try:
             yield
         except WorkbenchError:
             raise
         except Exception as error:
             raise BadArgument(_diagnose(name, error)) from error
+
+
+@contextmanager
+def _telling_of_rate_limits() -> Iterator[None]:
+    """The Hub client sleeps through a rate limit, for minutes. A script is told so, and waits.
+
+    At a form that would hold up every run, so there a file that the cache knows is taken from it, and any other fails.
+    """
+    thread, hooks, told = threading.get_ident(), get_session().event_hooks["response"], set[str]()
+
+    def notice(response: Any) -> None:
+        if response.status_code != 429 or threading.get_ident() != thread:
+            return
+        said = rate_limit_text(response.headers.get("Retry-After") or response.headers.get("RateLimit", ""))
+        if FORM_TITLES.get() is None:
+            if not told:
+                print(f"workbench: {said} Only files that are not cached wait for it.", file=sys.stderr, flush=True)
+            told.add(said)
+        elif file := re.search(r"([^/]+(?:/[^/]+)?)/resolve/([^/]+)/(.+)", response.url.path):
+            if try_to_load_from_cache(file[1], file[3], revision=file[2]) is None:
+                raise WorkbenchError(f"{said} Then try again, or choose a cached model.")
+            response.read()
+            hf_raise_for_status(response)
+
+    hooks.append(notice)
+    try:
+        yield
+    finally:
+        hooks.remove(notice)
+
+
+def rate_limit_text(header: str) -> str:
+    """`header` is the response's Retry-After or RateLimit."""
+    seconds = re.search(r"(?:^|\bt=)(\d+)(?:;|$)", header)
+    wait = f"{seconds[1]} s" if seconds else "a few minutes"
+    return f"The Hub is limiting requests from here, for {wait}. Wait, or run `hf auth login` for a higher limit."
 
 
 @contextmanager
@@ -126,7 +186,8 @@ def why_no_answer(error: Exception) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "offline mode is on"
     if isinstance(error, errors.HfHubHTTPError):
-        return f"the Hub answered {error.response.status_code}"
+        status = error.response.status_code
+        return "the Hub is limiting requests from here" if status == 429 else f"the Hub answered {status}"
     if isinstance(error, ValueError | KeyError | TypeError):  # as behind the login page of a public network
         return "the Hub's answer could not be read"
     return "the Hub did not answer"

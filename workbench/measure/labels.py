@@ -83,4 +83,6 @@ def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) ->
         )
     count = f"{len(asked):,}" if asked == queries else f"A seeded sample of {len(asked):,} of the {len(queries):,}"
     note = f"{count} queries each search the same {len(searched):,} texts. Inputs are numbered with the queries first."
-    return Inputs([*asked, *searched], origin=inputs.origin), [*(relevant[query] for query in asked), *searched], note
+    texts_in_all = Inputs([*asked, *searched], origin=inputs.origin)
+    texts_in_all.source, texts_in_all.notes = inputs.source, inputs.notes
+    return texts_in_all, [*(relevant[query] for query in asked), *searched], note

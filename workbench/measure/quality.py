@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.data.batches import Workload
+from workbench.errors import wording
 from workbench.measure import changes
 from workbench.measure.finding import Finding, Predictions
 from workbench.measure.labels import Scorer, rows_of
@@ -78,7 +79,9 @@ class Grader:
         needs = (usual + damage.lost, damage.lost_reason), (usual * damage.drift, damage.drift_reason)
         least, cause = max(needs)
         if least > max(usual, quality.max_drop) + 1e-9:
-            advice = f" If it is meant, set max_drop to {math.ceil(100 * least) / 100:g} or more." if least <= 1 else ""
+            points = math.ceil(100 * least)
+            limit = wording(f"max_drop to {points / 100:g}", f"“Quality limit” to {points}")
+            advice = f" If it is meant, set {limit} or more." if least <= 1 else ""
             return "mismatch", f"{cause}, which is more than rounding explains.{advice} {summary}"
         return "close", f"{summary} {verdict.too_few(quality)}".strip()
 

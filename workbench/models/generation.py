@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported
+from workbench.errors import BadArgument, Unsupported, named
 from workbench.models.bans import BAN_SETTINGS, bans_for
 from workbench.models.loading import Subject
 from workbench.models.whisper import WhisperTokens, with_token_tables
@@ -87,7 +87,7 @@ class Decoding:
             if is_own_limit and self.settings["max_length"] < (self.positions or 0):
                 self.notes.append(
                     f"The checkpoint's max_length of {self.settings['max_length']} counts the prompt here, and not in "
-                    "Whisper's own generate(). Set max_new_tokens for the same limit in both."
+                    f"Whisper's own generate(). Set {named('max_new_tokens')} for the same limit in both."
                 )
 
     @property
@@ -187,7 +187,8 @@ def length_limit(settings: Mapping[str, Any], prompt: int, positions: int | None
     """The longest sequence, prompt included. Raises if it leaves no room, or if the model cannot reach it."""
     limit = prompt + settings["max_new_tokens"] if "max_new_tokens" in settings else settings["max_length"]
     if limit <= prompt:
-        raise BadArgument(f"max_length is {limit}, and counts a prompt of {prompt} tokens. Set max_new_tokens instead.")
+        instead = named("max_new_tokens")
+        raise BadArgument(f"max_length is {limit}, and counts a prompt of {prompt} tokens. Set {instead} instead.")
     if positions and limit > positions:
         raise BadArgument(
             f"A prompt of {prompt} tokens and {limit - prompt} new ones pass the model's {positions} positions. "

@@ -27,7 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from workbench.errors import BadArgument, Overflow
 from workbench.files import as_path
-from workbench.hub.reading import Checkpoint, check_name, read_config, reading
+from workbench.hub.reading import Checkpoint, check_name, hub_id, read_config, reading
 from workbench.hub.unread import notes_on_files
 from workbench.models import adapters, sentences
 from workbench.models.adapters import SavedAdapter
@@ -237,7 +237,7 @@ def _name(model: object) -> str:
         )
     name = os.path.expanduser(model)  # noqa: PTH111  (Path would rewrite the slash of a Hub id on Windows)
     as_path(name)  # refuses a name that no folder could have
-    check_name(name := name if os.path.isdir(name) else name.strip())  # noqa: PTH112
+    check_name(name := name if os.path.isdir(name) else hub_id(name.strip()))  # noqa: PTH112
     return name
 
 

@@ -145,7 +145,7 @@ def run_comparison(
             workload, labels = _prepare(original, inputs, used := replace(settings, batch_size=size), tell)
         grader = Grader(original.subject, workload, labels, settings.max_drop)
         asked = vars(used) | {"generate": original.decoding.asked or None if original.decoding else None}
-        code = snippets.repeating(original.subject, chosen, inputs, asked)
+        code = snippets.repeating(original.subject, chosen, inputs, asked, is_search)
         blank = _blank_report(original.subject, workload, asked, plan, code)
         blank = replace(blank, fingerprint=fingerprint(original.subject, workload, labels, asked), objective=objective)
         progress = _Reporter(tell, blank, len(chosen))

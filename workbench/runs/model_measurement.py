@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.inputs import calibration_batches
-from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.errors import BadArgument, WorkbenchError, explain, wording
 from workbench.hub.reading import quiet
 from workbench.measure import front_door
 from workbench.measure.finding import Finding
@@ -150,7 +150,8 @@ class ModelMeasurement(Measurement):
         except WorkbenchError:
             raise
         except Exception as error:
-            advice = "If it needs more than its processor gives, pass inputs as a dict of tensors."
+            in_code = "If it needs more than its processor gives, pass inputs as a dict of tensors."
+            advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
             raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
 
     def run(self, *arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Python that applies a variant in a user's own program, and that repeats a run. Their text goes in by `repr`."""
 
+import ast
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,12 @@ from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization
 
 MOST_INLINE = 4000  # characters of inputs; more are left to a variable
+_VARIABLES = {
+    "your_model": "the model that you gave",
+    "your_inputs": "the inputs that you gave",
+    "your_function": "the function that you gave",
+    "your_batches": "a list of batches to calibrate on, each a dict of tensors",
+}
 
 
 def applying(optimization: Optimization, subject: Subject, decoding: Decoding | None) -> str:
@@ -18,22 +25,46 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
     call = "model.generate(**batch)" if decoding else "model(**batch)"
     lines = [*sorted(f"import {name}" for name in {*imports, "workbench as wb"}), ""]
     lines += [f"subject = wb.load({subject.in_code}, {_placement(subject)})", f"model = {expression}"]
-    return "\n".join([*lines, f"# Call {call} as before, under torch.no_grad(); subject.processor makes the batch."])
+    return _joined(*lines, f"# Call {call} as before, under torch.no_grad(); subject.processor makes the batch.")
 
 
-def repeating(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
-    names = ", ".join(optimization.reference for optimization in chosen.values())
-    arguments = [subject.in_code, f"[{names}]", *([] if inputs is None else [f"inputs={_inputs(inputs)}"])]
+def repeating(
+    subject: Subject,
+    chosen: Mapping[str, Optimization],
+    inputs: Any,
+    settings: Mapping[str, Any],
+    is_search: bool = False,
+) -> str:
+    """A call of `compare`; or for a search, of `optimize`, which chooses its own variants and batches."""
+    arguments = [subject.in_code]
+    if is_search:
+        goal = "throughput" if settings["sort"] else "latency"
+        settings = {**settings, "goal": goal, "batch_size": None, "sort": None}
+    else:
+        arguments.append(f"[{', '.join(optimization.reference for optimization in chosen.values())}]")
+    arguments += [] if inputs is None else [f"inputs={_inputs(inputs)}"]
     arguments += [
-        *(
-            f"{name}={value!r}"
-            for name, value in settings.items()
-            if value not in (None, "auto") and value is not (name == "chat_template")  # a flag at its default
-        ),
-        _placement(subject),
+        f"{name}={value!r}"
+        for name, value in settings.items()
+        if value not in (None, "auto") and value is not (name == "chat_template")  # a flag at its default
     ]
-    lines = ["import workbench as wb", "", "report = wb.compare(", *(f"    {line}," for line in arguments), ")"]
-    return "\n".join([*lines, "print(report)"])
+    name, call = ("best", "optimize") if is_search else ("report", "compare")
+    lines = [f"    {line}," for line in (*arguments, _placement(subject))]
+    shown = "best.verdict" if is_search else "report"
+    return _joined("import workbench as wb", "", f"{name} = wb.{call}(", *lines, ")", f"print({shown})")
+
+
+def can_spell(inputs: Any) -> bool:
+    """Whether code can give these inputs again, with no variable of the user's."""
+    return _inputs(inputs) != "your_inputs"
+
+
+def _joined(*lines: str) -> str:
+    """An object that exists only in the user's program is asked for at the top."""
+    code = "\n".join(lines)
+    names = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+    wanted = [f"# First set {name} to {what}." for name, what in _VARIABLES.items() if name in names]
+    return "\n".join([*wanted, code])
 
 
 def _placement(subject: Subject) -> str:
@@ -43,10 +74,12 @@ def _placement(subject: Subject) -> str:
 def _inputs(inputs: Any) -> str:
     if isinstance(inputs, str | os.PathLike):
         return repr(str(Path(inputs).expanduser().absolute()))
-    if origin := getattr(inputs, "origin", None):
-        return f"wb.read_inputs({', '.join(f'{name}={value!r}' for name, value in origin.items() if value)})"
+    if isinstance(inputs, list) and (origin := getattr(inputs, "origin", None)):
+        return (
+            f"wb.read_inputs({', '.join(f'{name}={value!r}' for name, value in origin.items() if value is not None)})"
+        )
     if isinstance(inputs, list) and not getattr(inputs, "labels", None) and len(inputs) < MOST_INLINE:
-        plain = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in inputs]
+        plain = [str(Path(item).absolute()) if isinstance(item, os.PathLike) else item for item in inputs]
         is_text = all(isinstance(part, str) for item in plain for part in (item if isinstance(item, tuple) else [item]))
         if (is_text or all(map(_is_plain_chat, plain))) and len(repr(plain)) <= MOST_INLINE:
             return repr(plain)

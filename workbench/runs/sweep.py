@@ -15,7 +15,7 @@ from workbench.data.batches import Workload, padding_share
 from workbench.data.inputs import prepare, sample_size
 from workbench.data.preprocessing import longest_input
 from workbench.data.shaping import Shaper
-from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, optional_count, optional_share
+from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, named, optional_count, optional_share
 from workbench.measure import environment, timing
 from workbench.measure.quality import Grader
 from workbench.models.devices import dtype_name
@@ -151,7 +151,7 @@ def _axis(name: str, given: Any) -> list[Any] | None:
             raise BadArgument(f"padding must list shares from 0 to under 1, such as 0.7, not {given!r}.")
         return sorted({float(value) for value in values})
     if not values or not all(isinstance(value, Integral) and int(value) >= 1 for value in values):
-        raise BadArgument(f"{name} must list whole numbers from 1 up, not {given!r}.")
+        raise BadArgument(f"{named(name)} must list whole numbers from 1 up, not {given!r}.")
     return sorted({int(value) for value in values})
 
 
@@ -161,13 +161,13 @@ def _grid(
     """The lines through the last values come first, so that each curve is whole early."""
     if not has_tokens:
         if length or padding:
-            raise BadArgument(f"{subject.name} does not take tokens alone, so only batch_size can be swept.")
+            raise BadArgument(f"{subject.name} does not take tokens alone, so only {named('batch_size')} can be swept.")
         return [(size, None, None) for size in batch_size or BATCH_SIZES]
     limit = longest_input(subject)
     if decoding and not subject.model.config.is_encoder_decoder:
         limit -= decoding.new_tokens
     if length and length[-1] > limit:
-        raise BadArgument(f"length must be at most {limit} for {subject.name}, not {length[-1]}.")
+        raise BadArgument(f"{named('length')} must be at most {limit} for {subject.name}, not {length[-1]}.")
     usual: list[Sequence[Any]] = [BATCH_SIZES, sorted({min(value, limit) for value in LENGTHS}), PADDINGS]
     if batch_size or length or padding:
         usual = [batch_size or (8,), length or usual[1][-1:], padding or (0.5,)]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workbench.errors import BadArgument
+from workbench.data.preprocessing import position_count
+from workbench.errors import BadArgument, named
 from workbench.measure import environment
 from workbench.measure.noise import Noise, NoiseMonitor
 from workbench.measure.timing import Timer, benchmark
@@ -107,6 +108,8 @@ class SideBySide:
         """Keep the tokenizer, which is slow to build. With `pytext`, `XLMTensorizer` lays its pieces out."""
         if (layout := (max_length or 0, pytext)) == self._layout:
             return
+        if max_length and not 2 <= max_length <= (most := position_count(self._config)):
+            raise BadArgument(f"{named('max_length')} must be from 2 to {most:,} for this model, not {max_length:,}.")
         module: Any = read_layout(self.hub, self._config, self._tokenizer, max_length or None)
         if pytext:
             languages = module.languages or {name: number for number, name in enumerate(XNLI_LANGUAGES)}
@@ -139,6 +142,11 @@ class SideBySide:
         """The scripted tensorizer and the Hub's tokenizer, each making padded tensors of these rows."""
         if not rows or any(len(row) not in (1, 2) for row in rows):
             raise BadArgument("Give at least one row, each of one sentence or two.")
+        least = 4 if self._layout[1] else self.hub.num_special_tokens_to_add(pair=True)
+        if any(len(row) == 2 for row in rows) and (limit := self.scripted.max_length) < least:
+            raise BadArgument(
+                f"A pair has {least} special tokens, and {named('max_length')} is {limit}. Make it {least} or more."
+            )
         given = probe.arguments(self.hub, rows, self.scripted.input_type())
         options = {"truncation": True, "max_length": self.scripted.max_length, "padding": True, "return_tensors": "pt"}
         batch = [row[0] if len(row) == 1 else tuple(row) for row in rows]

@@ -10,7 +10,7 @@ from workbench.report import views
 from workbench.runs import catalog
 from workbench.ui.fields import Tick
 from workbench.ui.parts import Text, row, show, styled
-from workbench.ui.picker import Picked
+from workbench.ui.picked import Picked
 
 TITLES = {
     "bettertransformer": "BetterTransformer",

@@ -18,7 +18,8 @@ from workbench.ui.cards import Cards
 from workbench.ui.fields import Number, Tick
 from workbench.ui.own_inputs import OwnInputs
 from workbench.ui.parts import Keys, row, show, styled
-from workbench.ui.picker import Picked, Picker
+from workbench.ui.picked import Picked
+from workbench.ui.picker import Picker
 from workbench.ui.worker import Worker
 
 # Under the names of `compare`'s arguments; and "labels", which come with the inputs.
@@ -49,7 +50,9 @@ class SearchControls(widgets.Box):
             "task": widgets.Dropdown(
                 options={"Transcribe": "", "Translate to English": "translate"}, description="Task"
             ),
-            "return_timestamps": widgets.Dropdown(options={"Off": False, "On": True}, description="Timestamps"),
+            "return_timestamps": widgets.Dropdown(
+                options={"If over 30 s": "", "Off": False, "On": True}, description="Timestamps"
+            ),
         }
         numbers = self._numbers.values()
         speech = [styled(field, "wb-long") for field in self._speech.values()]
@@ -65,7 +68,11 @@ class SearchControls(widgets.Box):
     def settings(self, task: Task) -> dict[str, Any]:
         lists = {name: [w.strip() for w in field.value.split(",") if w.strip()] for name, field in self._words.items()}
         speech = {name: field.value for name, field in self._speech.items() if task.takes == "audio"}
-        settings = {name: value for name, value in {"num_beams": self._beams.value, **speech, **lists}.items() if value}
+        settings = {
+            name: value
+            for name, value in {"num_beams": self._beams.value, **speech, **lists}.items()
+            if value not in ("", [])
+        }
         for name, field in self._numbers.items():
             if (number := field.number()) is not None:
                 settings[name] = int(number) if name == "max_new_tokens" else number

@@ -1,87 +1,79 @@
-"""The form's inputs: the built-in sample, typed lines or an upload, with a look at what was read."""
+"""The form's inputs: the built-in sample, typed lines or an upload, checked against the model as they are read."""
 
-import base64
-import io
-import os
-import threading
 from collections.abc import Callable
-from html import escape
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.data.forms import MEDIA, PAIR_MARK, from_files, from_lines, likely_columns, table_among
-from workbench.data.media_files import read_image
-from workbench.data.readers import TABLE_SUFFIXES, read_columns, read_inputs
+from workbench.data import forms
+from workbench.data.forms import MEDIA, PAIR_MARK, Choice
+from workbench.data.grids import are_names
+from workbench.data.readers import Inputs, read_inputs
 from workbench.data.samples import FOLDER
+from workbench.data.tables import TABLE_SUFFIXES, Table
+from workbench.data.text_files import lines_of
 from workbench.errors import BadArgument, explain
-from workbench.ui.parts import Text, offer, row, show, styled
-from workbench.ui.picker import Picked
+from workbench.runs.snippets import can_spell
+from workbench.ui.columns import Columns
+from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.picked import Picked
+from workbench.ui.previews import Clips, preview, summary
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
 _HINTS = {
-    "text": "Type one text on each line, or upload a text file, CSV, TSV or JSON Lines.",
+    "text": "Type one text on each line, or upload a text file or a table: CSV, Excel, Parquet or JSON.",
     "pairs": f"Type one pair on each line, such as “Where is it?{PAIR_MARK}It is in Lisbon.”, or upload a table.",
     "audio": "Upload audio, or give the path of a file or a folder on each line.",
     "images": "Upload images, or give the path of an image or a folder on each line.",
     "tensors": "This model takes tensors. Pass them to wb.compare() in a cell.",
 }
-MOST_TEXTS, MOST_IMAGES = 3, 8
-THUMBNAIL = 128  # pixels, twice the size shown
 
 
 class OwnInputs(widgets.VBox):
     """An upload takes the place of the typed lines until it is removed. Texts, audio and images each keep theirs."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change, self._takes = on_change, "text"
+        self._on_change, self._takes, self._labelled = on_change, "text", True
+        self._model: Picked | None = None
         self._uploads: dict[str, Uploaded] = {}
+        self._choices: dict[str, dict[str, Any]] = {}  # of columns, for each kind of input
+        self._checked: set[Path] = set()  # audio and images that have been opened
         self._reader = Worker()  # its own, so that a preview waits for no run, and a large file holds up no callback
-        self._columns_for: tuple[Uploaded | None, str] | None = None
-        self._proposing: threading.Thread | None = None  # the reader, while it fills in the columns
         self.source = widgets.Dropdown(options={"Built-in sample": False, "My own": True}, description="Inputs")
         self.typed = styled(widgets.Textarea(rows=3, description="Your inputs"), "wb-field", "wb-wide")
         self.upload, self.clips, self.summary = Upload(self._keep, self._changed), Clips(), Text("wb-summary")
         self.remove = widgets.Button(description="Remove", tooltip="Remove the upload, and use the typed inputs")
-        self.columns = {
-            role: styled(widgets.Dropdown(description=f"{role.title()} column"), "wb-field")
-            for role in ("text", "pair", "label")
-        }
-        self.preview = styled(widgets.HTML(), "wb-preview")
+        self.columns, self.preview = Columns(self._changed), styled(widgets.HTML(), "wb-preview")
         self._top = styled(row(self.typed, self.summary, self.upload, self.remove), "wb-bottom")
-        self._choices = row(*self.columns.values())
-        super().__init__([self._top, self._choices, self.preview, self.clips])
+        super().__init__([self._top, self.columns, self.preview, self.clips])
         styled(self, "wb-stack", "wb-own")
         self.remove.on_click(lambda _: self._keep(None))
         self.typed.observe(lambda _: on_change(), "value")
-        for field in (self.source, *self.columns.values()):
-            field.observe(self._changed, "value")
+        self.source.observe(self._changed, "value")
         self._lay_out(None)
 
     def adapt(self, model: Picked) -> None:
-        self._takes = model.task.takes
+        self._model, self._takes = model, model.task.takes
+        self.columns.chosen = self._choices.setdefault(self._takes, {})
         self._reader.submit(self._refresh)
 
     def use_labels(self, used: bool) -> None:
-        show(self.columns["label"], used)
+        show(self.columns.fields["label"], used)
+        if used != self._labelled:
+            self._labelled = used
+            self._reader.submit(self._refresh)
 
     def state(self, labelled: bool) -> object:
         uploaded = self._uploads.get(self._kind)
-        columns = [field.value for role, field in self.columns.items() if labelled or role != "label"]
-        return self.source.value and ((uploaded, uploaded.complete, columns) if uploaded else self.typed.value)
+        fields = [field.value for name, field in self.columns.fields.items() if labelled or name != "label"]
+        return self.source.value and ((uploaded, uploaded.complete, fields) if uploaded else self.typed.value)
 
-    def inputs(self, labelled: bool = True) -> list[Any] | None:
-        """None is the built-in sample."""
-        self._reader.submit(lambda: None).result()  # an upload that is being read has no columns yet
-        if not self.source.value:
-            return None
-        if uploaded := self._uploads.get(self._kind):
-            return self._read(uploaded, labelled)
-        if not (lines := [line.strip() for line in self.typed.value.split("\n") if line.strip()]):
-            raise BadArgument(f"There are no inputs yet. {_HINTS[self._takes]}")
-        return from_lines(lines, self._takes)
+    def inputs(self, labelled: bool = True) -> Inputs | None:
+        """None is the built-in sample. Any others can be had again by the code that repeats a run."""
+        return self._reader.submit(lambda: self._for_a_run(labelled) if self.source.value else None).result()
 
     @property
     def _kind(self) -> str:
@@ -95,122 +87,103 @@ class OwnInputs(widgets.VBox):
         self._changed()
 
     def _changed(self, _: object = None) -> None:
-        if threading.current_thread() is not self._proposing:
-            self._on_change()
-            self._reader.submit(self._refresh)
+        self._on_change()
+        self._reader.submit(self._refresh)
+
+    def _for_a_run(self, labelled: bool) -> Inputs:
+        uploaded, lines = self._uploads.get(self._kind), lines_of(self.typed.value)
+        if not (uploaded or lines):
+            raise BadArgument(f"There are no inputs yet. {_HINTS[self._takes]}")
+        inputs, table, choice = (
+            self._read(uploaded, labelled) if uploaded else (forms.from_lines(lines, self._takes), None, Choice())
+        )
+        source = "" if not uploaded else table.name if table else uploaded.name
+        try:
+            if uploaded:
+                inputs = _kept(uploaded.files, self._takes, table, choice)
+            if not can_spell(inputs):
+                inputs = forms.kept_as_table(inputs, Path(source).stem or "typed")
+        except OSError as error:
+            inputs.origin = None
+            inputs.notes = (f"The inputs could not be kept in {forms.KEPT}/ for the Code tab: {error.strerror}.",)
+        inputs.source = source
+        return inputs
+
+    def _read(self, uploaded: Uploaded, labelled: bool) -> tuple[Inputs, Table | None, Choice]:
+        """Raises at whatever would stop a run of this model on them."""
+        uploaded.check()
+        table, choice, takes = None, Choice(), self._takes
+        with uploaded.short_names():
+            try:
+                path = forms.table_among(uploaded.files, takes)
+                table = self.columns.read(path) if path else None
+            finally:
+                show(self.columns, table and (table.top or table.columns))
+            if table:
+                choice = self.columns.choice(table, self._likely(table))
+                self.columns.offer(table, choice, takes)
+                choice = choice if labelled else replace(choice, label=None)
+            inputs = forms.from_files(uploaded.files, takes, table, choice)
+            for file in inputs if takes in MEDIA else ():
+                if file not in self._checked:
+                    forms.check_file(file, takes)
+                    self._checked.add(file)
+            if self._model:
+                self._model.check(inputs)
+        return inputs, table, choice
+
+    def _likely(self, table: Table) -> Choice:
+        """Labels are proposed unless the model has no use for any."""
+        likely = forms.likely_columns(table, self._model.task) if self._model else Choice()
+        return likely if self._model and self._model.scores_labels else replace(likely, label=None)
 
     def _refresh(self) -> None:
         uploaded = self._uploads.get(self._kind) if self.source.value else None
         self._lay_out(uploaded)
-        shown, clips = "", []
+        shown, clips = "", list[Any]()
         try:
             if uploaded and not uploaded.complete:
                 self.summary.say("Uploading…", "muted")
             elif uploaded:
                 self.summary.say("Reading…", "muted")
-                self._propose_columns(uploaded)
-                clips = inputs = self._read(uploaded)
-                with uploaded.short_names():
-                    shown = preview(inputs, self._takes)
-                self.summary.say(f"✓ {summary(inputs, self._takes, uploaded.files)}")
+                inputs, table, _ = self._read(uploaded, self._labelled)
+                shown, clips, said = preview(inputs, self._takes), inputs, summary(inputs, self._takes, uploaded.files)
+                if table and table.header and "header" not in self.columns.chosen and not are_names([*table.columns]):
+                    doubt = f"{table.unit.title()} {table.header} is taken as the header, but it reads as an input."
+                    self.summary.say(f"⚠ {said}. {doubt} If it is one, set Header to None.", "doubt")
+                else:
+                    self.summary.say(f"✓ {said}")
             elif self._takes == "audio" and not self.source.value:
                 clips = read_inputs(FOLDER)
         except Exception as error:
-            clips = []
             self.summary.say(f"✗ {explain(error)}", "failed")
         self.preview.value = shown
         show(self.preview, shown)
-        show(self._choices, uploaded and uploaded.complete and self.columns["text"].options)
         self.clips.offer(clips if self._takes == "audio" else [])
+        self._on_change()  # for what was proposed
 
     def _lay_out(self, uploaded: Uploaded | None) -> None:
         takes, is_media = self._takes, self._takes in MEDIA
         self.typed.placeholder = _HINTS[takes]
         self.upload.label, self.upload.multiple = f"Upload {takes if is_media else 'a file'}", is_media
-        self.upload.accept = ",".join(sorted(MEDIA.get(takes, {".txt"}) | TABLE_SUFFIXES))
-        self.columns["text"].description = "File column" if is_media else "Text column"
-        show(self.columns["pair"], not is_media)
+        self.upload.accept = ",".join(sorted({*MEDIA.get(takes, {".txt"}), *TABLE_SUFFIXES, ".gz"}))
         show(self, self.source.value or takes == "audio")
         show(self._top, self.source.value)
         show(self.typed, not uploaded)
         show(self.upload, takes != "tensors")
         show(self.remove, uploaded)
-        if not uploaded:
-            for part in (self.summary, self._choices, self.preview):
+        if not (uploaded and uploaded.complete):
+            for part in (self.summary, self.columns, self.preview):
                 show(part, False)
 
-    def _propose_columns(self, uploaded: Uploaded) -> None:
-        """Once for each upload and kind of input, so that a person's own choice stays."""
-        if (uploaded, self._takes) == self._columns_for:
-            return
-        self._columns_for, self._proposing = (uploaded, self._takes), threading.current_thread()
-        words: dict[str, float] = {}
-        try:
-            with uploaded.short_names():
-                words = read_columns(table) if (table := table_among(uploaded.files)) else {}
-        finally:
-            names = [(name, name) for name in words]
-            for (role, field), value in zip(
-                self.columns.items(), (*likely_columns(words, self._takes), None), strict=True
-            ):
-                field.options = names if role == "text" else [("None", ""), *names]
-                field.value = value or (None if role == "text" else "")
-            self._proposing = None
 
-    def _read(self, uploaded: Uploaded, labelled: bool = True) -> list[Any]:
-        uploaded.check()
-        with uploaded.short_names():
-            text, pair, label = (field.value or None for field in self.columns.values())
-            inputs = from_files(uploaded.files, self._takes, text, pair, label if labelled else None)
-        if origin := getattr(inputs, "origin", None):  # the Code tab names the person's file, not our copy of it
-            origin["path"] = os.path.basename(origin["path"])  # noqa: PTH119
-        return inputs
-
-
-def summary(inputs: list[Any], takes: str, files: list[Path]) -> str:
-    noun = {"audio": "clip", "images": "image"}.get(takes, "pair" if isinstance(inputs[0], tuple) else "text")
-    source = f" from {files[0].name}" if len(files) == 1 else ""
-    labelled = ", with labels" if getattr(inputs, "labels", None) else ""
-    return f"{len(inputs):,} {noun}{'s' * (len(inputs) > 1)}{source}{labelled}"
-
-
-def preview(inputs: list[Any], takes: str) -> str:
-    labels = getattr(inputs, "labels", None)
-    if takes == "images":
-        captions = labels or [path.name for path in inputs]
-        return f'<div class="wb-thumbnails">{"".join(map(_figure, inputs[:MOST_IMAGES], captions))}</div>'
-    if takes == "audio" and not labels:
-        return ""
-    rows = []
-    for index, item in enumerate(inputs[:MOST_TEXTS]):
-        texts = item if isinstance(item, tuple) else [item.name if isinstance(item, Path) else item]
-        cells = "".join(f"<td>{escape(text[:300])}</td>" for text in texts)
-        label = f'<td class="wb-label">→ {escape(labels[index][:300])}</td>' if labels else ""
-        rows.append(f"<tr>{cells}{label}</tr>")
-    return f'<table class="wb-first-{takes}" aria-label="The first inputs">{"".join(rows)}</table>'
-
-
-def _figure(path: Path, caption: str) -> str:
-    image, saved = read_image(path, path.name), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(saved, "JPEG")
-    source = f"data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}"
-    return f'<figure><img src="{source}" alt="{escape(path.name)}"><figcaption>{escape(caption)}</figcaption></figure>'
-
-
-class Clips(widgets.Box):
-    def __init__(self) -> None:
-        self._choice = styled(widgets.Dropdown(description="Listen to"), "wb-field")
-        self._player = widgets.Audio(autoplay=False, loop=False)
-        super().__init__([self._choice, self._player])
-        styled(self, "wb-row", "wb-bottom", "wb-clips")
-        self._choice.observe(self._play, "value")
-        self.offer([])
-
-    def offer(self, clips: list[Path]) -> None:
-        offer(self._choice, [(clip.name, clip) for clip in dict.fromkeys(clips)])
-        show(self, clips)
-
-    def _play(self, _: object) -> None:
-        if clip := self._choice.value:
-            self._player.format, self._player.value = clip.suffix[1:].lower(), clip.read_bytes()
+def _kept(files: list[Path], takes: str, table: Table | None, choice: Choice) -> Inputs:
+    """From copies that outlast the kernel, with the arguments of `read_inputs` where those give the same."""
+    copies = forms.keep(files)
+    inputs = forms.from_files(copies, takes, table, choice)
+    if table and (takes not in MEDIA or len(copies) == 1):  # else its paths were matched to the uploads by name
+        origin = {"path": str(copies[0]), **asdict(choice), "sheet": table.sheet if table.sheets[1:] else None}
+        if table.top and table.header != next(iter(table.top)):
+            origin["header"] = table.header or False
+        inputs.origin = origin
+    return inputs

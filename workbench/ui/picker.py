@@ -3,46 +3,27 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import ipywidgets as widgets
 import traitlets
-from transformers import PreTrainedConfig
 
-from workbench.data.chat import has_template
 from workbench.errors import WorkbenchError, explain
-from workbench.hub.checkpoints import stamp, weights_of
+from workbench.hub.checkpoints import is_cached, stamp, weights_of
 from workbench.hub.download import download
-from workbench.hub.reading import Checkpoint
+from workbench.hub.reading import hub_id
 from workbench.hub.search import SUGGESTIONS, Match, find_nearby, is_path, search_hub
-from workbench.models.loading import ModelLike, Subject, config_of, load
-from workbench.tasks import Task
+from workbench.models.loading import ModelLike, Subject, load
 from workbench.ui.parts import Text, row, styled
+from workbench.ui.picked import Picked
 from workbench.ui.worker import Worker
 from workbench.units import size_text
 
 PAUSE_S = 0.25  # in typing, before a search
-
-
-@dataclass(frozen=True)
-class Picked:
-    """What is known of a model before its weights are read."""
-
-    name: str
-    config: PreTrainedConfig
-    task: Task
-    has_chat_template: bool
-
-    @classmethod
-    def read(cls, name: str, loaded: Subject | None) -> "Picked":
-        config, task = config_of(loaded or name)
-        if loaded:
-            return cls(loaded.name, config, task, has_template(loaded))
-        is_chat = task.generates and task.takes_text and Checkpoint(os.path.expanduser(name)).has_chat_template()  # noqa: PTH111
-        return cls(name, config, task, is_chat)
 
 
 class ModelBox(anywidget.AnyWidget):
@@ -78,6 +59,10 @@ class ModelBox(anywidget.AnyWidget):
             if threading.current_thread() is self._search:
                 self.send({"query": query, "matches": [asdict(match) for match in matches], "message": message})
 
+        with suppress(WorkbenchError):  # Enter says what is wrong with such an address
+            if (name := hub_id(query)) != query:
+                answer([Match(name, "from this address", is_cached(name))], "Press Enter to read this model.")
+                return
         if is_path(query):
             answer([], "Press Enter to read this folder.")
             return
@@ -118,7 +103,7 @@ class Picker(widgets.VBox):
         self._kind = ""
         self.loaded: dict[str, Subject] = {}  # a model that came as an object, by the name that the box shows
         if model is None or isinstance(model, str | os.PathLike):
-            name = os.fspath(model or next(iter(SUGGESTIONS.values())))
+            name = hub_id(os.fspath(model or next(iter(SUGGESTIONS.values()))))
         else:
             subject = load(model)
             name = f"{subject.name} (loaded)"
@@ -193,6 +178,10 @@ class Picker(widgets.VBox):
             self.facts.say(text, tone)
 
     def _picked(self, _: object) -> None:
+        with suppress(WorkbenchError):  # `check` says what is wrong with such an address
+            if (name := hub_id(self.box.value)) != self.box.value:
+                self.box.value = name
+                return
         self._checked = None
         self._match_suggestion()
         self.facts.say("Its config is read as soon as the panel is idle.", "muted")

@@ -51,10 +51,7 @@ class TensorizerTab(Tab):
             field.observe(self._edited, "value")
 
     def work(self) -> None:
-        self._clear()
         model, rows = self.model.value, self._rows()
-        if not rows:
-            raise BadArgument(f"There are no sentences yet. {HINT}")
         if model not in self._built:
             self.tell("Scripting the tokenizer, and proving it", 0.1)
             self._offer_languages()
@@ -68,41 +65,34 @@ class TensorizerTab(Tab):
                     self._verdict.say(f"{verdict} {times}")
                     break
 
+    def state(self) -> object:
+        return [field.value for field in (self.model, self.pytext, self.max_length, self.sentences, *self.languages)]
+
     def _edited(self, _: object) -> None:
         self._edits += 1
-        if self._built:
-            self.enqueue(partial(self._follow, self._edits))
+        self.enqueue(partial(self._follow, self._edits))
 
     def _follow(self, edit: int) -> None:
         if edit != self._edits:  # a later one is waiting
             return
-        both, rows = self._built.get(self.model.value), self._rows()
-        if both and rows:
-            self._error.say("")
-            self._draw(both, rows)
-        else:
-            self._clear()
+        try:
+            if both := self._built.get(self.model.value):
+                self._draw(both, self._rows())
+        finally:  # the tokens are dimmed only where they could not follow
+            self.mark_stale()
 
     def _draw(self, both: tokenization.SideBySide, rows: list[list[str]]) -> str:
-        try:
-            both.lay_out(self.max_length.value, self.pytext.value)
-            compared = both.rows(rows, self._languages(rows))
-        except Exception:  # no older result may stand beside the error
-            self._clear()
-            raise
+        state = self.state()
+        both.lay_out(self.max_length.value, self.pytext.value)
+        compared = both.rows(rows, self._languages(rows))
         verdict = tokenization.verdict(compared)
         self._verdict.say(verdict)
         self._tokens.value = tokenization.as_html(compared)
         self._notes.say(" ".join([*both.notes, "The tokens follow your edits, and Run times them."]))
+        self.mark_fresh(state)
         return verdict
 
-    def _clear(self) -> None:
-        self._verdict.say("")
-        self._notes.say("")
-        self._tokens.value = ""
-
     def _offer_languages(self) -> None:
-        self._error.say("")
         names = tokenization.language_names(self.model.value, self.pytext.value)
         for field in self.languages:
             before = field.value
@@ -110,7 +100,9 @@ class TensorizerTab(Tab):
             field.value = next((name for name in (before, "en", *names) if name in names), "")
 
     def _rows(self) -> list[list[str]]:
-        return [line.split(PAIR_MARK, 1) for line in self.sentences.value.split("\n") if line]
+        if not (rows := [line.split(PAIR_MARK, 1) for line in self.sentences.value.split("\n") if line]):
+            raise BadArgument(f"There are no sentences yet. {HINT}")
+        return rows
 
     def _languages(self, rows: list[list[str]]) -> list[list[str]] | None:
         chosen = [field.value for field in self.languages]

@@ -24,6 +24,11 @@ class Uploaded:
     problem: str = ""
     complete: bool = False
 
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.files) - 1} more" if self.files[1:] else ""
+        return f"{self.files[0].name}{more}"
+
     def check(self) -> None:
         if not self.complete:
             raise BadArgument("The upload has not finished. Wait for it, or remove it.")

@@ -28,6 +28,7 @@ from workbench.tasks import Task
 from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
 
 _FILE = "model.onnx"
+_NEW_PATH = f"tempfile.mkdtemp(prefix='onnx-', dir='.') + '/{_FILE}'"  # as code: it replaces no file of the user's
 _OWN = {torch.float32: "fp32", torch.float16: "fp16"}
 
 
@@ -42,8 +43,8 @@ class Onnx(Optimization):
         return export.support(config, task)
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
-        written = _export_call("subject", subject, self._precision or _OWN[subject.dtype], decoding)
-        return (), f"wb.onnx.load({written}, {str(subject.device)!r})"
+        written = _export_call("subject", _NEW_PATH, subject, self._precision or _OWN[subject.dtype], decoding)
+        return ("tempfile",), f"wb.onnx.load({written}, {str(subject.device)!r})"
 
     def save(self, model: Any, folder: Path) -> None:
         path = model.session.path
@@ -123,9 +124,9 @@ def _target(subject: Subject, precision: str) -> str:
     return export.target_of("auto", precision, has_gpu=subject.device.type == "cuda")
 
 
-def _export_call(model: str, subject: Subject, precision: str, decoding: Decoding | None) -> str:
+def _export_call(model: str, path: str, subject: Subject, precision: str, decoding: Decoding | None) -> str:
     settings = f", generate={decoding.asked!r}" if decoding and decoding.asked else ""
-    return f"wb.onnx.export({model}, 'model.onnx', {precision!r}{settings}, device={_target(subject, precision)!r})"
+    return f"wb.onnx.export({model}, {path}, {precision!r}{settings}, device={_target(subject, precision)!r})"
 
 
 def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs: Collection[str]) -> str:
@@ -138,14 +139,16 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     text = subject.sentences.prompted("The soup was cold.")
     text = text.lower() if subject.sentences.lower_case else text
     lines = [
+        "import tempfile",
         "import workbench as wb",
-        _export_call(subject.in_code, subject, precision, decoding),
+        f"path = {_NEW_PATH}  # in a new folder",
+        _export_call(subject.in_code, "path", subject, precision, decoding),
         "",
         "# From here on, neither torch nor the workbench is needed.",
         "import numpy as np, onnxruntime",
         f"from transformers import {loader}",
         *(["onnxruntime.preload_dlls()"] if subject.device.type == "cuda" else []),
-        f"session = onnxruntime.InferenceSession('model.onnx', providers=[{provider!r}])",
+        f"session = onnxruntime.InferenceSession(path, providers=[{provider!r}])",
         f"processor = {loader}.from_pretrained({name}{side})",
     ]
     if "input_ids" in inputs:
