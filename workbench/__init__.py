@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from workbench.data.readers import read_inputs
     from workbench.models.loading import load
     from workbench.optimizations.external import lossy
-    from workbench.report.api import Report
+    from workbench.report.api import Curves, Report
     from workbench.report.theme import figure
     from workbench.runs.catalog import check
     from workbench.runs.compare import compare
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # torch and transformers take seconds to import, so each name is loaded on first use.
 _HOMES = {
+    "Curves": "report.api",
     "Optimized": "runs.optimized",
     "Report": "report.api",
     "Workbench": "ui.panel",
@@ -35,7 +36,7 @@ _HOMES = {
     "sweep": "runs.sweep",
 }
 __all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "lossy", "read_inputs", "sweep"]
-__all__ += ["Optimized", "bettertransformer", "figure", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
+__all__ += ["Curves", "Optimized", "bettertransformer", "figure", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from html import escape
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,11 +13,47 @@ from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import as_path, staged
 from workbench.report import verdict, views
 from workbench.report.data import Comparison, Sweep
+from workbench.report.headline import headline
 
 FORMAT = 1
 
 
-class Report(Comparison):
+class _Run:
+    """What a report and a sweep share."""
+
+    @property
+    def headline(self: Any) -> str:
+        """The answer in one line."""
+        return headline(self).text
+
+    def save(self: Any, path: str | os.PathLike[str]) -> Path:
+        """As JSON that `load` reads, or as one HTML page that opens offline."""
+        path = as_path(path)
+        check_destination(path)
+        if path.suffix.lower() == ".json":
+            text = json.dumps({"format": FORMAT, "verdict": self.verdict, **asdict(self)}, allow_nan=False) + "\n"
+        else:
+            text = import_module("workbench.report.page").as_page(self)
+        with staged(path) as draft:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+        return path
+
+    def _repr_html_(self) -> str:
+        """The verdict and the table, with no script or style."""
+        macros = views.html()
+        table = macros.sweep(self) if isinstance(self, Sweep) else macros.results(self)
+        return str(macros.cell(macros.summary(self) + table))
+
+    def _ipython_display_(self) -> None:
+        display: Any = import_module("IPython.display").display
+        if not find_spec("plotly"):
+            display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
+            return
+        for output in import_module("workbench.report.page").as_outputs(self):
+            display(output, raw=True)
+
+
+class Report(Comparison, _Run):
     """`report["jagged"]` is that variant's result, and `report["baseline"]` the untouched model's."""
 
     @property
@@ -26,54 +61,59 @@ class Report(Comparison):
         """The findings in a few sentences."""
         return verdict.of_report(self)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """As JSON that `load` reads, or as one HTML page that opens offline."""
-        return _save(self, path)
-
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
-        from pydantic import TypeAdapter, ValidationError
-
-        file = as_path(path)
-        try:
-            data = json.loads(file.read_bytes())
-        except OSError as error:
-            raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
-        except ValueError as error:
-            raise BadArgument(f"{path} is not a saved report, or is damaged: {error}.") from error
-        if not isinstance(data, dict) or not isinstance(data.get("format"), int):
-            raise BadArgument(f"{path} is not a saved report: it has no format number.")
-        if data["format"] > FORMAT:
-            raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
-        if "points" in data:
-            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison.")
-        try:
-            report = cls(**vars(TypeAdapter(Comparison).validate_python(data)))
-            repr(report)  # figures of the right types may still not add up to a verdict
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise BadArgument(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
-        except (ArithmeticError, LookupError, ValueError) as error:
-            raise BadArgument(f"{path} is damaged: its results do not fit together ({explain(error)}).") from error
-        return report
+        if not isinstance(run := load(path), Report):
+            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison. Open it with wb.Curves.load.")
+        return run
 
     def __repr__(self) -> str:
         return views.as_text(self)
 
-    def _repr_html_(self) -> str:
-        return str(views.html().report(self))
+
+class Curves(Sweep, _Run):
+    """Iterating gives the points, in the order that they were measured. In a notebook it draws itself."""
+
+    @property
+    def verdict(self) -> str:
+        return verdict.of_sweep(self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Curves":
+        if not isinstance(run := load(path), Curves):
+            raise BadArgument(f"{path} is the report of a comparison, not a sweep. Open it with wb.Report.load.")
+        return run
+
+    def __repr__(self) -> str:
+        return views.sweep_as_text(self)
 
 
-def _save(results: "Report | Curves", path: str | os.PathLike[str]) -> Path:
-    path = as_path(path)
-    check_destination(path)
-    if path.suffix.lower() == ".json":
-        text = json.dumps({"format": FORMAT, "verdict": results.verdict, **asdict(results)}, allow_nan=False) + "\n"
-    else:
-        text = import_module("workbench.report.page").as_page(results)
-    with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="replace")
-    return path
+def load(path: str | os.PathLike[str]) -> Report | Curves:
+    from pydantic import TypeAdapter, ValidationError
+
+    file = as_path(path)
+    try:
+        data = json.loads(file.read_bytes())
+    except OSError as error:
+        raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise BadArgument(f"{path} is not a saved report, or is damaged: {error}.") from error
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise BadArgument(f"{path} is not a saved report: it has no format number.")
+    if data["format"] > FORMAT:
+        raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
+    kind, plain = (Curves, Sweep) if "points" in data else (Report, Comparison)
+    try:
+        run = kind(**vars(TypeAdapter(plain).validate_python(data)))
+        repr(run)  # figures of the right types may still not add up to a verdict
+        if isinstance(run, Curves) and not {point.shape for point in run} <= {*run.planned}:
+            raise LookupError("a point is not among those planned")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadArgument(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise BadArgument(f"{path} is damaged: its results do not fit together ({explain(error)}).") from error
+    return run
 
 
 def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", ".htm")) -> None:
@@ -83,27 +123,3 @@ def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", "
         raise WorkbenchError("An HTML report needs plotly. Install it, or save JSON and make the page elsewhere.")
     if not path.parent.is_dir():
         raise BadArgument(f"Cannot write {path}: the folder {path.parent} does not exist.")
-
-
-class Curves(Sweep):
-    """Iterating gives the points, in the order that they were measured. In a notebook it draws itself."""
-
-    @property
-    def verdict(self) -> str:
-        return verdict.of_sweep(self)
-
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """As JSON, or as one HTML page that opens offline."""
-        return _save(self, path)
-
-    def __repr__(self) -> str:
-        return views.sweep_as_text(self)
-
-    def _ipython_display_(self) -> None:
-        """The table follows the figure, so that something is left where the figure cannot be drawn."""
-        display: Any = import_module("IPython.display").display
-        figures = import_module("workbench.report.sweep_figure")
-        figure = figures.sweep_figure(self)
-        display({"application/vnd.plotly.v1+json": figures.for_a_cell(figure), "text/plain": self.verdict}, raw=True)
-        table = f"<p><strong>{escape(self.verdict)}</strong></p>{views.html().sweep(self)}"
-        display({"text/html": table, "text/plain": repr(self)}, raw=True)

@@ -325,6 +325,10 @@ class Comparison:
         return any(result.name == name for result in self)
 
     @property
+    def variants(self) -> list[str]:
+        return [result.name for result in self.results[1:]]
+
+    @property
     def winner(self) -> Result | None:
         """The fastest variant that kept parity and is allowed, if any is surely faster than the baseline."""
         if self.starved or (self.objective and self.stopped):
@@ -395,6 +399,10 @@ class Sweep:
 
     def __len__(self) -> int:
         return len(self.points)
+
+    @property
+    def variants(self) -> list[str]:
+        return list(dict.fromkeys(result.name for point in self for result in point.results[1:]))
 
     @property
     def noisy(self) -> bool:

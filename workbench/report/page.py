@@ -1,32 +1,52 @@
-"""A report or a sweep as one HTML page that needs no network: plotly's script is inside it."""
+"""A report or a sweep outside the panel: as one HTML page that needs no network, and as a notebook cell's outputs."""
 
-from importlib import resources
+import json
+from collections.abc import Iterator
 from typing import Any
 
 import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from workbench.report import figures, verdict, views
-from workbench.report.data import Comparison, Sweep
-from workbench.report.sweep_figure import sweep_figure
+from workbench.report import sections, views
+from workbench.report.data import Comparison, Result, Sweep
+from workbench.report.sections import Section
 
 
-def as_page(report: Comparison | Sweep) -> str:
-    if isinstance(report, Sweep):
-        chart = report.points and _chart(sweep_figure(report))
-        return _render("sweep_page", report=report, summary=verdict.of_sweep(report), chart=chart)
-    charts = {
-        "timing": report.results[0].latency_ms is not None and _chart(figures.timing_figure(report)),
-        "tradeoff": figures.tradeoffs(report) and _chart(figures.tradeoff_figure(report)),
-        "heat": {r.name: _chart(figures.heat_figure(r.parity)) for r in report if r.parity.heat_map},
-    }
-    return _render("page", report=report, **charts)
+def as_page(run: Comparison | Sweep) -> str:
+    """plotly's script is inside it."""
+    shown = _sections(run, sections.compared(run) if isinstance(run, Comparison) else [])
+    if isinstance(run, Comparison):
+        shown += [Section("code", "Code", html=views.html().code(run)), *sections.files(run)]
+    values = {"style": Markup(views.style()), "script": Markup(get_plotlyjs()), "chart": _chart}
+    return views.templates().get_template("page.html.j2").render(run=run, sections=shown, **values)
 
 
-def _render(template: str, **values: Any) -> str:
-    style, script = Markup(resources.files(__package__).joinpath("results.css").read_text()), Markup(get_plotlyjs())
-    return views.templates().get_template(f"{template}.html.j2").render(style=style, script=script, **values)
+def as_outputs(run: Comparison | Sweep) -> Iterator[dict[str, Any]]:
+    """MIME bundles. They leave out the differences of a variant that matches, unless it has recordings to show."""
+    compared = sections.compared(run) if isinstance(run, Comparison) else []
+    html, text = Markup("<style>{}</style>").format(Markup(views.style())), repr(run)
+    for section in _sections(run, [result for result in compared if result.status != "match" or result.recordings]):
+        html += views.html().heading(section)
+        if section.figure:
+            yield {"text/html": str(views.html().cell(html)), "text/plain": text}
+            # Not "responsive": such a figure takes its box's height, and a cell's box has none after it was hidden.
+            figure = json.loads(section.figure.to_json()) | {"config": {"displayModeBar": False}}
+            yield {"application/vnd.plotly.v1+json": figure, "text/plain": ""}
+            html, text = Markup(), ""
+        html += Markup(section.html)
+    if html:
+        yield {"text/html": str(views.html().cell(html)), "text/plain": text}
+
+
+def _sections(run: Comparison | Sweep, compared: list[Result]) -> list[Section]:
+    if isinstance(run, Sweep):
+        return sections.verdict(run) + sections.sweep(run)
+    found = sections.verdict(run) + sections.overview(run)
+    for result in compared:
+        found.append(Section("differences", html=views.html("changes").title(result)))
+        found += sections.changes(run, result) + sections.heat(result) + sections.worst(result)
+    return found + sections.profiles(run)
 
 
 def _chart(figure: go.Figure) -> Markup:

@@ -1,42 +1,41 @@
 """A sweep's figure: latency and throughput along each axis through one point, and the map of winners."""
 
-import json
 from typing import Any
 
 import plotly.graph_objects as go
 
-from workbench.report import views
-from workbench.report.data import AXES, Point, Sweep
-from workbench.report.figures import AXIS, LAYOUT, plain
-from workbench.report.theme import GRID
+from workbench.report.data import AXES, BASELINE, Point, Sweep
+from workbench.report.figures import AXIS, LAYOUT, NAME_CHARACTERS, plain, wrapped
+from workbench.report.tables import point_cell
+from workbench.report.theme import INK
 from workbench.report.views import axis_value, colour, shape_name, symbol
 
 _MEASURES = {"latency_ms": "ms per batch", "throughput": "inputs a second"}
 _TITLES = ("Batch size", "Length in tokens", "Padding")
 _MAP_PANEL = len(_MEASURES) * len(AXES) + 1
-_CURVES_PX, _ROW_PX = 400, 34
+_CURVES_PX, _ROW_PX = 400, 40
 Values = tuple[Any, ...]  # of some or all of the axes
 
 
-def sweep_figure(curves: Sweep, through: Values | None = None) -> go.Figure:
-    """The curves pass through the point `through`; by default the one with the largest values."""
+def sweep_figure(curves: Sweep, through: Values | None = None, other: Sweep | None = None) -> go.Figure:
+    """The curves pass through the point `through`, by default that of the largest values. `other`'s are dashed."""
     through = through or max(curves.planned)
     planned: tuple[Values, ...] = curves.planned
     values = [sorted({shape[axis] for shape in planned}) for axis in range(len(AXES))]
     swept = [axis for axis, found in enumerate(values) if len(found) > 1] or [0]
-    names = list(dict.fromkeys(result.name for point in curves for result in point))
     rows, step = map_rows(curves), 1.05 / len(swept)
-    height = _CURVES_PX + 70 + _ROW_PX * len(rows)
+    height = _CURVES_PX + 86 + _ROW_PX * len(rows)
     legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0, "itemclick": False, "itemdoubleclick": False}
     figure = go.Figure(layout={**LAYOUT, "showlegend": True, "legend": legend, "height": height + 30})
     for level, (measure, unit) in enumerate(_MEASURES.items()):
         top = 1 - level * (_CURVES_PX / 2) / height
         for column, axis in enumerate(swept):
             panel = level * len(swept) + column + 1
-            on_line = [p for p in curves if all(p.shape[a] == through[a] for a in range(len(AXES)) if a != axis)]
-            points = sorted(on_line, key=lambda point: point.shape)
-            figure.add_traces([_line(name, points, axis, measure, panel) for name in names])
-            held = ", ".join(
+            for run, is_other in [(curves, False), *([(other, True)] if other else [])]:
+                on_line = [p for p in run if all(p.shape[a] == through[a] for a in range(len(AXES)) if a != axis)]
+                points, names = sorted(on_line, key=lambda point: point.shape), [BASELINE, *run.variants]
+                figure.add_traces([_line(name, points, axis, measure, panel, is_other) for name in names])
+            held = ",<br>".join(
                 axis_value(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None
             )
             title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
@@ -56,20 +55,15 @@ def map_rows(curves: Sweep) -> list[Values]:
     return sorted({shape[1:] for shape in curves.planned})
 
 
-def for_a_cell(figure: go.Figure) -> dict[str, Any]:
-    """Not "responsive": such a figure takes its box's height, and a cell's box has none after it was hidden."""
-    return json.loads(figure.to_json()) | {"config": {"displayModeBar": False}}
-
-
-def _line(name: str, points: list[Point], axis: int, measure: str, panel: int) -> go.Scatter:
+def _line(name: str, points: list[Point], axis: int, measure: str, panel: int, is_other: bool) -> go.Scatter:
     found = [(p, r) for p in points for r in p if r.name == name and r.latency_ms and not r.detoured]
-    line = go.Scatter(name=plain(name), mode="lines+markers", hoverinfo="text", showlegend=panel == 1, **_on(panel))
+    title = wrapped(f"B: {name}" if is_other else name, NAME_CHARACTERS)
+    line = go.Scatter(name=title, mode="lines+markers", hoverinfo="text", showlegend=panel == 1, **_on(panel))
     line.x, line.y = [point.shape[axis] for point, _ in found], [getattr(result, measure) for _, result in found]
-    line.hovertext = [f"{plain(name)} · {views.point_cell(result)}" for _, result in found]
+    line.hovertext = [f"{title} · {point_cell(result)}" for _, result in found]
     symbols = [symbol(name) if result.kept_parity else "x" for _, result in found] or symbol(name)
-    return line.update(
-        line={"color": colour(name), "width": 2}, marker={"color": colour(name), "size": 9, "symbol": symbols}
-    )
+    line.line = {"color": colour(name), "width": 2, "dash": "dash" if is_other else "solid"}
+    return line.update(marker={"color": colour(name), "size": 6 if is_other else 9, "symbol": symbols})
 
 
 def _add_map(figure: go.Figure, curves: Sweep, sizes: list[int], through: Values, top: float) -> None:
@@ -81,10 +75,10 @@ def _add_map(figure: go.Figure, curves: Sweep, sizes: list[int], through: Values
     cells = go.Heatmap(showscale=False, xgap=3, ygap=3, hoverinfo="text", texttemplate="%{text}", **_on(_MAP_PANEL))
     cells.z = [[winners.index(point.winner or "") if point else 0 for point in row] for row in grid]
     cells.text = [[_cell(point) if point else "" for point in row] for row in grid]
-    cells.hovertext = [
-        ["<br>".join(plain(f"{r.name}: {views.point_cell(r)}") for r in p or ()) for p in row] for row in grid
-    ]
-    figure.add_trace(cells.update(colorscale=bands, zmin=-0.5, zmax=len(winners) - 0.5, textfont={"size": 12}))
+    cells.hovertext = [["<br>".join(plain(f"{r.name}: {point_cell(r)}") for r in p or ()) for p in row] for row in grid]
+    figure.add_trace(
+        cells.update(colorscale=bands, zmin=-0.5, zmax=len(winners) - 0.5, textfont={"size": 12, "color": INK})
+    )
     x, y = _add_axes(figure, _MAP_PANEL)
     x.update(tickvals=list(range(len(sizes))), ticktext=[axis_value(0, size) for size in sizes], showgrid=False)
     x.update(side="top", range=(-0.5, len(sizes) - 0.5), domain=(0.1, 1), automargin=False)
@@ -106,7 +100,7 @@ def _cell(point: Point) -> str:
     marks = [
         f"{r.name} fell back" if r.kept_parity else f"✕ {r.name}" for r in point if r.detoured or not r.kept_parity
     ]
-    return plain(" · ".join([text, *marks, *["⚠ noisy"] * point.noisy]))
+    return "<br>".join(map(plain, filter(None, [text, " · ".join([*marks, *["⚠ noisy"] * point.noisy])])))
 
 
 def _pale(name: str) -> str:
@@ -117,7 +111,7 @@ def _pale(name: str) -> str:
 def _add_axes(figure: go.Figure, panel: int) -> tuple[Any, Any]:
     number = _number(panel)
     for way, other in ("xy", "yx"):
-        figure.layout[f"{way}axis{number}"] = {**AXIS, "gridcolor": GRID, "anchor": f"{other}{number}"}
+        figure.layout[f"{way}axis{number}"] = {**AXIS, "anchor": f"{other}{number}"}
     return figure.layout[f"xaxis{number}"], figure.layout[f"yaxis{number}"]
 
 

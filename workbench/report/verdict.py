@@ -297,6 +297,10 @@ def _budget(report: Comparison) -> list[str]:
     return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"]
 
 
+def listed(words: Sequence[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def _names(results: Sequence[Result], one: str, many: str) -> str:
-    *others, last = (result.name for result in results)
-    return f"{', '.join(others)} and {last} {many}" if others else f"{last} {one}"
+    return f"{listed([result.name for result in results])} {many if results[1:] else one}"

@@ -6,7 +6,6 @@ import os
 import shutil
 import warnings
 from dataclasses import dataclass, field
-from html import escape
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -123,7 +122,10 @@ class Optimized:
         return self.verdict
 
     def _repr_html_(self) -> str:
-        return f"<p><strong>{escape(self.verdict)}</strong></p>{self.report._repr_html_()}"
+        return self.report._repr_html_()
+
+    def _ipython_display_(self) -> None:
+        self.report._ipython_display_()
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

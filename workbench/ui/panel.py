@@ -11,11 +11,13 @@ from workbench.measure.environment import hardware
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.report import views
-from workbench.report.api import Report
+from workbench.report.api import Curves, Report
+from workbench.runs.optimized import Optimized
+from workbench.ui.best_tab import BestTab
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
-from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.parts import Text, row, styled
 from workbench.ui.runs_tab import RunsTab
 from workbench.ui.sweep_tab import SweepTab
 from workbench.ui.tab import Shared
@@ -23,7 +25,7 @@ from workbench.ui.tensorizer_tab import TensorizerTab
 from workbench.ui.worker import Worker
 from workbench.units import size_text
 
-_SHEETS = (("workbench.report", "results.css"), ("workbench.ui", "panel.css"))
+_BEST = "Find the best"
 
 
 class Workbench(widgets.VBox):
@@ -34,13 +36,16 @@ class Workbench(widgets.VBox):
             import_module("google.colab.output").enable_custom_widget_manager()
         worker = Worker()
         self._shared = shared = Shared(worker, Controls(worker, model))
-        self._compare, self._runs = CompareTab(shared, self._keep), RunsTab(shared.painter)
+        self._runs = RunsTab(shared.painter)
+        self._report: Report | None = None
+        self._curves: Curves | None = None
         self._code = widgets.HTML(
-            '<p class="wb-muted">After a comparison, this has the code that applies its winner.</p>'
+            '<p class="wb-muted">After Compare or Find the best, this has the code that applies its winner.</p>'
         )
         self._makers: dict[str, Callable[[], widgets.Widget]] = {  # a tab is built when it is first opened
-            "Compare": lambda: self._compare,
-            "Sweep": lambda: SweepTab(shared),
+            "Compare": lambda: CompareTab(shared, self._keep),
+            _BEST: lambda: BestTab(shared, self._keep),
+            "Sweep": lambda: SweepTab(shared, self._keep),
             "Code": lambda: self._code,
             "Runs": lambda: self._runs,
             "Kernel": lambda: KernelTab(worker),
@@ -49,15 +54,16 @@ class Workbench(widgets.VBox):
         self._tabs: dict[str, widgets.Widget] = {}
         self._hardware, self._pages = Text("wb-muted", "wb-hardware"), widgets.VBox()
         self._free = styled(
-            widgets.Button(description="Free memory", tooltip="Unload the model that is kept between runs"), "wb-free"
+            widgets.Button(description="Free memory", tooltip="Unload the kept model, and the winner of a search"),
+            "wb-free",
         )
         self._bar = styled(widgets.ToggleButtons(options=list(self._makers)), "wb-tabs")
-        css = "".join(resources.files(package).joinpath(name).read_text() for package, name in _SHEETS)
+        css = views.style() + resources.files(__package__).joinpath("panel.css").read_text()
         title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
         super().__init__(
             [styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), title, self._bar, shared.controls, self._pages]
         )
-        styled(self, "wb-panel", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
+        styled(self, "wb-panel", "wb-report", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
         self._bar.observe(lambda change: self._open(change.new), "value")
         self._free.on_click(self._ask_to_free)
@@ -67,12 +73,28 @@ class Workbench(widgets.VBox):
 
     @property
     def report(self) -> Report | None:
-        return self._compare.report
+        """Of the last comparison or search, or of the one in progress."""
+        return self._report
 
     @property
     def reports(self) -> tuple[Report, ...]:
-        """Every comparison so far, and those loaded in the Runs tab, oldest first."""
-        return tuple(self._runs.reports)
+        """Every one so far, and those loaded in the Runs tab, oldest first."""
+        return tuple(run for run in self._runs.runs if isinstance(run, Report))
+
+    @property
+    def curves(self) -> Curves | None:
+        """Of the last sweep, or of the one in progress."""
+        return self._curves
+
+    @property
+    def sweeps(self) -> tuple[Curves, ...]:
+        """Every one so far, and those loaded in the Runs tab, oldest first."""
+        return tuple(run for run in self._runs.runs if isinstance(run, Curves))
+
+    @property
+    def best(self) -> Optimized | None:
+        """What Find the best last gave, until its memory is freed."""
+        return self._tabs[_BEST].best if _BEST in self._tabs else None
 
     def __repr__(self) -> str:
         return "Workbench (run this cell in JupyterLab to see the panel)"
@@ -81,18 +103,27 @@ class Workbench(widgets.VBox):
         if name not in self._tabs:
             self._tabs[name] = self._makers[name]()
             self._pages.children = tuple(self._tabs.values())
-        show(self._shared.controls, name in ("Compare", "Sweep"))
+        self._shared.controls.use(getattr(self._tabs[name], "uses", ()))
+        self._runs.set_open(name == "Runs")
         for title, tab in self._tabs.items():
             (tab.remove_class if title == name else tab.add_class)("wb-folded")
 
-    def _keep(self, report: Report) -> None:
-        self._runs.add(report)
-        self._code.value = str(views.html().code(report))
+    def _keep(self, run: Report | Curves) -> None:
+        """A run is listed once it is over."""
+        if isinstance(run, Curves):
+            self._curves = run
+        else:
+            self._report = run
+        if run.complete or run.stopped:
+            self._runs.add(run)
+            self._code.value = str(views.html().code(run)) if isinstance(run, Report) else self._code.value
         self._free.description = "Free memory"
 
     def _ask_to_free(self, _: object) -> None:
         def free() -> None:
             held = self._shared.cache.held_bytes
+            if _BEST in self._tabs:
+                self._tabs[_BEST].forget()
             self._shared.cache.clear()
             self._free.description = f"Free memory ({f'freed {size_text(held)}' if held else 'none was held'})"
 

@@ -1,4 +1,4 @@
-"""The Runs tab: earlier runs and saved ones, any two of them overlaid, and saving one."""
+"""The Runs tab: earlier runs and saved ones, each in full, any two of them overlaid, and saving one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,55 +6,66 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from workbench.errors import BadArgument
-from workbench.files import as_path
-from workbench.report import figures, views
-from workbench.report.api import Report
-from workbench.ui.chart import Chart
+from workbench.report import api, identity, sections
+from workbench.report.api import Curves, Report
 from workbench.ui.parts import Text, guarded, offer, row, show, styled
+from workbench.ui.results import Results, Sections, SweepResults
+from workbench.ui.saving import new_path
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
 
 class RunsTab(widgets.VBox):
-    """Only `painter` draws, and adds a run."""
+    """Only `painter` draws, and adds a run. Nothing is drawn while another tab is open."""
 
     def __init__(self, painter: Worker) -> None:
-        self.reports: list[Report] = []
-        self._painter = painter
-        self._first = styled(widgets.Select(description="Run A", rows=5), "wb-field", "wb-wide")
-        self._second = styled(widgets.Select(description="Run B, to overlay", rows=5), "wb-field", "wb-wide")
+        self.runs: list[Report | Curves] = []
+        self._painter, self._is_open = painter, False
+        self._first = styled(widgets.RadioButtons(description="Run A"), "wb-field", "wb-wide", "wb-runs")
+        self._second = styled(widgets.Dropdown(description="Run B, to overlay"), "wb-field", "wb-wide")
         self._upload = Upload(lambda _: None, self._take, label="Load JSON", accept=".json", multiple=True)
         self._name = styled(widgets.Text("run.html", description="Save run A as (.html or .json)"), "wb-field")
         self._save = widgets.Button(description="Save", icon="save")
-        self._status, self._error, self._tables = Text("wb-status"), Text("wb-error"), widgets.HTML()
-        self._chart = Chart("wb-overlay")
+        self._status, self._error = Text("wb-status"), Text("wb-error")
+        self._report, self._curves, self._overlay = Results(painter), SweepResults(painter), Sections()
         files = styled(row(self._name, self._save, self._upload), "wb-bottom")
-        self._lists = row(self._first, self._second)
-        super().__init__([self._lists, files, self._status, self._error, self._chart, self._tables])
-        styled(self, "wb-stack", "wb-tab")
+        shown = widgets.VBox([self._report, self._curves, self._overlay])
+        super().__init__([self._first, self._second, files, self._status, self._error, shown])
+        styled(self, "wb-stack", "wb-tab", "wb-runs-tab")
         for field in (self._first, self._second):
             field.observe(lambda _: self._enqueue(self._draw), "value")
+        self._name.observe(lambda _: self._error.say(""), "value")
         self._save.on_click(lambda _: self._enqueue(self._write))
         self._draw()
 
-    def add(self, report: Report) -> None:
-        self.reports.append(report)
-        names = [(_title(number, run), number) for number, run in enumerate(self.reports)][::-1]
-        offer(self._first, names)
-        offer(self._second, [("None", -1), *names])
-        self._first.value = names[0][1]
+    def add(self, run: Report | Curves, file: str = "") -> None:
+        self.runs.append(run)
+        number, (title, details) = len(self.runs), identity.label(run)
+        first = f"{number}. {title}\n{details}{f' · loaded from {file}' * bool(file)}", number - 1
+        second = f"{number}. {title.partition(' · ')[0]} · {identity.when(run)}", number - 1
+        offer(self._first, [first, *self._first.options])
+        offer(self._second, [("None", -1), second, *self._second.options[1:]])
+        self._first.value = number - 1
+
+    def set_open(self, is_open: bool) -> None:
+        if is_open != self._is_open:
+            self._is_open = is_open
+            self._enqueue(self._draw)
 
     def _enqueue(self, job: Callable[[], None]) -> None:
         self._painter.submit(partial(guarded, job, self._error))
 
     def _draw(self) -> None:
-        self._save.disabled = not self.reports
-        show(self._lists, self.reports)
-        self._status.say("" if self.reports else "Each comparison is listed here. Load saved runs to overlay them.")
-        chosen = [self.reports[field.value] for field in (self._first, self._second) if field.value not in (None, -1)]
-        self._chart.draw(figures.overlay_figure(*chosen) if chosen[1:] else None)
-        self._tables.value = str(views.html().runs(chosen))
+        self._save.disabled = not self.runs
+        show(self._first, self.runs)
+        show(self._second, self.runs[1:])
+        self._status.say("" if self.runs else "Each run is listed here. Load saved ones to see and overlay them.")
+        numbers = dict.fromkeys(field.value for field in (self._first, self._second) if field.value not in (None, -1))
+        chosen = [self.runs[number] for number in numbers if self._is_open]
+        alone = chosen[0] if len(chosen) == 1 else None
+        self._report.draw(alone if isinstance(alone, Report) else None)
+        self._curves.draw(alone if isinstance(alone, Curves) else None)
+        self._overlay.draw(sections.overlay(*chosen) if chosen[1:] else [])
 
     def _take(self, uploaded: Uploaded) -> None:
         self._error.say(uploaded.problem)
@@ -63,17 +74,8 @@ class RunsTab(widgets.VBox):
 
     def _read(self, uploaded: Uploaded, file: Path) -> None:
         with uploaded.short_names():
-            self.add(Report.load(file))
+            self.add(api.load(file), file.name)
 
     def _write(self) -> None:
         self._error.say("")
-        path = as_path(self._name.value.strip())
-        if path.is_file():
-            raise BadArgument(f"{path} is already there, and is left as it is. Choose another name.")
-        self._status.say(f"Saved {self.reports[self._first.value].save(path).absolute()}")
-
-
-def _title(number: int, report: Report) -> str:
-    parts = (report.model.rpartition("/")[2], f"batch {report.inputs.batch_size}", report.dtype, report.hardware)
-    when = report.created[:16].replace("T", " ") + ("" if report.complete else " · stopped")
-    return f"{number + 1}. {' · '.join(parts)} · {when}"
+        self._status.say(f"Saved {self.runs[self._first.value].save(new_path(self._name.value))}")

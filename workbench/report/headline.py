@@ -1,0 +1,78 @@
+"""A run's answer in one line, above its verdict."""
+
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from workbench.report.data import BASELINE, Comparison, Result, Sweep, direction
+from workbench.units import counted
+
+
+class Headline(NamedTuple):
+    text: str
+    tone: Literal["good", "plain", "bad"] = "plain"
+
+
+def headline(run: Comparison | Sweep) -> Headline:
+    text, tone = _of_sweep(run) if isinstance(run, Sweep) else _of_report(run)
+    if run.complete:
+        return Headline(text, tone)
+    progress = f" at {len(run)} of {len(run.planned)} points" if isinstance(run, Sweep) else ""
+    if not any(text.startswith(name) for name in run.variants):  # a name keeps its case
+        text = text[0].lower() + text[1:]
+    return Headline(f"{'Stopped' if run.stopped else 'So far'}{progress}: {text}")
+
+
+def _of_report(report: Comparison) -> Headline:
+    variants = report.results[1:]
+    kept = [result for result in variants if result.kept_parity]
+    if report.starved:
+        return Headline("No winner: other processes disturbed the timing", "bad")
+    if report.objective and report.stopped:
+        return Headline("Nothing was chosen")
+    if best := report.winner:
+        return Headline(f"{best.name} is {_times(best.speedup or 1)} as fast{_in_bulk(best)}, {_answers(best)}", "good")
+    if not report.complete and all(direction(result) is None for result in variants):
+        return Headline("Too few timing rounds to tell")
+    if faster := [result for result in variants if direction(result) == 1]:
+        is_barred = any(result.kept_parity for result in faster)
+        return Headline("Nothing lossless is faster" if is_barred else "What is faster changes the answers too much")
+    if kept or report.objective:
+        return Headline("Nothing is measurably faster")
+    if any(result.status == "mismatch" for result in variants):
+        return Headline("No variant keeps the original's answers", "bad")
+    return Headline("No variant could run", "bad") if variants else Headline("Only the baseline ran")
+
+
+def _times(speedup: float) -> str:
+    return f"{speedup:.{2 if speedup < 1.5 else 1 if speedup < 19.95 else 0}f}×"
+
+
+def _in_bulk(best: Result) -> str:
+    """A gain over padded batches alone would promise a bulk job too much."""
+    if not (best.bulk and best.bulk.interval):
+        return ""
+    return f" ({_times(best.bulk.speedup) if best.bulk.interval[0] > 1 else 'no sure gain'} on sorted batches)"
+
+
+def _answers(best: Result) -> str:
+    if best.lossy and best.quality:
+        return f"{'probably ' * bool(best.quality.needed)}within the quality limit"
+    return f"with {'nearly ' * (best.status != 'match')}the same answers"
+
+
+def _of_sweep(curves: Sweep) -> Headline:
+    if not curves.points:
+        return Headline("No point was measured")
+    faulty = {result.name for point in curves for result in point.results[1:] if not result.kept_parity}
+    wins = Counter(point.winner for point in curves if point.winner not in (None, BASELINE))
+    if not wins:
+        if not any(point.winner and point.results[1:] for point in curves):
+            return Headline("No point has a ranking", "bad")
+        return Headline("Nothing that keeps the answers is measurably faster")
+    ((name, count),) = wins.most_common(1)
+    gains = [point[name].speedup or 1 for point in curves if name and point.winner == name]
+    span = " to ".join(dict.fromkeys(map(_times, (min(gains), max(gains)))))
+    where = f"{count} of {counted(len(curves), 'point') if curves.complete else 'them'}"
+    if name in faulty:
+        return Headline(f"{name} is fastest at {where}, but is wrong or fails at others", "bad")
+    return Headline(f"{name} is fastest at {where}, by {span}", "good")

@@ -1,0 +1,195 @@
+"""The figures of what speed costs: against quality, against error, and in each of int8's products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import plotly.graph_objects as go
+
+from workbench.report import tables, verdict
+from workbench.report.data import BASELINE, Comparison, Parity, Result
+from workbench.report.figures import (
+    AXIS,
+    CHARACTER_PX,
+    HEAT,
+    LAYOUT,
+    LEAST_ERROR,
+    layer_name,
+    plain,
+    row_ticks,
+    whiskers,
+    wrapped,
+)
+from workbench.report.theme import INK
+from workbench.report.views import colour, symbol
+
+_HEIGHT, _PLOT_PX, _LINE_PX = 320, 250, 17
+_MOST_CHARACTERS = 22  # of a name beside its point
+_GUIDE = {"type": "line", "layer": "below", "line": {"color": "#8c939d", "width": 1, "dash": "dot"}}
+_OVER = "#e0524d"
+
+
+class _Point(NamedTuple):
+    result: Result
+    x: float
+    speed: float
+
+    @property
+    def speeds(self) -> tuple[float, float]:
+        return self.result.speedup_interval or (self.speed, self.speed)
+
+
+def has_quality_figure(report: Comparison) -> bool:
+    return bool(report.objective or any(result.lossy and result.quality and result.speedup for result in report))
+
+
+def quality_figure(report: Comparison) -> go.Figure:
+    """Speed-up against the points of quality lost. Before the rounds, a pale point stands at a first estimate."""
+    own_ms, qualities = report.results[0].latency_ms or 1.0, [result.quality for result in report if result.quality]
+    points = [
+        _Point(r, 100 * r.quality.drop if r.quality else 0.0, r.speedup or own_ms / r.latency_ms)
+        for r in report
+        if r.latency_ms and (r.quality or r.kept_parity)
+    ]
+    spans = [tuple(100 * end for end in p.result.quality.interval) if p.result.quality else (0, 0) for p in points]
+    limits = [report.objective.max_drop] if report.objective else [each.max_drop for each in qualities]
+    limit = 100 * next(filter(None, limits), 0.0)
+    left, right = min(0.0, *(low for low, _ in spans)), max(1.0, limit, *(high for _, high in spans))
+    left, right = left - 0.04 * (right - left), right + 0.14 * (right - left)
+
+    trace = _markers(points, report.winner)
+    trace.error_x = {**whiskers([point.x for point in points], spans), "thickness": 1, "width": 3}
+    trace.hovertext = [_about(point.result) for point in points]
+    lossless = [point for point, span in zip(points, spans, strict=True) if span == (0, 0)]
+    sides = {point.result.name: "right" if point.x < (left + right) / 2 else "left" for point in points}
+    top = _top(points)
+    names = _names(lossless, top, dict.fromkeys(sides, "left"), report.winner)
+    names += _names([point for point in points if point not in lossless], top, sides, report.winner, lift=15)
+    over = {"type": "rect", "x0": limit, "x1": right, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    shapes = [over | {"fillcolor": _OVER, "opacity": 0.08, "line": {"width": 0}}, _baseline_guide()]
+    shapes += [over | {"type": "line", "x1": limit, "line": {"color": _OVER, "width": 2, "dash": "dash"}}]
+    said = f"limit: {limit:g} {'point' if limit == 1 else 'points'}" if limit else "limit: lossless"
+    names += [{"text": said, "x": limit, "yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}]
+    metric = f" of {plain(qualities[0].metric)}" if qualities else ""
+    xaxis = {**AXIS, "title": f"Quality lost, in points{metric}", "range": (left, right)}
+    room = 24 + CHARACTER_PX * max(len(_name(point)) for point in lossless or points)
+    layout = {"xaxis": xaxis, "yaxis": _speed_axis(top) | {"side": "right"}, "shapes": shapes, "annotations": names}
+    return go.Figure([trace], {**LAYOUT, **layout, "height": _HEIGHT, "margin": {"l": room, "r": 8, "t": 24, "b": 8}})
+
+
+def tradeoffs(report: Comparison) -> list[tuple[Result, float]]:
+    """The timed variants, each with its error: for a generator, the word error rate against the original's texts."""
+    errors = [(r, r.parity.word_error_rate if r.parity.texts else r.parity.max_rel) for r in report.results[1:]]
+    return [(result, error) for result, error in errors if error is not None and result.speedup]
+
+
+def tradeoff_figure(report: Comparison) -> go.Figure:
+    results, errors = zip(*tradeoffs(report), strict=True)
+    by_words = bool(results[0].parity.texts)
+    places = errors if by_words else [math.log10(max(error, 10.0**LEAST_ERROR)) for error in errors]
+    points = [_Point(result, x, result.speedup or 0.0) for result, x in zip(results, places, strict=True)]
+    trace, top, shapes = _markers(points, report.winner), _top(points), [_baseline_guide()]
+    trace.hovertext = [f"{_about(result)}<br>error {error:.2g}" for result, error in tradeoffs(report)]
+    xaxis: dict[str, Any]
+    if by_words:
+        left, right = -0.1 * max(0.05, *errors), 1.1 * max(0.05, *errors)
+        xaxis = {"title": "Word error rate against the original", "tickformat": ".0%"}
+    else:
+        left, right = LEAST_ERROR - 0.5, max(0, *places) + 0.5
+        powers = range(LEAST_ERROR, math.ceil(right))
+        xaxis = {"title": "Largest relative error", "tickvals": [*powers], "ticktext": [f"1e{p}" for p in powers]}
+    sides = {point.result.name: "right" if point.x < (left + right) / 2 else "left" for point in points}
+    names = _names(points, top, sides, report.winner)
+    if tolerance := results[0].parity.tolerance:
+        x = math.log10(tolerance)
+        shapes += [_GUIDE | {"yref": "paper", "x0": x, "x1": x, "y0": 0, "y1": 1}]
+        names += [{"text": "tolerance", "x": x, "yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}]
+    layout = {"xaxis": {**AXIS, **xaxis, "range": (left, right)}, "yaxis": _speed_axis(top), "height": _HEIGHT}
+    figure = go.Figure([trace], {**LAYOUT, **layout, "shapes": shapes, "annotations": names})
+    return figure.update_layout(margin_t=24)
+
+
+def int8_shares(parity: Parity) -> list[dict[str, float]]:
+    """Each product's share of the error that rounding all of them would give."""
+    total = sum(error for layer in parity.int8_errors for error in layer.values())
+    return [{name: error / total for name, error in layer.items()} for layer in parity.int8_errors] if total else []
+
+
+def int8_figure(parity: Parity) -> go.Figure:
+    """A cell for each product of each layer. Those that were kept in float are outlined."""
+    shares = int8_shares(parity)
+    products = list(dict.fromkeys(name for layer in shares for name in layer))
+    kept = {(row, name) for row, names in enumerate(parity.kept_in_float) for name in names if name in products}
+
+    def text(row: int, name: str) -> str:
+        if (share := shares[row].get(name)) is None:
+            return ""
+        return f"<b>{share:.1%} · in float</b>" if (row, name) in kept else f"{share:.1%}"
+
+    trace = go.Heatmap(showscale=False, zmin=0, xgap=3, ygap=3, texttemplate="%{text}", hoverinfo="skip")
+    trace.z = [[layer.get(name) for name in products] for layer in shares]
+    trace.text = [[text(row, name) for name in products] for row in range(len(shares))]
+    trace.update(colorscale=HEAT, textfont={"size": 12, "color": INK})
+    boxes = [(products.index(name), row) for row, name in sorted(kept)]
+    shapes = [{"type": "rect", "x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5} for x, y in boxes]
+    xaxis = {**AXIS, "tickvals": [*range(len(products))], "ticktext": [wrapped(name, 14) for name in products]}
+    xaxis |= {"side": "top", "showgrid": False, "tickangle": 0}
+    yaxis = {**AXIS, **row_ticks([layer_name(row + 1) for row in range(len(shares))]), "showgrid": False}
+    figure = go.Figure([trace], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "shapes": shapes})
+    return figure.update_shapes(line={"color": INK, "width": 1.5}).update_layout(height=56 + 24 * len(shares))
+
+
+def _markers(points: Sequence[_Point], winner: Result | None) -> go.Scatter:
+    results, speeds = [point.result for point in points], [point.speed for point in points]
+    trace = go.Scatter(x=[point.x for point in points], y=speeds, mode="markers", hoverinfo="text", cliponaxis=False)
+    trace.marker = {
+        "size": [18 if result is winner else 12 for result in results],
+        "color": [colour(result.name) for result in results],
+        "symbol": [symbol(result.name) if result.kept_parity else "x" for result in results],
+        "opacity": [1.0 if result.speedup else 0.5 for result in results],
+        "line": {"width": 0},
+    }
+    trace.error_y = {**whiskers(speeds, [point.speeds for point in points]), "thickness": 1, "width": 3}
+    return trace
+
+
+def _top(points: Sequence[_Point]) -> float:
+    """Of the axis. One very wide interval is cut off, and does not flatten the rest."""
+    most = 1.6 * max(point.speed for point in points)
+    return 1.15 * max(1.0, *(min(point.speeds[1], most) for point in points))
+
+
+def _speed_axis(top: float) -> dict[str, Any]:
+    return {**AXIS, "title": "Speed-up (higher is faster)", "ticksuffix": "× ", "tickprefix": " ", "range": (0, top)}
+
+
+def _baseline_guide() -> dict[str, Any]:
+    return _GUIDE | {"xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+
+
+def _name(point: _Point) -> str:
+    name = point.result.name
+    name = name if len(name) <= _MOST_CHARACTERS else f"{name[: _MOST_CHARACTERS - 1]}…"
+    return name if name == BASELINE else f"{name} {point.speed:.1f}×{' ✕' * (not point.result.kept_parity)}"
+
+
+def _names(
+    points: Sequence[_Point], top: float, sides: dict[str, str], winner: Result | None, lift: int = 0
+) -> list[dict[str, Any]]:
+    """Each point's name, `lift` pixels above it. Names that would meet move down, with a line to their point."""
+    found, free = [], float(_PLOT_PX)
+    for point in sorted(points, key=lambda point: -point.speed):
+        height, is_left = _PLOT_PX * point.speed / top, sides[point.result.name] == "left"
+        place = min(height + lift, free)
+        free, text = place - _LINE_PX, plain(_name(point))
+        label = {"text": f"<b>{text}</b>" if point.result is winner else text, "x": point.x, "y": point.speed}
+        label |= {"ax": -16 if is_left else 16, "ay": height - place, "xanchor": "right" if is_left else "left"}
+        found.append(label | {"arrowhead": 0, "arrowwidth": 1, "arrowcolor": "#8c939d", "standoff": 9})
+    return found
+
+
+def _about(result: Result) -> str:
+    quality = result.quality
+    lines = [result.name, verdict.speed(result) if result.name != BASELINE else "", tables.status(result)]
+    lines += [f"{quality.metric} {verdict.percent(quality.value)}"] if quality else []
+    return "<br>".join(map(plain, filter(None, lines)))

@@ -1,0 +1,138 @@
+"""What is shown of a run, and in what order. The panel, the saved page and a notebook's cell all take it from here."""
+
+from typing import NamedTuple
+
+import plotly.graph_objects as go
+
+from workbench.report import figures, identity, quality_figures, tables, views
+from workbench.report.data import Comparison, Result, Sweep
+from workbench.report.sweep_figure import Values, sweep_figure
+from workbench.units import counted
+
+_SWEEP_KEY = "The map names the fastest variant that kept parity, and ✕ marks one that did not."
+
+
+class Section(NamedTuple):
+    """A heading, a line on how to read it, a figure and HTML. Any may be empty."""
+
+    name: str
+    title: str = ""
+    key: str = ""
+    figure: go.Figure | None = None
+    html: str = ""
+
+
+def verdict(run: Comparison | Sweep) -> list[Section]:
+    is_early = isinstance(run, Comparison) and not (run.variants or run.complete or run.stopped)
+    return [] if is_early else [Section("summary", html=views.html().summary(run))]
+
+
+def overview(report: Comparison) -> list[Section]:
+    """The charts and the table. A search leads with speed against quality."""
+    if report.results[0].latency_ms is None:
+        return []
+    on_cpu = report.device == "cpu"
+    key = "Bars are medians, whiskers 95% intervals, dots single rounds"
+    key += "." if on_cpu else ", and diamonds the time on the GPU, between CUDA events."
+    timing = Section("timing", f"{'CPU' if on_cpu else 'GPU'} time", key, figures.timing_figure(report))
+    found = [timing, Section("figures", html=views.html().results(report))]
+    if quality_figures.has_quality_figure(report):
+        key = "Up and to the left is better. Whiskers are 95% intervals, and the shaded side is over the limit."
+        quality = Section("quality", "Speed against quality", key, quality_figures.quality_figure(report))
+        return [quality, *found] if report.objective else [*found, quality]
+    if len(quality_figures.tradeoffs(report)) > 1:
+        found.append(Section("tradeoff", "Speed against error", figure=quality_figures.tradeoff_figure(report)))
+    return found
+
+
+def compared(report: Comparison) -> list[Result]:
+    """The variants that have differences to show."""
+    return [r for r in report.results[1:] if r.parity.heat_map or r.parity.texts or r.parity.worst]
+
+
+def changes(report: Comparison, result: Result) -> list[Section]:
+    """What a user of the variant would see, and for int8 where that comes from."""
+    macros, parity, found = views.html("changes"), result.parity, []
+    if result.recordings:
+        key = "Each block is a segment. A marked one differs in its times or its words."
+        html = macros.recordings(report.results[0], result)
+        found.append(Section("recordings", "Segments on a time line", key, html=html))
+    if parity.texts:
+        found.append(Section("generated", "Texts", html=macros.texts(result)))
+    if parity.searches:
+        key = f"Each result that moved, with its rank for the original and for {result.name}. The most changed lead."
+        found.append(Section("searches", "Queries whose results changed", key, html=macros.searches(result)))
+    if parity.entities:
+        same = all(text.same for text in parity.entities)
+        key = (
+            "None changed. These are the first found." if same else "A marked entity is one that the other side lacks."
+        )
+        found.append(Section("entities", "Entities", key, html=macros.entities(result)))
+    elif parity.changed:
+        found.append(Section("answers", "Changed answers", html=macros.answers(result)))
+    if shares := quality_figures.int8_shares(parity):
+        pairs = zip(shares, parity.kept_in_float, strict=False)
+        spared = [layer.get(name, 0.0) for layer, names in pairs for name in names]
+        key = "Each matrix product's share of the error that rounding adds to the output, on the calibration inputs. "
+        key += (
+            f"Keeping the outlined {counted(len(spared), 'product')} in float removes {sum(spared):.0%} of it."
+            if spared
+            else "None needed to stay in float."
+        )
+        found.append(Section("int8", "What each layer costs in int8", key, quality_figures.int8_figure(parity)))
+    return found
+
+
+def heat(result: Result, which: int = 0) -> list[Section]:
+    parity = result.parity
+    if not parity.heat_maps:
+        return []
+    key = (
+        f"Relative error of {result.name} at each token of input {parity.heat_maps[which].row + 1}, after each layer. "
+    )
+    key += (
+        "A lossy variant is judged by its quality, and not by this."
+        if result.lossy
+        else f"Blue is within the tolerance of {parity.tolerance:.1e}; orange and red are over it."
+    )
+    return [Section("heat", "Error at each token", key, figures.heat_figure(parity, which, result.lossy))]
+
+
+def worst(result: Result) -> list[Section]:
+    return [Section("inputs", html=views.html("changes").worst(result))] if result.parity.worst else []
+
+
+def profiles(report: Comparison) -> list[Section]:
+    if not any(result.operators for result in report):
+        return []
+    key = ""
+    if report.device != "cpu":
+        unseen = any(result.file and not result.operators for result in report)
+        key = "Kernels, by their time on the GPU." + " ONNX Runtime times only launches, so it is left out." * unseen
+    return [Section("operators", "Where the time goes", key, html=views.html().profiles(report))]
+
+
+def files(report: Comparison) -> list[Section]:
+    html = "".join(views.html().file(result) for result in report if result.file)
+    return [Section("files", html=html)] if html else []
+
+
+def sweep(curves: Sweep, through: Values | None = None) -> list[Section]:
+    if not curves.points:
+        return []
+    chart = Section("sweep", key=_SWEEP_KEY, figure=sweep_figure(curves, through))
+    return [chart, Section("points", html=views.html().sweep(curves))]
+
+
+def overlay(first: identity.Run, second: identity.Run) -> list[Section]:
+    """One chart of both runs, if they are of a kind, and each one's verdict and table."""
+    found = [Section("unlike", html=views.html().unlike(first, second))]
+    if isinstance(first, Comparison) and isinstance(second, Comparison):
+        if any(result.latency_ms for run in (first, second) for result in tables.timed_rows(run)):
+            key = "Each speed-up is against its own run's baseline. Run B's bars are striped."
+            found.append(Section("overlay", key=key, figure=figures.overlay_figure(first, second)))
+    elif isinstance(first, Sweep) and isinstance(second, Sweep):
+        shared = {point.shape for point in first} & {point.shape for point in second}
+        key = "Run B's lines are dashed, and the map is run A's." if shared else "These sweeps share no point."
+        found.append(Section("overlay", key=key, figure=sweep_figure(first, max(shared), second) if shared else None))
+    return [*found, Section("both", html=views.html().runs([first, second]))]

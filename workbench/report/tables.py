@@ -1,0 +1,145 @@
+"""The cells of a report's table and of a sweep's, for text and for HTML alike."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workbench.report import verdict
+from workbench.report.data import BASELINE, Comparison, Point, Result, Sweep
+from workbench.units import counted, duration, number, size_text
+
+MARKS = {"match": "✓", "close": "≈", "mismatch": "✕", "failed": "✕", "unsupported": "–"}
+
+
+class Cell(NamedTuple):
+    value: str = ""
+    detail: str = ""  # in small print, or in brackets
+
+    def __str__(self) -> str:
+        return f"{self.value} ({self.detail})" if self.value and self.detail else self.value or self.detail
+
+
+class Row(NamedTuple):
+    result: Result
+    status: str  # empty for the untouched model
+    cells: list[Cell]
+
+
+def timed_rows(report: Comparison) -> list[Result]:
+    baseline, *variants = report.results
+    return [baseline, *([report.sorted_baseline] if report.sorted_baseline else []), *variants]
+
+
+def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
+    """Titles and rows. A column that has nothing is left out."""
+    results, baseline = timed_rows(report), report.results[0]
+    own = next((result.quality for result in report if result.quality), None)
+    score = baseline.score if baseline.score and not (own and own.value == baseline.score.value) else None
+    p95 = Cell("p95", f"budget {report.budget_ms:g} ms") if report.budget_ms else Cell("p95")
+    columns: dict[Cell, Callable[[Result], Cell]] = {
+        Cell("Per batch"): _time,
+        Cell("On the GPU"): lambda r: Cell(duration(r.device_ms)),
+        p95: _budget if report.budget_ms else lambda r: Cell(duration(r.p95_ms)),
+        Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.speedup, r.speedup_interval),
+        Cell("Sorted", "for bulk"): lambda r: _ratio(r.bulk.speedup, r.bulk.interval) if r.bulk else Cell(),
+        Cell("New tokens/s"): lambda r: Cell("" if r.tokens_per_s is None else number(r.tokens_per_s)),
+        Cell("First token"): lambda r: Cell(duration(r.first_token_ms)),
+        Cell("Quality", own.metric if own else ""): _quality,
+        Cell("Score", score.measure if score else ""): lambda r: Cell(verdict.score(r) if score else ""),
+    }
+    filled = {title: cells for title, cell in columns.items() if any(map(str, cells := list(map(cell, results))))}
+    statuses = ["" if r is baseline or r is report.sorted_baseline else status(r) for r in results]
+    return list(filled), [Row(r, statuses[i], [cells[i] for cells in filled.values()]) for i, r in enumerate(results)]
+
+
+def table_key(report: Comparison) -> str:
+    times = "Per batch is the median of the rounds."
+    if report.budget_ms:
+        return f"{times} The p95 is the budget's: each distinct batch once, from raw inputs, so with tokenizing."
+    return f"{times} The p95 is of single calls, on batches of every length. Ranges are 95% intervals."
+
+
+def status(result: Result) -> str:
+    return f"{MARKS[result.status]} {result.status}"
+
+
+def evidence(result: Result) -> str:
+    """Why it has its status, and how alike its answers are."""
+    measures = [found.text for found in (result.parity.agreement, result.parity.ranking) if found]
+    others = result.quality.others if result.quality else ()
+    measures += [f"{found.metric} {verdict.percent(found.value)}" for found in others]
+    agreed = [f"{capital(text)}." for text in measures if text[1:] not in result.reason]
+    return " ".join(filter(None, (result.reason, *agreed)))
+
+
+def costs(result: Result) -> str:
+    """What is paid once, and what it holds."""
+    parts = {
+        "conversion": duration(result.conversion_s and result.conversion_s * 1e3),
+        "first call": duration(result.first_call_ms),
+        "peak memory": result.peak_bytes and size_text(result.peak_bytes),
+        "file": result.file and size_text(result.file.size_bytes),
+    }
+    said = [", ".join(f"{name} {value}" for name, value in parts.items() if value)]
+    if found := result.generated:
+        flaws = [f"{count:,} {what}" for what, count in (("empty", found.empty), ("cut off", found.cut_off)) if count]
+        said += [", ".join([f"{found.new_tokens:,} new tokens in {counted(found.sequences, 'sequence')}", *flaws])]
+    return " ".join(f"{capital(sentence)}." for sentence in said if sentence)
+
+
+def capital(text: str) -> str:
+    """Names such as chrF and nDCG keep their case."""
+    return text[0].upper() + text[1:] if text.split()[0].islower() else text
+
+
+def _time(result: Result) -> Cell:
+    return Cell(duration(result.latency_ms), f"{number(result.throughput)} inputs/s" if result.throughput else "")
+
+
+def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
+    if median is None or interval is None:
+        return Cell("" if median is None else f"about {median:.2f}×")
+    low, high = interval
+    return Cell("level" if low <= 1 <= high else f"{median:.2f}×", f"{low:.2f}–{high:.2f}×")
+
+
+def _quality(result: Result) -> Cell:
+    if not (quality := result.quality):
+        return Cell()
+    if quality.interval == (0, 0):
+        return Cell(verdict.percent(quality.value))
+    low, high = map(verdict.points, quality.interval)
+    return Cell(verdict.percent(quality.value), f"loss {verdict.points(quality.drop)}, {low} to {high}")
+
+
+def _budget(result: Result) -> Cell:
+    if not (budget := result.budget):
+        return Cell()
+    return Cell(duration(budget.p95_ms), budget.answer + f", n={budget.samples}" * bool(budget.samples))
+
+
+def sweep_table(curves: Sweep) -> tuple[list[Cell], list[list[Cell]]]:
+    names = list(dict.fromkeys(result.name for point in curves for result in point))
+    has_tokens = any(point.length for point in curves)
+    rows = []
+    for point in sorted(curves, key=lambda point: point.shape):
+        cells = {result.name: point_cell(result) for result in point}
+        padding = "" if point.real_padding is None else f"{point.real_padding:.0%}"
+        sizes = [str(point.batch_size), *[str(point.length or ""), padding] * has_tokens]
+        rows.append([*map(Cell, sizes), *(cells.get(name, Cell()) for name in names), _winner(point)])
+    return [*map(Cell, ["Batch", *["Length", "Padding"] * has_tokens, *names, "Best choice"])], rows
+
+
+def point_cell(result: Result) -> Cell:
+    if result.latency_ms is None:
+        return Cell(status(result), result.reason)
+    if result.name == BASELINE:
+        return Cell(duration(result.latency_ms))
+    speed = Cell("fell back") if result.detoured else _ratio(result.speedup, result.speedup_interval)
+    parity = MARKS[result.status] if result.status == "match" else status(result)
+    return Cell(f"{duration(result.latency_ms)} {parity}", ", ".join(filter(None, speed)))
+
+
+def _winner(point: Point) -> Cell:
+    if point.starved:
+        return Cell("⚠ unreliable", "other processes starved its threads")
+    return Cell((point.winner or "") + " ⚠ noisy" * point.noisy, "; ".join(verdict.passed_over(point)))
