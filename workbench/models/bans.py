@@ -1,16 +1,16 @@
 """From words and patterns to the tokens that a search must not generate."""
 
 import re
-import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import BadArgument
 from workbench.models.loading import GIVE_A_TOKENIZER
+from workbench.models.spellings import MOST_SEQUENCES, Ids, Speller
 
 BAN_SETTINGS = ("ban_words", "ban_first_words", "ban_pattern")
-MOST_PIECES = 5  # of the unusual spellings of a word that are banned with it
+SHORT_WORD = 4  # letters
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Bans:
 
 
 def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Bans:
-    """A word is banned in each case, with and without a leading space. One of several tokens is banned as a sequence.
+    """A word is banned in every letter case and every split into tokens, at the token that would complete it.
 
     The pattern bans every token whose text it is found in, but never a special token or a timestamp.
     """
@@ -40,25 +40,37 @@ def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Ba
     except (re.error, TypeError) as error:
         raise BadArgument(f"ban_pattern {pattern!r} is not a regular expression: {error}.") from error
     table = token_bytes(tokenizer, vocabulary)
-    texts = {i: text.decode(errors="ignore").strip() for i, text in enumerate(table) if text}
+    banned: set[Ids] = {(i,) for i, text in enumerate(table) if text and search(text.decode(errors="ignore").strip())}
+    starts = set[int]()
+    if words or first_words:
+        speller = Speller(table)
+        banned |= _spellings(words, speller, tokenizer)
+        specials = [token for token, text in enumerate(table) if text is None]
+        for word in first_words:
+            starts |= speller.whole_tokens(word)
+            for ids in _usual_spellings(word, tokenizer, spaces=("", " ")):
+                if table[ids[0]] != b" ":
+                    starts.add(ids[0])
+                else:  # a lone space starts many other words, so ban the whole word where a text begins
+                    banned |= {(special, *ids) for special in specials}
+    singles = {ids[0] for ids in banned if len(ids) == 1}
+    return Bans(sorted(singles), sorted(starts), [list(ids) for ids in sorted(banned) if ids[-1] not in singles])
 
-    def spellings(words: list[str]) -> set[tuple[int, ...]]:
-        """The tokenizer's own, and each token that is the word alone or with punctuation attached."""
-        lowered = {word.lower() for word in words}
-        whole = [(i,) for i, text in texts.items() if text.strip(string.punctuation).lower() in lowered]
-        return {*whole, *(ids for word in words for ids in _forms(word, tokenizer))}
 
-    # Denied its usual token, a model spells the word from other pieces. Only after a space: elsewhere those pieces
-    # may be the middle of another word.
-    ids_of = {text: i for i, text in reversed(list(enumerate(table))) if text}
-    pieced = {
-        ids for word in words for case in _cases(word) for ids in _splits(f" {case}".encode(), ids_of, MOST_PIECES)
-    }
-    anywhere = sorted(pieced | spellings(words))
-    singles = {ids[0] for ids in anywhere if len(ids) == 1} | {i for i, text in texts.items() if search(text)}
-    # A sentence-piece model may spell a word with a lone space first, which any other word may start with too.
-    starts = {next((token for token in ids if texts.get(token)), ids[-1]) for ids in spellings(first_words)}
-    return Bans(sorted(singles), sorted(starts), [list(ids) for ids in anywhere if len(ids) > 1])
+def _spellings(words: list[str], speller: Speller, tokenizer: Any) -> set[Ids]:
+    """A short word's letters are a piece of many others, as in "Stu|art", so they are banned only where a word begins.
+
+    A long word's are banned anywhere, since a model that is denied " library" would go on with "the|library".
+    """
+    anywhere, at_word_starts = set[Ids](), set[Ids]()
+    for word in words:
+        anywhere.update(_usual_spellings(word, tokenizer, spaces=(" ",)))  # with whatever its normalizer does
+        for ids, may_be_inside in speller.sequences(word).items():
+            (at_word_starts if may_be_inside and len(word) <= SHORT_WORD else anywhere).add(ids)
+    openers = speller.word_openers() if at_word_starts else []
+    if len(openers) * len(at_word_starts) > MOST_SEQUENCES:  # each step of a search goes through them all
+        return anywhere | at_word_starts
+    return anywhere | {(opener, *ids) for opener in openers for ids in at_word_starts}
 
 
 def token_bytes(tokenizer: Any, vocabulary: int) -> list[bytes | None]:
@@ -70,10 +82,13 @@ def token_bytes(tokenizer: Any, vocabulary: int) -> list[bytes | None]:
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
     is_byte_level = "ByteLevel" in repr(decoder)
+    is_wordpiece = "WordPiece" in repr(decoder) or hasattr(tokenizer, "wordpiece_tokenizer")
 
     def spell(piece: str) -> bytes:
         if is_byte_level:
             return bytes(byte_of[character] for character in piece)
+        if is_wordpiece:
+            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
@@ -86,24 +101,12 @@ def _words(given: Any) -> list[str]:
     for word in words:
         if not isinstance(word, str) or not word.strip():
             raise BadArgument(f"A word to ban must be text that is not empty, not {word!r}.")
-    return [word.strip() for word in words]
+    return [" ".join(word.split()) for word in words]
 
 
-def _cases(word: str) -> set[str]:
-    return {word, word.lower(), word.upper(), word.capitalize()}
-
-
-def _splits(text: bytes, ids_of: Mapping[bytes, int], most: int) -> Iterator[tuple[int, ...]]:
-    """Every way to write `text` in at most `most` tokens."""
-    if text in ids_of:
-        yield (ids_of[text],)
-    for cut in range(1, len(text) if most > 1 else 0):
-        if text[:cut] in ids_of:
-            yield from ((ids_of[text[:cut]], *rest) for rest in _splits(text[cut:], ids_of, most - 1))
-
-
-def _forms(word: str, tokenizer: Any) -> list[tuple[int, ...]]:
-    forms = [space + form for form in _cases(word) for space in ("", " ")]
+def _usual_spellings(word: str, tokenizer: Any, spaces: tuple[str, ...]) -> list[Ids]:
+    """The tokenizer's own: as the word was given, in lower case and capitalized."""
+    forms = [space + form for form in {word, word.lower(), word.capitalize()} for space in spaces]
     encoded = tokenizer(text_target=forms, add_special_tokens=False)["input_ids"]
     if not (known := [tuple(ids) for ids in encoded if ids and tokenizer.unk_token_id not in ids]):
         raise BadArgument(f"The tokenizer cannot spell {word!r}, so the model never writes it. Leave it out.")

@@ -28,7 +28,7 @@ _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "MiniLM-L6": ("AutoModel", "bert", {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}),
     "whisper-base": ("AutoModelForSpeechSeq2Seq", "whisper", _whisper(512, 6)),
     "whisper-tiny": ("AutoModelForSpeechSeq2Seq", "whisper", _whisper(384, 4)),
-    "small mpnet": ("AutoModel", "mpnet", _SMALL | _TOKENS),  # a bias by distance
+    "small mpnet": ("AutoModel", "mpnet", _SMALL),  # a bias by distance
     "small modernbert": ("AutoModel", "modernbert", _SMALL | _TOKENS | {"local_attention": 32}),  # rotary, a window
     "small deberta-v2": ("AutoModel", "deberta-v2", _SMALL | _TOKENS | _DEBERTA),  # relative embeddings
     "small qwen3": ("AutoModel", "qwen3", _QWEN | _TOKENS | {"use_cache": False}),  # causal, grouped keys, wide heads
