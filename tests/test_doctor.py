@@ -43,3 +43,24 @@ def test_a_gpu_with_no_triton_and_a_provider_that_does_not_load(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     assert all(cure in breakages() for cure in ("pip install triton", "the CUDA provider does not load"))
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "runtime_cuda", "cure"),
+    [
+        ("12.8", "13.0", 'uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu>=1.22,<1.27"'),
+        ("13.0", "12.8", 'pip install "onnxruntime-gpu>=1.27"'),
+        ("13.0", None, 'pip install "onnxruntime-gpu>=1.27"'),
+        ("12.6", "12.8", "It needs 12.8 or later"),
+        ("12.9", "12.8", 'pip install "onnxruntime-gpu[cuda,cudnn]>=1.22,<1.27"'),
+        ("11.8", "13.0", "No wheel is known to fit"),
+    ],
+)
+def test_the_install_line_fits_torchs_cuda(torch_cuda, runtime_cuda, cure, monkeypatch):
+    monkeypatch.setattr(doctor, "_has_gpu", lambda: True)
+    monkeypatch.setattr(doctor, "_provider", lambda wanted: "CPUExecutionProvider")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"] * bool(runtime_cuda))
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(onnxruntime, "cuda_version", runtime_cuda, raising=False)
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    assert cure in breakages() and f"torch brings CUDA {torch_cuda}" in breakages()

@@ -48,10 +48,12 @@ assert tallies["baseline"]["linear"] > tallies["converted"]["linear"] == 0
         (1, 5),
     ),
     "lesson-3-beam-search": (
-        "SENTENCES, BEAMS, NEW_TOKENS = SENTENCES[:2], [1, 2], 6",
+        'SENTENCES, BEAMS, NEW_TOKENS, BANNED = SENTENCES[:2], [1, 2], 6, [*BANNED, "habitation"]',
         """
 assert report["onnx"].status == "match"
 assert [banned[0] in tokens for tokens in (free, masked, worded)] == [True, False, False]
+assert ["maison" in str(tokenizer.batch_decode(tokens)).lower() for tokens in (masked, worded)] == [True, False]
+assert "▁" not in tokenizer.convert_ids_to_tokens(banned) and len(banned) == 2
 assert reopened[0, 1] != free[0, 1] and reopened[1].equal(free[1])
 assert all(-5 < score < 0 for row in scores for score in row)
 """,
@@ -73,6 +75,15 @@ assert reached == [[False, False], [True, False], [True, True], [False, True]], 
     "lesson-6-benchmarks": (
         "TEXTS, TRIALS, ROUNDS, PAD_TO = TEXTS[:2], 2, 1, 16",
         'assert [result.status for result in report] == ["match", "match", "mismatch", "match"]',
+        (0, 0),
+    ),
+    "lesson-7-int8": (
+        "TEXTS, BITS = 40, [8, 5]",
+        """
+assert 1 > measures["mean cosine"][0] > measures["neighbours kept"][0] > measures["neighbours kept"][1]
+assert trials[0].std() > 4 * trials[-1].std()
+assert report[int8].status == "close" and report[int8].parity.int8_errors
+""",
         (0, 0),
     ),
 }

@@ -146,7 +146,7 @@ def _optimize(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings(record=True) as notes:
         folder = best.save(arguments.out)
     script = f" Or run python {folder / 'run.py'} INPUT..." * (folder / "bundle.json").exists()
-    saved = f"\n{best.verdict}\nSaved. Open it with wb.Optimized.load({str(folder)!r}).{script}"
+    saved = f"\n{best.report.headline}.\nSaved. Open it with wb.Optimized.load({str(folder)!r}).{script}"
     _put_out(best.report, arguments, saved, *(f"Note: {note.message}" for note in notes))
     return 0
 

@@ -18,6 +18,7 @@ from typing import Any, Literal
 from workbench.errors import explain
 
 HANG_S = 150.0  # for one check, with its process's start
+_EXIT_S = 3.0
 _LOG_CHARACTERS = 4000
 
 
@@ -95,9 +96,10 @@ class _Worker:
         if not self.is_open:
             return ""
         self.is_open = False
+        self._connection.close()  # an idle process ends at this, and tidies up
+        self._process.join(_EXIT_S)
         self._process.kill()
         self._process.join()
-        self._connection.close()
         with self._folder:
             return self._log.read_text(errors="replace")[-_LOG_CHARACTERS:]
 
@@ -108,7 +110,7 @@ def _serve(connection: Connection, log: Path) -> None:
         for descriptor in (1, 2):  # native libraries write to these directly
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable()
-    with suppress(EOFError):
+    with suppress(EOFError, ConnectionError):
         while connection.poll(None):
             run = connection.recv_bytes()
             try:

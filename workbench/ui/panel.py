@@ -26,6 +26,11 @@ from workbench.ui.worker import Worker
 from workbench.units import size_text
 
 _BEST = "Find the best"
+# panel.css shows this alone once the kernel is gone. Only extensions/launcher shows the button, and answers it.
+_GONE = (
+    "This panel ended with its kernel. Run its cell again for a new one. "
+    '<button class="wb-reopen jupyter-button mod-primary">Run the cell</button>'
+)
 
 
 class Workbench(widgets.VBox):
@@ -60,9 +65,8 @@ class Workbench(widgets.VBox):
         self._bar = styled(widgets.ToggleButtons(options=list(self._makers)), "wb-tabs")
         css = views.style() + resources.files(__package__).joinpath("panel.css").read_text()
         title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
-        super().__init__(
-            [styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), title, self._bar, shared.controls, self._pages]
-        )
+        style, gone = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), styled(widgets.HTML(_GONE), "wb-gone")
+        super().__init__([style, gone, title, self._bar, shared.controls, self._pages])
         styled(self, "wb-panel", "wb-report", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
         self._bar.observe(lambda change: self._open(change.new), "value")

@@ -45,7 +45,18 @@
       caption: "How do benchmarks mislead?",
       drawing: "M12 6a7.5 7.5 0 1 0 .01 0M12 10v4l3 1M10 2.5h4",
     },
+    "lesson-7-int8.ipynb": {
+      label: "7. int8",
+      caption: "What does int8 cost, and how can you tell?",
+      drawing: "M3 20h4.5v-5H12v-5h4.5V5H21",
+    },
   };
+
+  // A chart in a cell takes the theme's text colour wherever it uses the ink of workbench/report/theme.py.
+  const STYLE = `
+    .jp-OutputArea .main-svg [style*="fill: rgb(121, 128, 139)"] { fill: var(--jp-ui-font-color1) !important; }
+    .jp-OutputArea .main-svg [style*="stroke: rgb(121, 128, 139)"] { stroke: var(--jp-ui-font-color1) !important; }
+    .jp-Notebook .wb-panel .wb-gone .wb-reopen { display: inline-block; }`;
 
   /** Copy a notebook into the folder, unless a file of that name is there. */
   async function place(contents, file, folder) {
@@ -109,7 +120,18 @@
     else show();
   });
 
+  /** A panel whose kernel is gone shows a button, which runs its cell again. */
+  function reopenOnClick(app, { target }) {
+    const notebook = app.shell.currentWidget?.content;
+    if (!target.matches?.(".wb-reopen") || !notebook?.widgets) return;
+    notebook.deselectAll();
+    notebook.activeCellIndex = notebook.widgets.findIndex((cell) => cell.node.contains(target));
+    app.commands.execute("notebook:run-cell");
+  }
+
   function watchNotebooks(app) {
+    document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
+    document.addEventListener("click", (event) => reopenOnClick(app, event));
     // `workbench lab` names a notebook whose panel opens without a click on its card.
     const path = JSON.parse(document.getElementById("jupyter-config-data").textContent).workbenchNotebook;
     const look = () => {

@@ -1,0 +1,86 @@
+"""`workbench selftest`: its checks, their processes and the command."""
+
+import json
+import os
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from workbench.cli import main
+from workbench.measure import timing
+from workbench.optimizations.packed import engine
+from workbench.selftest import checks, command, isolation
+from workbench.selftest.isolation import Check, Outcome, run_checks
+
+CPU = torch.device("cpu")
+PASSES = partial(Outcome, "pass")
+# The models with a checkpoint's shapes take the same paths, and are slow.
+SMALL = [check for check in checks.checks_for(CPU) if check.case.startswith("small") or check.case == "gradients"]
+
+
+@pytest.fixture(autouse=True)
+def short_timing(monkeypatch):
+    monkeypatch.setattr(checks, "TIMING_S", 0.0)
+    monkeypatch.setattr(timing, "BUDGET_S", 0.0)  # a check sets it, so this puts it back
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [c for c in SMALL if not c.skip], ids=lambda c: f"{c.path} {c.case} {c.dtype}")
+def test_a_check_passes_on_a_cpu(check):
+    outcome = check.run()
+    assert outcome.status == "pass", outcome.reason
+    assert check.case == "gradients" or outcome.speedups["transformers"] > 0
+    json.dumps(outcome.details)
+
+
+def test_a_check_fails_where_a_path_is_wrong(monkeypatch):
+    unpack = engine.unpack
+    monkeypatch.setattr(engine, "unpack", lambda *arguments: unpack(*arguments) * 1.01)
+    assert checks._compare("bettertransformer", "small qwen3", "float32", CPU, 2, 8).status == "fail"
+
+
+def test_a_gpu_gets_every_path_in_each_of_its_dtypes(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    on_t4 = list(checks.checks_for(torch.device("cuda")))
+    for path in {check.path for check in checks.checks_for(CPU)}:
+        assert {check.dtype for check in on_t4 if check.path == path} == {"float32", "float16", "bfloat16"}
+    assert all(check.skip for check in on_t4 if check.dtype == "bfloat16")
+
+
+@pytest.mark.slow
+def test_a_crash_an_error_and_a_hang_hide_nothing(monkeypatch):
+    monkeypatch.setattr(isolation, "HANG_S", 4.0)
+    monkeypatch.setattr(isolation, "_EXIT_S", 0.0)
+    runs = [os.abort, partial(int, "x"), partial(time.sleep, 600), PASSES]
+    crash, error, hang, last = (found for _, found in run_checks([Check("a", "", "", run) for run in runs], 60))
+    assert [outcome.status for outcome in (crash, error, hang, last)] == ["fail", "fail", "fail", "pass"]
+    assert "Abort" in crash.reason and "Fatal Python error" in crash.log
+    assert "invalid literal" in error.reason and "no answer in 4 s" in hang.reason
+
+
+def test_what_there_was_no_time_for_is_said():
+    ((_, outcome),) = run_checks([Check("search", "", "", PASSES)], 0)
+    assert (outcome.status, outcome.reason) == ("skip", "The time ran out. Run it with --only search.")
+
+
+@pytest.mark.slow
+def test_the_command_needs_no_network(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+    (mine := tmp_path / "selftest.json").write_text("mine")
+    assert main(["selftest", "--device", "cpu", "--only", "jagged_softmax"]) == 0
+    printed, saved = capsys.readouterr().out, json.loads((tmp_path / "selftest-2.json").read_text())
+    assert "× padded PyTorch" in printed and "2 passed, 0 failed" in printed and "CUDA paths did not run" in printed
+    assert saved["complete"] and [row["dtype"] for row in saved["checks"]] == ["float32", "bfloat16"]
+    assert mine.read_text() == "mine"
+
+
+def test_a_failure_exits_1_and_an_unknown_path_2(tmp_path, monkeypatch, capsys):
+    found = [Check("a", "", "", partial(Outcome, "fail", "It is wrong.")), Check("b", "", "", PASSES, "It needs more.")]
+    monkeypatch.setattr(command, "checks_for", lambda device: found)
+    assert main(["selftest", "--json", str(tmp_path / "found.json")]) == 1
+    printed = capsys.readouterr().out
+    assert all(said in printed for said in ("FAIL  a", "It is wrong.", "skip  b", "It needs more.", "bug report"))
+    assert main(["selftest", "--only", "c"]) == 2 and "Choose from a, b" in capsys.readouterr().err
