@@ -44,10 +44,9 @@ def test_whisper_gives_generates_tokens_and_the_spoken_words_of_long_stereo_audi
     soundfile.write(clips := tmp_path / "long.wav", np.stack([wave, wave], axis=1), 44100)
     result = checked("openai/whisper-tiny", ["onnx"], clips, generate={"num_beams": 4}, device="cpu")["onnx"]
     assert result.status == "match", result.reason
-    assert [re.sub(r"[^a-z ]", "", pair.actual.lower()) for pair in result.parity.texts] == [
-        "thanks that fixed it",
-        "turn left at the library then take the second street on your right",
-    ]
+    spoken = "thanks that fixed it turn left at the library then take the second street on your right"
+    assert [re.sub(r"[^a-z ]", "", pair.actual.lower()) for pair in result.parity.texts] == [spoken]
+    assert result.recordings[0].segments[-1].end > 30
 
 
 def test_whisper_from_a_waveform_in_silence_and_with_timestamps(tmp_path):

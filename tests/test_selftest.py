@@ -38,7 +38,7 @@ def test_a_check_passes_on_a_cpu(check):
 def test_a_check_fails_where_a_path_is_wrong(monkeypatch):
     unpack = engine.unpack
     monkeypatch.setattr(engine, "unpack", lambda *arguments: unpack(*arguments) * 1.01)
-    assert checks._compare("bettertransformer", "small qwen3", "float32", CPU, 2, 8).status == "fail"
+    assert checks._compare("bettertransformer", "MiniLM-L6", "float32", CPU, 2, 8).status == "fail"
 
 
 def test_a_gpu_gets_every_path_in_each_of_its_dtypes(monkeypatch):

@@ -56,7 +56,8 @@ def test_faults_fail_and_honest_variants_pass(task, precision):
     faults, honest = faults_for(wb.load(model)), [eager_attention, "bettertransformer"]
     if precision == "lossy":
         faults, honest = list(map(as_lossy, faults)), [wb.lossy(int8_weights), wb.lossy(in_bfloat16)]
-    limit = 0.25 if task == "speech" else None  # in a random model's six short texts, one changed word is 2 points
+    # In a random model's six short texts, one changed word is 2 points. From 22 points, a lost input is excused.
+    limit = 0.2 if task == "speech" else None
     report = wb.compare(model, [*faults, *honest], inputs, dtype=precision.replace("lossy", "float32"), max_drop=limit)
     wrong, right = report.results[1 : 1 + len(faults)], report.results[1 + len(faults) :]
     assert not {r.name: r.reason for r in wrong if r.status != "mismatch"}

@@ -164,7 +164,7 @@ def test_empty_and_cut_off_outputs_are_said():
     report = wb.compare(subject, ["jagged"], ["$ <", "> /"], generate={"suppress_tokens": [0, 1, *range(3, 50)]})
     assert vars(report["jagged"].generated) == {"sequences": 2, "new_tokens": 2, "empty": 2, "cut_off": 0}
     assert "empty for 2 of 2 sequences, so this run says nothing" in report.verdict
-    assert "2 in 2 sequences, 2 empty" in repr(report)
+    assert "2 new tokens in 2 sequences, 2 empty" in repr(report)
     report = wb.compare(subject, [], ["$ <"], generate={"max_new_tokens": 3, "suppress_tokens": list(range(5))})
     assert "cut off 1 of the original's 1 outputs" in report.verdict
 

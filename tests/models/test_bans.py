@@ -1,6 +1,8 @@
+import itertools
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from workbench.models.bans import bans_for, token_bytes
 
@@ -24,22 +26,46 @@ def spelled(tokenizer, **settings):
     return singles, firsts, set(map(tokenizer.decode, bans.bad_words_ids))
 
 
-def test_a_word_in_its_forms_and_never_piece_by_piece(tokenizer):
-    assert spelled(tokenizer, ban_words=["cat"]) == (
-        {"cat", " cat", "Cat", "cat,"},
-        set(),
-        {" cat", " Cat", "CAT", " CAT"},
-    )
+def spellings(vocabulary, text):
+    """Every split of the text into tokens."""
+    text = text.replace(" ", "Ġ")
+    if not text:
+        yield []
+    for cut in range(1, len(text) + 1):
+        if text[:cut] in vocabulary:
+            yield from ([vocabulary[text[:cut]], *rest] for rest in spellings(vocabulary, text[cut:]))
 
 
-def test_unusual_spellings_are_banned_too(tokenizer):
-    sequences = bans_for({"ban_words": ["cat"]}, tokenizer, len(tokenizer)).bad_words_ids
-    assert tokenizer.convert_tokens_to_ids(["Ġ", "ca", "t"]) in sequences
-    assert tokenizer.convert_tokens_to_ids(["ca", "t"]) not in sequences
+def ban(tokenizer, *words):
+    """Returns a test of whether a search could no longer write these ids."""
+    bans = bans_for({"ban_words": list(words)}, tokenizer, len(tokenizer))
+    banned = {*map(tuple, bans.bad_words_ids), *zip(bans.suppress_tokens)}
+    return lambda ids: any(tuple(ids[a:b]) in banned for a, b in itertools.combinations(range(len(ids) + 1), 2))
+
+
+@pytest.mark.parametrize("word", ["cat", "Catch", "a cat"])
+def test_no_letter_case_and_no_split_gets_past(tokenizer, word):
+    is_banned, vocabulary = ban(tokenizer, word), tokenizer.get_vocab()
+    for letters in itertools.product(*({letter.lower(), letter.upper()} for letter in word)):
+        for before, after in ((" ", ""), ("(", ",")):
+            assert all(map(is_banned, spellings(vocabulary, f"x{before}{''.join(letters)}{after}")))
+
+
+def test_other_words_keep_their_pieces(tokenizer):
+    assert not ban(tokenizer, "cat")(tokenizer.encode("a car, a bobcat, that Camel at 42"))
+
+
+@pytest.mark.hub
+def test_whispers_spellings_of_a_banned_word():
+    tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
+    is_banned, vocabulary = ban(tokenizer, "Account", "anything"), tokenizer.get_vocab()
+    for text in (" ANYthing", " anyTHING", "Anything", " aCCount", " ACCOUNT"):
+        assert all(map(is_banned, spellings(vocabulary, text)))
+    assert not is_banned(tokenizer.encode(" Any thing, any time: I count on an accountant."))
 
 
 def test_first_words_skip_a_lone_space(tokenizer):
-    assert spelled(tokenizer, ban_first_words="cat")[1] == {"cat", " cat", "Cat", "cat,", "C"}
+    assert spelled(tokenizer, ban_first_words="cat")[1] == {"cat", " cat", "Cat", "cat,"}
 
 
 def test_a_pattern_spares_timestamps(tokenizer):

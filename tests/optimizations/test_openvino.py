@@ -42,7 +42,7 @@ def test_optimize_can_choose_it_and_save_it(bert_folder, tmp_path, monkeypatch):
         "workbench.runs.catalog.plugins", lambda chosen=False: {"openvino": plugins(chosen)["openvino"]}
     )
     monkeypatch.setattr("workbench.runs.screening.CLEARLY_SLOWER", float("inf"))
-    monkeypatch.setattr("workbench.runs.optimize.fastest", lambda results: results[-1])
+    monkeypatch.setattr("workbench.report.data.fastest", lambda results: results[-1])
     monkeypatch.setattr("workbench.measure.noise.NoiseMonitor.during", lambda _, rounds: rounds)
     best = wb.optimize(bert_folder, device="cpu")
     loaded = wb.Optimized.load(best.save(tmp_path))

@@ -101,7 +101,7 @@ class Frame:
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"inputs": Frame()}, "one of its columns"),
+        ({"inputs": Frame()}, "is not in memory"),
         ({"inputs": "hello there " * 60}, "put it in a list"),
         ({"optimizations": 5}, "Unknown optimization 5"),
         ({"watch": True}, "watch must be"),

@@ -102,7 +102,7 @@ def test_a_point_says_what_ran_and_a_fallback_is_not_the_variants_time():
         assert result.detoured == ("fell back" in result.ran) == bool(point.padding)
         assert result.speedup_interval and (point.winner == "baseline" or not point.padding)
     assert "reads_padding fell back to the original at 2 of 4 points" in curves.verdict
-    assert repr(curves).count("· fell back") == 2 and repr(curves).count("×)") == 2
+    assert repr(curves).count("(fell back)") == 2 and repr(curves).count("×)") == 2
     along_padding = [line for line in sweep_figure.sweep_figure(curves).data if line.xaxis == "x2"]
     assert [line.x for line in along_padding] == [(0, 0.5), (0,)]
 

@@ -479,7 +479,7 @@ def test_a_field_is_shown_checked_and_passed_only_where_it_counts(form, tmp_path
 
     tokenizer = word_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}"
-    for part in (tokenizer, build("gpt2", "CausalLM").config):
+    for part in (tokenizer, build("gpt2", "CausalLM")):
         part.save_pretrained(tmp_path)
     pick(form, tmp_path)
     assert form.arguments(uses)["chat_template"] and form.chat_template.layout.display is None

@@ -136,11 +136,12 @@ def _telling_of_rate_limits() -> Iterator[None]:
             if not told:
                 print(f"workbench: {said} Only files that are not cached wait for it.", file=sys.stderr, flush=True)
             told.add(said)
-        elif file := re.search(r"([^/]+(?:/[^/]+)?)/resolve/([^/]+)/(.+)", response.url.path):
-            if try_to_load_from_cache(file[1], file[3], revision=file[2]) is None:
-                raise WorkbenchError(f"{said} Then try again, or choose a cached model.")
-            response.read()
-            hf_raise_for_status(response)
+            return
+        file = re.search(r"([^/]+(?:/[^/]+)?)/resolve/([^/]+)/(.+)", response.url.path)
+        if file and try_to_load_from_cache(file[1], file[3], revision=file[2]) is None:
+            raise WorkbenchError(f"{said} Then try again, or choose a cached model.")
+        response.read()
+        hf_raise_for_status(response)  # at this, transformers turns to the cache
 
     hooks.append(notice)
     try:

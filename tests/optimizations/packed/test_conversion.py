@@ -13,6 +13,7 @@ from small_models import ENCODERS, HEADS, assert_same, encoder, ragged, shaken
 
 import workbench as wb
 from workbench.kernels.encoder import matmul
+from workbench.optimizations.probe import stack_probe
 
 pytestmark = pytest.mark.filterwarnings("error:.*falling back")
 
@@ -336,3 +337,13 @@ def test_ids_out_of_range_are_caught_before_any_kernel(convert):
     for bad in (99, -1):
         with pytest.raises(IndexError, match="token id"):
             converted(torch.tensor([[4, bad]]))
+
+
+def test_the_probe_has_a_batch_with_no_row_of_one_token():
+    """On CUDA such a row turns off the fused attention of nested tensors, which is the path that users get."""
+    model, shortest = encoder(), []
+    model.base_model.register_forward_pre_hook(
+        lambda _, args, batch: shortest.append(int(batch["attention_mask"].sum(dim=1).min())), with_kwargs=True
+    )
+    stack_probe(model).finding(model)
+    assert min(shortest) == 1 < max(shortest)
