@@ -140,7 +140,7 @@ def test_the_page_opens_offline_and_keeps_text_as_text(report, tmp_path):
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(path.as_uri())
         expect(page.locator("h1")).to_have_text(HOSTILE)
-        expect(page.locator(".wb-verdict")).to_have_text(report.verdict)
+        expect(page.locator(".wb-verdict")).to_have_text(f"{report.headline} {report.verdict}")
         expect(page.locator(".barlayer .point")).to_have_count(4)
         expect(page.locator(".wb-chart").first.locator("g.ytick").last).to_have_text(HOSTILE)
         expect(page.locator(".hm image")).to_have_count(2)

@@ -42,10 +42,8 @@ def sweep_on_cuda(curves):
 
 
 def _placed(run):
-    versions = run.versions | {"onnxruntime-gpu": run.versions["onnxruntime"]}
-    del versions["onnxruntime"]
     rounded = {"dtype": "float16", "device": "cuda", "model": "0" * 16}  # the weights' digest follows their dtype
-    about = {"device": "cuda:0", "dtype": "float16", "hardware": GPU, "versions": versions, "notes": ()}
+    about = {"device": "cuda:0", "dtype": "float16", "hardware": GPU, "notes": ()}
     return replace(run, **about, fingerprint=run.fingerprint | rounded)
 
 

@@ -36,3 +36,33 @@ def click_in_passing(page, chart, across, up):
     page.mouse.move(x, y, steps=3)
     page.mouse.click(x, y, delay=100)
     page.mouse.move(x, box["y"] - 20, steps=3)
+
+
+def upload(page, path, button="Upload a file"):
+    with page.expect_file_chooser() as chooser:
+        press(page, button)
+    chooser.value.set_files(path)
+
+
+def open_tab(page, name):
+    """Returns the tab, once it is the one that shows."""
+    page.locator(".wb-tab").evaluate_all(
+        "tabs => tabs.forEach(t => t.toggleAttribute('data-left', t.offsetHeight > 0))"
+    )
+    press(page, name)
+    expect(page.locator(".wb-tab[data-left]:not(.wb-folded)")).to_have_count(0)
+    return page.locator(".wb-tab:not(.wb-folded)")
+
+
+def evaluate(page, code):
+    """Run it in the notebook's last cell, and return that cell's output."""
+    cell = page.locator(".jp-CodeCell").last
+    cell.locator(".cm-content").fill(code)
+    page.keyboard.press("Control+Enter")
+    return cell.locator(".jp-OutputArea")
+
+
+def choose_in_menu(page, menu, *items):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    for item in items:
+        page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()

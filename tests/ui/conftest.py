@@ -19,7 +19,7 @@ def lab_folder(tmp_path_factory):
 def lab_server(lab_folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("jupyter")
     (startup := home / "profile_default/startup").mkdir(parents=True)
-    (startup / "short.py").write_text("from workbench.measure import timing\ntiming.BUDGET_S = 8")
+    (startup / "short.py").write_text("from workbench.measure import timing\ntiming.BUDGET_S = 3")
     with serve(lab_folder, environment=with_this_launcher(home) | {"IPYTHONDIR": str(home)}) as served:
         yield served
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from panel_actions import choose, click_in_passing, drawn, finish_a_run, press
+from panel_actions import choose, click_in_passing, drawn, finish_a_run, press, upload
 from playwright.sync_api import expect
 from saved_files import SAVED
 from small_models import whisper
@@ -75,10 +75,8 @@ def test_profiles_then_code_runs_and_staleness(page, bert_folder, tmp_path):
     press(page, "Save")
     expect(page.get_by_text("Saved /")).to_be_visible()
     assert "small-bert" in (tmp_path / "run.html").read_text(encoding="utf-8")
-    with page.expect_file_chooser() as chooser:
-        press(page, "Load JSON")
-    chooser.value.set_files(SAVED / "first_report.json")
-    expect(page.get_by_label("Run A", exact=True).locator("option")).to_have_count(2)
+    upload(page, SAVED / "first_report.json", "Load JSON")
+    expect(page.locator(".wb-runs input")).to_have_count(2)
     page.get_by_label("Run B").select_option(index=2)
     expect(page.locator(".wb-overlay .barlayer .point")).to_have_count(7)
 
@@ -106,7 +104,7 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     press(page, "Stop")
     expect(page.locator(".wb-status").first).to_contain_text("Stopped")
     expect(page.locator(".wb-error").first).to_be_hidden()
-    expect(page.locator(".wb-verdict")).to_contain_text("So far")
+    expect(page.locator(".wb-headline")).to_contain_text("Stopped")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
     expect(page.locator(".wb-worst")).to_contain_text("<script> the soup")
 
@@ -115,7 +113,8 @@ def assert_the_bars_are_the_tables(page):
     """Each bar's length on the screen, read against the axis, is the time in its row of the table."""
     table = page.locator(".wb-results .wb-table").first
     column = table.locator("tr").first.locator("th").all_inner_texts().index("Per batch")
-    rows = [row.locator("th, td").all_inner_texts() for row in table.locator("tr:not(.wb-details)").all()[1:]]
+    cells = [row.locator("th, td").all_inner_texts() for row in table.locator("tr:not(.wb-details)").all()[1:]]
+    rows = [[cell.partition("\n")[0] for cell in row] for row in cells]
     times = {row[0]: float(row[column].split()[0]) * (1 if " ms" in row[column] else 1e3) for row in rows}
     expect(page.locator(".wb-timing g.ytick")).to_have_text(list(times))
     expect(page.locator(".wb-timing .textpoint")).to_contain_text([row[column] for row in rows])
@@ -188,9 +187,7 @@ def test_an_uploaded_table_from_its_columns_to_a_run(page, bert_folder, tmp_path
     choose(page, bert_folder)
     expect(page.locator(".wb-facts")).to_contain_text("text-classification")
     page.get_by_label("Inputs", exact=True).select_option("My own")
-    with page.expect_file_chooser() as chooser:
-        press(page, "Upload a file")
-    chooser.value.set_files(table)
+    upload(page, table)
     expect(page.get_by_label("Text column")).to_have_value("review")
     page.get_by_label("Text column").select_option("title")
     page.get_by_label("Pair column").select_option("review")
@@ -214,9 +211,7 @@ def test_an_uploaded_table_from_its_columns_to_a_run(page, bert_folder, tmp_path
 def test_uploaded_speech_with_a_banned_word(page):
     page.get_by_label("Suggestions by task").select_option("Speech to text · Whisper tiny")
     page.get_by_label("Inputs", exact=True).select_option("My own")
-    with page.expect_file_chooser() as chooser:
-        press(page, "Upload audio")
-    chooser.value.set_files(FOLDER / "directions.flac")
+    upload(page, FOLDER / "directions.flac", "Upload audio")
     expect(page.get_by_label("Listen to")).to_have_value("directions.flac")
     page.wait_for_function("document.querySelector('.wb-panel audio').duration > 3")
     page.get_by_label("Language", exact=True).select_option("English")
@@ -232,7 +227,7 @@ def test_uploaded_speech_with_a_banned_word(page):
     expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
     press(page, "Stop")
     expect(page.locator(".wb-status").first).to_contain_text("Stopped")
-    page.locator(".wb-results .wb-file summary").click()
+    page.locator(".wb-results .wb-file summary", has_text="The onnx file").click()
     expect(page.locator(".wb-results .wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
     expect(page.locator(".wb-results .wb-file pre")).to_contain_text("'ban_words': ['library']")
 
@@ -248,7 +243,7 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
     expect(page.locator(".wb-status").first).to_have_text(re.compile("Finished"))
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
-    assert page.locator(".wb-heat").bounding_box()["height"] == 0
+    expect(page.locator(".wb-heat")).to_have_count(0)
 
 
 @pytest.mark.parametrize("saved", ["before the panel opened", "with an earlier kernel's panel", "just now"])
@@ -268,7 +263,7 @@ def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder, saved):
         page.keyboard.press("Control+s")
     with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
         page.reload()
-        expect(page.locator(".wb-verdict")).to_have_text(verdict)
+        expect(page.locator(".wb-verdict")).to_have_text(verdict, use_inner_text=True)
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(3)
 
 
@@ -308,6 +303,9 @@ def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path)
 
     tab.get_by_label("Layout").select_option("PyText's XLM")
     expect(tab.locator(".wb-piece mark")).to_have_text(["</s>", "<s>", "</s>", "–"])
+    tab.get_by_label("Max length").fill("2")
+    tab.get_by_label("Max length").press("Enter")
+    expect(tab.locator(".wb-error")).to_contain_text("special tokens, and Max length is 2. Make it")
 
 
 def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
@@ -321,8 +319,8 @@ def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
     tab.get_by_label("Curves pass through").select_option("batch 1, length 16, 0% padding")
     expect(tab.locator(".wb-verdict")).to_contain_text("In this sweep")
     expect(tab.locator(".wb-verdict")).to_contain_text("Parity holds at every point")
-    expect(tab.locator(".wb-sweep")).to_contain_text("at batch 1, length 16")
+    expect(tab.locator(".wb-sweep")).to_contain_text(re.compile("at batch 1,.?length 16"))
     expect(tab.locator(".heatmap-label")).to_have_count(4)
     expect(tab.locator(".wb-table tr")).to_have_count(5)
     click_in_passing(page, "sweep", 0.75, 0.75)
-    expect(tab.locator(".wb-sweep")).to_contain_text("at batch 4, length 16")
+    expect(tab.locator(".wb-sweep")).to_contain_text(re.compile("at batch 4,.?length 16"))

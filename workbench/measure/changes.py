@@ -31,7 +31,8 @@ def changed_searches(
     """The most changed first. A move counts by the change in its reciprocal rank, so the first results count most."""
 
     def name(search: Search, row: int, part: int) -> str:
-        return (workload.texts[row][part] if search.is_of_pairs else workload.display_names[row])[:200]
+        text = workload.texts[row][part] if search.is_of_pairs else workload.display_names[row]
+        return text if len(text) < 200 else f"{text[:199]}…"
 
     found = []
     for want, got in zip(expected, actual, strict=True):

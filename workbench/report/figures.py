@@ -30,7 +30,7 @@ LAYOUT = {
     "showlegend": False,
     "autosize": True,
 }
-AXIS = {"automargin": True, "fixedrange": True, "zeroline": False}
+AXIS = {"automargin": True, "fixedrange": True, "zeroline": False, "exponentformat": "none"}
 BARS = {"orientation": "h", "hoverinfo": "text"}
 MOST_STEPS = 400
 _OURS, _PEER, _COPY, _PADDING = colour("jagged"), colour("baseline"), "#d55e00", "rgba(140, 147, 157, 0.3)"

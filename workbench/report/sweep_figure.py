@@ -39,7 +39,7 @@ def sweep_figure(curves: Sweep, through: Values | None = None, other: Sweep | No
                 axis_value(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None
             )
             title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
-            ticks = [f"{value:.0%}" if axis == 2 else str(value) for value in values[axis]]
+            ticks = [f"{100 * value:.3g}%" if axis == 2 else str(value) for value in values[axis]]
             x, y = _add_axes(figure, panel)
             x.domain = column * step, min(1, (column + 1) * step - 0.05)
             x.title = {"text": title, "font": {"size": 12}, "standoff": 6}

@@ -108,7 +108,8 @@ def _quality(result: Result) -> Cell:
     if quality.interval == (0, 0):
         return Cell(verdict.percent(quality.value))
     low, high = map(verdict.points, quality.interval)
-    return Cell(verdict.percent(quality.value), f"loss {verdict.points(quality.drop)}, {low} to {high}")
+    interval = f", {low} to {high}" * (quality.count > 1)
+    return Cell(verdict.percent(quality.value), f"loss {verdict.points(quality.drop)}{interval}")
 
 
 def _budget(result: Result) -> Cell:
@@ -142,4 +143,4 @@ def point_cell(result: Result) -> Cell:
 def _winner(point: Point) -> Cell:
     if point.starved:
         return Cell("⚠ unreliable", "other processes starved its threads")
-    return Cell((point.winner or "") + " ⚠ noisy" * point.noisy, "; ".join(verdict.passed_over(point)))
+    return Cell(point.winner or "", "; ".join(["⚠ noisy"] * point.noisy + verdict.passed_over(point)))

@@ -55,9 +55,10 @@ def percent(share: float) -> str:
 
 def quality_against_limit(quality: Quality) -> str:
     limit, (low, high) = quality.max_drop or 0, quality.interval
+    interval = f" ({points(low)} to {points(high)})" * (quality.count > 1)  # one input has no spread to tell it from
     return (
         f"{quality.metric} {percent(quality.value)} where the original has {percent(quality.baseline)}, a loss of "
-        f"{points(quality.drop)} points ({points(low)} to {points(high)}), {'within' if quality.is_within else 'over'} "
+        f"{points(quality.drop)} points{interval}, {'within' if quality.is_within else 'over'} "
         f"the limit of {100 * limit:g}"
     )
 

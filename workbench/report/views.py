@@ -85,7 +85,7 @@ def shape_name(shape: tuple[Any, ...]) -> str:
 
 
 def axis_value(axis: int, value: Any) -> str:
-    return f"{value:.0%} padding" if axis == 2 else f"length {value}" if axis else f"batch {value}"
+    return f"{100 * value:.3g}% padding" if axis == 2 else f"length {value}" if axis else f"batch {value}"
 
 
 def operators(result: Result) -> str:

@@ -10,6 +10,7 @@ from workbench.runs.measurement import Candidate, Measurement
 
 Builders = Mapping[str, Callable[[], Candidate]]
 CLEARLY_SLOWER = 1.3  # times the fastest lossless variant's time
+SURELY_SLOWER = 1.15  # in one more pass, which is noisier than the best of several
 BATCHES, FEWEST_PASSES, LEAST_MS = 3, 2, 300.0
 
 
@@ -28,6 +29,14 @@ def screen(measurement: Measurement, builders: Builders, tell: Callable[[str], N
         measurement.check_cancelled()
         return sum(timed(partial(candidate.variant.run, copied(batch)), measurement.device)[1] for batch in batches)
 
+    def loses_again(slow: Candidate, fast: Candidate) -> bool:
+        """Side by side, since a busy moment may have fallen on one of them alone."""
+        found = []
+        for candidate in (slow, fast):
+            with candidate.failing_alone():
+                found += [pass_ms(candidate)] if candidate.variant else []
+        return len(found) == 2 and found[0] > SURELY_SLOWER * found[1]
+
     for name, build in builders.items():
         tell(f"Trying {name}")
         measurement.check_cancelled()
@@ -42,6 +51,9 @@ def screen(measurement: Measurement, builders: Builders, tell: Callable[[str], N
             leader = name
         del variant
         for loser in [n for n in staying if leader and times.get(n, 0) > CLEARLY_SLOWER * times[leader]]:
+            if not loses_again(staying[loser], staying[leader]):
+                del times[loser]
+                continue
             notes.append(
                 f"{loser} was dropped early: it took {times[loser] / times[leader]:.1f} times as long as {leader}."
             )
