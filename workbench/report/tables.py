@@ -105,7 +105,7 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
 def _quality(result: Result) -> Cell:
     if not (quality := result.quality):
         return Cell()
-    if quality.interval == (0, 0):
+    if max(map(abs, quality.interval)) < 5e-6:  # it would read as zeros
         return Cell(verdict.percent(quality.value))
     low, high = map(verdict.points, quality.interval)
     interval = f", {low} to {high}" * (quality.count > 1)

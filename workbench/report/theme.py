@@ -14,6 +14,7 @@ GRID = "rgba(128, 128, 128, 0.2)"
 CLEAR = "rgba(0, 0, 0, 0)"
 
 _AXIS = {"automargin": True, "zeroline": False, "gridcolor": GRID, "linecolor": INK, "title": {"standoff": 8}}
+_AXIS |= {"minor": {"gridcolor": GRID}}
 _WHISKERS = {"error_x": {"color": INK}, "error_y": {"color": INK}}
 TEMPLATE = go.layout.Template(
     layout={
