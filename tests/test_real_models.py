@@ -19,7 +19,7 @@ pytestmark = pytest.mark.hub
 def checked(*args, **kwargs):
     """A comparison that ends before its timing."""
     stop = threading.Event()
-    return wb.compare(*args, **kwargs, stop=stop, watch=lambda progress: progress.message == "Timing" and stop.set())
+    return wb.compare(*args, **kwargs, stop=stop, watch=lambda step: step.message.startswith("Timing") and stop.set())
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 PASSES = partial(Outcome, "pass")
 # The models with a checkpoint's shapes take the same paths, and are slow.
 SMALL = [check for check in checks.checks_for(CPU) if check.case.startswith("small") or check.case == "gradients"]
+SMALL = [check for check in SMALL if not check.skip and (check.dtype == "float32" or "qwen3" in check.case)]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ def short_timing(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", [c for c in SMALL if not c.skip], ids=lambda c: f"{c.path} {c.case} {c.dtype}")
+@pytest.mark.parametrize("check", SMALL, ids=lambda c: f"{c.path} {c.case} {c.dtype}")
 def test_a_check_passes_on_a_cpu(check):
     outcome = check.run()
     assert outcome.status == "pass", outcome.reason

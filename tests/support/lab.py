@@ -41,13 +41,18 @@ def serve(folder, command=WORKBENCH_LAB, environment=os.environ):
         )
     try:
         deadline = time.monotonic() + 90
-        while "is running at" not in log.read_text():
+        while not ("is running at" in log.read_text() and _is_listening(port)):  # it says so a moment before
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}", token
     finally:
         server.terminate()
         server.wait(30)
+
+
+def _is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager

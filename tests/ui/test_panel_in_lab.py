@@ -20,6 +20,8 @@ def test_a_hub_model_from_run_to_charts(page):
     page.get_by_label("Suggestions by task").select_option("Embeddings · MiniLM-L6")
     expect(page.get_by_text("✓ Supported").nth(3)).to_be_visible()
     expect(page.locator(".wb-panel")).to_contain_text("are CPU times")
+    page.get_by_label("Inputs", exact=True).select_option("My own")  # the built-in sample takes a minute
+    page.get_by_label("Your inputs").fill("Thanks!\nThe soup was cold.\nThe ferry leaves at seven, so bring a coat.")
     press(page, "Run")
 
     bars = page.locator(".wb-timing .barlayer .point")

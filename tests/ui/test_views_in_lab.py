@@ -1,6 +1,7 @@
 """Deciding in real JupyterLab: Find the best, mistakes, kept runs, a GPU's report, and themes."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import nbformat
@@ -8,6 +9,7 @@ import pytest
 from cuda_runs import GPU, report_on_cuda, sweep_on_cuda
 from lab import ROOT
 from panel_actions import choose, choose_in_menu, evaluate, finish_a_run, open_tab, press, upload
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -54,7 +56,9 @@ def narrow_and_dark(page):
 
 def assert_it_reads(page, within=".wb-panel"):
     """Nothing is cut off, and the charts have the theme's light text on no background."""
-    page.wait_for_function(f"({CUT_OFF})(document.querySelector('{within}')).length === 0", timeout=20_000)
+    with suppress(BrowserTimeout):  # a chart may still be drawing
+        page.wait_for_function(f"({CUT_OFF})(document.querySelector('{within}')).length === 0", timeout=20_000)
+    assert page.locator(within).evaluate(CUT_OFF) == []
     for plot in page.locator(f"{within} .js-plotly-plot:visible").all():
         expect(plot.locator(".main-svg").first).to_have_css("background-color", "rgba(0, 0, 0, 0)")
         expect(plot.locator(".xtick text").first).to_have_css("fill", re.compile(r"rgba?\(255, 255, 255"))

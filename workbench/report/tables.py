@@ -99,7 +99,8 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
     if median is None or interval is None:
         return Cell("" if median is None else f"about {median:.2f}×")
     low, high = interval
-    return Cell("level" if low <= 1 <= high else f"{median:.2f}×", f"{low:.2f}–{high:.2f}×")
+    digits = 2 if low < 10 else 1
+    return Cell("level" if low <= 1 <= high else f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×")
 
 
 def _quality(result: Result) -> Cell:
