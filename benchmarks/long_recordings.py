@@ -120,15 +120,17 @@ if __name__ == "__main__":
     parser.add_argument("--clips", type=Path, default=FOLDER, help="a folder of English speech")
     parser.add_argument("--minutes", type=float, default=5, help="of the recording that is timed")
     parser.add_argument("--memory", type=float, nargs="*", default=[2, 20], metavar="MINUTES", help="none skips it")
+    parser.add_argument("--without-peers", action="store_true", help="time only generate() and our float32 file")
     parser.add_argument("--beams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
     with tempfile.TemporaryDirectory() as scratch:
         root, speech = Path(scratch), wb.read_inputs(arguments.clips)
-        for kind in ("fp32", "int8"):
+        for kind in ("fp32",) if arguments.without_peers else ("fp32", "int8"):
             wb.onnx.export(arguments.model, root / f"{kind}.onnx", kind, device="cpu")
-        makers = {label: partial(transcriber, arguments.model, label, arguments.beams, root) for label in CONTESTANTS}
+        labels = (BASELINE, OURS) if arguments.without_peers else CONTESTANTS
+        makers = {label: partial(transcriber, arguments.model, label, arguments.beams, root) for label in labels}
         print(
             f"\n{arguments.model}, {arguments.beams} beams, {arguments.minutes:g} min of stereo at 48 kHz, from a file"
         )

@@ -71,6 +71,9 @@ SAME = {
     **{f"{orient}.json": FRAME.to_json(orient=orient) for orient in ("columns", "split", "table")},
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "a.parquet": FRAME.to_parquet(),
+    "a.parquet.gz": FRAME.to_parquet(compression="gzip"),
+    "indexed.parquet": FRAME.set_index("text").to_parquet(),
+    "a.psv": FRAME.to_csv(index=False, sep="|"),
     "a.feather": arrow(pa.ipc.new_file),
     "a.arrow": arrow(pa.ipc.new_stream),
     "a.xlsx": workbook(Data=ROWS),
@@ -162,6 +165,14 @@ def test_a_header_is_shown_and_can_be_denied_or_moved(saved, bert_folder, capsys
     assert wb.read_inputs(saved("d.csv", "Survey\nreview\nhot\n"), header=2) == ["hot"]
     with pytest.raises(ValueError, match="from 1"):
         wb.read_inputs(path, header=0)
+
+
+def test_arrays_have_numbered_columns_and_a_likely_header_is_named(saved):
+    assert wb.read_inputs(saved("a.json", '[["a b", "c"], ["d", "e f"]]'), 1, 2) == [("a b", "c"), ("d", "e f")]
+    path = saved("a.csv", "Exported by Ann, March 2024\nid,text\n1,one\n")
+    with pytest.raises(ValueError, match="set header=2"):
+        wb.read_inputs(path, "text")
+    assert wb.read_inputs(path, "text", header=2) == ["one"]
 
 
 def test_sheets(saved):

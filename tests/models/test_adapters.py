@@ -1,9 +1,11 @@
 """Fine-tunes that are adapters, against peft's own unmerged model."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
 from small_models import encoder, features, generator, ragged, whisper, word_tokenizer
 from transformers import AutoModelForSequenceClassification
 
@@ -45,6 +47,16 @@ def test_what_check_promises_then_happens(classifier, source, tmp_path):
         torch.testing.assert_close(convert(subject.model if source else model)(**batch).logits, want)
     assert wb.compare(given, ["jagged"], ["the soup was cold", "thanks"])["jagged"].status == "match"
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_head_that_was_trained_on_an_embedder_is_kept(classifier, tmp_path):
+    model, folder = classifier
+    base, tuned = (shutil.copytree(folder.parent / name, tmp_path / name) for name in ("base", "tuned"))
+    SentenceTransformer(str(base), device="cpu").save(str(base))
+    settings = json.loads((file := tuned / "adapter_config.json").read_text())
+    file.write_text(json.dumps(settings | {"base_model_name_or_path": str(base)}))
+    batch = ragged(model)
+    torch.testing.assert_close(wb.load(tuned, device="cpu").model(**batch).logits, model(**batch).logits)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -1,6 +1,7 @@
 """Reading audio of any length, in blocks. A bundle ships this file, so it imports neither torch nor transformers."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from workbench.errors import BadArgument
 
 FFMPEG_SUFFIXES = {".m4a", ".aac", ".mp4", ".webm", ".wma", ".amr"}  # of phones and browsers; libsndfile lacks these
 MOST_HOURS, MOST_CHANNELS = 12, 8
+_LOUDEST = 10  # resampling and gain take samples past 1, but not this far
 BLOCK = 2**18  # samples
 
 _Blocks = Iterator[tuple[np.ndarray, int]]  # mono samples, and how many of them make a second
@@ -52,6 +54,9 @@ def _of_array(audio: Any, fault: str) -> Iterator[np.ndarray]:
     if not (samples.ndim == 1 or has_channels) or not (samples.dtype.kind == "f" or samples.dtype == np.int16):
         raise BadArgument(fault)
     samples = samples.T if has_channels and samples.shape[0] <= samples.shape[1] else samples
+    if samples.dtype.kind == "f" and (peak := samples.max(initial=0)) > _LOUDEST:
+        advice = "If they were int16, divide them by 32768."
+        warnings.warn(f"Float samples lie between -1 and 1, and these reach {peak:,.0f}. {advice}", stacklevel=2)
     for start in range(0, len(samples), BLOCK):
         block = samples[start : start + BLOCK].astype(np.float32) / (2**15 if samples.dtype == np.int16 else 1)
         yield block.mean(axis=1) if has_channels else block

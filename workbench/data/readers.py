@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.chat import is_conversation
-from workbench.data.grids import are_names, has_letters, is_tabbed
+from workbench.data.grids import are_names, has_letters, is_tabbed, key_of_name
 from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from workbench.data.tables import TABLE_SUFFIXES, Table, from_frame, has_roles, is_frame, no_header_advice, read_table
 from workbench.data.text_files import lines_of, read_text, suffix_of
@@ -139,7 +139,13 @@ def is_stored_file(value: object) -> bool:
 
 def _column(table: Table, name: str) -> str:
     if (found := table.find(name)) is None:
-        raise BadArgument(f"{table.name} has no column {name!r}. {_choices(table)}")
+        rows = (number for number, cells in table.top.items() if key_of_name(name) in map(key_of_name, cells))
+        advice = ""
+        if number := next(rows, None):
+            advice = (
+                f" Its {table.unit} {number} has that name. If that is the header, set header={number}, or --header."
+            )
+        raise BadArgument(f"{table.name} has no column {name!r}. {_choices(table)}{advice}")
     return found
 
 

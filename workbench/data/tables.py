@@ -17,7 +17,7 @@ from workbench.data.grids import Grid, key_of_name
 from workbench.data.text_files import read_bytes, read_text, suffix_of
 from workbench.errors import BadArgument, explain, wording
 
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;"}
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;", ".psv": "|"}
 _JSON = {".json", ".jsonl", ".ndjson"}
 _SPREADSHEETS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _ARROW = {".parquet", ".feather", ".arrow"}
@@ -78,6 +78,8 @@ def from_frame(frame: Any, name: str) -> Table:
     if not hasattr(frame, "__len__"):
         raise BadArgument(f"{name} is not in memory. Give a part of it, as a DataFrame or a Dataset.")
     frame = frame.to_pandas() if hasattr(frame, "to_pandas") else frame
+    if indexes := [level for level in frame.index.names if level is not None and level not in frame.columns]:
+        frame = frame.reset_index(indexes)
     names = [str(column).strip() for column in frame.columns]
     cells = frame.astype(object).where(frame.notna(), None)
     columns = {column: list(map(_plain, cells.iloc[:, place])) for place, column in enumerate(names)}
@@ -129,7 +131,8 @@ def _from_grid(name: str, grid: Grid, asked: Collection[str], header: int | bool
     if not grid.rows:
         return Table(name, {}, [])
     number = grid.header(asked) if header is True else int(header) if header else None
-    quote = f" Quote texts that hold {grid.delimiter!r}." if grid.delimiter else ""
+    other = "If another mark divides its cells, name that in a first line, such as sep=^"
+    quote = f" Quote texts that hold {grid.delimiter!r}. {other}" if grid.delimiter else ""
     if number is None:
         widths = {row: len(cells) for row, cells in grid.rows.items()}
         first = next(iter(widths.values()))
@@ -203,12 +206,16 @@ def _loads(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def _from_records(name: str, records: Mapping[int, Any], unit: str) -> Table:
-    rows = [
-        {key: _plain(value) for key, value in row.items()} if isinstance(row, dict) else {"text": row}
-        for row in records.values()
-    ]
+    rows = list(map(_as_row, records.values()))
     names = dict.fromkeys(column for row in rows for column in row if column)
     return Table(name, {column: [row.get(column) for row in rows] for column in names}, list(records), unit)
+
+
+def _as_row(record: Any) -> dict[str, Any]:
+    """The cells of an array are numbered, as in a table with no header."""
+    if isinstance(record, list) and not is_conversation(record):
+        record = {str(place): cell for place, cell in enumerate(record, 1)}
+    return {key: _plain(value) for key, value in record.items()} if isinstance(record, dict) else {"text": record}
 
 
 def has_roles(value: Any) -> bool:

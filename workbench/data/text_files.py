@@ -1,6 +1,7 @@
 """From a file, gzipped or not, to its text."""
 
 import gzip
+import io
 import zlib
 from pathlib import Path
 
@@ -19,10 +20,10 @@ def read_bytes(path: Path) -> bytes:
     try:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise BadArgument(f"{path} is {size / 1e9:.1f} GB, and the limit is {MOST_BYTES / 1e9:.0f}. Give a part.")
-        if path.suffix.lower() != ".gz":
-            return path.read_bytes()
+        if not (stored := path.read_bytes()).startswith(b"\x1f\x8b"):  # a .parquet.gz is often packed only inside
+            return stored
         content = bytearray()
-        with gzip.open(path) as file:
+        with gzip.open(io.BytesIO(stored)) as file:
             while block := file.read(2**24):
                 content += block
                 if len(content) > MOST_BYTES:

@@ -66,8 +66,8 @@ class SavedAdapter:
                 f"base_model_name_or_path in {CONFIG}."
             ) from error
 
-    def adapt(self, config: PreTrainedConfig) -> None:
-        """Give the base model's config the head that the adapter was trained with."""
+    def adapt(self, config: PreTrainedConfig) -> str | None:
+        """Give the base model's config the class that the adapter was trained with. Returns its name, if known."""
         named = (self._settings.get("auto_mapping") or {}).get("base_model_class")
         if name := _CLASSES.get(self._settings.get("task_type") or "", {}).get(config.model_type, named):
             config.architectures = [name]
@@ -76,6 +76,7 @@ class SavedAdapter:
             labels = next((shapes[name][0] for name in _HEADS if name in shapes), config.num_labels)
             if labels != config.num_labels:  # setting it discards the labels' names
                 config.num_labels = labels
+        return name
 
     def merged_into(self, base: PreTrainedModel, missing: set[str]) -> tuple[PreTrainedModel, list[str]]:
         """The fine-tune, and peft's own warnings. The weights that the adapter brings are taken out of `missing`."""

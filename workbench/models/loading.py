@@ -201,8 +201,9 @@ def _read_config(checkpoint: Checkpoint, adapter: SavedAdapter | None, trust: bo
     with adapter.reading_base() if adapter else nullcontext():
         pooled_by = sentences.pooled_by(_with_modules([checkpoint, adapter.base] if adapter else [checkpoint]))
         config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
-    if adapter and not adapter.is_embedded:
-        adapter.adapt(config)
+    named = adapter.adapt(config) if adapter and not adapter.is_embedded else None
+    if named and named != encoder_name(config):  # the adapter put a head on an embedder's weights
+        return config
     if pooled_by == "Pooling":  # its config may still name the head that it was trained with
         config.architectures = [encoder_name(config) or "AutoModel"]
     elif pooled_by:

@@ -157,6 +157,9 @@ def test_translators_and_a_chat_model(tmp_path, kind):
     *lines, long = run(wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out", generate=settings), *texts)
     assert [line["text"] for line in lines] == list(map(generate, texts[:3])) and lines[0]["text"]
     assert long["truncated_to"] == (71 if kind == "llama" else 80)
+    if kind == "llama":
+        (refused,) = run(tmp_path / "out", '[{"role": "user", "content": "Hi"}]', code=2)
+        assert "not a list of messages" in refused["error"]
 
 
 def test_whisper(tmp_path):

@@ -3,6 +3,7 @@
 python run.py TEXT...
 """
 
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncati
 
 
 def answer(given: str) -> dict[str, Any]:
+    if re.match(r'\s*\[\s*{\s*"(role|content)"\s*:', given):
+        raise ValueError("This takes one plain text, not a list of messages. Give the user's words alone.")
     tokens, outputs = run_on_text(given)
     new = outputs["sequences"][0, len(tokens.ids) if CONFIG["continues_prompt"] else 1 :].tolist()
     end = next((place for place, token in enumerate(new) if token in CONFIG["end_tokens"]), len(new))
