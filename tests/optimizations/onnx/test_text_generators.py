@@ -48,6 +48,7 @@ def test_generates_tokens(pair, settings):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.slow
 def test_compare_with_no_tokenizer(pair, dtype):
     result = wb.compare(pair[0], ["onnx"], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)["onnx"]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
@@ -161,6 +162,7 @@ def test_one_input_alone_and_in_a_padded_batch(pair):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_checkpoints_generation_config_is_followed(kind, baked, tmp_path):
     model = generator(kind)
     model.generation_config.update(**baked)

@@ -49,6 +49,7 @@ def unused(*args, **kwargs):
 
 
 @pytest.mark.parametrize(("how", "kind"), CASES)
+@pytest.mark.slow
 def test_every_type(how, kind, monkeypatch, request):
     if how == "on PyTorch's operators":
         how, _ = "jagged", request.getfixturevalue("without_our_kernels")
