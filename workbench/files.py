@@ -1,5 +1,6 @@
 """Users' paths, and writing files and folders whole or not at all."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -141,3 +142,9 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if received:
             signal.raise_signal(signal.SIGTERM)
+
+
+def free_name(stem: str, suffix: str = "") -> str:
+    """The first of stem, stem-2 and so on that the working directory lacks."""
+    names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 
 from workbench import doctor
 from workbench.errors import BadArgument
-from workbench.files import as_path, staged
+from workbench.files import as_path, free_name, staged
 from workbench.measure import environment
 from workbench.models.devices import choose_device
 from workbench.selftest.checks import checks_for
@@ -28,7 +27,7 @@ def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
     paths = list(dict.fromkeys(check.path for check in checks))
     if unknown := [name for name in only if name not in paths]:
         raise BadArgument(f"There is no path {unknown[0]!r}. Choose from {', '.join(paths)}.")
-    path = as_path(file) if file else next(path for path in map(_default_file, count(1)) if not path.exists())
+    path = as_path(file or free_name("selftest", ".json"))
     rows: list[dict] = []
     record = {
         "selftest_format": FORMAT,
@@ -54,10 +53,6 @@ def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
     if device.type == "cpu":
         print("The CUDA paths did not run, as the device is the CPU.")
     return int(counts["fail"] > 0)
-
-
-def _default_file(number: int) -> Path:
-    return Path("selftest.json" if number == 1 else f"selftest-{number}.json")
 
 
 def _save(record: dict, path: Path) -> None:

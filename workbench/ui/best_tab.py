@@ -9,6 +9,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.files import free_name
 from workbench.report import identity
 from workbench.report.api import Report
 from workbench.report.verdict import WORK
@@ -16,7 +17,7 @@ from workbench.runs.optimize import optimize
 from workbench.runs.optimized import Optimized
 from workbench.ui.compare_tab import ReportTab
 from workbench.ui.parts import Text, guarded, row, show, styled
-from workbench.ui.saving import free_name, new_path
+from workbench.ui.saving import new_path
 from workbench.ui.tab import Shared
 
 

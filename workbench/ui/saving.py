@@ -1,6 +1,5 @@
 """Where the panel saves. It never writes over anything."""
 
-import itertools
 import os
 from pathlib import Path
 
@@ -16,9 +15,3 @@ def new_path(typed: str, is_folder: bool = False) -> Path:
     if os.path.lexists(path) and not (is_folder and path.is_dir() and not any(path.iterdir())):
         raise BadArgument(f"{path} is already there, and is left as it is. Choose another name.")
     return path
-
-
-def free_name(stem: str, suffix: str = "") -> str:
-    """The first of stem, stem-2 and so on that the working directory lacks."""
-    names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
