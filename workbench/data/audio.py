@@ -59,7 +59,7 @@ def _of_array(audio: Any, fault: str) -> Iterator[np.ndarray]:
         warnings.warn(f"Float samples lie between -1 and 1, and these reach {peak:,.0f}. {advice}", stacklevel=2)
     for start in range(0, len(samples), BLOCK):
         block = samples[start : start + BLOCK].astype(np.float32) / (2**15 if samples.dtype == np.int16 else 1)
-        yield block.mean(axis=1) if has_channels else block
+        yield _mono(block.T) if has_channels else block
 
 
 def _of_file(path: Path, rate: int) -> Iterator[np.ndarray]:
@@ -87,7 +87,7 @@ def _by_libsndfile(path: Path) -> _Blocks:
         with Stream(path) as file:
             _check_length(path, file.frames / file.samplerate)
             while len(block := file.read(BLOCK, dtype="float32", always_2d=True)):
-                yield block.mean(axis=1), file.samplerate
+                yield _mono(block.T), file.samplerate
     except soundfile.LibsndfileError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.error_string} Save it as WAV or FLAC.") from error
 
@@ -106,6 +106,11 @@ def _by_ffmpeg(path: Path) -> _Blocks:
             yield from ((frame.to_ndarray().mean(axis=0), frame.rate) for frame in as_floats.resample(None))
     except av.FFmpegError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.strerror}. Save it as WAV or FLAC.") from error
+
+
+def _mono(channels: np.ndarray) -> np.ndarray:
+    """From (channels, samples). NumPy's mean takes ten times as long where the channels are interleaved."""
+    return sum(channels[1:], channels[0]) / len(channels)
 
 
 def _check_length(path: Path, seconds: float) -> None:

@@ -158,9 +158,9 @@ class Source:
             if (count := (len(held) - FFT) // HOP) > 0:  # one fewer than fit: Whisper drops a recording's last frame
                 frames = np.lib.stride_tricks.sliding_window_view(held, FFT)[: count * HOP : HOP]
                 spectrum = np.fft.rfft(frames * taper).astype(np.complex64, copy=False)
-                power = spectrum.real**2 + spectrum.imag**2
+                power = (spectrum.real**2 + spectrum.imag**2).T.copy()
                 # Band by band: a matrix product would wake NumPy's threads, which then spin against the model's.
-                yield np.stack([(power[:, bins] * weights).sum(axis=1) for bins, weights in self._filters], axis=1)
+                yield np.stack([np.einsum("b,bf", weights, power[bins]) for bins, weights in self._filters], axis=1)
                 held = held[count * HOP :]
 
     def _padded(self) -> Iterator[np.ndarray]:

@@ -77,7 +77,6 @@ def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt: Va
     first = no_timestamps + 1
 
     def constrain(scores: Value, history: Value) -> Value:
-        ids = g.Range(0, vocabulary, 1)
         generated = history.part(2, prompt.size(1))
         # Fillers make the rules hold on the first two steps: the start is no timestamp, and what precedes it is one.
         at_start = generated.size(2).on_device().equals(0)
@@ -87,17 +86,22 @@ def timestamp_rules(tokens: WhisperTokens, end: int, vocabulary: int, prompt: Va
         latest = g.ReduceMax(generated.extended(0, before=1), [2])  # timestamps never fall, and are the top ids
         earliest = g.Where(closes_segment, latest, latest + 1)
 
-        banned = ids.equals(no_timestamps) | (closes_segment & (ids < end))
-        banned |= (ids >= first) & ((last & before_last) | (ids < earliest))
-        opening = ids >= first
+        ids = g.Range(first, vocabulary, 1)
+        banned = (last & before_last) | (ids < earliest)
         if tokens.latest_first_timestamp is not None:
-            opening &= ids <= first + tokens.latest_first_timestamp
-        scores = g.Where(banned | (at_start & ~opening), BANNED, scores)
+            banned |= at_start & (ids > first + tokens.latest_first_timestamp)
+        times = g.Where(banned, BANNED, scores.part(2, first))
 
+        # Words, and the special tokens after them, are each banned as a whole: that takes few passes over the scores.
+        words_end = min(end, no_timestamps)
+        spans = (0, words_end, at_start | closes_segment), (words_end, no_timestamps, at_start)
+        parts = [(scores.part(2, a, b), g.Where(when, BANNED, 0.0)) for a, b, when in spans if a < b]
+        likeliest = g.Max(*(g.ReduceMax(part, [2]) + ban for part, ban in parts))
         # A timestamp comes next if all of them together are likelier than any one other token.
-        text, times, peak = scores.part(2, 0, first), scores.part(2, first), g.ReduceMax(scores, [2])
-        due = g.ReduceSum(g.Exp(times - peak), [2]) > g.Exp(g.ReduceMax(text, [2]) - peak)
-        return g.Concat(text + g.Where(due, BANNED, 0.0), times, axis=2)
+        peak = g.Max(likeliest, g.ReduceMax(times, [2]))
+        due = g.Where(g.ReduceSum(g.Exp(times - peak), [2]) > g.Exp(likeliest - peak), BANNED, 0.0)
+        text = [part + (ban + due) for part, ban in parts]
+        return g.Concat(*text, due + BANNED, times, axis=2)  # between them stands the token for no timestamps
 
     def choose(scores: Value, history: Value, best: Callable[[Value], list[Value]]) -> list[Value]:
         return g.branch(on.for_shapes().equals(1), lambda: best(constrain(scores, history)), lambda: best(scores))
