@@ -14,7 +14,7 @@ from small_models import encoder, ragged, whisper
 import workbench as wb
 from workbench.data.audio import read_audio, read_blocks
 from workbench.data.batches import padding_share, sorted_by_length
-from workbench.data.inputs import across_lengths, prepare
+from workbench.data.inputs import across_lengths, own_calibration, prepare
 from workbench.data.media_files import read_image
 from workbench.data.readers import Inputs
 
@@ -224,3 +224,11 @@ def test_a_long_text_is_tokenized_only_as_far_as_it_is_kept(bert_folder, side, m
 def test_floats_on_the_scale_of_int16_are_pointed_out():
     with pytest.warns(UserWarning, match="reach 9,000. If they were int16, divide"):
         next(read_blocks(np.float32([0, 9000, -9000]), 16000))
+
+
+def test_a_tiny_calibration_set_is_pointed_out(bert_folder, recwarn):
+    subject = wb.load(bert_folder)
+    own_calibration(subject, ["thanks the soup"] * 20)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="only 3 tokens"):
+        own_calibration(subject, ["thanks"])

@@ -188,6 +188,7 @@ def test_tables_in_memory(bert_folder):
         inputs = wb.read_inputs(table, "Text", "text", "label")
         assert (inputs[0], inputs.labels) == ((TEXTS[0], TEXTS[0]), LABELS)
         assert prepare(subject, table, 2, None).texts == TEXTS
+    assert wb.read_inputs(FRAME["text"]) == wb.read_inputs(pd.Series(TEXTS)) == TEXTS
     with pytest.raises(ValueError, match=r"Choose the column of the DataFrame .* id, text, label, title"):
         wb.compare(subject, inputs=FRAME.assign(title="a"))
 

@@ -28,7 +28,7 @@ def test_a_hub_token_is_never_printed_or_saved(bert_folder, tmp_path, monkeypatc
 
 class RefusingHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.send_response(401)
+        self.send_response(403 if "closed" in self.path else 401)
         self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
         self.end_headers()
 
@@ -40,7 +40,12 @@ class RefusingHub(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("name", "offline", "message"),
-    [("a/gated", "0", "Accept its terms"), ("a/typo", "0", "Check the spelling"), ("a/b", "1", "cannot be reached")],
+    [
+        ("a/gated", "0", "Accept its terms"),
+        ("a/typo", "0", "not found"),
+        ("a/closed", "0", "your token or your mirror"),
+        ("a/b", "1", "cannot be reached"),
+    ],
 )
 @pytest.mark.slow
 def test_the_hubs_refusals(name, offline, message, tmp_path):

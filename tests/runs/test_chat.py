@@ -103,3 +103,8 @@ def test_turning_it_off_on_the_command_line(subject, tmp_path):
     assert main(["compare", str(tmp_path), "--only", "compile", "--no-chat-template", *options]) == 0
     report = wb.Report.load(tmp_path / "run.json")
     assert "was not applied" in repr(report) and "chat_template=False" in report.code
+
+
+def test_a_mistyped_role_is_named(subject):
+    assert "the role 'User'" in prompts(subject, [[{"role": "User", "content": "Hi"}]])[1]
+    assert prompts(subject, [ASK])[1] == ""

@@ -87,6 +87,14 @@ def test_find_the_best_from_a_limit_to_a_saved_folder(page, last_wins, bert_fold
     expect(evaluate(page, "panel.best.name")).to_contain_text(wb.Optimized.load(lab_folder / "winner").name)
 
 
+def test_a_card_is_not_dimmed_by_a_precision_that_it_lacks(page, bert_folder):
+    choose(page, bert_folder)
+    page.get_by_label("Precision", exact=True).select_option("bfloat16")
+    card = page.locator(".wb-card", has_text="Jagged kernels")
+    expect(card.get_by_label("int8 (lossy)")).to_be_disabled()
+    expect(card.locator("> .widget-checkbox")).to_have_css("opacity", "1")
+
+
 def test_mistakes_cost_no_results_and_the_code_runs_as_pasted(page, bert_folder, tmp_path):
     table, error = tmp_path / "reviews.csv", page.locator(".wb-tab:not(.wb-folded) > .wb-error")
     table.write_text("title,review,label\nthanks,the soup was cold,1\ncold,thanks for the soup,0\n")

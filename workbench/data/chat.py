@@ -7,6 +7,7 @@ from workbench.errors import BadArgument, explain, wording
 from workbench.models.loading import Subject
 
 TURN_OFF = "chat_template=False, or --no-chat-template"
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _PLACEHOLDER = "\ue000"  # of private use, so in no template
 
 
@@ -56,6 +57,12 @@ def prompts(subject: Subject, by_number: Mapping[int, Any], for_texts: bool) -> 
     if as_given:
         notes.append(
             f"{as_given} of {len(found)} inputs were in the chat template already, and were taken as they are."
+        )
+    roles = {message["role"] for item in by_number.values() if is_conversation(item) for message in item}
+    if unusual := sorted(role for role in roles - _ROLES if role not in str(subject.tokenizer.chat_template)):
+        notes.append(
+            f"The chat template does not name the role {unusual[0]!r:.40}, so it may drop such messages. "
+            "The usual roles are system, user and assistant."
         )
     return found, notes
 

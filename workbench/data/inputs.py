@@ -28,6 +28,7 @@ from workbench.tasks.tensors import Batch, token_mask
 Sample: TypeAlias = int | Literal["auto", "all"]
 MOST_INPUTS = 2_000_000
 CALIBRATION_ROWS, MOST_CALIBRATION = 8, 128  # in a batch, and in all
+LEAST_CALIBRATION_TOKENS = 64  # MiniLM-L6 has twice the error from 12 tokens as from 64 or more
 USUAL_TEXTS, USUAL_OTHERS = 1000, 100  # the second for audio, images and generation, which cost far more
 
 
@@ -103,12 +104,16 @@ def own_calibration(model: Any, inputs: Any, new_tokens: int = 0) -> list[Batch]
             with suppress(WorkbenchError):  # what follows says that there is no processor
                 model = load(holder)
     new_tokens = min(new_tokens, longest_input(model) // 2) * model.task.generates
-    if inputs is None:
+    if not (is_own := inputs is not None):
         source, inputs = samples.for_subject(model, min(longest_input(model), 512), calibration=True)
         if model.processor is None:
             advice = "Give calibration, as the dict of tensors that its processor returns."
             warnings.warn(f"{model.name} has no processor, so int8 is calibrated on {source}. {advice}", stacklevel=2)
-    return prepare(model, inputs, CALIBRATION_ROWS, None, new_tokens, MOST_CALIBRATION).batches
+    workload = prepare(model, inputs, CALIBRATION_ROWS, None, new_tokens, MOST_CALIBRATION)
+    if model.task.takes_text and is_own and 0 < (tokens := sum(workload.lengths)) < LEAST_CALIBRATION_TOKENS:
+        advice = "Give more inputs, or leave calibration out for the built-in sample."
+        warnings.warn(f"int8 is calibrated on only {tokens} tokens, which costs it accuracy. {advice}", stacklevel=2)
+    return workload.batches
 
 
 def _is_one(inputs: Any, takes: str) -> bool:

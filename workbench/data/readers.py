@@ -70,6 +70,7 @@ def read_inputs(
     """
     text, pair, label = (None if name is None else str(name) for name in (text, pair, label))
     asked, is_plain = list(filter(None, (text, pair, label))), header is True and sheet is None
+    path = path.to_frame() if hasattr(path, "to_frame") else path  # one column, as a Series
     if is_frame(path):
         if not is_plain:
             raise BadArgument(f"header and sheet are for files, and this is a {type(path).__name__}.")

@@ -210,7 +210,9 @@ def _diagnose(name: str, error: Exception) -> str:
         return f"{name} has no such revision. Check the branch, tag or commit."
     if raised(errors.RepositoryNotFoundError, errors.HfHubHTTPError):
         status = next(cause.response.status_code for cause in causes if isinstance(cause, errors.HfHubHTTPError))
-        if status not in (401, 403, 404):
+        if status == 403:
+            return f"The Hub refuses {name} (403). Check the spelling, and that your token or your mirror allows it."
+        if status not in (401, 404):
             return f"The Hub answered {status} for {name}. Try again later."
         return f"{name} was not found on the Hub. Check the spelling; for a private model, run `hf auth login`."
     if raised(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):

@@ -96,6 +96,9 @@ class TranscriptChecker:
         self._subject, self._workload = subject, workload
         self._clips = [clips[int(batch[RECORDING][0, 0])] for batch in workload.batches]
         self._expected: list[Transcript] = list(map(baseline, workload.batches))
+        self._without_bans: Sequence[str | None] = [None] * len(self._clips)
+        if free := decoding.without_bans(subject.model):
+            self._without_bans = [generate_long_form(subject, free, subject.model, clip).text for clip in self._clips]
         self.stable_dtype: str | None = None
         # The long form's `max_length` grows from one window to the next.
         limit = {} if "max_new_tokens" in decoding.settings else {"max_length": decoding.positions}
@@ -156,7 +159,9 @@ class TranscriptChecker:
     def _finding(self, actual: Sequence[Transcript], differing: dict[int, Finding]) -> Finding:
         texts = []
         for row, (clip, want, got) in enumerate(zip(self._clips, self._expected, actual, strict=True)):
-            pair = TextPair(clip.name[:200], want.text, got.text, row not in differing)
+            pair = TextPair(
+                clip.name[:200], want.text, got.text, row not in differing, without_bans=self._without_bans[row]
+            )
             windows = (
                 [each for each in differing[row].parity.texts or () if each.divergence] if row in differing else []
             )

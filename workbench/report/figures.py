@@ -171,7 +171,7 @@ def _label(result: Result, brief: bool = False) -> str:
 def _after_time(result: Result, brief: bool) -> str:
     """A brief one leaves the interval to the table."""
     speed = "" if result.name == BASELINE else verdict.speed(result)
-    speed = speed.partition(" (")[0].replace(verdict.NO_DIFFERENCE, "level") if brief else speed
+    speed = speed.partition(" (")[0].replace(verdict.NO_DIFFERENCE, "about 1×") if brief else speed
     return "".join(f" · {part}" for part in (speed, status(result) * (result.status != "match")) if part)
 
 

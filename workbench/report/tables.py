@@ -100,7 +100,7 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
         return Cell("" if median is None else f"about {median:.2f}×")
     low, high = interval
     digits = 2 if low < 10 else 1
-    return Cell("level" if low <= 1 <= high else f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×")
+    return Cell("about 1×" if low <= 1 <= high else f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×")
 
 
 def _quality(result: Result) -> Cell:

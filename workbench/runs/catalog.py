@@ -20,10 +20,10 @@ from workbench.report.data import BASELINE
 
 Choice: TypeAlias = str | Callable[[Any], Any]
 DEFAULT = ("bettertransformer", "jagged", "onnx")
-_LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, JAGGED_PRECISIONS)}
+LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, JAGGED_PRECISIONS)}
 _BY_NAME = {
     optimization.name: optimization
-    for optimization in (BETTERTRANSFORMER, JAGGED, *_LOSSY_JAGGED.values(), Onnx(), *map(Onnx, PRECISIONS), Compile())
+    for optimization in (BETTERTRANSFORMER, JAGGED, *LOSSY_JAGGED.values(), Onnx(), *map(Onnx, PRECISIONS), Compile())
 }
 
 
@@ -68,7 +68,7 @@ def check(model: "ModelLike | PreTrainedConfig") -> Supports:
         }
 
     found = Supports(supports({name: _BY_NAME[name] for name in DEFAULT} | plugins()))
-    found.precisions = supports(_LOSSY_JAGGED)
+    found.precisions = supports(LOSSY_JAGGED | {"onnx:int8": _BY_NAME["onnx:int8"]})
     return found
 
 

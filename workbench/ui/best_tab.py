@@ -28,7 +28,9 @@ class BestTab(ReportTab):
         self.best: Optimized | None = None
         goals = [(f"{goal.title()}: {work}", goal) for goal, work in WORK.items()]
         self._goal = styled(widgets.Dropdown(options=goals, description="Goal"), "wb-field")
-        about = Text("wb-muted", "wb-wide", text="Tries all that can pay on this machine, and picks within the limit.")
+        about = Text(
+            "wb-muted", "wb-wide", text="Tries all that suit this machine, and picks the fastest within the limit."
+        )
         self._folder = styled(widgets.Text(description="New folder for the winner"), "wb-field", "wb-wide")
         self._save = styled(widgets.Button(icon="save", button_style="success"), "wb-fitted")
         self._saving = styled(row(self._folder, self._save), "wb-bottom", "wb-save")

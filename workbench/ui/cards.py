@@ -22,7 +22,6 @@ PRECISIONS = {
     "jagged": {"jagged": "same precision", "jagged:bf16": "bf16 (lossy)", "jagged:int8": "int8 (lossy)"},
     "onnx": {"onnx": "same precision", "onnx:fp32": "fp32", "onnx:fp16": "fp16", "onnx:int8": "int8 (lossy)"},
 }
-_LOSSY_JAGGED = ("jagged:bf16", "jagged:int8")
 _LOSSLESS = {*TITLES, "onnx:fp32"}
 
 
@@ -84,7 +83,7 @@ class Cards(widgets.VBox):
 
     def offer_precisions(self, model: Picked | None, is_float32_on_cpu: bool) -> None:
         card, reasons = self.by_name["jagged"], []
-        for name, optimization in catalog.resolve(_LOSSY_JAGGED).items():
+        for name, optimization in catalog.LOSSY_JAGGED.items():
             support = optimization.support(model.config, model.task) if model else Support(True, "")
             if support and not is_float32_on_cpu:
                 support = Support(False, "bf16 and int8 are for a float32 model on the CPU.")

@@ -72,7 +72,10 @@ class Differences(widgets.VBox):
         is_proposed = self._variant.value == self._proposed
         offer(self._variant, [(result.name, result.name) for result in found])
         if report and found and is_proposed:
-            telling = max(found, key=lambda r: (r.status != "match", r.lossy and r is report.winner, not r.kept_parity))
+            winner = report.winner
+            telling = max(
+                found, key=lambda r: (r.status != "match", r.lossy and r is winner, not r.kept_parity, r is winner)
+            )
             self._variant.value = self._proposed = telling.name
         self._proposed = self._proposed if found else None
         show(self, found)

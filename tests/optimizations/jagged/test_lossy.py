@@ -47,7 +47,7 @@ def error(model, converted, batch):
 @pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
 def test_every_type_on_the_tuned_path(kind):
     model = build(kind)
-    assert wb.check(model)["jagged:int8"].ok
+    assert wb.check(model)["jagged:int8"].ok and "lossy" in wb.check(model)["onnx:int8"].reason
     converted = int8(model)
     assert "our own int8 kernels" in wb.jagged.describe(converted)
     assert 1e-5 < error(model, converted, inputs_for(model, "holes")) < 0.1

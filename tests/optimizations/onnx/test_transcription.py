@@ -168,6 +168,14 @@ def test_a_comparison_takes_whole_recordings(subject, tmp_path):
         assert result.tokens_per_s and result.first_token_ms
 
 
+@pytest.mark.slow
+def test_a_whole_recording_is_shown_without_its_bans(subject):
+    wave, settings = sound(2.3), {"max_new_tokens": 10}
+    free, _ = own_generate(subject, wave, **settings)
+    (pair,) = wb.compare(subject, ["onnx"], [wave], generate=settings | {"ban_pattern": free[0]})["onnx"].parity.texts
+    assert pair.without_bans == free and free[0] not in pair.expected
+
+
 @pytest.mark.hub
 def test_whisper_tiny_misses_no_speech_of_a_long_recording(tmp_path):
     subject = wb.load("openai/whisper-tiny", device="cpu")

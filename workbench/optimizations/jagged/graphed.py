@@ -18,7 +18,7 @@ from torch import Tensor
 from workbench.kernels.encoder.matmul import round_up
 from workbench.models.parts import Dense, Stack
 from workbench.optimizations.packed.engine import TANH_GELUS, Attend, Engine, Group
-from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, staged, to_device, unpack
+from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, pinned, to_device, unpack
 
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
 Capacity = tuple[int, ...]  # the sizes that attention's launch is fixed at, such as its number of tiles
@@ -124,7 +124,7 @@ class GraphedEngine(Engine, ABC):
             with self._lock:
                 self._recorder.take_turn()
                 graph = self._graph(size, self.needs(packing.lengths), given is not None, embed)
-                graph.plan.copy_(staged(self._plan(packing, size, graph.capacity), self.device), non_blocking=True)
+                graph.plan.copy_(pinned(self._plan(packing, size, graph.capacity), self.device), non_blocking=True)
                 places, tokens = graph.plan[PLACE * size :][:count], graph.tokens[:count]
                 if given is not None:
                     torch.index_select(given.flatten(0, 1).to(tokens.dtype), 0, places, out=tokens)

@@ -109,7 +109,7 @@ class LossyJagged(Jagged):
         return stack
 
     def _refusal(self, reason: str) -> str:
-        return f"Our {self.precision} kernels cannot pay here: {reason}."
+        return f"Our {self.precision} kernels are of no use here: {reason}."
 
 
 class _Proof(Jagged):

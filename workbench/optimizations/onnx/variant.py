@@ -40,7 +40,10 @@ class Onnx(Optimization):
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        return export.support(config, task)
+        found = export.support(config, task)
+        if found and self._precision == "int8":
+            return Support(True, f"{found.reason} Its products are in int8, which is lossy, and for a CPU.")
+        return found
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
         written = _export_call("subject", _NEW_PATH, subject, self._precision or _OWN[subject.dtype], decoding)

@@ -96,10 +96,10 @@ def on_host(*tensors: Tensor | None) -> list[Any]:
     return copies
 
 
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
+def pinned(array: np.ndarray, device: torch.device) -> Tensor:
     """In memory that a copy to `device` reads without making the host wait."""
     return torch.from_numpy(array).pin_memory() if device.type == "cuda" else torch.from_numpy(array)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
+    return pinned(array, device).to(device, non_blocking=True)
