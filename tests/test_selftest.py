@@ -61,7 +61,19 @@ def test_a_crash_an_error_and_a_hang_hide_nothing(monkeypatch):
     assert "invalid literal" in error.reason and "no answer in 4 s" in hang.reason
 
 
-def test_what_there_was_no_time_for_is_said():
+@pytest.mark.slow
+def test_short_time_goes_to_every_path_and_what_was_left_is_said(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(isolation, "PATH_S", command.SECONDS)
+    monkeypatch.setattr(command, "checks_for", lambda device: [Check(path, "", "", PASSES) for path in "aabb"])
+    monkeypatch.setattr(command, "_examine", os.abort)
+    assert main(["selftest", "--json", str(tmp_path / "found.json")]) == 0
+    saved = json.loads((tmp_path / "found.json").read_text())
+    assert [row["status"] for row in saved["checks"]] == ["pass", "skip", "pass", "pass"]
+    assert not saved["complete"] and "with --only a." in capsys.readouterr().out.splitlines()[-2]
+    assert "Its process died" in saved["doctor"][0]
+
+
+def test_with_no_time_left_nothing_starts():
     ((_, outcome),) = run_checks([Check("search", "", "", PASSES)], 0)
     assert (outcome.status, outcome.reason) == ("skip", "The time ran out. Run it with --only search.")
 
@@ -75,12 +87,13 @@ def test_the_command_needs_no_network(tmp_path, monkeypatch, capsys):
     printed, saved = capsys.readouterr().out, json.loads((tmp_path / "selftest-2.json").read_text())
     assert "× padded PyTorch" in printed and "2 passed, 0 failed" in printed and "CUDA paths did not run" in printed
     assert saved["complete"] and [row["dtype"] for row in saved["checks"]] == ["float32", "bfloat16"]
-    assert mine.read_text() == "mine"
+    assert mine.read_text() == "mine" and saved["doctor"][0].startswith("✓ python")
 
 
 def test_a_failure_exits_1_and_an_unknown_path_2(tmp_path, monkeypatch, capsys):
     found = [Check("a", "", "", partial(Outcome, "fail", "It is wrong.")), Check("b", "", "", PASSES, "It needs more.")]
     monkeypatch.setattr(command, "checks_for", lambda device: found)
+    monkeypatch.setattr(command, "_examined", list)
     assert main(["selftest", "--json", str(tmp_path / "found.json")]) == 1
     printed = capsys.readouterr().out
     assert all(said in printed for said in ("FAIL  a", "It is wrong.", "skip  b", "It needs more.", "bug report"))

@@ -11,7 +11,7 @@ from workbench import kernels
 from workbench.report.data import Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.operators import implementations
-from workbench.runs.operators.compare import compare_operator
+from workbench.runs.operators.compare import _ran, compare_operator
 from workbench.runs.operators.workload import DISTRIBUTIONS, Workload
 
 SMALL = Workload("jagged_softmax", 6, 5, 8)
@@ -93,3 +93,10 @@ def test_impossible_workloads_are_refused():
         compare_operator(Workload("jagged_attention", 2, 2, 8, heads=3))
     with pytest.raises(ValueError, match="segments must be a whole number"):
         Workload("jagged_softmax", 0, 2, 8)
+
+
+@pytest.mark.parametrize("operator", ["jagged_softmax", "AttentionPooling"])
+def test_a_kernel_that_gave_way_is_named(operator, monkeypatch):
+    load = Workload(operator, 4, 3, 8)
+    monkeypatch.setitem(kernels.library.failures, ("jagged_softmax", load.device, load.dtype), "it did not compile")
+    assert _ran(load) == "The reference of jagged_softmax, as it did not compile."

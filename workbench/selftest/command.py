@@ -1,6 +1,7 @@
 """Run the checks, print a line for each, and save them."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,7 +14,7 @@ from workbench.files import as_path, free_name, staged
 from workbench.measure import environment
 from workbench.models.devices import choose_device
 from workbench.selftest.checks import checks_for
-from workbench.selftest.isolation import Check, Outcome, run_checks
+from workbench.selftest.isolation import OUT_OF_TIME, Check, Outcome, run_checks
 from workbench.units import duration
 
 FORMAT = 1
@@ -22,7 +23,7 @@ SECONDS = 440  # for all the checks, which leaves the command under 8 minutes
 
 def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
     """Returns the exit status. The file is written after each check, so an interrupt keeps what was found."""
-    device = choose_device(device_name)
+    deadline, device = time.monotonic() + SECONDS, choose_device(device_name)
     checks = list(checks_for(device))
     paths = list(dict.fromkeys(check.path for check in checks))
     if unknown := [name for name in only if name not in paths]:
@@ -35,24 +36,38 @@ def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
         "device": str(device),
         "hardware": environment.hardware(device),
         "versions": environment.versions(),
-        "doctor": [str(line) for line in doctor.examine()],
+        "doctor": _examined(),
         "complete": False,
         "checks": rows,
     }
     _save(record, path)
     print(f"{record['hardware']}. Weights are random, and times are rough. Each × is our speed over a peer's.")
     told: set[str] = set()
-    for check, outcome in run_checks([check for check in checks if check.path in (only or paths)], SECONDS):
+    chosen = [check for check in checks if check.path in (only or paths)]
+    for check, outcome in run_checks(chosen, deadline - time.monotonic()):
         rows.append({"path": check.path, "case": check.case, "dtype": check.dtype, **asdict(outcome)})
         _save(record, path)
         print(_line(check, outcome, told), flush=True)
-    _save(record | {"complete": True}, path)
+    unfinished = list(dict.fromkeys(row["path"] for row in rows if row["reason"].startswith(OUT_OF_TIME)))
+    _save(record | {"complete": not unfinished}, path)
     counts = Counter(row["status"] for row in rows)
     advice = " Attach it to a bug report." if counts["fail"] else ""
     print(f"\n{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped. Saved {path}.{advice}")
+    if unfinished:
+        print(f"It is incomplete, as the time ran out. For the rest, run it with --only {' '.join(unfinished)}.")
     if device.type == "cpu":
         print("The CUDA paths did not run, as the device is the CPU.")
     return int(counts["fail"] > 0)
+
+
+def _examined() -> list[str]:
+    """The doctor's lines. It runs kernels and loads providers, which can crash, so it has a process too."""
+    ((_, outcome),) = run_checks([Check("doctor", "", "", _examine)], SECONDS)
+    return outcome.details or [f"✕ doctor: {outcome.reason}", outcome.log]
+
+
+def _examine() -> Outcome:
+    return Outcome("pass", details=[str(line) for line in doctor.examine()])
 
 
 def _save(record: dict, path: Path) -> None:

@@ -8,7 +8,7 @@ import signal
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
@@ -18,6 +18,8 @@ from typing import Any, Literal
 from workbench.errors import explain
 
 HANG_S = 150.0  # for one check, with its process's start
+PATH_S = 20.0  # kept back for each path still to come, which is enough for its process and its first check
+OUT_OF_TIME = "The time ran out."
 _EXIT_S = 3.0
 _LOG_CHARACTERS = 4000
 
@@ -43,22 +45,27 @@ class Check:
     skip: str = ""  # why it cannot run here
 
 
-def run_checks(checks: Iterable[Check], seconds: float) -> Iterator[tuple[Check, Outcome]]:
-    """Each path has a process, and gets a new one after a failure: an error on a GPU spoils all that follows it."""
+def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[tuple[Check, Outcome]]:
+    """Each path has a process, and gets a new one after a failure: an error on a GPU spoils all that follows it.
+
+    Where time is short, a path's later checks give way to the first check of each later path.
+    """
     deadline, worker = time.monotonic() + seconds, None
     try:
-        for check in checks:
+        for place, check in enumerate(checks):
             if worker and worker.path != check.path:
                 worker.close()
             if check.skip:
                 yield check, Outcome("skip", check.skip)
                 continue
             start, outcome = time.monotonic(), None
-            if start < deadline:
+            later = {other.path for other in checks[place:] if not other.skip} - {check.path}
+            is_first = not (worker and worker.path == check.path)
+            if has_time := start < deadline - (0 if is_first else PATH_S * len(later)):
                 worker = worker if worker and worker.is_open else _Worker(check.path)
                 outcome = worker.outcome_of(check, min(HANG_S, deadline - start))
-            if outcome is None and time.monotonic() >= deadline:
-                outcome = Outcome("skip", f"The time ran out. Run it with --only {check.path}.")
+            if outcome is None and (not has_time or time.monotonic() >= deadline):
+                outcome = Outcome("skip", f"{OUT_OF_TIME} Run it with --only {check.path}.")
             outcome = outcome or Outcome("fail", f"It gave no answer in {HANG_S:.0f} s.")
             if worker and outcome.status != "pass":
                 outcome = replace(outcome, log=worker.close())

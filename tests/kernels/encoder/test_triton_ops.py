@@ -98,3 +98,8 @@ def test_add_norm(width, dtype):
     torch.testing.assert_close(shared_copy, expected, atol=3e-5, rtol=1e-5)
     actual = gpu.add_norm(x, residual, weight, bias, 0.01).float()
     torch.testing.assert_close(actual, shared_copy, atol=3 * TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def test_wide_heads_get_larger_blocks_on_a_larger_gpu():
+    parts = projections(4, 128, dtype=torch.float16)
+    assert [gpu.attention_settings(*parts, AttentionSpec(), major)["KEYS"] for major in (7, 8, 9)] == [16, 32, 64]

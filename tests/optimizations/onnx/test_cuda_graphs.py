@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import Counter
 
 import cuda_stub
@@ -60,6 +61,16 @@ def test_an_encoder_takes_any_mask(kind, precision, tmp_path):
     actual, expected = (each(**batch).last_hidden_state for each in (runner, model))
     assert_same({"x": actual}, {"x": expected}, mask, 2e-5 if precision == "fp32" else 0.02)
     assert actual.isfinite().all()
+
+
+def test_heads_that_cannot_be_fused_are_named(tmp_path):
+    with pytest.warns(UserWarning, match="heads are 12 wide.*unfused"):
+        exported(encoder(hidden_size=48, num_attention_heads=4), tmp_path)
+
+
+def test_a_whisper_from_a_config_needs_no_audio_reader(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    assert "input_features" in exported(whisper(), tmp_path).inputs
 
 
 @pytest.fixture(scope="module")

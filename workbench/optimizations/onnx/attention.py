@@ -16,6 +16,7 @@ from workbench.optimizations.onnx.graph import HALF, INT32, Value
 from workbench.optimizations.onnx.rows import Rows
 
 ALIGNMENT = 16
+FUSED_HEAD_STEP = 8  # the fused kernel's heads are a multiple of this wide
 # The mask of a key that copies a real one. Its weight is then 1e-13 of that one's: lost in rounding, yet far from the
 # denormal numbers that a stronger mask gives ONNX Runtime's softmax, and on which Intel CPUs stall.
 COPY_MASK = -30.0
@@ -33,7 +34,7 @@ def over_rows(blocks: Blocks, stack: Stack, rows: Rows, window: int | None = Non
     bias = _bias_by_distance(blocks, stack, rows, window)
     if g.is_for_cuda:
         # With any other kernel, the lengths would be misread. This one is certain only in half precision.
-        is_fused = blocks.kind == HALF and stack.head_width % 8 == 0 and not (bias or is_relative)
+        is_fused = blocks.kind == HALF and stack.head_width % FUSED_HEAD_STEP == 0 and not (bias or is_relative)
         return _by_lengths(blocks, stack, rows) if is_fused else _by_bias(blocks, stack, rows, bias)
 
     def masked_keys(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:

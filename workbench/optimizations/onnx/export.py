@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
@@ -29,6 +30,7 @@ from workbench.models.whisper import HOP, RATE, feature_extractor, other_feature
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
 from workbench.optimizations.onnx import int8, lengths, storage, tracing
+from workbench.optimizations.onnx.attention import FUSED_HEAD_STEP
 from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
 from workbench.optimizations.onnx.decoder import DECODER_FEATURES
 from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
@@ -144,6 +146,13 @@ def export(
         else:
             verify_encoder(subject, open_runner())
     notes += _limits_of_row(subject.model.config)
+    if device == "cuda" and not is_traced(subject.model.config, subject.task):
+        stack = decoder_of(subject.model) if decoding else encoder_of(subject.model)
+        if stack.head_width % FUSED_HEAD_STEP:
+            notes.append(
+                f"The model's heads are {stack.head_width} wide, and CUDA's fused attention takes multiples of "
+                f"{FUSED_HEAD_STEP}. So on a GPU the file's attention is unfused, and in fp16 it may overflow."
+            )
     if precision in _LOSSY_ERROR:
         checked = "it scores one short sequence roughly" if decoding else "its outputs are finite and roughly"
         notes.append(
@@ -264,7 +273,10 @@ def verify_generator(subject: Subject, open_runner: Callable[[], Any], decoding:
     brief, config = Decoding(exact, decoding.given | _BRIEF), exact.config
     if decoding.whisper:
         window = 2 * config.max_source_positions * HOP
-        wave = read_audio(samples.FOLDER / "fixed.flac", RATE)[None, :window]
+        if subject.processor is None:  # as for a model built from a config, which so needs no audio reader
+            wave = np.random.default_rng(0).uniform(-0.1, 0.1, (1, min(window, RATE))).astype(np.float32)
+        else:
+            wave = read_audio(samples.FOLDER / "fixed.flac", RATE)[None, :window]
         features = feature_extractor(config.num_mel_bins)(wave, sampling_rate=RATE, max_length=window)
         batch = {"input_features": torch.as_tensor(features["input_features"][0])[None]}
     else:

@@ -21,7 +21,8 @@ from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
 _CUDA = "CUDAExecutionProvider"
 # Full float32, and of the attention kernels flash (1), memory-efficient (2) and unfused (16). That leaves out cuDNN's,
 # which is planned anew for every shape, and lets float32 take the fused kernel at any length.
-CUDA_OPTIONS = {"use_tf32": 0, "sdpa_kernel": 1 | 2 | 16}
+# Without the strict mode, the builds for CUDA 12 sum a float16 norm's variance in float16, where it can overflow.
+CUDA_OPTIONS = {"use_tf32": 0, "sdpa_kernel": 1 | 2 | 16, "enable_skip_layer_norm_strict_mode": 1}
 # Unfused attention under a mask holds a row of float32 scores in 48 KiB of shared memory.
 MOST_UNFUSED_KEYS = 12_000
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float": torch.float32, "bool": torch.bool}

@@ -100,8 +100,10 @@ class _OperatorMeasurement(Measurement):
 def _ran(workload: Workload) -> str:
     if workload.operator == "jagged_attention" and workload.device.type == "cpu":
         return "PyTorch's fused attention, on each segment at its own length."
-    if failure := failures.get((workload.operator, workload.device, workload.dtype)):
-        return f"The reference, as {failure}."
+    pools = workload.operator == "AttentionPooling"
+    for operator in ("jagged_softmax", "jagged_jagged_bmm") if pools else (workload.operator,):
+        if failure := failures.get((operator, workload.device, workload.dtype)):
+            return f"The reference of {operator}, as {failure}."
     return _RAN[backend(workload.device, workload.dtype).__name__.rpartition(".")[2]]
 
 
