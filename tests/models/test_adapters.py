@@ -65,6 +65,7 @@ def test_a_head_that_was_trained_on_an_embedder_is_kept(classifier, tmp_path):
     [
         (peft.LoraConfig, {"use_dora": True, "use_rslora": True, "bias": "all"}),
         (peft.LoraConfig, {"target_modules": ["embed_tokens", "q_proj"]}),
+        (peft.LoraConfig, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
         (peft.LoraConfig, {"trainable_token_indices": [5, 6]}),
         (peft.AdaLoraConfig, {"total_step": 10}),
         (peft.IA3Config, {}),
@@ -78,6 +79,12 @@ def test_each_kind_that_is_merged_and_weights_that_were_tied(config, options, tm
     want = model(**batch).logits
     wb.load(model).model.save_pretrained(tmp_path)
     torch.testing.assert_close(wb.load(tmp_path, device="cpu").model(**batch).logits, want, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_whose_reload_is_random_is_named(classifier, tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(classifier[1].parent / "base")
+    tuned(base, task_type="SEQ_CLS", init_lora_weights="pissa_niter_2").save_pretrained(tmp_path)
+    assert "at random on each load" in wb.load(tmp_path, device="cpu").notes[-1]
 
 
 def test_whisper_with_no_task_type(tmp_path):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_models import encoder
+from huggingface_hub import hf_hub_download
+from small_models import encoder, generator
 
 import workbench as wb
 
@@ -115,3 +116,10 @@ def test_weights_that_are_left_out_are_noted(bert_folder, name, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [name]}))
     assert "BertModel, which has no use for classifier.bias and 1 more" in wb.load(config.parent).notes[0]
     assert not wb.load(bert_folder).notes
+
+
+@pytest.mark.hub
+def test_a_sentencepiece_model_alone_is_a_tokenizer(tmp_path):
+    generator("t5").save_pretrained(tmp_path)
+    shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path)
+    assert len(wb.load(tmp_path, device="cpu").tokenizer) == 32_100

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", parents=[model, beams], help="write a model as a file, or a folder to ship")
     export.add_argument("file", metavar="PATH", help="FILE.onnx; FILE.pt, with the tokenizer inside; or FOLDER/")
     export.add_argument("--max-new-tokens", type=int, metavar="N", help="the most to generate")
-    export.add_argument("--language", metavar="L", help="for Whisper (default: it is detected)")
+    export.add_argument("--language", metavar="L", help="that Whisper hears, or that NLLB or mBART writes")
     export.add_argument("--no-chat-template", action="store_true", help="make FOLDER/ take texts as they are")
     export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
     export.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"), help="what it is written for")

@@ -34,7 +34,7 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
         help="there is none: the columns are 1, 2, ...",
     )
     add("--max-new-tokens", type=int, metavar="N", help="the most to generate (default: the checkpoint's)")
-    add("--language", metavar="L", help="for Whisper (default: it is detected)")
+    add("--language", metavar="L", help="that Whisper hears, or that NLLB or mBART writes")
     add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")

@@ -47,7 +47,7 @@ def read_blocks(audio: Any, rate: int, name: str = "The input") -> Iterator[np.n
 def _of_array(audio: Any, fault: str) -> Iterator[np.ndarray]:
     """Channels may come first or last."""
     try:
-        samples = np.asarray(audio.detach().cpu() if hasattr(audio, "detach") else audio)
+        samples = np.asarray(audio.detach().cpu() if hasattr(audio, "cpu") else audio)
     except (TypeError, ValueError) as error:
         raise BadArgument(fault) from error
     has_channels = samples.ndim == 2 and 0 < min(samples.shape) <= MOST_CHANNELS

@@ -94,7 +94,13 @@ class SavedAdapter:
         said = [" ".join(str(warning.message).split()) for warning in seen if warning.category is UserWarning]
         if any("missing adapter keys" in text for text in said):
             raise BadArgument(f"The weights in {name} do not fit {type(base).__name__}, from {self.base.name}.")
-        return merged(tuned), [f"peft says: {text}" for text in said if "Unexpected keyword" in text]
+        notes = [f"peft says: {text}" for text in said if "Unexpected keyword" in text]
+        if str(start := self._settings.get("init_lora_weights")).startswith("pissa_niter"):
+            notes.append(
+                f"With init_lora_weights={start!r}, peft changes the base model at random on each load, so this is not "
+                "the model that was trained. Save it with path_initial_model_for_weight_conversion, or merged."
+            )
+        return merged(tuned), notes
 
     def _shapes(self) -> dict[str, torch.Size]:
         weights = self.checkpoint.weights("adapter_model", "adapter_model")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument
@@ -53,8 +54,9 @@ def shared_copy(model: Module, replacements: dict[int, Any] | None = None) -> Mo
 
 def computed_tensors(model: nn.Module) -> dict[int, Any]:
     """For `deepcopy`, which refuses them: tensors that modules computed with gradients on, as pruning does a weight."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    return {id(value): value.detach() for value in values if isinstance(value, torch.Tensor) and not value.is_leaf}
+    values = tree_leaves([list(vars(module).values()) for module in model.modules()])  # in dicts and lists too
+    tensors = (value for value in values if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter))
+    return {id(tensor): tensor.detach() for tensor in tensors if tensor.requires_grad}
 
 
 @stable

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 
 from workbench.errors import BadArgument, Unsupported, named
 from workbench.models.bans import BAN_SETTINGS, bans_for
-from workbench.models.loading import Subject
+from workbench.models.loading import GIVE_A_TOKENIZER, Subject
 from workbench.models.whisper import WhisperTokens, with_token_tables
 from workbench.tasks import Batch
 
@@ -24,6 +24,7 @@ WHISPER_EXTRAS += ["return_token_timestamps", "return_segments", "prompt_conditi
 DESCRIPTIONS = {"transformers_version", "_from_model_config", "_commit_hash", "_original_object_hash", "_from_pipeline"}
 DESCRIPTIONS |= {"lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id", "prev_sot_token_id"}
 DESCRIPTIONS |= {"max_initial_timestamp_index", "alignment_heads"}
+_MULTILINGUAL = ("m2m_100", "mbart")  # translators whose first token names the language. NLLB is an m2m_100.
 _DEFAULTS = {
     "min_length": 0,
     "num_beams": 1,
@@ -44,19 +45,28 @@ class Decoding:
         self.whisper = WhisperTokens.of(model) if model.config.model_type == "whisper" else None
         self._checkpoint = with_token_tables(model) if self.whisper else model.generation_config
         own = (*WHISPER_SETTINGS, "forced_decoder_ids") if self.whisper else ()
-        known = {*vars(GenerationConfig()), *own}
+        known, target = {*vars(GenerationConfig()), *own}, dict[str, int]()
+        translates = model.config.model_type in _MULTILINGUAL
+        if translates and self.asked.get("language"):
+            target["forced_bos_token_id"] = _language_token(self.asked["language"], tokenizer)
         for name in filter(self.asked.get, WHISPER_EXTRAS if self.whisper else ()):
             raise BadArgument(f"Whisper's {name} is not followed here. Leave it out.")
-        if unknown := sorted(self.asked.keys() - known - {*BAN_SETTINGS, *(WHISPER_EXTRAS if self.whisper else ())}):
+        ours = {*BAN_SETTINGS, *(WHISPER_EXTRAS if self.whisper else ["language"] * translates)}
+        if unknown := sorted(self.asked.keys() - known - ours):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
 
         stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
         self.given = given = {name: value for name, value in self.asked.items() if name in known}  # words become ids
+        given |= target
         for name, banned in vars(bans_for(self.asked, tokenizer, model.config.get_text_config().vocab_size)).items():
             if banned:
                 given[name] = [*((stored | given).get(name) or ()), *banned]
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
         self.notes = []
+        if model.config.model_type == "m2m_100" and "forced_bos_token_id" not in self.settings:
+            self.notes.append(
+                "No language to translate into is set, so the model picks one. Set language, or --language."
+            )
         self.samples = bool(self.settings.pop("do_sample", False))  # whether the original would, if left to itself
         is_warm = self.whisper and any(as_list(given.get("temperature")))  # that alone makes Whisper sample
         if self.samples or is_warm:
@@ -165,6 +175,20 @@ class Decoding:
         return model.generate(**batch, **arguments)
 
 
+def _language_token(code: Any, tokenizer: Any) -> int:
+    if tokenizer is None:
+        raise BadArgument(f"language needs a tokenizer, and there is none. {GIVE_A_TOKENIZER}")
+    codes = getattr(tokenizer, "lang_code_to_id", None) or {
+        token: number
+        for token, number in tokenizer.get_added_vocab().items()
+        if re.fullmatch(r"[a-z]+_[A-Z]\w+", token)
+    }
+    if str(code) not in codes:
+        examples = f" Its codes look like {next(iter(codes))}." if codes else ""
+        raise BadArgument(f"This checkpoint knows no language {code!r:.40}.{examples}")
+    return codes[code]
+
+
 def decoding_for(subject: Subject, generate: Mapping[str, Any] | None) -> Decoding | None:
     """None for a model that does not generate."""
     if generate and not subject.task.generates:
@@ -191,7 +215,7 @@ def length_limit(settings: Mapping[str, Any], prompt: int, positions: int | None
         raise BadArgument(f"max_length is {limit}, and counts a prompt of {prompt} tokens. Set {instead} instead.")
     if positions and limit > positions:
         raise BadArgument(
-            f"A prompt of {prompt} tokens and {limit - prompt} new ones pass the model's {positions} positions. "
+            f"A prompt of {prompt} tokens and {limit - prompt} new ones pass the limit of {positions} positions. "
             "Ask for fewer, or shorten the prompt."
         )
     return limit
@@ -262,7 +286,7 @@ def check_search(settings: Mapping[str, Any]) -> None:
         for name in names:
             if settings.get(name) is not None and not holds(settings[name]):
                 raise BadArgument(f"{name} must be {wanted}, not {settings[name]!r:.100}.")
-    if settings.get("num_return_sequences", 1) > settings.get("num_beams", math.inf):
+    if (settings.get("num_return_sequences") or 1) > (settings.get("num_beams") or math.inf):
         raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
 
 

@@ -39,7 +39,10 @@ from workbench.tasks.definitions import SPARSE_EMBEDDING
 
 T = TypeVar("T")
 OVERFLOW_NOTE = "This model overflows in float16, so it runs in float32."
-GIVE_A_TOKENIZER = "Give one with wb.load(model, processor=AutoProcessor.from_pretrained(its_base_model))."
+GIVE_A_TOKENIZER = (
+    "Copy its base model's tokenizer files into its folder, or give one with "
+    "wb.load(model, processor=AutoProcessor.from_pretrained(its_base_model))."
+)
 _SPARE = re.compile(
     r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
 )  # from pretraining
@@ -304,7 +307,9 @@ def _limited(tokenizer: Any, subject: Subject) -> Any:
 def read_processor(name: str, task: Task, **options: Any) -> Any:
     """None where there is none: such a model takes tensors."""
     is_text = task.takes_text
-    files = ("token*", "vocab*") if is_text else ("preprocessor_config.json", "processor_config.json")
+    files = (
+        ("token*", "vocab*", "*.model", "*.spm") if is_text else ("preprocessor_config.json", "processor_config.json")
+    )
     is_folder, holds = Path(name).is_dir(), Checkpoint(name).holds
     if task.takes == "tensors" or (is_folder and not holds(*files)):
         return None

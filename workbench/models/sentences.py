@@ -67,6 +67,7 @@ class Sentences:
     kind: str | None = None  # the class that loads it, of KINDS
     source: Checkpoint | nn.Module | None = field(default=None, repr=False)  # what it was read from
     unfollowed: tuple[str, ...] = ()  # the settings and modules that `notes` name
+    pools_prompt: bool = True  # its `include_prompt`
 
     def tokenizer(self, tokenizer: Any) -> Any:
         """A copy, since padding and truncation stick to a tokenizer. It lower-cases where the model does."""
@@ -189,10 +190,11 @@ def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Call
     except Unsupported as error:
         notes.append(f"The sentence-transformers module {error} is not followed, so outputs end at the model's own.")
         unfollowed.append(str(error))
-    if found.pooling and tokenizer and not modules[1].config.get("include_prompt", True):
+    if (pooling := found.pooling) and tokenizer and not modules[1].config.get("include_prompt", True):
+        found = replace(found, pools_prompt=False)
         if found.prompt:
             length = _prompt_length(found.prompt, found.tokenizer(tokenizer()))
-            found = replace(found, pooling=replace(found.pooling, prompt_length=length))
+            found = replace(found, pooling=replace(pooling, prompt_length=length))
         if others := [name for name, text in prompts.items() if text != found.prompt]:
             notes.append(
                 f"The pooling leaves out the prompt (include_prompt is off), which is followed for the default prompt "

@@ -25,7 +25,8 @@ def feature_extractor(mels: int) -> Any:
 
 def other_feature_setting(extractor: Any, mels: int) -> str | None:
     """A setting in which a checkpoint's feature extractor is not the usual one, which is `feature_extractor`'s."""
-    usual, names = feature_extractor(mels), ("sampling_rate", "hop_length", "n_fft", "padding_value", "dither")
+    names = "sampling_rate", "hop_length", "n_fft", "padding_value", "padding_side", "dither"
+    usual = feature_extractor(mels)
     return next((name for name in names if getattr(extractor, name, None) not in (None, getattr(usual, name))), None)
 
 

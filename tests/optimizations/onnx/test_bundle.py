@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import torch
 import transformers
+from architectures import longrope
 from small_models import encoder, generator, word_tokenizer
 from small_speech import own_generate, save_whisper, sound
 from small_tokenizers import roberta
@@ -64,10 +65,18 @@ def approx(values):
 def test_an_embedder(tmp_path):
     from sentence_transformers import SentenceTransformer
 
-    options = {"prompts": {"query": "query: "}, "default_prompt_name": "query", "truncate_dim": 20}
+    options = {
+        "prompts": {"query": "query: ", "document": "the soup: "},
+        "default_prompt_name": "query",
+        "truncate_dim": 20,
+    }
     model = SentenceTransformer(saved(tmp_path / "bert"), device="cpu", **options)
     model.max_seq_length = 24
-    lines = run(wb.onnx.bundle(model, tmp_path / "out"), *TEXTS)
+    with pytest.warns(UserWarning, match="the prompts query, document"):
+        lines = run(wb.onnx.bundle(model, tmp_path / "out"), *TEXTS)
+    (document,) = run(tmp_path / "out", "--prompt-name", "document", TEXTS[1])
+    assert document["embedding"] == approx(model.encode_document(TEXTS[1]).tolist())
+    assert "query, document" in run(tmp_path / "out", "--prompt-name", "doc", "a", code=2)[0]["error"]
     assert [line["embedding"] for line in lines] == list(map(approx, model.encode(TEXTS).tolist()))
     assert [(line["input"], line.get("truncated_to")) for line in lines] == [*zip(TEXTS, [None, None, 24], strict=True)]
 
@@ -76,16 +85,32 @@ def test_a_reranker(tmp_path):
     from sentence_transformers import CrossEncoder
 
     model = saved(tmp_path / "bert", "SequenceClassification", num_labels=1)
+    CrossEncoder(model, device="cpu").save(model)
     arguments = [" | ".join(PAIRS[0]), json.dumps(PAIRS[1]), " | ".join(PAIRS[2]), "one text"]
     *lines, last = run(wb.onnx.bundle(model, tmp_path / "out"), *arguments, code=2)
     assert [line["score"] for line in lines] == approx(CrossEncoder(model, device="cpu").predict(PAIRS).tolist())
     assert "takes a pair" in last["error"]
 
 
+@pytest.mark.filterwarnings("ignore:run.py prints this regression's own value")
+@pytest.mark.parametrize("problem", [None, "regression"])
+def test_one_label_for_one_text_from_a_model_in_memory(tmp_path, problem):
+    tokenizer = word_tokenizer()
+    tokenizer.split_special_tokens = True
+    model = encoder("bert", "SequenceClassification", vocab_size=len(tokenizer), num_labels=1, problem_type=problem)
+    pipeline = transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu")
+    lines = run(wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out"), "the [SEP] soup", " | ".join(PAIRS[0]))
+    expected = pipeline(["the [SEP] soup", dict(zip(("text", "text_pair"), PAIRS[0], strict=True))])
+    assert [line["score"] for line in lines] == approx([each["score"] for each in expected])
+    assert [line["read_as"] for line in lines] == ["one text", "a pair"]
+
+
 @pytest.mark.parametrize("problem", [None, "multi_label_classification"])
 def test_a_classifier_from_the_command_line(tmp_path, problem, capsys):
     names = dict(enumerate(["né", "'''\"", "c"]))
-    model = saved(tmp_path / "bert", "SequenceClassification", id2label=names, problem_type=problem)
+    model = saved(
+        tmp_path / "bert", "SequenceClassification", id2label=names, problem_type=problem, function_to_apply="none"
+    )
     assert main(["export", model, f"{tmp_path / 'out.v1'}/"]) == 0 and "run.py" in capsys.readouterr().out
     example = json.loads((tmp_path / "out.v1" / "example.json").read_text())
     texts = [*example["arguments"], *TEXTS]
@@ -97,7 +122,7 @@ def test_a_classifier_from_the_command_line(tmp_path, problem, capsys):
 
 
 def test_entities_masks_and_answers(tmp_path):
-    tags = dict(enumerate(["O", "B-PER", "I-PER", "I-LOC"]))
+    tags = dict(enumerate(["O", "B-PER", "I-PER", "S-LOC"]))
     model, text = saved(tmp_path / "a", "TokenClassification", id2label=tags), "the ferry leaves at seven, so thanks"
     expected = transformers.pipeline("ner", model, device="cpu", aggregation_strategy="simple")(text)
     found = run(wb.onnx.bundle(model, tmp_path / "out"), text)[0]["entities"]
@@ -143,30 +168,60 @@ def test_translators_and_a_chat_model(tmp_path, kind):
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
     if kind == "llama":
-        tokenizer.chat_template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
-    settings = {"num_beams": 3, "max_new_tokens": 9}
+        tokenizer.chat_template = (
+            "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}assistant:"
+        )
+    settings = {"num_beams": 3, "max_new_tokens": 9, "num_return_sequences": 2}
 
     def generate(text):
         if kind == "llama":
             batch = tokenizer.apply_chat_template([{"role": "user", "content": text}], return_tensors="pt")
         else:
             batch = tokenizer(text, return_tensors="pt")
-        tokens = model.generate(**batch, **settings)[0, batch["input_ids"].shape[1] * (kind == "llama") :]
-        return tokenizer.decode(tokens, skip_special_tokens=True)
+        tokens = model.generate(**batch, **settings)[:, batch["input_ids"].shape[1] * (kind == "llama") :]
+        return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
     *lines, long = run(wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out", generate=settings), *texts)
-    assert [line["text"] for line in lines] == list(map(generate, texts[:3])) and lines[0]["text"]
+    assert [[line["text"], line["others"][0]["text"]] for line in lines] == list(map(generate, texts[:3])) and lines[0][
+        "text"
+    ]
     assert long["truncated_to"] == (71 if kind == "llama" else 80)
     if kind == "llama":
         (refused,) = run(tmp_path / "out", '[{"role": "user", "content": "Hi"}]', code=2)
         assert "not a list of messages" in refused["error"]
 
 
+@pytest.mark.filterwarnings("ignore:The file takes 25 tokens")
+def test_a_prompt_is_cut_to_what_the_file_takes(tmp_path):
+    model, tokenizer = generator("phi3", **longrope(25), partial_rotary_factor=0.75), word_tokenizer()
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    folder = wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out", generate={"max_new_tokens": 5})
+    assert run(folder, TEXTS[2])[0]["truncated_to"] == 20
+
+
+def test_a_translator_is_given_its_language_by_code(tmp_path):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    tokenizer = transformers.NllbTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[])
+    model = generator("m2m_100")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    subject, batch = wb.load(model, tokenizer), tokenizer("abc", return_tensors="pt")
+    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "a.onnx", generate={"language": "deu_Latn"}), "cpu")
+    expected = model.generate(**batch, forced_bos_token_id=tokenizer.convert_tokens_to_ids("deu_Latn"))
+    assert runner.generate(**batch).tolist() == expected.tolist()
+    with pytest.raises(BadArgument, match=r"no language 'German'\. Its codes look like"):
+        wb.onnx.bundle(subject, tmp_path / "out", generate={"language": "German"})
+    with pytest.warns(UserWarning, match="No language to translate into"):
+        wb.onnx.bundle(subject, tmp_path / "out")
+
+
 def test_whisper(tmp_path):
     subject, wave = wb.load(save_whisper(tmp_path / "whisper"), device="cpu"), sound(3.3)
     folder = wb.onnx.bundle(subject, tmp_path / "out")
     soundfile.write(file := tmp_path / "a.wav", wave, 16000, "FLOAT")
-    for options, settings in [([], {}), (["--language", "fr", "--prompt", "ada"], {"language": "fr", "prompt": "ada"})]:
+    for options, settings in [
+        ([], {}),
+        (["--language", "French", "--prompt", "ada"], {"language": "fr", "prompt": "ada"}),
+    ]:
         line, missing = run(folder, file, "no.wav", *options, code=2)
         found = line["text"], [tuple(segment.values()) for segment in line["segments"]]
         assert found == own_generate(subject, wave, **settings) and "not a file" in missing["error"]
@@ -208,7 +263,7 @@ def test_what_cannot_be_shipped_is_refused(bert_folder, tmp_path, capsys):
 def test_every_script_is_short_and_passes_the_linter(tmp_path):
     for part in set(bundle._PARTS.values()):
         files = scripts(part)
-        assert files["run.py"].count("\n") < 110 and not any("workbench." in text for text in files.values())
+        assert files["run.py"].count("\n") < 120 and not any("workbench." in text for text in files.values())
         (tmp_path / f"{part}.py").write_text(files["run.py"])
     command = [
         sys.executable,

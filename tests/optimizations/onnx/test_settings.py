@@ -138,3 +138,18 @@ def test_bans_work_once_the_file_has_what_the_refusal_asks_for(tmp_path):
     assert "wb.load(model, processor=" in refusal(bare.generate, **batch, **bans)
     assert "wb.load(model, processor=" in refusal(exported, model, tmp_path, generate=bans)
     assert first not in exported(wb.load(model, processor=tokenizer), tmp_path).generate(**batch, **bans)[0, 3:]
+
+
+def test_a_call_turns_a_setting_off_or_says_that_it_cannot(tmp_path):
+    model = generator("bart")
+    model.generation_config.update(repetition_penalty=3.0, suppress_tokens=[49])
+    runner, batch = exported(model, tmp_path), ragged(model)
+    found = runner.generate(**batch, repetition_penalty=None, num_beams=None).tolist()
+    assert found == model.generate(**batch, repetition_penalty=None).tolist() != runner.generate(**batch).tolist()
+    with pytest.warns(UserWarning, match="suppress_tokens still hold") as said:
+        runner.generate(**batch, suppress_tokens=[])
+    assert said[0].filename == __file__
+    again = exported(model, tmp_path, generate=advised(str(said[0].message)))
+    assert "suppress_tokens" not in again.session.about["settings"]
+    del again.session.about["settings"]["length_penalty"]
+    assert "damaged: it lacks 'length_penalty'" in refusal(again.generate, **batch)

@@ -1,5 +1,6 @@
 """`transcribe` against Whisper's own long-form `generate()`, and the comparisons that use both."""
 
+import io
 import tracemalloc
 import warnings
 from dataclasses import astuple
@@ -120,6 +121,7 @@ def test_what_can_drop_speech_says_so(subject, runner):
         ({"audio": np.zeros(0)}, "has no samples"),
         ({"audio": np.full(9, np.nan)}, "finite"),
         ({"audio": None}, "is not audio"),
+        ({"audio": io.BytesIO()}, "is not audio"),
         ({"prompt": ["ada"]}, "prompt must be a text"),
         ({"prompt": "a" * 30}, "takes 19 at most"),
         ({"prompt": "<|fr|>"}, "special token"),

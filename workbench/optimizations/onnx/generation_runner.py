@@ -111,6 +111,9 @@ class Generator(Transcriber):
 
     def _settings(self, changes: dict[str, Any]) -> dict[str, Any]:
         settings = {**self._about["settings"]}
+        needed = (*SEARCH_INPUTS, "min_length", "max_length" if "max_length" in settings else "max_new_tokens")
+        if lacking := [name for name in needed if name not in settings]:
+            raise self._about.damaged(lacking[0])
         for name in {"max_length", "min_length"} & changes.keys():
             settings.pop(name.replace("length", "new_tokens"), None)
         check_search(settings := settings | changes)

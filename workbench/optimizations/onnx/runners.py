@@ -34,7 +34,10 @@ class _Metadata(dict[str, Any]):
     path: Path
 
     def __missing__(self, key: str) -> Any:
-        raise BadArgument(f"The metadata of {self.path} is damaged: it lacks {key!r}. Export the file again.")
+        raise self.damaged(key)
+
+    def damaged(self, key: str) -> BadArgument:
+        return BadArgument(f"The metadata of {self.path} is damaged: it lacks {key!r}. Export the file again.")
 
 
 class Session:

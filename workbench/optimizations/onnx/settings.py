@@ -1,6 +1,7 @@
 """Each of `generate()`'s settings: an input of the file, baked into it, without effect on it, or refused by name."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from workbench.models.generation import (
 SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
 BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
 _LENGTHS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
+_OFF = {"repetition_penalty": 1.0, "min_length": 0, "min_new_tokens": 0}  # what None stands for in a call
 _PER_CALL = {*SEARCH_INPUTS, *_LENGTHS, *BANS, "pad_token_id", "decoder_start_token_id", "return_dict_in_generate"}
 _FOR_WHISPER = {*WHISPER_SETTINGS, "forced_decoder_ids"}
 _BAKED = {"early_stopping", "eos_token_id", "no_repeat_ngram_size", "renormalize_logits"}
@@ -73,6 +75,10 @@ def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs
     check_search({name: value for name, value in given.items() if name != "num_return_sequences"})
     if is_whisper and given.get("decoder_start_token_id") not in (None, about["whisper"]["start"]):
         raise BadArgument("Whisper's prompt has a start token of its own. For another, give decoder_input_ids.")
+    given |= {name: off for name, off in _OFF.items() if name in baked and given.get(name, off) is None}
+    for name in (name for name in BANS if baked.get(name) and not given.get(name, True)):
+        advice = f"To turn them off, export with generate={{{name!r}: None}}."
+        warnings.warn(f"The file's own {name} still hold, since a call only adds to them. {advice}", stacklevel=5)
     fixed = _BAKED - inputs.keys()
     free = (_PER_CALL | _BAKED | (_FOR_WHISPER if is_whisper else set())) - fixed
     is_greedy = (given.get("num_beams") or baked["num_beams"]) == 1

@@ -103,6 +103,11 @@ def plan(
         config, example = config | _of_answers(subject, decoding, part), _example(subject, part)
     if part == "embed" and not subject.sentences.pooling:
         notes.append(f"{subject.name} names no pooling, so run.py prints an embedding for each token.")
+    if config.get("prompts"):
+        notes.append(f"The model has the prompts {', '.join(config['prompts'])}. Choose one with run.py --prompt-name.")
+    if part == "rerank" and not (subject.sentences.activation or config["activation"]):
+        notes.append("run.py prints this regression's own value, as pipeline() does. CrossEncoder adds a sigmoid.")
+    config |= {"split_special_tokens": tokenizer.encode_special_tokens, "notes": subject.sentences.notes}
 
     pins = [f"{name}=={import_module(name).__version__}" for name in packages]
     runtime = {"model": model, "provider": provider, "options": {}}
@@ -115,10 +120,16 @@ def plan(
 
 
 def _of_whisper(subject: Subject, decoding: Decoding) -> dict[str, Any]:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
     assert decoding.whisper
     settings, codes = decoding.settings, decoding.whisper.languages or ["en"] * decoding.whisper.english_only
     starts = {code: long_form_of(subject, decoding, settings | {"language": code}).start for code in codes}
-    return {"long_form": asdict(long_form_of(subject, decoding, settings)), "languages": starts}
+    return {
+        "long_form": asdict(long_form_of(subject, decoding, settings)),
+        "languages": starts,
+        "language_codes": TO_LANGUAGE_CODE,
+    }
 
 
 def _of_answers(subject: Subject, decoding: Decoding | None, part: str) -> dict[str, Any]:
@@ -129,12 +140,15 @@ def _of_answers(subject: Subject, decoding: Decoding | None, part: str) -> dict[
         return about | {"continues_prompt": subject.task.continues_prompt}
     if part == "fill_mask":
         return {"mask_token": subject.tokenizer.mask_token}
-    if part not in ("classify", "tag"):
+    if part == "embed":  # the file's pooling can leave out the default prompt, but no other
+        return {"prompts": dict(subject.sentences.prompts) if subject.sentences.pools_prompt else {}}
+    if part not in ("classify", "rerank", "tag"):
         return {}
-    by_problem = {"regression": None, "multi_label_classification": "sigmoid"}.get(config.problem_type, "softmax")
-    activation = None if subject.sentences.activation else getattr(config, "function_to_apply", by_problem)
+    is_yes_or_no = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    is_final = subject.sentences.activation or config.problem_type == "regression"
+    activation = None if is_final else "sigmoid" if is_yes_or_no else "softmax"
     labels = [config.id2label[number] for number in range(config.num_labels)]
-    return {"labels": labels, **({"activation": activation} if part == "classify" else {})}
+    return {"labels": labels, **({} if part == "tag" else {"activation": activation})}
 
 
 def _example(subject: Subject, part: str) -> str:

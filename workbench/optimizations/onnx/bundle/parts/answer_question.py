@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.optimizations.onnx.bundle.parts.model import print_answers
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
-from workbench.optimizations.onnx.bundle.parts.text import run_on_text, split_pair, truncation
+from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text, split_pair
 
 
 def answer(given: str) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def answer(given: str) -> dict[str, Any]:
     first, last = np.unravel_index(spans.argmax(), spans.shape)
     start, end = tokens.offsets[places[first]][0], tokens.offsets[places[last]][1]
     found = {"answer": split_pair(given)[1][start:end], "start": start, "end": end, "score": spans.max().item()}
-    return found | truncation(tokens)
+    return found | remarks(tokens)
 
 
 if __name__ == "__main__":

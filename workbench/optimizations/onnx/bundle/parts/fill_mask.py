@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
-from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncation
+from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
 
 def answer(given: str) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def answer(given: str) -> dict[str, Any]:
         [{"token": TOKENIZER.decode([token]), "score": scores[token].item()} for token in (-scores).argsort()[:5]]
         for scores in softmax(outputs["logits"][is_mask])
     ]
-    return {"masks": masks, **truncation(tokens)}
+    return {"masks": masks, **remarks(tokens)}
 
 
 if __name__ == "__main__":

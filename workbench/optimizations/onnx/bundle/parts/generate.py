@@ -8,17 +8,23 @@ import sys
 from typing import Any
 
 from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
-from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncation
+from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
+
+
+def in_words(new: list[int]) -> dict[str, Any]:
+    end = next((place for place, token in enumerate(new) if token in CONFIG["end_tokens"]), len(new))
+    reached_limit = end >= len(new) - CONFIG["forces_end"]
+    return {"text": TOKENIZER.decode(new[:end]), **({"cut_off": True} if reached_limit else {})}
 
 
 def answer(given: str) -> dict[str, Any]:
     if re.match(r'\s*\[\s*{\s*"(role|content)"\s*:', given):
         raise ValueError("This takes one plain text, not a list of messages. Give the user's words alone.")
     tokens, outputs = run_on_text(given)
-    new = outputs["sequences"][0, len(tokens.ids) if CONFIG["continues_prompt"] else 1 :].tolist()
-    end = next((place for place, token in enumerate(new) if token in CONFIG["end_tokens"]), len(new))
-    reached_limit = end >= len(new) - CONFIG["forces_end"]
-    return {"text": TOKENIZER.decode(new[:end]), **truncation(tokens), **({"cut_off": True} if reached_limit else {})}
+    best, *others = map(
+        in_words, outputs["sequences"][:, len(tokens.ids) if CONFIG["continues_prompt"] else 1 :].tolist()
+    )
+    return {**best, **({"others": others} if others else {}), **remarks(tokens)}
 
 
 if __name__ == "__main__":

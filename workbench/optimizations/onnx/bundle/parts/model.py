@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 FOLDER = Path(__file__).resolve().parent
 CONFIG = json.loads((FOLDER / "bundle.json").read_bytes())
 TOKENIZER = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+TOKENIZER.encode_special_tokens = CONFIG["split_special_tokens"]
 if CONFIG["provider"] == "CUDAExecutionProvider":
     onnxruntime.preload_dlls()
 SESSION = onnxruntime.InferenceSession(FOLDER / CONFIG["model"], providers=[(CONFIG["provider"], CONFIG["options"])])
@@ -38,7 +39,7 @@ def print_answers(answer: Callable[[str], dict[str, Any]], inputs: list[str]) ->
     for given in inputs:
         try:
             line = json.dumps({"input": given, **answer(given)}, allow_nan=False)
-        except ValueError as error:
+        except Exception as error:  # ONNX Runtime's have no base class of their own
             line, failed = json.dumps({"input": given, "error": str(error)}), True
         print(line, flush=True)
     sys.exit(2 * failed)

@@ -1,4 +1,4 @@
-"""Prints the score of each pair, as a line of JSON.
+"""Prints the score of each pair, or of each text, as a line of JSON.
 
 python run.py "QUERY | PASSAGE"...
 """
@@ -6,13 +6,15 @@ python run.py "QUERY | PASSAGE"...
 import sys
 from typing import Any
 
-from workbench.optimizations.onnx.bundle.parts.model import print_answers
-from workbench.optimizations.onnx.bundle.parts.text import run_on_text, truncation
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
+from workbench.optimizations.onnx.bundle.parts.softmax import activated
+from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
 
 def answer(given: str) -> dict[str, Any]:
     tokens, outputs = run_on_text(given)
-    return {"score": outputs.get("scores", outputs["logits"]).item(), **truncation(tokens)}
+    score = activated(outputs.get("scores", outputs["logits"]), CONFIG["activation"])
+    return {"score": score.item(), **remarks(tokens)}
 
 
 if __name__ == "__main__":

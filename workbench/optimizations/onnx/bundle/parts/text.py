@@ -18,9 +18,9 @@ def split_pair(given: str) -> list[str]:
     return given.split(" | ", 1) if CONFIG["pairs"] in ("always", "often") else [given]
 
 
-def run_on_text(given: str) -> tuple[Encoding, dict[str, np.ndarray]]:
+def run_on_text(given: str, prefix: str = CONFIG["prefix"]) -> tuple[Encoding, dict[str, np.ndarray]]:
     first, *second = split_pair(given.encode().decode())  # bytes that were no UTF-8 raise here
-    text = CONFIG["prefix"] + first + CONFIG["suffix"]
+    text = prefix + (first.strip() if CONFIG["strips"] else first) + CONFIG["suffix"]
     tokens = TOKENIZER.encode(text, second[0] if second else None, add_special_tokens=CONFIG["add_special_tokens"])
     if not tokens.ids:
         raise ValueError("This input gives the model no token.")
@@ -28,5 +28,9 @@ def run_on_text(given: str) -> tuple[Encoding, dict[str, np.ndarray]]:
     return tokens, run(input_ids=[tokens.ids], attention_mask=[tokens.attention_mask], token_type_ids=[types])
 
 
-def truncation(tokens: Encoding) -> dict[str, int]:
-    return {"truncated_to": len(tokens.ids)} if tokens.overflowing else {}
+def remarks(tokens: Encoding) -> dict[str, int | str]:
+    """On how the input was read."""
+    found: dict[str, int | str] = {"truncated_to": len(tokens.ids)} if tokens.overflowing else {}
+    return found | (
+        {"read_as": "a pair" if tokens.n_sequences > 1 else "one text"} if CONFIG["pairs"] == "often" else {}
+    )

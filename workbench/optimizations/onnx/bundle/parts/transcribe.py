@@ -1,6 +1,6 @@
 """Prints the text of each recording, and its segments with their times in seconds, as a line of JSON.
 
-python run.py [--language CODE] [--prompt "NAMES, TERMS"] FILE...
+python run.py [--language NAME] [--prompt "NAMES, TERMS"] FILE...
 """
 
 import argparse
@@ -18,6 +18,7 @@ def generate(inputs: dict[str, Any]) -> list[int]:
 def answer(audio: Any, language: str | None = None, prompt: str | None = None) -> dict[str, Any]:
     """`audio` is a file of any length, or an array of samples at 16 kHz."""
     config = Config(**CONFIG["long_form"])
+    language = language and CONFIG["language_codes"].get(language.lower(), language.lower())
     if language and language not in CONFIG["languages"]:
         raise ValueError(f"The model knows no language {language!r}. It knows: {' '.join(CONFIG['languages'])}.")
     if language:
@@ -34,7 +35,7 @@ def answer(audio: Any, language: str | None = None, prompt: str | None = None) -
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Transcribe recordings of any length.")
     parser.add_argument("files", nargs="+", metavar="FILE")
-    parser.add_argument("--language", metavar="CODE", help="such as fr")
+    parser.add_argument("--language", metavar="NAME", help="such as fr or French")
     parser.add_argument("--prompt", metavar="TEXT", help="names and terms, as they should be spelled")
     arguments = parser.parse_intermixed_args()
     print_answers(lambda file: answer(file, arguments.language, arguments.prompt), arguments.files)
