@@ -172,3 +172,9 @@ def test_an_interrupt_leaves_the_old_report_and_no_draft(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         report.save(path)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_bars_label_stays_by_it_whatever_one_round_took(report):
+    stalled = replace(report.results[0], latency_ms=10.0, rounds_ms=(10.0,) * 20 + (90.0,))
+    figure = figures.timing_figure(replace(report, results=(stalled,), sorted_baseline=None))
+    assert figure.data[-1].x[0] < 20 and figure.layout.xaxis.range[1] >= 90

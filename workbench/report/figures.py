@@ -45,10 +45,18 @@ class Label(NamedTuple):
 
 
 def bar_figure(
-    traces: Sequence[Any], names: Sequence[str], title: str, labels: Sequence[Label], row_px: int = 40
+    traces: Sequence[Any],
+    names: Sequence[str],
+    title: str,
+    labels: Sequence[Label],
+    row_px: int = 40,
+    reach: float = 0.0,
 ) -> go.Figure:
-    """Horizontal bars, with a row for each name from the top down. The margin holds what a label needs beyond them."""
-    rows, reach, ticks = max(len(names), 2), max(label.end for label in labels), row_ticks(names)
+    """Horizontal bars, with a row for each name from the top down. The margin holds what a label needs beyond them.
+
+    The axis ends at the farthest label, or at `reach` if that is farther.
+    """
+    rows, reach, ticks = max(len(names), 2), max(reach, *(label.end for label in labels)), row_ticks(names)
     text = go.Scatter(mode="text", textposition="middle right", cliponaxis=False, hoverinfo="skip")
     text.x, text.y = [label.end for label in labels], [label.row for label in labels]
     text.text = [f"  {label.text}" for label in labels]
@@ -57,15 +65,14 @@ def bar_figure(
     xaxis = {**AXIS, "title": title, "range": (0, 1.001 * reach)}
     yaxis = {**AXIS, **ticks, "showgrid": False, "range": (rows - 0.5, -0.5)}
     figure = go.Figure([*traces, text], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 60 + row_px * rows})
-    return figure.update_layout(margin_r=beyond)
+    return figure.update_layout(margin_r=max(8, beyond))
 
 
 def timing_figure(report: Comparison) -> go.Figure:
     rows = [result for result in timed_rows(report) if result.latency_ms is not None]
     times = [result.latency_ms or 0.0 for result in rows]
     spans = [result.latency_interval_ms or (time, time) for result, time in zip(rows, times, strict=True)]
-    ends = [max((high, *result.rounds_ms)) for result, (_, high) in zip(rows, spans, strict=True)]
-    labels = [Label(ends[place], place, _label(result, brief=True)) for place, result in enumerate(rows)]
+    labels = [Label(spans[place][1], place, _label(result, brief=True)) for place, result in enumerate(rows)]
     on_device = {place: result.device_ms for place, result in enumerate(rows) if result.device_ms is not None}
     bars = go.Bar(x=times, y=list(range(len(rows))), width=0.6, hovertext=list(map(_label, rows)), **BARS)
     bars.error_x = {**whiskers(times, spans), "thickness": 1.5}
@@ -81,7 +88,13 @@ def timing_figure(report: Comparison) -> go.Figure:
     device.update(marker={"symbol": "diamond", "size": 8, "color": INK}, hoverinfo="text", cliponaxis=False)
     device.hovertext = [f"{duration(ms)} between CUDA events" for ms in on_device.values()]
     names = [result.name for result in rows]
-    return bar_figure([bars, rounds, device], names, "Milliseconds per batch (shorter is faster)", labels)
+    return bar_figure(
+        [bars, rounds, device],
+        names,
+        "Milliseconds per batch (shorter is faster)",
+        labels,
+        reach=max(rounds.x, default=0),
+    )
 
 
 def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figure:

@@ -50,7 +50,7 @@ def points(share: float) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.{3 if 0.999 < share < 1 else 1}%}"
+    return f"{share:.{3 if 0.999 < share < 0.999995 else 1}%}"
 
 
 def quality_against_limit(quality: Quality) -> str:
