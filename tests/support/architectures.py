@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from small_models import encoder, ragged, shaken, word_tokenizer
@@ -80,6 +81,8 @@ VARIANTS = {
 
 
 def small_config(kind, **changes):
+    if kind == "gte" and kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("This transformers is older than its gte.")
     usual = AutoConfig.for_model(kind).to_dict()
     settings = {name: size for name, size in _SIZES.items() if name in usual}
     for name, token in {"pad_token_id": 0, "bos_token_id": 3, "eos_token_id": 2, "decoder_start_token_id": 3}.items():

@@ -188,6 +188,7 @@ def test_a_cells_charts_follow_the_theme_and_survive_a_switch_of_tab(page, narro
     output = evaluate(page, f"{sweep}\n{given}{''.join(chart[1:])}")
     expect(output.locator(".js-plotly-plot .legend").last).to_contain_text("A long sentence")
     plots = output.locator(".js-plotly-plot .main-svg:first-child")
+    expect(plots).to_have_count(2)
     sizes = [(box["width"], box["height"]) for box in (plot.bounding_box() for plot in plots.all())]
     legend, lines = (output.locator(part).last.bounding_box() for part in (".legend", ".nsewdrag"))
     assert len(sizes) == 2 and legend["y"] + legend["height"] <= lines["y"] + 1

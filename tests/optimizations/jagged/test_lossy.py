@@ -47,7 +47,7 @@ def error(model, converted, batch):
 @pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
 def test_every_type_on_the_tuned_path(kind):
     model = build(kind)
-    assert wb.check(model)["jagged:int8"].ok and "lossy" in wb.check(model)["onnx:int8"].reason
+    assert wb.check(model)["jagged:int8"].ok
     converted = int8(model)
     assert "our own int8 kernels" in wb.jagged.describe(converted)
     assert 1e-5 < error(model, converted, inputs_for(model, "holes")) < 0.1
@@ -146,6 +146,7 @@ def test_refusals(monkeypatch):
         wb.jagged.substitute(model, "int8", [])
     with pytest.raises(Unsupported, match="take float32 weights"):
         int8(encoder().bfloat16())
+    assert "lossy" in wb.check(encoder())["onnx:int8"].reason
     assert "not on the tuned path" in wb.check(build("gpt_neox"))["jagged:int8"].reason
     assert "lack the activation mish" in wb.check(encoder(hidden_act="mish"))["jagged:int8"].reason
     assert "do not run, as they lack the activation" in wb.jagged.describe(

@@ -323,6 +323,9 @@ def test_optimums_interface(kind, tmp_path):
     torch.testing.assert_close(transformers.AutoModel.from_pretrained(tmp_path).state_dict(), untouched.state_dict())
 
 
+@pytest.mark.skipif(
+    "gte" not in transformers.CONFIG_MAPPING, reason="The table has types that this transformers lacks."
+)
 def test_the_support_table_is_current():
     docs = Path(__file__).parents[3] / "docs"
     rows = runpy.run_path(docs / "support_table.py")["table"]().splitlines()

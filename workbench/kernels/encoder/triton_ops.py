@@ -133,7 +133,8 @@ def tile_table(lengths: np.ndarray) -> np.ndarray:
 def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, major: int) -> dict[str, int | str]:
     """The kernel's constants, for a GPU of that major compute capability.
 
-    The blocks are the largest that spill no registers, and fit the least shared memory of each generation.
+    The blocks are the largest that spill no registers under Triton 3.6 and 3.9, and fit the least shared memory of
+    each generation.
     """
     _, heads, head = q.shape
     lanes = max(16, triton.next_power_of_2(head))  # tl.dot needs 16
@@ -142,9 +143,10 @@ def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, maj
     if major < 8:  # tl.dot has no tensor cores there
         warps = 8
     elif spec.relative:
-        queries, stages = 32, 1
+        queries, stages = 16 if major == 9 else 32, 1
     elif is_half:
         keys = 64 if is_narrow or (major == 9 and not spec.by_distance) else 32
+        keys //= 1 if spec.bias is None or major == 9 else 2  # a block of the bias takes registers too
         stages = 3 if is_narrow and spec.bias is None else 2
     elif not is_narrow:
         queries = 16

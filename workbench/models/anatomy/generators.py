@@ -185,7 +185,11 @@ def _phi3_columns(config: Any) -> dict[str, Any]:
 
 
 def _gemma3_columns(config: Any) -> dict[str, Any]:
-    return _windowed_columns(config) | {"score_scale": config.query_pre_attn_scalar**-0.5}
+    columns = _windowed_columns(config) | {"score_scale": config.query_pre_attn_scalar**-0.5}
+    if config.use_bidirectional_attention and columns["window"] is not None:
+        # The saved value spans both sides. Versions of transformers differ by one in the half that they keep of it.
+        columns["window"] = config.to_dict()["sliding_window"] // 2
+    return columns
 
 
 def _llama(by_config: Any, **changes: Any) -> Anatomy:
