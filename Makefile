@@ -11,7 +11,7 @@ FBGEMM ?= $(if $(filter Linux,$(shell uname)),$(patsubst torch==2.13.0,1.8.0,$(f
 # Most tests keep one core busy, so two processes of one thread each take about half the time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The lower bounds of pyproject.toml, and torch 2.11's Triton. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
-OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.0.0 \
+OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.1.0 \
 	ipywidgets==7.8.5 ipykernel==6.29.5 triton==3.6.0
 # The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
