@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -79,6 +80,18 @@ def test_each_kind_that_is_merged_and_weights_that_were_tied(config, options, tm
     want = model(**batch).logits
     wb.load(model).model.save_pretrained(tmp_path)
     torch.testing.assert_close(wb.load(tmp_path, device="cpu").model(**batch).logits, want, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias=True")
+@pytest.mark.parametrize(("kind", "has_biases"), [("qwen2", True), ("llama", False)])
+def test_check_knows_whether_an_adapters_biases_can_be_merged(kind, has_biases, tmp_path):
+    generator(kind).save_pretrained(tmp_path / "base")
+    model = tuned(wb.load(tmp_path / "base", device="cpu").model, task_type="CAUSAL_LM", lora_bias=True)
+    model.save_pretrained(tmp_path / "tuned")
+    for given in (model, tmp_path / "tuned"):
+        assert wb.check(given)["onnx"].ok == has_biases
+        with nullcontext() if has_biases else pytest.raises(wb.WorkbenchError, match="no bias to merge"):
+            wb.load(given)
 
 
 def test_an_adapter_whose_reload_is_random_is_named(classifier, tmp_path):

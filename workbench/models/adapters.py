@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
@@ -29,6 +30,7 @@ _CLASSES = {
     "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
     "FEATURE_EXTRACTION": auto.MODEL_MAPPING_NAMES,
 }
+_NO_BIAS = "This adapter sets lora_bias on layers that have no bias to merge it into."
 _PREFIX = "base_model.model."  # of the names in an adapter's file
 _HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight", "classification_head.out_proj.weight")
 _MERGE_ERROR = {True: 0.1, False: 1e-3}  # relative, by whether the weights are in half precision
@@ -76,6 +78,12 @@ class SavedAdapter:
             labels = next((shapes[name][0] for name in _HEADS if name in shapes), config.num_labels)
             if labels != config.num_labels:  # setting it discards the labels' names
                 config.num_labels = labels
+        if name and self._settings.get("lora_bias"):
+            with torch.device("meta"):
+                weights = getattr(transformers, name)(config).state_dict()
+            biases = (key.replace(".lora_B.", ".") for key in self._shapes() if key.endswith(".lora_B.bias"))
+            if any(bias not in weights for bias in biases):
+                raise Unsupported(_NO_BIAS)
         return name
 
     def merged_into(self, base: PreTrainedModel, missing: set[str]) -> tuple[PreTrainedModel, list[str]]:
@@ -117,6 +125,8 @@ def check(holder: nn.Module) -> None:
         configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
         for config in configs.values():
             _check_mergeable(vars(config))
+        if any(vars(module).get("lora_bias", {}).values()) and getattr(module.base_layer, "bias", None) is None:
+            raise Unsupported(_NO_BIAS)
 
 
 def merged(holder: Any) -> Any:
