@@ -42,7 +42,7 @@ class RefusingHub(BaseHTTPRequestHandler):
     ("name", "offline", "message"),
     [
         ("a/gated", "0", "Accept its terms"),
-        ("a/typo", "0", "not found"),
+        ("a/typo", "0", "not found on the Hub. Check the spelling"),
         ("a/closed", "0", "your token or your mirror"),
         ("a/b", "1", "cannot be reached"),
     ],

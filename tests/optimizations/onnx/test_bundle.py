@@ -121,8 +121,9 @@ def test_a_classifier_from_the_command_line(tmp_path, problem, capsys):
     assert [line["label"] for line in lines] == [xs[0]["label"] for xs in expected] and lines[0] == example["output"]
 
 
-def test_entities_masks_and_answers(tmp_path):
-    tags = dict(enumerate(["O", "B-PER", "I-PER", "S-LOC"]))
+@pytest.mark.parametrize("place", ["I-LOC", "S-LOC"])
+def test_entities_masks_and_answers(tmp_path, place):
+    tags = dict(enumerate(["O", "B-PER", "I-PER", place]))
     model, text = saved(tmp_path / "a", "TokenClassification", id2label=tags), "the ferry leaves at seven, so thanks"
     expected = transformers.pipeline("ner", model, device="cpu", aggregation_strategy="simple")(text)
     found = run(wb.onnx.bundle(model, tmp_path / "out"), text)[0]["entities"]
@@ -161,15 +162,17 @@ def marian_tokenizer(folder):
 
 
 @pytest.mark.filterwarnings("ignore:run.py puts each text in the chat template", "ignore:Marian's tokenizer")
-@pytest.mark.parametrize("kind", ["bart", "marian", "llama"])
-def test_translators_and_a_chat_model(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "content"), [("bart", ""), ("marian", ""), ("llama", "m.content"), ("llama", "m.content | trim")]
+)
+def test_translators_and_a_chat_model(tmp_path, kind, content):
     tokenizer = marian_tokenizer(tmp_path) if kind == "marian" else roberta(clean_up_tokenization_spaces=True)
     model, texts = generator(kind), [*TEXTS[:2], ">>fra<<  Thanks , \uff46erry ", TEXTS[2]]
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     torch.nn.init.normal_(model.get_output_embeddings().weight, std=0.3)
     if kind == "llama":
         tokenizer.chat_template = (
-            "<s>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}</s>{% endfor %}assistant:"
+            "<s>{% for m in messages %}{{ m.role }}: {{ " + content + " }}</s>{% endfor %}assistant:"
         )
     settings = {"num_beams": 3, "max_new_tokens": 9, "num_return_sequences": 2}
 
@@ -182,9 +185,8 @@ def test_translators_and_a_chat_model(tmp_path, kind):
         return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
     *lines, long = run(wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / "out", generate=settings), *texts)
-    assert [[line["text"], line["others"][0]["text"]] for line in lines] == list(map(generate, texts[:3])) and lines[0][
-        "text"
-    ]
+    assert [[line["text"], line["others"][0]["text"]] for line in lines] == list(map(generate, texts[:3]))
+    assert lines[0]["text"]
     assert long["truncated_to"] == (71 if kind == "llama" else 80)
     if kind == "llama":
         (refused,) = run(tmp_path / "out", '[{"role": "user", "content": "Hi"}]', code=2)
@@ -220,7 +222,8 @@ def test_whisper(tmp_path):
     soundfile.write(file := tmp_path / "a.wav", wave, 16000, "FLOAT")
     for options, settings in [
         ([], {}),
-        (["--language", "French", "--prompt", "ada"], {"language": "fr", "prompt": "ada"}),
+        (["--language", "fr", "--prompt", "ada"], {"language": "fr", "prompt": "ada"}),
+        (["--language", "French"], {"language": "fr"}),
     ]:
         line, missing = run(folder, file, "no.wav", *options, code=2)
         found = line["text"], [tuple(segment.values()) for segment in line["segments"]]
@@ -263,7 +266,7 @@ def test_what_cannot_be_shipped_is_refused(bert_folder, tmp_path, capsys):
 def test_every_script_is_short_and_passes_the_linter(tmp_path):
     for part in set(bundle._PARTS.values()):
         files = scripts(part)
-        assert files["run.py"].count("\n") < 120 and not any("workbench." in text for text in files.values())
+        assert files["run.py"].count("\n") < 110 and not any("workbench." in text for text in files.values())
         (tmp_path / f"{part}.py").write_text(files["run.py"])
     command = [
         sys.executable,

@@ -8,13 +8,13 @@ import sys
 from typing import Any
 
 from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
-from workbench.optimizations.onnx.bundle.parts.softmax import activated
+from workbench.optimizations.onnx.bundle.parts.scores import scores_in
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
 
 def answer(given: str) -> dict[str, Any]:
     tokens, outputs = run_on_text(given)
-    scores = activated(outputs.get("scores", outputs["logits"]), CONFIG["activation"])
+    scores = scores_in(outputs)
     best, by_label = scores.argmax(), dict(zip(CONFIG["labels"], scores.tolist(), strict=True))
     return {"label": CONFIG["labels"][best], "score": scores[best].item(), "scores": by_label, **remarks(tokens)}
 

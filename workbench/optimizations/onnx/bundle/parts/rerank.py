@@ -6,15 +6,14 @@ python run.py "QUERY | PASSAGE"...
 import sys
 from typing import Any
 
-from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
-from workbench.optimizations.onnx.bundle.parts.softmax import activated
+from workbench.optimizations.onnx.bundle.parts.model import print_answers
+from workbench.optimizations.onnx.bundle.parts.scores import scores_in
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
 
 def answer(given: str) -> dict[str, Any]:
     tokens, outputs = run_on_text(given)
-    score = activated(outputs.get("scores", outputs["logits"]), CONFIG["activation"])
-    return {"score": score.item(), **remarks(tokens)}
+    return {"score": scores_in(outputs).item(), **remarks(tokens)}
 
 
 if __name__ == "__main__":

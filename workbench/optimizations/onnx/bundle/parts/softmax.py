@@ -6,9 +6,3 @@ import numpy as np
 def softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
-
-
-def activated(logits: np.ndarray, activation: str | None) -> np.ndarray:
-    if activation == "sigmoid":
-        return np.exp(-np.logaddexp(0, -logits))
-    return softmax(logits) if activation == "softmax" else logits
