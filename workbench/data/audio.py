@@ -102,8 +102,8 @@ def _by_ffmpeg(path: Path) -> _Blocks:
             _check_length(path, (file.duration or 0) / av.time_base)
             as_floats = av.AudioResampler("fltp", frame_size=BLOCK)
             for decoded in file.decode(file.streams.audio[0]):
-                yield from ((frame.to_ndarray().mean(axis=0), frame.rate) for frame in as_floats.resample(decoded))
-            yield from ((frame.to_ndarray().mean(axis=0), frame.rate) for frame in as_floats.resample(None))
+                yield from ((_mono(frame.to_ndarray()), frame.rate) for frame in as_floats.resample(decoded))
+            yield from ((_mono(frame.to_ndarray()), frame.rate) for frame in as_floats.resample(None))
     except av.FFmpegError as error:
         raise BadArgument(f"Cannot read {path} as audio: {error.strerror}. Save it as WAV or FLAC.") from error
 

@@ -104,7 +104,8 @@ def own_calibration(model: Any, inputs: Any, new_tokens: int = 0) -> list[Batch]
             with suppress(WorkbenchError):  # what follows says that there is no processor
                 model = load(holder)
     new_tokens = min(new_tokens, longest_input(model) // 2) * model.task.generates
-    if not (is_own := inputs is not None):
+    is_own = inputs is not None
+    if not is_own:
         source, inputs = samples.for_subject(model, min(longest_input(model), 512), calibration=True)
         if model.processor is None:
             advice = "Give calibration, as the dict of tensors that its processor returns."

@@ -91,14 +91,19 @@ class TranscriptChecker:
     """Where two transcripts part, the original hears each of the variant's own windows, to tell ties from faults."""
 
     def __init__(
-        self, subject: Subject, workload: Workload, baseline: Run, decoding: Decoding, clips: Sequence[Clip]
+        self,
+        subject: Subject,
+        workload: Workload,
+        baseline: Run,
+        decoding: Decoding,
+        clips: Sequence[Clip],
+        without_bans: Sequence[str | None],
     ) -> None:
+        """`without_bans` has each clip's text when no words are banned, or None if none are."""
         self._subject, self._workload = subject, workload
-        self._clips = [clips[int(batch[RECORDING][0, 0])] for batch in workload.batches]
+        numbers = [int(batch[RECORDING][0, 0]) for batch in workload.batches]
+        self._clips, self._without_bans = [clips[n] for n in numbers], [without_bans[n] for n in numbers]
         self._expected: list[Transcript] = list(map(baseline, workload.batches))
-        self._without_bans: Sequence[str | None] = [None] * len(self._clips)
-        if free := decoding.without_bans(subject.model):
-            self._without_bans = [generate_long_form(subject, free, subject.model, clip).text for clip in self._clips]
         self.stable_dtype: str | None = None
         # The long form's `max_length` grows from one window to the next.
         limit = {} if "max_new_tokens" in decoding.settings else {"max_length": decoding.positions}

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -74,14 +75,14 @@ class SavedAdapter:
         if name := _CLASSES.get(self._settings.get("task_type") or "", {}).get(config.model_type, named):
             config.architectures = [name]
         if self._settings.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
-            shapes = self._shapes()
+            shapes = self._shapes
             labels = next((shapes[name][0] for name in _HEADS if name in shapes), config.num_labels)
             if labels != config.num_labels:  # setting it discards the labels' names
                 config.num_labels = labels
         if name and self._settings.get("lora_bias"):
             with torch.device("meta"):
                 weights = getattr(transformers, name)(config).state_dict()
-            biases = (key.replace(".lora_B.", ".") for key in self._shapes() if key.endswith(".lora_B.bias"))
+            biases = (key.replace(".lora_B.", ".") for key in self._shapes if key.endswith(".lora_B.bias"))
             if any(bias not in weights for bias in biases):
                 raise Unsupported(_NO_BIAS)
         return name
@@ -90,7 +91,7 @@ class SavedAdapter:
         """The fine-tune, and peft's own warnings. The weights that the adapter brings are taken out of `missing`."""
         from peft import PeftModel
 
-        shapes, name = self._shapes(), self.checkpoint.name
+        shapes, name = self._shapes, self.checkpoint.name
         missing.difference_update(shapes)
         embeddings = next((key for key, module in base.named_modules() if module is base.get_input_embeddings()), "")
         saved = shapes.get(f"{embeddings}.weight") or shapes.get(f"{embeddings}.base_layer.weight")
@@ -110,6 +111,7 @@ class SavedAdapter:
             )
         return merged(tuned), notes
 
+    @cached_property
     def _shapes(self) -> dict[str, torch.Size]:
         weights = self.checkpoint.weights("adapter_model", "adapter_model")
         return {name.removeprefix(_PREFIX): weight.shape for name, weight in weights.items()}

@@ -45,10 +45,7 @@ class Decoding:
         self.whisper = WhisperTokens.of(model) if model.config.model_type == "whisper" else None
         self._checkpoint = with_token_tables(model) if self.whisper else model.generation_config
         own = (*WHISPER_SETTINGS, "forced_decoder_ids") if self.whisper else ()
-        known, target = {*vars(GenerationConfig()), *own}, dict[str, int]()
-        translates = model.config.model_type in _MULTILINGUAL
-        if translates and self.asked.get("language"):
-            target["forced_bos_token_id"] = _language_token(self.asked["language"], tokenizer)
+        known, translates = {*vars(GenerationConfig()), *own}, model.config.model_type in _MULTILINGUAL
         for name in filter(self.asked.get, WHISPER_EXTRAS if self.whisper else ()):
             raise BadArgument(f"Whisper's {name} is not followed here. Leave it out.")
         ours = {*BAN_SETTINGS, *(WHISPER_EXTRAS if self.whisper else ["language"] * translates)}
@@ -57,7 +54,8 @@ class Decoding:
 
         stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
         self.given = given = {name: value for name, value in self.asked.items() if name in known}  # words become ids
-        given |= target
+        if translates and self.asked.get("language"):
+            given["forced_bos_token_id"] = _language_token(self.asked["language"], tokenizer)
         for name, banned in vars(bans_for(self.asked, tokenizer, model.config.get_text_config().vocab_size)).items():
             if banned:
                 given[name] = [*((stored | given).get(name) or ()), *banned]

@@ -64,7 +64,13 @@ class OnRecordings(Original):
         return self._transcribing(super().optimized(name, optimization, calibration, refusal))
 
     def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> TranscriptChecker:
-        return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips)
+        return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips, self._without_bans)
+
+    @cached_property
+    def _without_bans(self) -> list[str | None]:
+        """A run makes a second checker after the timing, and a recording can take minutes."""
+        subject, free = self.subject, self.decoding.without_bans(self.subject.model)
+        return [generate_long_form(subject, free, subject.model, clip).text if free else None for clip in self.clips]
 
     def _clip(self, batch: Batch) -> Clip:
         return self.clips[int(batch[RECORDING][0, 0])]

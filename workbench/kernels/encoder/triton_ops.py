@@ -146,7 +146,8 @@ def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, maj
         queries, stages = 16 if major == 9 else 32, 1
     elif is_half:
         keys = 64 if is_narrow or (major == 9 and not spec.by_distance) else 32
-        keys //= 1 if spec.bias is None or major == 9 else 2  # a block of the bias takes registers too
+        if spec.bias is not None and major != 9:  # a block of the bias takes registers too
+            keys //= 2
         stages = 3 if is_narrow and spec.bias is None else 2
     elif not is_narrow:
         queries = 16
