@@ -3,10 +3,12 @@
 import gzip
 import io
 import json
+import pickle
 import zipfile
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -199,3 +201,41 @@ def test_conversations_and_images_in_parquet(saved):
     Image.new("RGB", (3, 2)).save(png := io.BytesIO(), "PNG")
     frame = pd.DataFrame({"image": [{"bytes": png.getvalue(), "path": None}], "kind": ["cat"]})
     assert [Image.open(file).size for file in wb.read_inputs(saved("b.parquet", frame.to_parquet()))] == [(3, 2)]
+
+
+def with_features(columns, **features):
+    """As `datasets` describes its columns."""
+    return pa.table(columns).replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+
+
+CLASSES = {"names": ["O", "B-PER", "B-LOC"], "_type": "ClassLabel"}
+
+
+@pytest.mark.parametrize("tags", [[CLASSES], *({"feature": CLASSES, "_type": kind} for kind in ("Sequence", "List"))])
+def test_class_labels_are_read_by_their_own_names(tmp_path, tags):
+    table = with_features({"words": [["Anna", "left"]], "tags": [[1, 0]], "kind": [2]}, tags=tags, kind=CLASSES)
+    pq.write_table(table, path := tmp_path / "a.parquet")
+    for source in (table, path):
+        (listed,) = pickle.loads(pickle.dumps(wb.read_inputs(source, "words", label="tags").labels))
+        assert (listed, listed.parts, listed.parts[0].number) == ("B-PER O", ("B-PER", "O"), 1)
+        assert wb.read_inputs(source, "words", label="kind").labels == ["B-LOC"]
+
+
+def test_a_row_that_nobody_labelled_is_refused_only_where_labels_are_read():
+    table = with_features({"review": ["hot", "cold"], "kind": [1, -1]}, kind=CLASSES)
+    assert wb.read_inputs(table) == ["hot", "cold"]
+    with pytest.raises(ValueError, match="row 2 has no label in the column 'kind', but -1"):
+        wb.read_inputs(table, label="kind")
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+@pytest.mark.parametrize(
+    "cell",
+    [list, lambda texts: {"text": texts, "answer_start": [0] * len(texts)}, lambda texts: [{"text": x} for x in texts]],
+)
+def test_several_answers_stay_apart(saved, suffix, cell):
+    answers = [("1990", "1990"), ("in 1990", "1990"), ()]
+    frame = pd.DataFrame({"q": "When?", "c": "In 1990.", "a": [cell(list(texts)) for texts in answers]})
+    path = saved(f"a{suffix}", frame.to_parquet() if suffix == ".parquet" else frame.to_json(orient="records"))
+    labels = wb.read_inputs(path, "q", "c", "a").labels
+    assert (labels, [label.parts for label in labels]) == (["1990 1990", "in 1990 1990", ""], answers)

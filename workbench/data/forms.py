@@ -24,7 +24,8 @@ MEDIA = {"audio": AUDIO_SUFFIXES, "images": IMAGE_SUFFIXES}
 PAIR_MARK = " | "
 KEPT = "workbench-inputs"  # in the working directory
 _FIRST_OF_A_PAIR = ("query", "question", "premise", "sentence1")
-_LABELS = ("label", "labels", "gold", "gold label", "target", "class", "ner tags", "tags", "relevance", "answer")
+_LABELS: tuple[str, ...] = ("label", "labels", "gold", "gold label", "target", "class", "ner tags", "tags", "relevance")
+_LABELS += ("answer", "answers")
 _TRANSCRIPTS = ("transcript", "transcription", "sentence", "text")
 _LOOKED_AT = 200  # rows, to propose columns by
 
@@ -153,7 +154,7 @@ def kept_as_table(inputs: Inputs, stem: str) -> Inputs:
     """The same inputs, with a file to read them from: for those that are too many to spell out in code."""
     rows = [dict(zip(("text", "pair"), x if isinstance(x, tuple) else [x], strict=False)) for x in inputs]
     for row, label in zip(rows, inputs.labels or (), strict=False):
-        row["label"] = label
+        row["label"] = getattr(label, "parts", label)
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, f"{stem}.jsonl")
         draft.write_text("".join(f"{json.dumps(row, default=os.fspath)}\n" for row in rows))

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.data.chat import is_conversation
 from workbench.data.grids import are_names, has_letters, is_tabbed, key_of_name
 from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
@@ -16,6 +18,7 @@ from workbench.data.tables import TABLE_SUFFIXES, Table, from_frame, has_roles, 
 from workbench.data.text_files import lines_of, read_text, suffix_of
 from workbench.errors import BadArgument, wording
 from workbench.files import as_path
+from workbench.tasks.labels import Listed, Named
 
 _MEDIA_SUFFIXES = AUDIO_SUFFIXES | IMAGE_SUFFIXES
 
@@ -128,7 +131,7 @@ def from_table(
         inputs = _unpacked(table, inputs, folder)
     elif all(isinstance(name, str) and name.lower().endswith(tuple(_MEDIA_SUFFIXES)) for name in inputs):
         inputs = [folder / name for name in inputs]
-    found = Inputs(inputs, list(map(_label, _cells(table, label, "label"))) if label else None, origin)
+    found = Inputs(inputs, _labels(table, label) if label else None, origin)
     found.notes = tuple(_notes(table, is_named or text.casefold() == "text", origin or {}))
     return found
 
@@ -170,15 +173,12 @@ def _choices(table: Table) -> str:
 
 
 def _cells(table: Table, name: str, kind: str) -> list[Any]:
-    """`kind` is a text, a label, or an input of any kind."""
+    """`kind` is a text, or an input of any kind."""
     for number, value in zip(table.numbers, table.columns[name], strict=True):
         if kind == "input" and (is_conversation(value) or is_stored_file(value)):
             continue
-        if not isinstance(value, str | int | float if kind == "label" else str) or not str(value).strip():
-            where, what = f"{table.name}, {table.unit} {number}", "label" if kind == "label" else "text"
-            if value is None or isinstance(value, str):
-                raise BadArgument(f"{where} has no {what} in the column {name!r}. Fill or remove that row.")
-            raise BadArgument(f"{where} has no {what} in the column {name!r}, but {value!r:.80}.")
+        if not (isinstance(value, str) and value.strip()):
+            raise _lacks(table, number, "text", name, value)
     return [value.strip() if isinstance(value, str) else value for value in table.columns[name]]
 
 
@@ -210,6 +210,26 @@ def _notes(table: Table, is_confirmed: bool, origin: dict[str, Any]) -> Iterable
             yield f"{said.rstrip('.')}. {no_header_advice()}"
 
 
-def _label(value: object) -> str:
-    """pandas writes the class 1 as 1.0 once a column has had a gap."""
-    return re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value))
+def _lacks(table: Table, number: int, what: str, column: str, value: object) -> BadArgument:
+    found = "" if value is None or not str(value).strip() else f", but {value!r:.80}"
+    where = f"{table.name}, {table.unit} {number}"
+    return BadArgument(f"{where} has no {what} in the column {column!r}{found}. Fill or remove that row.")
+
+
+def _labels(table: Table, column: str) -> list[str]:
+    """A list gives a `Listed` label, and so do SQuAD's answers, which are under the key "text"."""
+    classes = {str(number): Named(name, number) for number, name in enumerate(table.classes.get(column, ()))}
+
+    def label(value: Any, row: int) -> str:
+        if isinstance(value, dict) and "text" in value:
+            return label(value["text"], row)
+        if isinstance(value, Listed | list | tuple | np.ndarray):
+            return Listed(label(part, row) for part in getattr(value, "parts", value))
+        if not (isinstance(value, str | int | float) and (text := str(value).strip())):
+            raise _lacks(table, row, "label", column, value)
+        text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", text)  # pandas writes the class 1 as 1.0 once a column has had a gap
+        if classes and text not in classes:  # datasets gives -1 to a row that nobody has labelled
+            raise _lacks(table, row, "label", column, value)
+        return classes.get(text, text)
+
+    return list(map(label, table.columns[column], table.numbers))

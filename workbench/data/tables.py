@@ -16,6 +16,7 @@ from workbench.data.chat import is_conversation
 from workbench.data.grids import Grid, key_of_name
 from workbench.data.text_files import read_bytes, read_text, suffix_of
 from workbench.errors import BadArgument, explain, wording
+from workbench.tasks.labels import Listed
 
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t,;", ".psv": "|"}
 _JSON = {".json", ".jsonl", ".ndjson"}
@@ -37,6 +38,7 @@ class Table:
     sheet: str | None = None
     sheets: tuple[str, ...] = ()
     problem: str = ""  # why the rows do not fit under that header
+    classes: dict[str, list[str]] = field(default_factory=dict)  # the names behind a column's numbers
 
     def find(self, name: object) -> str | None:
         """The column of this name, or else the only one that has it in another letter case."""
@@ -77,18 +79,31 @@ def from_frame(frame: Any, name: str) -> Table:
         raise BadArgument(f"{name} holds several splits. Give one of them: {', '.join(map(str, frame))}.")
     if not hasattr(frame, "__len__"):
         raise BadArgument(f"{name} is not in memory. Give a part of it, as a DataFrame or a Dataset.")
+    classes = _classes(frame) if hasattr(type(frame), "column_names") else {}
     frame = frame.to_pandas() if hasattr(frame, "to_pandas") else frame
     if indexes := [level for level in frame.index.names if level is not None and level not in frame.columns]:
         frame = frame.reset_index(indexes)
     names = [str(column).strip() for column in frame.columns]
     cells = frame.astype(object).where(frame.notna(), None)
     columns = {column: list(map(_plain, cells.iloc[:, place])) for place, column in enumerate(names)}
-    return Table(name, columns, list(range(1, len(frame) + 1)), problem=_twice(name, names))
+    return Table(name, columns, list(range(1, len(frame) + 1)), problem=_twice(name, names), classes=classes)
+
+
+def _classes(frame: Any) -> dict[str, list[str]]:
+    """The names of each ClassLabel column, plain or in a list, which `datasets` keeps in the Arrow schema."""
+    schema = frame.features.arrow_schema if hasattr(frame, "features") else frame.schema
+    about, found = json.loads((schema.metadata or {}).get(b"huggingface", "{}")), {}
+    for column, feature in about.get("info", {}).get("features", {}).items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
+            found[column.strip()] = feature["names"]
+    return found
 
 
 def _read_frame(path: Path) -> Any:
     """For a spreadsheet, a frame for each sheet."""
     import pandas as pd
+    from pyarrow import ipc, parquet
 
     content, suffix = read_bytes(path), suffix_of(path)
     try:
@@ -97,12 +112,8 @@ def _read_frame(path: Path) -> Any:
                 io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="calamine"
             )
         if suffix == ".parquet":
-            return pd.read_parquet(io.BytesIO(content))
-        if content.startswith(b"ARROW1"):
-            return pd.read_feather(io.BytesIO(content))
-        import pyarrow
-
-        return pyarrow.ipc.open_stream(content).read_pandas()  # as datasets saves them
+            return parquet.read_table(io.BytesIO(content))
+        return (ipc.open_file if content.startswith(b"ARROW1") else ipc.open_stream)(content).read_all()
     except Exception as error:  # each engine has errors of its own
         cause = explain(error)[:200].rstrip(".")
         raise BadArgument(f"{path} cannot be read as {suffix} ({cause}). Save it again, with no password.") from error
@@ -228,7 +239,7 @@ def _plain(value: Any) -> Any:
         return [{key: _listed(part) for key, part in message.items() if part is not None} for message in value]
     value = _listed(value)
     is_words = isinstance(value, list) and all(isinstance(x, str | int) and len(str(x).split()) == 1 for x in value)
-    return " ".join(map(str, value)) if is_words else value
+    return Listed(map(str, value)) if is_words else value
 
 
 def _listed(value: Any) -> Any:
