@@ -41,10 +41,10 @@ PRECISIONS = ("float32", "float16", "bfloat16", "lossy")
 class Untimed(ModelMeasurement):
     def results_of(self, choices: list[Any]) -> list[Result]:
         """Each is built, checked as in `compare`, and freed."""
-        original, calibration = self.original, self.original.calibration(self.workload)
+        original = self.original
         for build in (
             original.baseline,
-            *(partial(original.optimized, *x, calibration) for x in resolve(choices).items()),
+            *(partial(original.optimized, *x) for x in resolve(choices).items()),
         ):
             self.candidates.append(candidate := build())
             if candidate.variant:

@@ -15,7 +15,8 @@ from common import announce, ratio
 from processes import Contestant, Processes
 
 import workbench as wb
-from workbench.data.inputs import own_calibration, prepare
+from workbench.data.calibration import own_calibration
+from workbench.data.inputs import prepare
 
 sys.path.append(str(Path(__file__).parents[1] / "extensions/openvino"))
 MODEL, CALLS = "sentence-transformers/all-MiniLM-L6-v2", 8

@@ -25,7 +25,7 @@ EXAMPLES = {page.name: code for page, text in PAGES.items() if (code := blocks(t
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("workbench.runs.optimize.USUAL_TEXTS", 4)
-    monkeypatch.setattr("workbench.data.inputs.MOST_CALIBRATION", 8)
+    monkeypatch.setattr("workbench.data.calibration.MOST_CALIBRATION", 8)
     names = {}
     exec(EXAMPLES[page], names)
     for thread in threading.enumerate():  # a panel reads its model's config

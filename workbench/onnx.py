@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from workbench.data.inputs import own_calibration
+from workbench.data.calibration import own_calibration
 from workbench.data.preprocessing import token_limit
 from workbench.errors import BadArgument, flag, optional_count
 from workbench.files import as_path, check_folder, staged_folder
@@ -22,7 +22,6 @@ from workbench.optimizations.onnx import export as _export
 from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.generation_graph import Interface
 from workbench.optimizations.onnx.generation_runner import Generator
-from workbench.optimizations.onnx.int8 import NEW_TOKENS
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.tasks import task_of
 
@@ -60,7 +59,7 @@ def export(
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)
     interface = Interface(vocab_mask, prefix_vocab_mask, waveform)
-    batches = partial(own_calibration, given if given is not model else subject, calibration, NEW_TOKENS)
+    batches = partial(own_calibration, given if given is not model else subject, calibration)
     for note in _export.export(subject, path, precision, generate, interface, max_length, batches, target):
         warnings.warn(note, stacklevel=2)
     return path

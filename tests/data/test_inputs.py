@@ -14,7 +14,8 @@ from small_models import encoder, ragged, whisper
 import workbench as wb
 from workbench.data.audio import read_audio, read_blocks
 from workbench.data.batches import padding_share, sorted_by_length
-from workbench.data.inputs import across_lengths, own_calibration, prepare
+from workbench.data.calibration import own_calibration
+from workbench.data.inputs import across_lengths, prepare
 from workbench.data.media_files import read_image
 from workbench.data.readers import Inputs
 

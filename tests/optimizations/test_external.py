@@ -13,7 +13,6 @@ from wheels import ROOT, install
 import workbench as wb
 from workbench.cli import main
 from workbench.data.inputs import prepare
-from workbench.data.samples import FOLDER
 from workbench.runs.catalog import plugins
 
 KEEP = "def optimize(model):\n    return model\n"
@@ -140,11 +139,9 @@ def test_a_plugin_that_asks_gets_calibration_inputs(offer, bert_folder):
     assert sys.modules["acme"].seen == "mine"
 
 
-@pytest.mark.parametrize("kind", ["texts", "the same texts", "pairs", "audio", "images", "tensors", "a generator"])
-def test_calibration_shares_no_input_with_what_is_judged(kind):
-    calibrated, inputs = [], None
-    if kind == "the same texts":
-        inputs = wb.read_inputs(FOLDER / "calibration/texts.txt")[:5]
+@pytest.mark.parametrize("kind", ["texts", "pairs", "audio", "images", "tensors", "a generator"])
+def test_the_calibration_sample_shares_no_input_with_the_one_that_is_judged(kind):
+    calibrated = []
     subject = {
         "pairs": lambda: reading_words("SequenceClassification", num_labels=1),
         "audio": speech_model,
@@ -168,10 +165,10 @@ def test_calibration_shares_no_input_with_what_is_judged(kind):
         assert calibration == "its own"
         return model
 
-    report = wb.compare(subject, [calibrating, with_a_default], inputs)
-    judged = [row for batch in prepare(wb.load(subject), inputs, 32, None).batches for row in rows(batch)]
+    report = wb.compare(subject, [calibrating, with_a_default])
+    judged = [row for batch in prepare(wb.load(subject), None, 32, None).batches for row in rows(batch)]
     assert {result.status for result in report} == {"match"}
-    assert len(calibrated) == 27 if inputs else len(calibrated) >= 2
+    assert len(calibrated) >= 2
     assert len({*calibrated} & {*judged}) <= (
         "text" in kind
     )  # the small tokenizer reads both one-word texts as unknown

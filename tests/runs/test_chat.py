@@ -8,7 +8,8 @@ from small_tokenizers import roberta
 
 import workbench as wb
 from workbench.cli import main
-from workbench.data.inputs import calibration_batches, prepare
+from workbench.data.calibration import calibration_batches
+from workbench.data.inputs import prepare
 from workbench.measure import timing
 from workbench.runs import model_measurement
 
@@ -43,10 +44,8 @@ def test_messages_and_texts_go_through_the_template_once(subject):
     assert whole.endswith(cut) and "their last 12 tokens" in notes
 
 
-@pytest.mark.parametrize("is_on", [True, False])
-def test_calibration_follows_the_run(subject, is_on):
-    batch = calibration_batches(subject, prepare(subject, ["Hi"], 1, None, chat_template=is_on))[0]
-    assert subject.tokenizer.decode(batch["input_ids"][0]).endswith("assistant:") == is_on
+def test_calibration_is_in_the_template(subject):
+    assert subject.tokenizer.decode(calibration_batches(subject)[0]["input_ids"][0]).endswith("assistant:")
 
 
 @pytest.mark.parametrize("row", [lambda m: m, lambda m: {"id": "first", "messages": m}])

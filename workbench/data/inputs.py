@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -18,17 +16,14 @@ from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import as_recordings, check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import Inputs, read_inputs
 from workbench.data.tables import is_frame
-from workbench.errors import BadArgument, WorkbenchError, wording
-from workbench.models.copies import model_in
-from workbench.models.loading import Subject, load, wrap
+from workbench.errors import BadArgument, wording
+from workbench.models.loading import Subject
 from workbench.tasks import Task, vocabulary_size
 from workbench.tasks.metrics import by_query
-from workbench.tasks.tensors import Batch, token_mask
+from workbench.tasks.tensors import token_mask
 
 Sample: TypeAlias = int | Literal["auto", "all"]
 MOST_INPUTS = 2_000_000
-CALIBRATION_ROWS, MOST_CALIBRATION = 8, 128  # in a batch, and in all
-LEAST_CALIBRATION_TOKENS = 64  # MiniLM-L6 has twice the error from 12 tokens as from 64 or more
 USUAL_TEXTS, USUAL_OTHERS = 1000, 100  # the second for audio, images and generation, which cost far more
 
 
@@ -83,38 +78,6 @@ def prepare(
         workload.sort(1 if workload.clips else batch_size)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
-
-
-def calibration_batches(subject: Subject, judged: Workload, new_tokens: int = 0) -> list[Batch]:
-    """The task's calibration sample, without any input that is also among the `judged`."""
-    _, inputs = samples.for_subject(subject, min(longest_input(subject), 512), calibration=True)
-    workload = prepare(subject, inputs, CALIBRATION_ROWS, None, new_tokens, chat_template=judged.is_chat)
-    taken = set(judged.keys)
-    rows = [row for row, key in enumerate(workload.keys) if key not in taken]
-    batches = (workload.encode(rows[i : i + CALIBRATION_ROWS]) for i in range(0, len(rows), CALIBRATION_ROWS))
-    return [place(batch, subject.device, subject.dtype) for batch in batches]
-
-
-def own_calibration(model: Any, inputs: Any, new_tokens: int = 0) -> list[Batch]:
-    """From the inputs that a user gave for it, or else from the task's calibration sample."""
-    if not isinstance(model, Subject):
-        holder = model if hasattr(model, "tokenizer") else model_in(model)
-        model = wrap(holder)
-        if not isinstance(inputs, Mapping):
-            with suppress(WorkbenchError):  # what follows says that there is no processor
-                model = load(holder)
-    new_tokens = min(new_tokens, longest_input(model) // 2) * model.task.generates
-    is_own = inputs is not None
-    if not is_own:
-        source, inputs = samples.for_subject(model, min(longest_input(model), 512), calibration=True)
-        if model.processor is None:
-            advice = "Give calibration, as the dict of tensors that its processor returns."
-            warnings.warn(f"{model.name} has no processor, so int8 is calibrated on {source}. {advice}", stacklevel=2)
-    workload = prepare(model, inputs, CALIBRATION_ROWS, None, new_tokens, MOST_CALIBRATION)
-    if model.task.takes_text and is_own and 0 < (tokens := sum(workload.lengths)) < LEAST_CALIBRATION_TOKENS:
-        advice = "Give more inputs, or leave calibration out for the built-in sample."
-        warnings.warn(f"int8 is calibrated on only {tokens} tokens, which costs it accuracy. {advice}", stacklevel=2)
-    return workload.batches
 
 
 def _is_one(inputs: Any, takes: str) -> bool:

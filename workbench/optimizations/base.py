@@ -19,7 +19,7 @@ from workbench.models.loading import Subject
 from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Batch, Task
 
-# Gives batches to calibrate on. They share no input with those that the variant is judged on.
+# Gives batches to calibrate on. They depend on the model alone, so a run measures what an export writes.
 Calibration: TypeAlias = Callable[[], list[Batch]]
 
 

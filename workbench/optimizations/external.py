@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from workbench.data.batches import copied
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
 from workbench.measure.environment import exclusive, restore, settings
 from workbench.models.copies import shared_copy
@@ -63,7 +62,10 @@ class Function(Optimization):
         return (), f"{self._in_code}({_arguments(self.function)})"
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
-        arguments = {"calibration": list(map(copied, calibration()))} if _takes_calibration(self.function) else {}
+        batches = calibration() if _takes_calibration(self.function) else []
+        if decoding and decoding.whisper:  # so that the model can be called with them
+            batches = [decoding.prompted(subject.model, batch) for batch in batches]
+        arguments = {"calibration": batches} if batches else {}
         with exclusive(subject.device):
             before = settings()
             try:

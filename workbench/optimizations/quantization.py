@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported
+from workbench.errors import BadArgument
 from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
 from workbench.models.copies import shared_copy
 from workbench.models.parts import Dense, Stack, dense_of, relative_embeddings_of
@@ -144,8 +144,6 @@ def calibrate(
 
     `stepwise` names those that generation will run on one token at a time.
     """
-    if not batches:
-        raise Unsupported("Every calibration input is also among those that are judged. Give other inputs.")
     with torch.inference_mode(False), torch.no_grad():
         model = shared_copy(model).to("cpu", torch.float32).requires_grad_(False)
         for parameter in model.parameters():  # autograd refuses weights that were made in inference mode

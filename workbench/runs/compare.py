@@ -153,8 +153,7 @@ def run_comparison(
         hooks |= {"seconds": min(SEARCH_S, timing.BUDGET_S)} if is_search else {}
         progress.measurement = ModelMeasurement(original, workload, grader, check_cancelled=check_cancelled, **hooks)
         progress.bulk = BulkTimes(progress.measurement)
-        build = partial(original.optimized, calibration=original.calibration(workload))
-        builders = {name: partial(build, name, chosen[name], refusal=plan.refused.get(name)) for name in chosen}
+        builders = {name: partial(original.optimized, name, chosen[name], plan.refused.get(name)) for name in chosen}
         try:
             _measure(builders, used, progress, is_search)
         except Cancelled:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from workbench.data.batches import Workload, copied, rows_in, size_of
-from workbench.data.inputs import calibration_batches
+from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain, wording
 from workbench.hub.reading import quiet
 from workbench.measure import front_door
@@ -26,7 +26,7 @@ from workbench.measure.transcripts import TranscriptChecker
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
-from workbench.optimizations.base import Calibration, Optimization, torch_variant
+from workbench.optimizations.base import Optimization, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
 from workbench.report.data import BASELINE, Parity, Quality, Result
 from workbench.runs import snippets
@@ -75,21 +75,15 @@ class Original:
         result = Result(BASELINE, "match", "The untouched model.", parity=Parity(max_abs=0.0))
         return Candidate(result, torch_variant(model, self.decoding, lambda: ran))
 
-    def optimized(
-        self, name: str, optimization: Optimization, calibration: Calibration, refusal: str | None = None
-    ) -> Candidate:
+    def optimized(self, name: str, optimization: Optimization, refusal: str | None = None) -> Candidate:
         subject, decoding = self.subject, self.decoding
         if not (support := optimization.support(subject.model.config, subject.task)) or refusal:
             return Candidate(Result(name, "unsupported", refusal or support.reason))
+        calibration = partial(calibration_batches, subject)
         candidate = Candidate.build(name, partial(optimization.build, subject, decoding, calibration))
         if candidate.variant:
             candidate.update(code=snippets.applying(optimization, subject, decoding))
         return candidate
-
-    def calibration(self, workload: Workload) -> Calibration:
-        """Batches that share no input with `workload`, made when they are first asked for."""
-        new_tokens = self.decoding.new_tokens if self.decoding else 0
-        return cache(lambda: list(map(self.prompted, calibration_batches(self.subject, workload, new_tokens))))
 
     def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> Checker:
         if self.decoding:

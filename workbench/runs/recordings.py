@@ -16,7 +16,7 @@ from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
 from workbench.measure.transcripts import TranscriptChecker, first_window, generate_long_form, in_words
 from workbench.models.generation import Decoding
-from workbench.optimizations.base import Calibration, Optimization, Variant
+from workbench.optimizations.base import Optimization, Variant
 from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.report.data import Profile
 from workbench.runs.measurement import Candidate
@@ -58,10 +58,8 @@ class OnRecordings(Original):
     def baseline(self) -> Candidate:
         return self._transcribing(super().baseline())
 
-    def optimized(
-        self, name: str, optimization: Optimization, calibration: Calibration, refusal: str | None = None
-    ) -> Candidate:
-        return self._transcribing(super().optimized(name, optimization, calibration, refusal))
+    def optimized(self, name: str, optimization: Optimization, refusal: str | None = None) -> Candidate:
+        return self._transcribing(super().optimized(name, optimization, refusal))
 
     def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> TranscriptChecker:
         return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips, self._without_bans)

@@ -77,7 +77,7 @@ def sweep(
         original = Original.of(subject, generate)
         subject = original.subject
         workload = prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task), chat_template=False)
-        shaper, calibration = Shaper(subject, workload), original.calibration(workload)
+        shaper = Shaper(subject, workload)
         shapes = _grid(subject, shaper.has_tokens, original.decoding, **axes)
         place = dtype_name(subject.dtype), str(subject.device), environment.hardware(subject.device)
         notes = (*subject.notes, *(workload.notes if subject.task.takes == "audio" else ()))
@@ -89,7 +89,7 @@ def sweep(
             built = []
             for name, optimization in chosen.items():
                 check_cancelled()
-                built.append(candidate := original.optimized(name, optimization, calibration))
+                built.append(candidate := original.optimized(name, optimization))
                 if not candidate.variant:
                     how = "is unsupported" if candidate.result.status == "unsupported" else "is left out"
                     curves = replace(curves, notes=(*curves.notes, f"{name} {how}. {candidate.result.reason}"))

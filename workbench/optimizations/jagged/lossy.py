@@ -57,7 +57,7 @@ class LossyJagged(Jagged):
         return 0.6, 1.2
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
-        return (), f"wb.jagged.substitute(subject.model, precision={self.precision!r})"
+        return (), f"wb.jagged.substitute(subject, precision={self.precision!r})"
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         model = self.calibrated(subject.model, calibration)

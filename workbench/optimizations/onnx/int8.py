@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.data.batches import place
+from workbench.data.calibration import NEW_TOKENS
 from workbench.kernels.encoder.int8 import Smoothing, quantize_weights
 from workbench.measure.forcing import GREEDY
 from workbench.models.copies import moved
@@ -24,7 +25,9 @@ from workbench.tasks import Batch
 # Signed weights are what x86's integer products are built for. They follow `narrow`'s rules, so that the same file
 # is right without VNNI too.
 WEIGHTS = "signed, and limited so that no CPU saturates"
-NEW_TOKENS = 20  # that a generator writes for each calibration input
+# The settings of generate() that calibration follows, since a model may not run without them. The others, such as
+# timestamps, can change from call to call, and so must not change the file's weights.
+_NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
 
 
 def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequence[Batch]) -> Plan:
@@ -56,6 +59,8 @@ def _logits(model: PreTrainedModel, row: Batch) -> Tensor:
 
 def _continued(model: PreTrainedModel, decoding: Decoding, batch: Batch) -> Batch:
     """With what the model writes for it, so that one pass shows the decoder all its steps."""
+    needed = {name: decoding.given[name] for name in _NEEDED_SETTINGS if name in decoding.given}
+    decoding = Decoding(model, needed | {"max_new_tokens": 1})
     batch = decoding.prompted(model, place(batch, model.device, torch.float32))
     most = max(1, min(NEW_TOKENS, (decoding.positions or 2**31) - prompt_length(model, batch)))
     tokens = decoding.generate(model, batch, (), **GREEDY, max_new_tokens=most, min_new_tokens=0)
