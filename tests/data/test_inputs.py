@@ -12,7 +12,7 @@ from PIL import Image
 from small_models import encoder, ragged, whisper
 
 import workbench as wb
-from workbench.data.audio import read_audio, read_blocks
+from workbench.data.audio import read_audio
 from workbench.data.batches import padding_share, sorted_by_length
 from workbench.data.calibration import own_calibration
 from workbench.data.inputs import across_lengths, prepare
@@ -179,7 +179,7 @@ def test_files_past_a_limit(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(13 * 3600), 1)
     with pytest.raises(ValueError, match=r"2\.1 GB, and the limit is 2"):
         wb.read_inputs(tmp_path / "a.txt")
-    with pytest.raises(ValueError, match="13 hours, and the limit is 12"):
+    with pytest.raises(ValueError, match="over 12 hours, which is the limit"):
         read_audio(tmp_path / "a.wav", 16000)
 
 
@@ -220,11 +220,6 @@ def test_a_long_text_is_tokenized_only_as_far_as_it_is_kept(bert_folder, side, m
     monkeypatch.setattr(type(subject.tokenizer), "__call__", watched)
     workload = prepare(subject, texts, 3, None)
     assert workload.batches[0]["input_ids"].tolist() == expected and workload.truncated == 2 and max(longest) <= 2**17
-
-
-def test_floats_on_the_scale_of_int16_are_pointed_out():
-    with pytest.warns(UserWarning, match="reach 9,000. If they were int16, divide"):
-        next(read_blocks(np.float32([0, 9000, -9000]), 16000))
 
 
 def test_a_tiny_calibration_set_is_pointed_out(bert_folder, recwarn):

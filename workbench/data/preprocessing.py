@@ -141,7 +141,7 @@ def as_recordings(subject: Subject, by_number: dict[int, Any], source: str, alwa
     extractor, clips, workload = subject.processor.feature_extractor, [], Workload([], [], source)
     for number, item in by_number.items():
         name, digest, samples = _clip_name(number, item), hashlib.sha256(), 0
-        for block in read_blocks(item, extractor.sampling_rate, name):
+        for block in read_blocks(item, extractor.sampling_rate, name, workload.notes.append):
             digest.update(block.tobytes())
             samples += len(block)
         clips.append(Clip(name, item, samples / extractor.sampling_rate))
@@ -168,7 +168,7 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, sou
     rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
     workload, windows, owners = Workload([], [], source), [], []
     for owner, (number, item) in enumerate(by_number.items()):
-        wave = read_audio(item, rate, label := _clip_name(number, item))
+        wave = read_audio(item, rate, label := _clip_name(number, item), note=workload.notes.append)
         for start in range(0, len(wave), window):
             piece, least = wave[start : start + window], rate // 10  # a convolution needs some samples
             windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)

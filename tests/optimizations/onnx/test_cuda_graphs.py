@@ -69,7 +69,7 @@ def test_heads_that_cannot_be_fused_are_named(tmp_path):
 
 
 def test_a_whisper_from_a_config_needs_no_audio_reader(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "soundfile", None)
+    monkeypatch.setitem(sys.modules, "av", None)
     assert "input_features" in exported(whisper(), tmp_path).inputs
 
 

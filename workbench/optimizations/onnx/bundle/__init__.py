@@ -97,7 +97,7 @@ def plan(
         assert decoding
         tokenizer, config, example = plain_tokenizer(subject.tokenizer), _of_whisper(subject, decoding), "example.flac"
         files[example] = (samples.FOLDER / "fixed.flac").read_bytes()
-        packages += ["soundfile", "soxr", "av"]
+        packages += ["av", "soxr"]
     else:
         tokenizer, config, notes = text_reading(subject, decoding, max_length, chat_template)
         config, example = config | _of_answers(subject, decoding, part), _example(subject, part)
