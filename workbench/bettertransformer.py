@@ -17,7 +17,7 @@ __all__ = ["BetterTransformer", "convert", "describe", "from_torchtext", "from_t
 
 
 def convert(model: Model) -> Model:
-    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
+    """An eval-mode copy with its own weights, called the same way. Call it under `torch.no_grad()`.
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`.
     An adapter is merged into the copy.

@@ -16,7 +16,7 @@ __all__ = ["describe", "revert", "substitute"]
 
 
 def substitute(model: Model | Subject, precision: str | None = None, calibration: Any = None) -> Model:
-    """An eval-mode copy that is called the same way and shares the weights. Call it under `torch.no_grad()`.
+    """An eval-mode copy with its own weights, called the same way. Call it under `torch.no_grad()`.
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`. Given what
     `wb.load` returns, it converts the model inside, and calibrates with its processor.

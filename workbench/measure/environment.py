@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.hub.reading import quiet
+from workbench.kernels.runtime import fork_safe_lock
 
-_LOCK = threading.RLock()
+_LOCK = fork_safe_lock()
 _BACKENDS: Any = torch.backends
 _PACKAGES = ("optimization-workbench", "torch", "transformers", "onnxruntime", "onnxruntime-gpu", "triton")
 

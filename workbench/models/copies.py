@@ -1,4 +1,4 @@
-"""Copies of a model that leave the original alone and cost no memory."""
+"""Copies of a model that leave the original alone."""
 
 import copy
 from collections.abc import Callable
@@ -43,13 +43,24 @@ def shared_copy(model: Module, replacements: dict[int, Any] | None = None) -> Mo
     `replacements` replaces parts, by their `id`.
     """
     with torch.inference_mode(False):
-        shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference()) for p in model.parameters()}
+        shared = {id(p): nn.Parameter(p.detach(), _trains(p)) for p in model.parameters()}
         result: Any = copy.deepcopy(model, shared | computed_tensors(model) | (replacements or {}))
     for module in result.modules():
         if module._parameters and not getattr(module, "_unshares_on_load", False):
             module._unshares_on_load = True
             module.register_load_state_dict_pre_hook(unshare)
     return result.eval()
+
+
+def own_copy(model: Module) -> Module:
+    """As `shared_copy`, with weights of its own, so that a write to either model does not reach the other."""
+    with torch.inference_mode(False):
+        weights = {id(p): nn.Parameter(p.detach().clone(), _trains(p)) for p in model.parameters()}
+    return shared_copy(model, weights)
+
+
+def _trains(parameter: nn.Parameter) -> bool:
+    return parameter.requires_grad and not parameter.is_inference()
 
 
 def computed_tensors(model: nn.Module) -> dict[int, Any]:

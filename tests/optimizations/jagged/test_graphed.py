@@ -95,6 +95,15 @@ def test_before_ampere_attention_is_pytorchs_own(substitute, kind, ran):
     assert ran in wb.jagged.describe(converted) and "this is a T4" in wb.jagged.describe(converted)
 
 
+def test_a_write_through_data_reaches_the_graphs(substitute):
+    converted = substitute(encoder(num_hidden_layers=1).to(DEVICE), "this is a T4")
+    batch, layer = ragged(converted), converted.encoder.layer[0]
+    for dense in (layer.attention.self.value, layer.output.dense):
+        converted(**batch)
+        dense.weight.data[16:] = 0
+        assert_same(converted(**batch), wb.jagged.revert(converted)(**batch), batch["attention_mask"])
+
+
 def test_a_failed_compile_falls_back_and_says_so(substitute, monkeypatch):
     def fail(*_):
         raise RuntimeError("PassManager::run failed")
@@ -219,7 +228,7 @@ def test_a_call_waits_for_the_device_once(substitute, names, monkeypatch):
     model, waits = encoder("bert", "SequenceClassification"), []
     converted, batch = substitute(model, "this is a T4"), ragged(model)
     batch |= {"token_type_ids": batch["input_ids"] % 2, "position_ids": torch.arange(17)[None]}
-    snapshot = fast_paths(converted)[0]._cache[0]
+    snapshot = fast_paths(converted)[0]._cache
     monkeypatch.setattr(snapshot, "sample", lambda: type(snapshot).sample(snapshot).as_subclass(OnDevice))
 
     def on_host(*tensors):

@@ -223,7 +223,7 @@ def test_it_stays_an_ordinary_model_and_the_original_is_untouched(convert):
     batch, before = ragged(model), copy.deepcopy(model.state_dict())
     converted = convert(convert(model))
     assert converted.get_input_embeddings().weight is converted.get_output_embeddings().weight
-    assert converted.get_input_embeddings().weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
+    assert converted.get_input_embeddings().weight.data_ptr() != model.get_input_embeddings().weight.data_ptr()
     assert inspect.signature(converted.bert.forward) == inspect.signature(model.bert.forward)
 
     duplicate, buffer = copy.deepcopy(converted), io.BytesIO()

@@ -1,4 +1,6 @@
-"""A converted model follows whatever is done to it, or to the original whose weights it shares."""
+"""A converted model answers from its own state dict, whatever is done to it or to the original."""
+
+import copy
 
 import pytest
 import torch
@@ -8,6 +10,9 @@ from torch.nn.utils import prune
 from transformers import CONFIG_MAPPING
 
 import workbench as wb
+from workbench.kernels.encoder import x86
+from workbench.models.copies import shared_copy
+from workbench.optimizations.packed.conversion import fast_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*falling back")
 
@@ -38,6 +43,108 @@ def test_writes_through_data_to_biases_alone(models):
     for name, weight in models[1].named_parameters():
         weight.data.add_(0.1 * ("bias" in name or "norm" in name))
     assert_as_reverted(models[1])
+
+
+def last_row(weight):
+    """Far from the values that are sampled."""
+    return weight[-1:]
+
+
+WRITES = {
+    "data": lambda weight: last_row(weight.data).add_(0.5),
+    "copy": lambda weight: weight.data.copy_(torch.cat([weight[:-1], last_row(weight) + 0.5])),
+    "detached": lambda weight: last_row(weight.detach()).add_(0.5),
+    "numpy": lambda weight: last_row(weight.detach().numpy()).__iadd__(0.5),
+    "dlpack": lambda weight: last_row(torch.from_dlpack(weight.data)).add_(0.5),
+    "assigned": lambda weight: setattr(weight, "data", torch.cat([weight[:-1], last_row(weight) + 0.5])),
+}
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_a_write_to_the_end_of_a_weight(models, how):
+    (model, fast), batch = models, ragged(models[0])
+    before = copy.deepcopy(model.state_dict())
+    for weight in [weight for weight in fast.parameters() if weight.ndim == 2][-7:]:
+        WRITES[how](weight)
+        assert_as_reverted(fast)
+    assert not torch.allclose(fast(**batch)[0][:, 0], model(**batch)[0][:, 0], atol=1e-3)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mpnet", "deberta-v2", "gemma3_text", "t5", "gpt2"])
+@pytest.mark.parametrize("engine", ["ours", "PyTorch's"])
+def test_no_weight_is_copied_unwatched_and_a_call_builds_nothing(kind, engine, request):
+    if engine != "ours":
+        request.getfixturevalue("without_our_kernels")
+    fast = wb.jagged.substitute(build(kind, "TextEncoding" if kind == "t5" else None, num_hidden_layers=1))
+    for weight in fast.parameters():
+        weight.data.view(-1)[32:].mul_(1.5)
+        assert_as_reverted(fast)
+    built = fast_paths(fast)[0].engine()
+    assert_as_reverted(fast)
+    assert fast_paths(fast)[0].engine() is built
+
+
+def test_calls_and_a_state_dict_leave_the_engine_alone(models):
+    fast = models[1]
+    built, _ = fast_paths(fast)[0].engine(), fast.state_dict()
+    assert_as_reverted(fast)
+    assert fast_paths(fast)[0].engine() is built and not fast_paths(fast)[0]._cache._compared
+
+
+def test_a_write_to_the_original_does_not_reach_it(models):
+    (model, fast), batch = models, ragged(models[0])
+    before = fast(**batch)[0]
+    for weight in model.parameters():
+        last_row(weight.data).add_(0.5)
+    assert torch.equal(fast(**batch)[0], before)
+    assert_as_reverted(fast)
+
+
+@pytest.mark.parametrize("hold", [lambda weight: weight.data, lambda weight: weight.detach().numpy()])
+def test_a_view_that_is_held_across_calls_keeps_writing_to_the_model(hold):
+    fast = wb.jagged.substitute(build("bert"))
+    weight = fast.encoder.layer[1].attention.self.value.weight
+    view = hold(weight)
+    for row in (-1, -2, -3):
+        view[row] = 0
+        assert_as_reverted(fast)
+        assert not weight[row].any()
+    del view
+    assert_as_reverted(fast)
+    assert not fast.forward._cache._compared
+
+
+def test_two_converted_models_over_one_storage_both_see_a_write():
+    first = wb.jagged.substitute(build("bert"))
+    second = shared_copy(first)
+    for _ in range(2):
+        last_row(first.encoder.layer[1].attention.self.value.weight.data).add_(0.5)
+        assert_as_reverted(first)
+        assert_as_reverted(second)
+
+
+@pytest.mark.parametrize("place", ["a mapped file", "shared memory"])
+def test_a_model_that_is_converted_in_place_from_memory_that_torch_cannot_watch(place, tmp_path):
+    build("bert").save_pretrained(tmp_path)
+    model = type(build("bert")).from_pretrained(tmp_path)
+    fast = wb.bettertransformer.BetterTransformer.transform(model.share_memory() if "shared" in place else model)
+    last_row(fast.encoder.layer[1].attention.self.value.weight.data).add_(0.5)
+    assert_as_reverted(fast)
+    assert not fast.forward._cache._compared
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_a_lower_precision_is_rounded_from_the_state_dict(precision):
+    if reason := x86.unsupported_reason(precision):
+        pytest.skip(reason)
+    batch = ragged(model := build("bert"))
+    fast = wb.jagged.substitute(model, precision, batch if precision == "int8" else None)
+    before = fast(**batch)[0]
+    fast.encoder.layer[1].attention.self.value.weight.data[16:] = 0
+    assert torch.equal(fast(**batch)[0], copy.deepcopy(fast)(**batch)[0]) and not torch.equal(fast(**batch)[0], before)
 
 
 def test_an_engine_that_was_built_during_training_has_no_dropout(models):

@@ -39,7 +39,7 @@ class Jagged(Conversion):
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
         """It packs a copy of the weights only where that fits, so it never needs more than the usual peak."""
-        return (1.0, self.memory[1]) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
+        return (2.0, self.memory[1]) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
 
     def install(self, model: PreTrainedModel) -> None:
         anatomy = ANATOMY.get(model.config.model_type)

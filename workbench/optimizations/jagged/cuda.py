@@ -5,6 +5,7 @@ from importlib import import_module
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from workbench.kernels.compiling import TritonAttempt, is_before_ampere
 from workbench.kernels.encoder import varlen
@@ -37,8 +38,9 @@ class TritonEngine(GraphedEngine):
         self.add_norm = self._kernels.add_norm
 
     def compile(self) -> None:
-        """Send two tokens through every layer."""
-        with torch.cuda.device_of(tokens := self.qkv[0].weight.new_zeros(2, self.stack.width)):
+        """Send two tokens through every layer. That copies no weight, so it is hidden from `WeightSnapshot`."""
+        tokens = self.qkv[0].weight.new_zeros(2, self.stack.width)
+        with torch.cuda.device_of(tokens), _disable_current_modes():
             self.output(next(self.groups(pack((1, 2), None))), tokens, embed=False)
 
     def needs(self, lengths: np.ndarray) -> Capacity:

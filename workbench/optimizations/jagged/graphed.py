@@ -90,7 +90,6 @@ class GraphedEngine(Engine, ABC):
         self._recorder = Recorder(self.device)
         self._graphs: dict[tuple[int, bool, bool], _Graph] = {}
         self._buffer = first.down.weight.new_empty(0, stack.width)
-        _ = self.qkv  # joined now, so that no capture does it
         self._lock = threading.Lock()
 
     @abstractmethod

@@ -54,7 +54,7 @@ class LossyJagged(Jagged):
         return Support(True, f"{lossless.reason} {kind} It is for float32 on the CPU, and not for CUDA.")
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
-        return 0.6, 1.2
+        return 1.6, 2.2
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
         return (), f"wb.jagged.substitute(subject, precision={self.precision!r})"

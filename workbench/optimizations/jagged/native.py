@@ -72,6 +72,10 @@ class NativeEngine(Engine):
         widths |= {ANGLES + number: 2 * self._head for number in range(len(self._rotaries))}
         self._program = Program(isa, steps, widths, scratch=(NORMED, ROUNDED, INNER))
 
+    def _joined(self) -> list[Dense]:
+        """The packed weights take their place."""
+        return []
+
     def describe(self) -> str:
         kept = f" {describe_float(self.kept_in_float, self._float)}"
         return (

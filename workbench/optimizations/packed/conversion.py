@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, missing_feature, unsupported_reason
-from workbench.models.copies import shared_copy, with_model
+from workbench.models.copies import own_copy, shared_copy, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.models.parts import root_of
@@ -42,7 +42,7 @@ class Switch:
 
 
 class Conversion(Optimization):
-    memory, loads_from_original = (0.3, 0.3), True
+    memory, loads_from_original = (1.3, 1.3), True
     verb: str  # the name of its public function
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Conversion(Optimization):
         if not (support := self.support(original.config, task_of(original))):
             raise Unsupported(support.reason)
         with exclusive(original.device):
-            converted = shared_copy(original)
+            converted = own_copy(original)
             self.install(converted)
             _verify(original, converted)
         return converted

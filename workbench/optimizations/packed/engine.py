@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +45,10 @@ class Group:
 
 
 class Engine:
-    """It is a cache, built again whenever the weights change or move."""
+    """It is a cache, built again whenever the weights change or move.
+
+    It must make every copy of a weight while it is built, since that is how `WeightSnapshot` learns which to watch.
+    """
 
     # Of an anatomy row, those inside the layers.
     features = frozenset(
@@ -69,13 +72,12 @@ class Engine:
         self.by_distance = any(spec.by_distance for spec in self._specs.values())
         self._activate_side = stack.side_convolution and activation(stack.side_convolution.activation)
         self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens, by the tuned path"
+        self.qkv = self._joined()
 
-    @cached_property
-    def qkv(self) -> list[Dense]:
-        """Each layer's three projections as one. Of all that this engine uses, only these are copies."""
-        with torch.inference_mode(False), torch.no_grad():
-            layers = {id(layer): layer for layer in self.stack.layers}
-            joined = {key: layer.attention.joined() for key, layer in layers.items()}
+    def _joined(self) -> list[Dense]:
+        """Each layer's three projections as one."""
+        layers = {id(layer): layer for layer in self.stack.layers}
+        joined = {key: layer.attention.joined() for key, layer in layers.items()}
         return [joined[id(layer)] for layer in self.stack.layers]
 
     def describe(self) -> str:

@@ -18,12 +18,14 @@ from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from workbench.errors import Unsupported
+from workbench.kernels.runtime import fork_safe_lock
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.optimizations.packed.packing import Packing, on_host
 from workbench.optimizations.packed.snapshot import WeightSnapshot
 
 Call = dict[str, Any]  # arguments by name
 FLAGS = ("output_hidden_states", "return_dict", "use_cache")
+_BUILDING = fork_safe_lock()
 
 
 class Reads(Enum):
@@ -82,7 +84,7 @@ class FastPath(Override, ABC):
         self.site, self.config, self.conversion = site, config, conversion
         self.reads = Reads.NONE
         self.fallbacks: Counter[str] = Counter()  # how many calls fell back, by reason
-        self._cache: tuple[WeightSnapshot, Any] | None = None
+        self._cache: WeightSnapshot | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Of an anatomy row it keeps only the root, by which the row is found again: the table's columns may change."""
@@ -99,11 +101,14 @@ class FastPath(Override, ABC):
         self.reads = Reads[state["reads"]]
 
     def engine(self, sample: Tensor | None = None) -> Any:
-        if self._cache is None or not self._cache[0].holds(sample):
-            self._cache = None  # free the old weights first
-            with torch.inference_mode(False), torch.no_grad():
-                self._cache = WeightSnapshot(self.module), self._new_engine()
-        return self._cache[1]
+        if (cache := self._cache) and cache.holds(sample):
+            return cache.engine
+        with _BUILDING, torch.inference_mode(False), torch.no_grad():
+            if self._cache in (cache, None):  # or another thread has just built it
+                self._cache = cache = None  # free the old weights first
+                self._cache = WeightSnapshot(self.module, self._new_engine)
+            assert self._cache
+            return self._cache.engine
 
     def use(self, conversion: Any) -> None:
         """Take the engine of another conversion."""
@@ -112,9 +117,9 @@ class FastPath(Override, ABC):
 
     def engine_for_call(self, **inputs: Tensor | None) -> tuple[Any, Call]:
         """With copies of the inputs on the host. They come with a sample of the weights, so a call waits only once."""
-        sample, *copies = on_host(self._cache and self._cache[0].sample(), *inputs.values())
+        sample, *copies = on_host(self._cache.sample() if self._cache else None, *inputs.values())
         engine, inputs = self.engine(sample), dict(zip(inputs, copies, strict=True))
-        if self._cache and self._cache[0].has_dropout_on():  # as for Monte Carlo estimates
+        if self._cache and self._cache.has_dropout_on():  # as for Monte Carlo estimates
             raise Fallback("a module with dropout is in training mode")
         positions = inputs["position_ids"]
         if inputs["attention_mask"] is None and positions is not None and (positions.diff() != 1).any():

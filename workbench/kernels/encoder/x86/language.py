@@ -14,11 +14,14 @@ from typing import Any
 from llvmlite import binding, ir
 
 from workbench.kernels.encoder.x86 import InstructionSet
+from workbench.kernels.runtime import at_fork
 
 INT, INT32, INT16, INT8, BOOL = map(ir.IntType, (64, 32, 16, 8, 1))
 FLOAT, VOID = ir.FloatType(), ir.VoidType()
 CACHE_LINE = 64
 _LOCK = threading.RLock()
+# A fork waits for a compilation to end, since the child could not go on from LLVM's state in the middle of one.
+at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 _ENGINES: list[Any] = []  # they own the machine code
 
 
