@@ -1,4 +1,4 @@
-"""A server that prepares a model and then forks, in a process of its own. It takes a model's folder and an empty one."""
+"""A server that prepares a model and then forks, in its own process. It takes a model's folder and an empty one."""
 
 import gc
 import os
@@ -47,7 +47,7 @@ conversions["onnx"] = lambda _: wb.onnx.load(wb.onnx.export(subject, Path(sys.ar
 if x86.host():
     conversions["int8"] = lambda model: wb.jagged.substitute(model, "int8", dict(batch))
 for name, convert in conversions.items():
-    models = [convert(subject.model)]
+    models[0] = convert(subject.model)
     for state in ("cold", "warmed up"):
         serve(f"{name}, {state},", lambda: models[0], 0.2 if name == "int8" else 1e-4)()
 

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -61,6 +62,14 @@ def fork_safe_lock() -> Any:
     at_fork(after_in_child=lambda: lock._is_owned() or lock._at_fork_reinit())
     return lock
 
+
+def never_free_after_fork(owner: object) -> None:
+    """For an object with a native thread pool. Freed in a child, it would wait for threads that are not there."""
+    _POOL_OWNERS.add(owner)
+
+
+_POOL_OWNERS: WeakSet[object] = WeakSet()
+at_fork(after_in_child=lambda: [ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner)) for owner in _POOL_OWNERS])
 
 OPENMP = _openmp("GOMP_parallel", Region, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
