@@ -15,6 +15,7 @@ from transformers.utils import ModelOutput
 
 from workbench import runtimes
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.kernels.runtime import never_free_after_fork
 from workbench.models.devices import dtype_name
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
 
@@ -152,6 +153,7 @@ def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> 
     if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
         cure = runtimes.cure(torch.version.cuda, ort.cuda_version)
         raise WorkbenchError(f"ONNX Runtime {ort.__version__} could not load its CUDA provider. {cure}")
+    never_free_after_fork(session)
     return session
 
 
