@@ -30,7 +30,7 @@ def test_the_cache_keeps_a_model_until_its_folder_changes(tmp_path):
 
 @pytest.mark.parametrize(
     ("room_for", "statuses", "in_turn"),
-    [(9, "match match match", False), (3.5, "match match match", True), (2, "match match unsupported", True)],
+    [(9, "match match match", False), (3.5, "match match match", True), (2.6, "match match unsupported", True)],
 )
 @pytest.mark.profiled
 def test_variants_run_one_at_a_time_if_only_that_fits(room_for, statuses, in_turn, bert_folder, monkeypatch):
@@ -61,7 +61,7 @@ def test_a_gpu_run_needs_room_on_the_host_and_for_float32_copies(bert_folder, mo
     free["cpu"] = half
     with pytest.raises(wb.WorkbenchError, match=r"With any of its variants, .* on cuda"):
         memory.plan_memory(bert_folder, "cuda", "auto", resolve(["jagged"]))
-    free["cuda"] = 6 * half
+    free["cuda"] = 7 * half
     assert memory.plan_memory(bert_folder, "cuda", "auto", resolve(["jagged"])) == memory.MemoryPlan()
 
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 SAMPLED = 32  # values at the start of each weight, since CUDA's fused optimizers write without clearing the flag
 _TURN = "_workbench_turn"  # on a storage: a new object each time that it is flagged, as two models may share it
+_is_flagged: Callable[[Tensor], bool] = vars(torch._C)["_is_cow_tensor"]
 
 
 class WeightSnapshot:
@@ -41,7 +42,7 @@ class WeightSnapshot:
         self._versioned = [weight for weight in self._weights if not weight.is_inference()]
         self._samples = [view.as_strided((min(SAMPLED, view.numel()),), (1,)).view(torch.uint8) for view in copied]
         # The flag cannot vouch for these, such as a weight that a NumPy array still points to, so they are read whole.
-        self._compared = [(view, _bytes(view).clone()) for view in copied if not torch._C._is_cow_tensor(view)]
+        self._compared = [(view, _bytes(view).clone()) for view in copied if not _is_flagged(view)]
         self._marks, self._values = self._read(), self.sample().cpu()
 
     def sample(self) -> Tensor:
@@ -52,7 +53,7 @@ class WeightSnapshot:
         """`sample` is one that has just been copied to the host."""
         return (
             self._read() == self._marks
-            and all(map(torch._C._is_cow_tensor, self._flagged))
+            and all(map(_is_flagged, self._flagged))
             and all(map(Tensor.is_set_to, self._weights, self._views))
             and all(slot.get(name, name) is value for slot, name, value in self._links)
             and torch.equal(self.sample().cpu() if sample is None else sample, self._values)
@@ -100,11 +101,11 @@ def _is_foreign(weight: Tensor) -> bool:
 def _flag(weight: Tensor) -> bool:
     """Set the copy-on-write flag, where every later write would clear it."""
     storage = weight.untyped_storage()
-    if storage.resizable() and (weight.is_cpu or weight.is_cuda) and not torch._C._is_cow_tensor(weight):
+    if storage.resizable() and (weight.is_cpu or weight.is_cuda) and not _is_flagged(weight):
         setattr(storage, _TURN, object())
         with suppress(RuntimeError):  # torch cannot flag some allocators' memory, such as pinned memory
             torch._lazy_clone(weight)
-    return torch._C._is_cow_tensor(weight)
+    return _is_flagged(weight)
 
 
 def _holders(weight: Tensor) -> int:
