@@ -412,7 +412,7 @@ def test_images_with_previews_and_audio_with_transcripts(tmp_path):
 
 def test_the_model_in_the_cache_is_not_counted_twice(form, bert_folder, monkeypatch):
     cache, weights = ModelCache(), 4 * wb.load(bert_folder, device="cpu").model.num_parameters()
-    monkeypatch.setattr(memory, "free_bytes", lambda device: int(1.5 * weights) - cache.held_bytes)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 3 * weights - cache.held_bytes)
     form.device.value, form.cards.by_name["onnx"].chosen.value = "cpu", False
     plan = partial(memory.plan_memory, chosen=resolve(["jagged"]))
     subjects = [
