@@ -41,7 +41,7 @@ def record(path: Path, clips: list[Path], minutes: float) -> Path:
 
 
 def transcriber(name: str, label: str, beams: int, folder: Path) -> Callable[[Path], str]:
-    """From a file to its text. All seek by timestamps, with no sampling, voice detection or carried-over text."""
+    """From a file to its text. All seek by timestamps, with no sampling or carried-over text."""
     logging.set_verbosity_error()
     torch.set_grad_enabled(False)
     tool, precision = label.split()

@@ -1,13 +1,18 @@
-"""Whisper on a recording of any length, as transformers' long-form `generate()` goes through one.
+"""Whisper on a recording of any length.
 
 The model hears one window at a time, and writes timestamps around what it hears. The next window starts at the end of
-the last finished segment, so no word is cut. A bundle ships this file, so it imports neither torch nor transformers.
+the last finished segment, so no word is cut. That is how transformers' long-form `generate()` goes through speech.
+Beyond it, a window with no speech is skipped, and one with more text than fits is heard again in halves.
+
+A bundle ships this file, so it imports neither torch nor transformers.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,9 +22,9 @@ from workbench.errors import BadArgument
 RATE, HOP, FFT = 16000, 160, 400  # samples: in a second, from one frame to the next, and in a frame
 FRAME_RATE, FRAMES_PER_TIMESTAMP = RATE // HOP, 2
 DYNAMIC_RANGE = 8  # powers of ten below the recording's loudest value, at which the features are clipped
-
-# From one window's inputs, by their names in an exported file, to the best sequence with its prompt.
-Generate = Callable[[dict[str, Any]], list[int]]
+NO_SPEECH_THRESHOLD, LOGPROB_THRESHOLD, COMPRESSION_RATIO_THRESHOLD = 0.6, -1.0, 2.4  # those of OpenAI's Whisper
+_MOST_HALVINGS = 3  # from 30 s to under 4 s
+_SENTENCE = 20  # tokens. What Whisper makes up with confidence, such as "Thanks for watching!", is shorter or repeats.
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,14 @@ class Config:
     max_length: int
     max_new_tokens: int | None
     waveform: bool = False  # whether the model takes samples, and makes its own features
+    length_penalty: float = 1.0
+    no_speech: int | None = None  # the token, if the vocabulary has it
+    languages: Mapping[str, int] = field(default_factory=dict)  # an English-only checkpoint has its start token as "en"
+
+    @property
+    def candidates(self) -> int:
+        """How many of the likeliest tokens after the start token cover all that can follow it in speech."""
+        return len(self.languages) + 32
 
 
 class Span(NamedTuple):
@@ -46,31 +59,80 @@ class Window(NamedTuple):
     seek: int  # its first frame
     prompt: list[int]
     tokens: list[int]  # all that were generated, with the end token unless the length limit came first
+    size: int  # its frames of audio, which padding follows
     spans: list[Span]
-    skipped: bool = False  # whether the length limit left some of its audio unheard
+    cut_off: bool  # whether the length limit left some of its audio unheard
 
 
-def transcribe(audio: Any, generate: Generate, config: Config) -> Iterator[Window]:
-    """Memory holds one window, however long the file or the array."""
-    source = Source(audio, config)
-    seek, start, max_length = 0, list(config.start), config.max_length
-    while seek < source.frames:
-        inputs, size = source.window(seek), min(config.frames, source.frames - seek)
-        if None in start and config.prompt_ids:  # the language is detected with no prompt in view
-            start = list(generate({**inputs, "max_length": len(start) + 1})[: len(start)])
-        length = len(config.prompt_ids) + len(start)
+class Decoder(Protocol):
+    """A model on one recording. A window is `size` frames from `seek` on, and `seek` never falls."""
+
+    frames: int
+    seconds: float
+
+    def generate(self, seek: int, size: int, start: Sequence[int | None], max_length: int) -> tuple[list[int], float]:
+        """The best sequence with its prompt, and the average log-probability of the tokens that were generated."""
+
+    def after_start(self, seek: int, size: int) -> Mapping[int, float]:
+        """The log-probabilities of the `candidates` likeliest tokens after the start token, of those not banned."""
+
+    def text(self, tokens: list[int]) -> str: ...
+
+
+def transcribe(decoder: Decoder, config: Config) -> Iterator[Window]:
+    """The windows that hold speech. One that gives a clear sentence costs one call of the model."""
+    seek, halvings, start, max_length = 0, 0, list(config.start), config.max_length
+    length = len(config.prompt_ids) + len(start)
+    while seek < decoder.frames:
+        size = min(config.frames >> halvings, decoder.frames - seek)
         if config.max_new_tokens:
             max_length = min(length + config.max_new_tokens, config.positions)
         else:  # transformers raises the limit by the prompt's length, in each window again
             max_length = min(max_length + min(length, config.positions // 2 - 1), config.positions)
-        inputs |= {} if None in start else {"decoder_input_ids": [[*config.prompt_ids, *start]]}
-        found = generate({**inputs, "max_length": max_length})
+        found, logprob = decoder.generate(seek, size, start, max_length)
         prompt, tokens = found[:length], list(itertools.takewhile(lambda token: token != config.end, found[length:]))
-        start, ended = list(prompt[len(config.prompt_ids) :]), len(found) > length + len(tokens)
+        words, ended = [token for token in tokens if token < config.first_timestamp], len(found) > length + len(tokens)
         pieces, advance = split(tokens, config.first_timestamp, size)
-        spans = [Span(source.seconds_at(seek + a), source.seconds_at(seek + b), text) for a, b, text in pieces]
-        yield Window(seek, prompt, tokens + [config.end] * ended, spans, skipped=not ended and advance is None)
-        seek += advance or size
+        cut_off = not ended and advance is None
+
+        is_doubtful = logprob < LOGPROB_THRESHOLD or _repeats(decoder.text(words))
+        if is_doubtful and _has_no_speech(decoder.after_start(seek, size), config):
+            # Speech that starts near the window's end is easily missed, so the last sixth is heard again.
+            seek, halvings = seek + (size if seek + size == decoder.frames else size - size // 6), 0
+            continue
+        if cut_off and not config.max_new_tokens and halvings < _MOST_HALVINGS:
+            halvings += 1
+            continue
+
+        ends = [[min((seek + frame) / FRAME_RATE, decoder.seconds) for frame in piece[:2]] for piece in pieces]
+        spans = [Span(begin, end, piece[2]) for (begin, end), piece in zip(ends, pieces, strict=True)]
+        yield Window(seek, prompt, tokens + [config.end] * ended, size, spans, cut_off)
+        following = seek + (advance or size)
+        if None in start and following < decoder.frames:  # the first window with speech sets the others' language
+            is_speech = is_doubtful or len(words) >= _SENTENCE
+            if is_speech or not _has_no_speech(decoder.after_start(seek, size), config):
+                start = list(prompt[len(config.prompt_ids) :])
+        seek, halvings = following, 0
+
+
+def _repeats(text: str) -> bool:
+    """Each turn of a loop makes the next one likelier, so its log-probability is no sign of speech."""
+    return len(text.encode()) / len(zlib.compress(text.encode())) > COMPRESSION_RATIO_THRESHOLD
+
+
+def _has_no_speech(after_start: Mapping[int, float], config: Config) -> bool:
+    """The search bans the no-speech token, so its probability is what the likeliest other tokens leave over.
+
+    That holds if the tokens past those count for nothing, as they do unless a model is untrained or broken.
+    """
+    others = [math.exp(logprob) for token, logprob in after_start.items() if token != config.no_speech]
+    return config.no_speech is not None and min(others) < max(others) / 100 and 1 - sum(others) > NO_SPEECH_THRESHOLD
+
+
+def language_of(windows: Sequence[Window], config: Config) -> str | None:
+    """Its code. None if it was to be detected, and there is no speech."""
+    start = max(windows, key=lambda window: len(window.tokens)).prompt if windows else config.start
+    return next((code for code, token in config.languages.items() if token in start), None)
 
 
 def split(tokens: list[int], first_timestamp: int, size: int) -> tuple[list[tuple[int, int, list[int]]], int | None]:
@@ -94,13 +156,18 @@ def split(tokens: list[int], first_timestamp: int, size: int) -> tuple[list[tupl
     return pieces, None if is_finished else pieces[-1][1]
 
 
-def skipped_note(windows: Sequence[Window]) -> str | None:
-    if not (starts := [window.seek / FRAME_RATE for window in windows if window.skipped]):
+def cut_off_note(windows: Sequence[Window]) -> str | None:
+    if not (starts := [window.seek / FRAME_RATE for window in windows if window.cut_off]):
         return None
     return (
         f"Speech may be missing: {len(starts)} of {len(windows)} windows reached the length limit before their end, "
-        f"the first from {starts[0]:.0f} s. Allow more new tokens, or shorten the prompt."
+        f"the first from {starts[0]:.0f} s. If you set max_new_tokens, raise it or leave it out."
     )
+
+
+def no_speech_token(tokenizer: Any) -> int | None:
+    """From a `tokenizers.Tokenizer`. Whisper's vocabularies have two names for it."""
+    return tokenizer.token_to_id("<|nospeech|>") or tokenizer.token_to_id("<|nocaptions|>")
 
 
 def prompt_ids(prompt: str, tokenizer: Any, positions: int) -> list[int]:
@@ -119,28 +186,62 @@ def prompt_ids(prompt: str, tokenizer: Any, positions: int) -> list[int]:
     return [opening, *ids]
 
 
+class ExportedDecoder:
+    """An exported file as a `Decoder`. Memory holds one window, however long the file or the array.
+
+    `search` goes from `generate`'s arguments for one window to its sequences, best first, and their scores.
+    """
+
+    def __init__(
+        self, audio: Any, config: Config, search: Callable[..., tuple[Any, Any]], text: Callable[[list[int]], str]
+    ) -> None:
+        self._source, self._config, self._search, self._text = Source(audio, config), config, search, text
+        self.frames, self.seconds, self.notes = self._source.frames, self._source.seconds, self._source.notes
+
+    def generate(self, seek: int, size: int, start: Sequence[int | None], max_length: int) -> tuple[list[int], float]:
+        config, inputs = self._config, self._source.window(seek, size)
+        if None in start and config.prompt_ids:  # the language is detected with no prompt in view
+            start = self._search(**inputs, max_length=len(start) + 1)[0][0].tolist()[: len(start)]
+        inputs |= {} if None in start else {"decoder_input_ids": [[*config.prompt_ids, *start]]}
+        sequences, scores = self._search(**inputs, max_length=max_length)
+        found, length = sequences[0].tolist(), len(config.prompt_ids) + len(start)
+        count = found[length:].index(config.end) + 1 if config.end in found[length:] else len(found) - length
+        return found, float(scores[0]) * count ** (config.length_penalty - 1)
+
+    def after_start(self, seek: int, size: int) -> Mapping[int, float]:
+        """One step of a wide beam search."""
+        step = {"decoder_input_ids": [self._config.start[:1]], "max_length": 2, "return_timestamps": False}
+        beams = dict.fromkeys(("num_beams", "num_return_sequences"), self._config.candidates)
+        sequences, scores = self._search(**self._source.window(seek, size), **step, **beams)
+        return dict(zip(sequences[:, 1].tolist(), scores.tolist(), strict=True))
+
+    def text(self, tokens: list[int]) -> str:
+        return self._text(tokens)
+
+
 class Source:
     """A recording as the model's inputs. It is read twice, since the features are clipped by its loudest value."""
 
     def __init__(self, audio: Any, config: Config) -> None:
         self._audio, self._config, self._filters = audio, config, mel_filters(config.mels)
+        self.notes = set[str]()  # on damage, which each reading of the file finds again
         self._peak = max(float(block.max()) for block in self._energies())
         self.frames = max(self._samples // HOP, config.frames)
-        self._blocks = read_blocks(audio, RATE) if config.waveform else self._energies()
+        self._blocks = self._read() if config.waveform else self._energies()
         self._held, self._first = next(self._blocks), 0
 
-    def seconds_at(self, frame: int) -> float:
-        return min(frame / FRAME_RATE, self.seconds)
-
-    def window(self, seek: int) -> dict[str, Any]:
-        """Ask for them in order."""
-        size = self._config.frames
+    def window(self, seek: int, size: int) -> dict[str, Any]:
+        """`size` frames, padded to a whole window. Ask for them in order."""
+        whole = self._config.frames
         if self._config.waveform:
             samples = self._take(seek * HOP, size * HOP)
-            return {"waveform": np.pad(samples, (0, size * HOP - len(samples)))[None]}
+            return {"waveform": np.pad(samples, (0, whole * HOP - len(samples)))[None]}
         floor = max(self._peak / 10**DYNAMIC_RANGE, 1e-10)
         features = (np.log10(np.maximum(self._take(seek, size), floor)) + 4) / 4
-        return {"input_features": np.pad(features.T, ((0, 0), (0, size - len(features))))[None]}
+        return {"input_features": np.pad(features.T, ((0, 0), (0, whole - len(features))))[None]}
+
+    def _read(self) -> Iterator[np.ndarray]:
+        return read_blocks(self._audio, RATE, note=self.notes.add)
 
     def _take(self, start: int, count: int) -> np.ndarray:
         parts, end = [self._held], self._first + len(self._held)
@@ -165,7 +266,7 @@ class Source:
 
     def _padded(self) -> Iterator[np.ndarray]:
         """The samples, filled with silence to one window, and mirrored for half a frame at either end."""
-        blocks, half, least = read_blocks(self._audio, RATE), FFT // 2, self._config.frames * HOP
+        blocks, half, least = self._read(), FFT // 2, self._config.frames * HOP
         head = np.empty(0, np.float32)
         while len(head) < least and (block := next(blocks, None)) is not None:
             head = np.concatenate([head, block])

@@ -1,10 +1,10 @@
 """A recording's transcript, from the windows that Whisper went through."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.data.long_form import Config, Window, skipped_note
+from workbench.data.long_form import Config, Window, cut_off_note, language_of, no_speech_token
 from workbench.errors import Unsupported
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -17,36 +17,51 @@ class Transcript:
     text: str
     segments: tuple[Segment, ...]
     notes: tuple[str, ...] = ()  # where speech may be missing
-    windows: tuple[Window, ...] = field(default=(), repr=False, compare=False)
+    windows: tuple[Window, ...] = field(default=(), repr=False, compare=False)  # those with speech
+    language: str | None = None  # its code, such as "en". None if none was given and there is no speech.
 
     def __str__(self) -> str:
         return self.text
 
 
 def transcript_of(
-    windows: Sequence[Window], decode: Callable[[list[int]], str], notes: Sequence[str] = ()
+    windows: Sequence[Window], config: Config, decode: Callable[[list[int]], str], notes: Iterable[str]
 ) -> Transcript:
     spans = [span for window in windows for span in window.spans]
     segments = (Segment(span.start, span.end, text) for span in spans if (text := decode(span.tokens).strip()))
     text = decode([token for span in spans for token in span.tokens]).strip()
-    return Transcript(text, tuple(segments), tuple(filter(None, [*notes, skipped_note(windows)])), tuple(windows))
+    notes = tuple(filter(None, [*notes, cut_off_note(windows)]))
+    return Transcript(text, tuple(segments), notes, tuple(windows), language_of(windows, config))
 
 
 def long_form_config(
     tokens: WhisperTokens,
     settings: Mapping[str, Any],
+    tokenizer: Any,
     mels: int,
     frames: int,
     positions: int,
     end: int,
     waveform: bool = False,
 ) -> Config:
-    """From a checkpoint's special tokens and its generation settings."""
+    """From a checkpoint's special tokens, its generation settings and its `tokenizers.Tokenizer`."""
     start = tokens.prompt({**settings, "prompt_ids": [], "return_timestamps": True})
     assert tokens.no_timestamps is not None
-    limits = settings.get("max_length") or positions, settings.get("max_new_tokens")
-    prompt_ids = settings.get("prompt_ids") or []
-    return Config(mels, frames, positions, end, tokens.no_timestamps + 1, start, prompt_ids, *limits, waveform)
+    return Config(
+        mels,
+        frames,
+        positions,
+        end,
+        first_timestamp=tokens.no_timestamps + 1,
+        start=start,
+        prompt_ids=settings.get("prompt_ids") or [],
+        max_length=settings.get("max_length") or positions,
+        max_new_tokens=settings.get("max_new_tokens"),
+        waveform=waveform,
+        length_penalty=settings["length_penalty"],
+        no_speech=no_speech_token(tokenizer),
+        languages={"en": tokens.start} if tokens.english_only else tokens.languages,
+    )
 
 
 def unusual_features(subject: Subject) -> str | None:
@@ -59,6 +74,6 @@ def long_form_of(subject: Subject, decoding: Decoding, settings: Mapping[str, An
     assert decoding.whisper
     if setting := unusual_features(subject):
         raise Unsupported(f"Whole recordings get Whisper's usual features, and this checkpoint has another {setting}.")
-    config = subject.model.config
+    config, tokenizer = subject.model.config, subject.tokenizer.backend_tokenizer
     sizes = config.num_mel_bins, 2 * config.max_source_positions, config.max_target_positions
-    return long_form_config(decoding.whisper, settings, *sizes, decoding.end_tokens[0])
+    return long_form_config(decoding.whisper, settings, tokenizer, *sizes, decoding.end_tokens[0])

@@ -1,7 +1,5 @@
 """Whether a variant of Whisper gives the original's transcripts of whole recordings."""
 
-import bisect
-import copy
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -10,81 +8,19 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from workbench.data.audio import read_audio
 from workbench.data.batches import RECORDING, Clip, Workload
-from workbench.data.long_form import DYNAMIC_RANGE, FRAME_RATE, HOP, RATE, Span, Window, split
-from workbench.data.transcripts import Transcript, transcript_of
-from workbench.hub.reading import quiet
+from workbench.data.long_form import FRAME_RATE
+from workbench.data.transcripts import Transcript
 from workbench.measure.finding import Damage, Finding, Predictions
-from workbench.measure.forcing import sequences_in
+from workbench.measure.long_form import features_of, window_of
 from workbench.measure.reference import Run
 from workbench.measure.tokens import TokenChecker, parity_of
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.report.data import Generated, Recording, TextPair
-from workbench.tasks import Batch
+from workbench.report.data import Generated, Parity, Recording, TextPair
 
-FRAMES_AT_ONCE, MARGIN = 60_000, 2  # the feature extractor takes some fifty times a frame's size while it works
 MOST_SEGMENTS = 3000  # that a report holds of one variant, unless its first recording has more
-
-
-def features_of(subject: Subject, audio: Any) -> Tensor:
-    """(1, mels, frames), by the model's own processor. A long recording goes through it in overlapping parts."""
-    extractor, wave = subject.processor.feature_extractor, read_audio(audio, RATE)
-    padding = "longest" if len(wave) > extractor.n_samples else "max_length"
-    extract = partial(extractor, sampling_rate=RATE, truncation=False, padding=padding, return_tensors="pt")
-    parts = []
-    for start in range(0, max(1, len(wave) // HOP), FRAMES_AT_ONCE):
-        before = min(start, MARGIN)
-        found = extract(wave[(start - before) * HOP : (start + FRAMES_AT_ONCE + MARGIN) * HOP])["input_features"]
-        parts.append(found[..., before : before + FRAMES_AT_ONCE])
-    features = torch.cat(parts, dim=2)
-    return features.clamp_(min=features.max() - DYNAMIC_RANGE / 4).to(subject.device, subject.dtype)
-
-
-def generate_long_form(subject: Subject, decoding: Decoding, model: Any, clip: Clip) -> Transcript:
-    """By Whisper's own `generate()`, from the raw recording."""
-    assert decoding.whisper and decoding.whisper.no_timestamps is not None
-    first_timestamp, seeks = decoding.whisper.no_timestamps + 1, list[int]()
-    unused = {"do_sample", "temperature", "return_dict_in_generate", "return_timestamps"}
-    unused |= set() if decoding.whisper.languages else {"language", "task"}
-    arguments = {name: value for name, value in decoding.given.items() if name not in unused}
-    if prompt_ids := decoding.settings.get("prompt_ids"):
-        arguments["prompt_ids"] = torch.tensor(prompt_ids, device=subject.device)
-    if "forced_decoder_ids" in arguments:  # it reads these from a config only
-        arguments["generation_config"] = copy.copy(model.generation_config)
-        arguments["generation_config"].forced_decoder_ids = arguments.pop("forced_decoder_ids")
-    with quiet():
-        (segments,) = model.generate(
-            features_of(subject, clip.audio),
-            return_timestamps=True,
-            return_segments=True,
-            monitor_progress=lambda progress: seeks.append(int(progress[0, 0])),
-            **arguments,
-        )["segments"]
-
-    def seek_of(segment: dict[str, Any]) -> int:
-        return seeks[bisect.bisect(seeks, round(float(segment["start"]) * FRAME_RATE)) - 1]
-
-    def span_of(segment: dict[str, Any]) -> Span:
-        start, end = (min(round(float(segment[edge]), 2), clip.seconds) for edge in ("start", "end"))
-        return Span(start, end, [token for token in segment["tokens"].tolist() if token < first_timestamp])
-
-    windows = []
-    for _, group in itertools.groupby(segments, key=lambda segment: id(segment["result"])):
-        first, *others = group
-        result, length = sequences_in(first["result"]).tolist(), first["idxs"][0]
-        tokens = decoding.until_end(result[length:])
-        skipped = tokens[-1] not in decoding.end_tokens and split(tokens, first_timestamp, 0)[1] is None
-        windows.append(Window(seek_of(first), result[:length], tokens, [*map(span_of, [first, *others])], skipped))
-    return in_words(subject, windows)
-
-
-def in_words(subject: Subject, windows: Sequence[Window]) -> Transcript:
-    with quiet():
-        return transcript_of(windows, partial(subject.tokenizer.decode, skip_special_tokens=True))
 
 
 class TranscriptChecker:
@@ -133,13 +69,14 @@ class TranscriptChecker:
         expected, number = self._expected[row], self._workload.number(row)
         known = [window[:3] for window in expected.windows]
         if not (windows := [window for window in actual.windows if window[:3] not in known]):
+            if missing := [window for window in expected.windows if window[:3] not in _heard(actual)[1]]:
+                reason = f"Input {number + 1}: From {missing[0].seek / FRAME_RATE:.0f} s, it takes speech for silence."
+                return Finding("mismatch", reason, Parity(), Damage(lost=len(missing), lost_reason=reason))
             return Finding.of_fault(f"For input {number + 1} it has the original's tokens, but not all of its text")
-        features = features_of(self._subject, self._clips[row].audio)
-        size = 2 * self._subject.model.config.max_source_positions
-        features = torch.nn.functional.pad(features, (0, size))
+        features = features_of(self._subject, self._clips[row].audio, note=lambda _: None)  # the report has it
         batches = [
             {
-                "input_features": features[..., window.seek : window.seek + size],
+                "input_features": window_of(self._subject, features, window.seek, window.size),
                 "decoder_input_ids": torch.tensor([window.prompt], device=features.device),
             }
             for window in windows
@@ -155,8 +92,8 @@ class TranscriptChecker:
         starts_alike = windows[0][:2] in [window[:2] for window in known]
         if finding.status != "mismatch" and not (starts_alike and any(not pair.same for pair in pairs)):
             reason = (
-                f"Input {number + 1}: {names[0]}, it does not go through the recording as Whisper's own generate() "
-                "does, and no near-tie explains that."
+                f"Input {number + 1}: {names[0]}, it does not go through the recording as the original does, "
+                "and no near-tie explains that."
             )
             finding = replace(finding, status="mismatch", reason=reason)
         return replace(finding, damage=replace(finding.damage, lost=finding.damage.lost * len(windows)))
@@ -174,14 +111,16 @@ class TranscriptChecker:
                 pair = replace(pair, explanation=f"{first.label}: {first.explanation}", divergence=first.divergence)
             texts.append(pair)
         counts = [sum(len(window.tokens) for window in transcript.windows) for transcript in actual]
-        empty, cut_off = sum(not each.text for each in actual), sum(bool(each.notes) for each in actual)
+        empty = sum(not each.text for each in actual)
+        cut_off = sum(any(window.cut_off for window in each.windows) for each in actual)
+        heard = sum(max(len(a.windows), len(b.windows)) for a, b in zip(actual, self._expected, strict=True))
         faults = [finding.reason for finding in differing.values() if finding.status == "mismatch"]
         ties = f"Near-ties flipped on {len(differing)} of {len(actual)} recordings."
         return Finding(
             "mismatch" if faults else "close" if differing else "match",
             faults[0] if faults else ties if differing else "Every token and timestamp is the original's.",
             parity_of(texts, "recordings"),
-            _summed([finding.damage for finding in differing.values()], sum(len(each.windows) for each in actual)),
+            _summed([finding.damage for finding in differing.values()], heard),
             Predictions(answers=[transcript.text for transcript in actual]),
             Generated(len(actual), sum(counts), empty, cut_off),
             tuple(counts),
@@ -195,14 +134,7 @@ class TranscriptChecker:
         return tuple(Recording(clip.name[:200], clip.seconds, transcript.segments) for clip, transcript in pairs)
 
 
-def first_window(subject: Subject, decoding: Decoding, clip: Clip) -> Batch:
-    """For what is measured on one call of the model."""
-    extractor = subject.processor.feature_extractor
-    wave = read_audio(clip.audio, RATE, most=extractor.n_samples)
-    return decoding.prompted(subject.model, {"input_features": features_of(subject, wave)})
-
-
-def _heard(transcript: Transcript) -> object:
+def _heard(transcript: Transcript) -> tuple[str, list[Any]]:
     return transcript.text, [window[:3] for window in transcript.windows]
 
 

@@ -1,20 +1,20 @@
-"""Measuring Whisper on whole recordings: its own long-form `generate()` against each variant's way through them."""
+"""Measuring Whisper on whole recordings: the original's transcripts against each variant's."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from workbench.data import long_form
-from workbench.data.batches import RECORDING, Clip, Workload, copied, place
-from workbench.data.transcripts import Transcript, long_form_of, unusual_features
+from workbench.data.batches import RECORDING, Clip, Workload, copied
+from workbench.data.transcripts import Transcript, unusual_features
 from workbench.measure.forcing import sequences_in
+from workbench.measure.long_form import Transcription, first_window, whispers_generate
 from workbench.measure.profile import torch_profile
 from workbench.measure.reference import Run
-from workbench.measure.transcripts import TranscriptChecker, first_window, generate_long_form, in_words
+from workbench.measure.transcripts import TranscriptChecker
 from workbench.models.generation import Decoding
 from workbench.optimizations.base import Optimization, Variant
 from workbench.optimizations.onnx.transcription import Transcriber
@@ -68,7 +68,14 @@ class OnRecordings(Original):
     def _without_bans(self) -> list[str | None]:
         """A run makes a second checker after the timing, and a recording can take minutes."""
         subject, free = self.subject, self.decoding.without_bans(self.subject.model)
-        return [generate_long_form(subject, free, subject.model, clip).text if free else None for clip in self.clips]
+        if not free:
+            return [None] * len(self.clips)
+        transcribe, generate = Transcription(subject, free), whispers_generate(subject, free, subject.model)
+        return [transcribe(generate, clip).text for clip in self.clips]
+
+    @cached_property
+    def _transcription(self) -> Transcription:
+        return Transcription(self.subject, self.decoding)
 
     def _clip(self, batch: Batch) -> Clip:
         return self.clips[int(batch[RECORDING][0, 0])]
@@ -98,23 +105,19 @@ class OnRecordings(Original):
         if isinstance(model, Transcriber):
             return lambda clip: model.transcribe_quietly(clip.audio), "Recordings go through its transcribe()."
         if getattr(getattr(model, "generate", None), "__qualname__", "") == "WhisperGenerationMixin.generate":
-            own = partial(generate_long_form, self.subject, self.decoding, model)
-            return own, "Recordings go through Whisper's own long-form generate()."
-        return partial(self._by_windows, variant), "Its generate() is called for each window of a recording."
+            own = partial(self._transcription, whispers_generate(self.subject, self.decoding, model))
+            return own, "Recordings go through Whisper's own long-form generate(), a window at a time."
+        how = "Its generate() is called for each window of a recording."
+        return partial(self._transcription, partial(self._one_window, variant)), how
 
-    def _by_windows(self, variant: Variant, clip: Clip) -> Transcript:
-        subject, generate_with = self.subject, variant.generate
-        assert generate_with
-
-        def generate(inputs: dict[str, Any]) -> list[int]:
-            limit = inputs.pop("max_length")
-            batch = {name: torch.as_tensor(value) for name, value in inputs.items()}
-            batch = self._unprompted.prompted(subject.model, place(batch, subject.device, subject.dtype))
-            new_tokens = limit - batch["decoder_input_ids"].shape[1]
-            return sequences_in(generate_with(copied(batch), max_new_tokens=new_tokens))[0].tolist()
-
-        plan = long_form_of(subject, self.decoding, self.decoding.settings)
-        return in_words(subject, list(long_form.transcribe(clip.audio, generate, plan)))
+    def _one_window(self, variant: Variant, features: Tensor, prompt: list[int | None], new_tokens: int) -> list[int]:
+        assert variant.generate
+        batch = {"input_features": features}
+        if None in prompt:  # the language is detected with no prompt_ids in view
+            start = self._unprompted.prompted(self.subject.model, batch)["decoder_input_ids"][0].tolist()
+            prompt = [*prompt[: -len(start)], *start]
+        batch["decoder_input_ids"] = torch.tensor([prompt], device=features.device)
+        return sequences_in(variant.generate(copied(batch), max_new_tokens=new_tokens))[0].tolist()
 
     @cached_property
     def _unprompted(self) -> Decoding:

@@ -218,7 +218,7 @@ def test_a_translator_is_given_its_language_by_code(tmp_path):
 
 def test_whisper(tmp_path):
     subject, wave = wb.load(save_whisper(tmp_path / "whisper"), device="cpu"), sound(3.3)
-    folder = wb.onnx.bundle(subject, tmp_path / "out")
+    folder = wb.onnx.bundle(subject, tmp_path / "out", generate={"max_new_tokens": 12})
     soundfile.write(file := tmp_path / "a.wav", wave, 16000, "FLOAT")
     for options, settings in [
         ([], {}),
@@ -227,7 +227,8 @@ def test_whisper(tmp_path):
     ]:
         line, missing = run(folder, file, "no.wav", *options, code=2)
         found = line["text"], [tuple(segment.values()) for segment in line["segments"]]
-        assert found == own_generate(subject, wave, **settings) and "not a file" in missing["error"]
+        assert found == own_generate(subject, wave, max_new_tokens=12, **settings) and "not a file" in missing["error"]
+        assert line["language"] in ([settings["language"]] if settings else ["en", "fr"])
 
 
 def test_it_is_written_whole_or_not_at_all(bert_folder, tmp_path, monkeypatch):

@@ -16,8 +16,10 @@ from transformers import GenerationMixin
 import workbench as wb
 from workbench.data import long_form, samples
 from workbench.data.audio import read_audio
+from workbench.data.batches import Clip
 from workbench.data.readers import Inputs
-from workbench.measure import transcripts
+from workbench.measure import long_form as with_torch
+from workbench.models.generation import Decoding
 from workbench.models.whisper import feature_extractor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Speech may be missing", "ignore:The checkpoint's max_length")
@@ -50,22 +52,22 @@ def test_the_features_are_the_extractors_at_any_window(mels, count):
     assert source.frames == expected.shape[1]
     for seek in (0, 2, 2998):
         window = np.pad(expected, ((0, 0), (0, 3000)))[None, :, seek : seek + 3000]
-        np.testing.assert_allclose(source.window(seek)["input_features"], window, atol=2e-3)
+        np.testing.assert_allclose(source.window(seek, 3000)["input_features"], window, atol=2e-3)
 
 
 def test_the_originals_features_are_the_same_in_parts(subject, monkeypatch):
-    whole = transcripts.features_of(subject, wave := sound(5.51))
-    monkeypatch.setattr(transcripts, "FRAMES_AT_ONCE", 110)
-    torch.testing.assert_close(transcripts.features_of(subject, wave), whole)
+    whole = with_torch.features_of(subject, wave := sound(5.51))
+    monkeypatch.setattr(with_torch, "FRAMES_AT_ONCE", 110)
+    torch.testing.assert_close(with_torch.features_of(subject, wave), whole)
 
 
 @pytest.mark.parametrize(
     ("seconds", "settings"),
     [
-        (4.37, {}),
-        (0.6, {"language": "fr", "task": "translate"}),
+        (4.37, {"max_new_tokens": 12}),
+        (0.6, {"language": "fr", "task": "translate", "max_new_tokens": 8}),
         (3, {"language": "en", "num_beams": 3, "max_new_tokens": 14}),
-        (3, {"prompt": "ada, bo"}),
+        (3, {"prompt": "ada, bo", "max_new_tokens": 12}),
     ],
     ids=str,
 )
@@ -91,11 +93,43 @@ def test_memory_does_not_grow_with_the_length(tmp_path):
     def peak(minutes):
         soundfile.write(tmp_path / "a.wav", np.zeros((minutes * 60 * 8000, 2), np.int16), 8000)
         tracemalloc.start()
-        windows = list(long_form.transcribe(tmp_path / "a.wav", lambda _: [0], config(8)))
+        decoder = long_form.ExportedDecoder(tmp_path / "a.wav", config(8), lambda **_: (np.zeros((1, 1)), [0]), str)
+        windows = list(long_form.transcribe(decoder, config(8)))
         assert len(windows) == 2 * minutes
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     assert peak(6)[0] < 1.2 * peak(2)[0]
+
+
+def test_a_damaged_file_is_transcribed_with_one_note(subject, runner, tmp_path):
+    soundfile.write(file := tmp_path / "a.flac", sound(2.5), 16000)
+    file.write_bytes(file.read_bytes()[:-3000])
+    with pytest.warns(UserWarning, match="a.flac is damaged"):
+        transcript = runner.transcribe(file)
+    assert transcript.segments[-1].end > 1 and sum("damaged" in note for note in transcript.notes) == 1
+
+
+def test_the_language_is_reported(subject, runner):
+    detected = subject.model.detect_language(with_torch.features_of(subject, sound(0.5)))
+    assert f"<|{runner.transcribe(sound(0.5)).language}|>" == subject.tokenizer.decode(detected)
+    assert [runner.transcribe(sound(0.5), name).language for name in ("French", "en")] == ["fr", "en"]
+
+
+def test_a_files_probabilities_are_the_originals(subject, runner):
+    settings = {"return_timestamps": True, "num_beams": 2, "length_penalty": 0.5}
+    decoding, wave = Decoding(subject.model, settings), sound(2)
+    transcription = with_torch.Transcription(subject, decoding)
+    generate = with_torch.whispers_generate(subject, decoding, subject.model)
+    original = with_torch._Decoder(transcription, generate, Clip("a", wave, 2), {})
+
+    def search(**inputs):
+        return runner.generate(**settings | inputs, return_dict_in_generate=True).to_tuple()
+
+    exported = long_form.ExportedDecoder(wave, transcription.config, search, str)
+    with warnings.catch_warnings(action="ignore"):
+        expected, found = (each.generate(20, 50, transcription.config.start, 15) for each in (original, exported))
+    assert found == (expected[0], pytest.approx(expected[1], abs=1e-3))
+    assert exported.after_start(20, 50) == pytest.approx(original.after_start(20, 50), abs=1e-3)
 
 
 def test_what_can_drop_speech_says_so(subject, runner):
@@ -103,7 +137,7 @@ def test_what_can_drop_speech_says_so(subject, runner):
         assert runner.transcribe(sound(2), max_new_tokens=2).notes
     wave = sound(4.37)
     seek = next(window.seek for window in runner.transcribe(wave).windows[1:] if window.seek % 100)
-    features = transcripts.features_of(subject, wave).unfold(2, 100, 2)[0, :, : seek // 2].transpose(0, 1)
+    features = with_torch.features_of(subject, wave).unfold(2, 100, 2)[0, :, : seek // 2].transpose(0, 1)
     with pytest.warns(UserWarning, match=r"transcribe\(\) goes on"):
         runner.generate(features, return_timestamps=True, max_new_tokens=12)
     with warnings.catch_warnings(action="error"):
@@ -162,7 +196,7 @@ def test_a_comparison_takes_whole_recordings(subject, tmp_path):
     inputs = Inputs(waves, [text for text, _ in expected])
     report = wb.compare(subject, ["onnx", by_windows, nudged, translating], inputs, generate=settings, sort=True)
     assert [result.status for result in report] == ["match", "match", "match", "mismatch", "mismatch"], repr(report)
-    assert "not a tie" in report["nudged"].reason and "does not go through" in report["translating"].reason
+    assert "not a tie" in report["nudged"].reason and "<|translate|>" in report["translating"].reason
     assert "transcribe()" in report["onnx"].ran and "long-form generate()" in report["baseline"].ran
     assert [pair.actual for pair in report["onnx"].parity.texts] == inputs.labels and report["onnx"].score.value == 0
     for result in wb.Report.load(report.save(tmp_path / "run.json")).results[:3]:
@@ -178,12 +212,41 @@ def test_a_whole_recording_is_shown_without_its_bans(subject):
     assert pair.without_bans == free and free[0] not in pair.expected
 
 
-@pytest.mark.hub
-def test_whisper_tiny_misses_no_speech_of_a_long_recording(tmp_path):
+@pytest.mark.slow
+def test_every_variant_hears_a_full_window_again_in_halves(subject, runner):
+    assert any(window.size < 100 for window in runner.transcribe(sound(2.3), max_length=5).windows[:-1])
+    report = wb.compare(subject, ["onnx", "bettertransformer"], [sound(2.3)], generate={"max_length": 5})
+    assert [result.status for result in report] == ["match"] * 3, repr(report)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
     subject = wb.load("openai/whisper-tiny", device="cpu")
-    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx"), "cpu")
-    rain, directions = (read_audio(samples.FOLDER / name, 16000) for name in ("rain.flac", "directions.flac"))
-    wave = np.concatenate([np.pad(rain, (0, 28 * 16000 - len(rain))), directions])  # it speaks across 30 s
+    return subject, wb.onnx.load(wb.onnx.export(subject, tmp_path_factory.mktemp("tiny") / "model.onnx"), "cpu")
+
+
+def speech(name):
+    return read_audio(samples.FOLDER / f"{name}.flac", 16000)
+
+
+@pytest.mark.hub
+def test_whisper_tiny_misses_no_speech_of_a_long_recording(tiny):
+    (subject, runner), rain = tiny, speech("rain")
+    wave = np.concatenate([np.pad(rain, (0, 28 * 16000 - len(rain))), speech("directions")])  # it speaks across 30 s
     transcript = runner.transcribe(wave, "en", "Library, street")
     assert plain(transcript) == own_generate(subject, wave, "Library, street", language="en")
     assert "second street on your right" in transcript.text.lower() and transcript.segments[-1].end > 30
+
+
+@pytest.mark.hub
+def test_whisper_tiny_writes_nothing_for_a_hum_or_silence(tiny):
+    subject, runner = tiny
+    hum = (np.sin(np.arange(40 * 16000) * 0.0236) / 40 + np.random.default_rng(1).normal(0, 0.002, 40 * 16000)).astype(
+        "f"
+    )
+    wave = np.concatenate([hum, speech("rain"), np.zeros(60 * 16000, "f")])
+    transcript = runner.transcribe(wave)
+    assert (transcript.text, transcript.language) == (runner.transcribe(speech("rain")).text, "en")
+    assert (runner.transcribe(hum[:48000] * 0).text, runner.transcribe(hum[:48000] * 0).language) == ("", None)
+    report = wb.compare(subject, ["onnx"], [wave], generate={"max_new_tokens": 60})
+    assert report["onnx"].status == "match" and report["onnx"].parity.texts[0].expected == transcript.text

@@ -30,7 +30,7 @@ class Transcriber(Runner, ABC):
         num_beams: int | None = None,
         **settings: Any,
     ) -> Transcript:
-        """The text of a recording of any length, and its segments, as transformers' long-form `generate()` finds them.
+        """The text of a recording of any length, its segments and its language. Stretches with no speech are skipped.
 
         `audio` is a file, or an array of samples at 16 kHz. `prompt` is a text with names and terms as they should be
         spelled. Other `settings`, such as `task` and `ban_words`, are those of `generate`, for each window.
@@ -56,15 +56,17 @@ class Transcriber(Runner, ABC):
         ours = {name: given.pop(name) for name in ("prompt_ids", "max_length", "max_new_tokens") if name in given}
         config = self._long_form_config(given | ours)
 
-        def generate(inputs: dict[str, Any]) -> list[int]:
-            return self._search(self._named(None, given | {"prompt_ids": []} | inputs))[0][0].tolist()
+        def search(**inputs: Any) -> tuple[Tensor, Tensor]:
+            return self._search(self._named(None, given | {"prompt_ids": []} | inputs))
 
-        windows = list(long_form.transcribe(audio, generate, config))
+        decoder = long_form.ExportedDecoder(audio, config, search, tokenizer.decode)
+        windows = list(long_form.transcribe(decoder, config))
         notes = [
             "This file makes each window's features by itself, so the text may differ from transformers', which scales "
             "them over the whole recording. For its very text, export without waveform."
         ]
-        return transcript_of(windows, tokenizer.decode, notes if config.waveform and windows[1:] else [])
+        notes = notes if config.waveform and decoder.frames > config.frames else []
+        return transcript_of(windows, config, decoder.text, [*decoder.notes, *notes])
 
     def _long_form_config(self, changes: dict[str, Any]) -> long_form.Config:
         check_search(changes)
@@ -72,7 +74,8 @@ class Transcriber(Runner, ABC):
         settings = about["settings"] | ({"max_new_tokens": None} if "max_length" in changes else {}) | changes
         mels, frames = about["features"]
         sizes = mels, frames, about["positions"], about["end_tokens"][0]
-        return long_form_config(WhisperTokens(**about["whisper"]), settings, *sizes, "waveform" in self.inputs)
+        tokens = WhisperTokens(**about["whisper"])
+        return long_form_config(tokens, settings, self._text_tokenizer, *sizes, "waveform" in self.inputs)
 
     @abstractmethod
     def _search(self, given: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Prints the text of each recording, and its segments with their times in seconds, as a line of JSON.
+"""Prints the text of each recording, its language, and its segments with their times in seconds, as a line of JSON.
 
 python run.py [--language NAME] [--prompt "NAMES, TERMS"] FILE...
 """
@@ -7,12 +7,13 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from workbench.data.long_form import Config, prompt_ids, skipped_note, transcribe
+from workbench.data.long_form import Config, ExportedDecoder, cut_off_note, language_of, prompt_ids, transcribe
 from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers, run
 
 
-def generate(inputs: dict[str, Any]) -> list[int]:
-    return run(**inputs, logits_processor=1)["sequences"][0].tolist()  # 1 turns timestamps on
+def search(return_timestamps: bool = True, **inputs: Any) -> tuple[Any, Any]:
+    outputs = run(**inputs, logits_processor=return_timestamps)
+    return outputs["sequences"], outputs["sequence_scores"]
 
 
 def answer(audio: Any, language: str | None = None, prompt: str | None = None) -> dict[str, Any]:
@@ -25,11 +26,14 @@ def answer(audio: Any, language: str | None = None, prompt: str | None = None) -
         config = replace(config, start=CONFIG["languages"][language])
     if prompt is not None:
         config = replace(config, prompt_ids=prompt_ids(prompt, TOKENIZER, config.positions))
-    windows = list(transcribe(audio, generate, config))
+    decoder = ExportedDecoder(audio, config, search, TOKENIZER.decode)
+    windows = list(transcribe(decoder, config))
     spans = [span for window in windows for span in window.spans]
     segments = [{"start": s.start, "end": s.end, "text": TOKENIZER.decode(s.tokens).strip()} for s in spans]
-    text, note = TOKENIZER.decode([token for span in spans for token in span.tokens]), skipped_note(windows)
-    return {"text": text.strip(), "segments": [s for s in segments if s["text"]], **({"note": note} if note else {})}
+    text = TOKENIZER.decode([token for span in spans for token in span.tokens]).strip()
+    found = {"text": text, "language": language_of(windows, config), "segments": [s for s in segments if s["text"]]}
+    note = " ".join(filter(None, [*decoder.notes, cut_off_note(windows)]))
+    return found | ({"note": note} if note else {})
 
 
 if __name__ == "__main__":
