@@ -104,6 +104,11 @@ def test_turning_it_off_on_the_command_line(subject, tmp_path):
     assert "was not applied" in repr(report) and "chat_template=False" in report.code
 
 
-def test_a_mistyped_role_is_named(subject):
-    assert "the role 'User'" in prompts(subject, [[{"role": "User", "content": "Hi"}]])[1]
-    assert prompts(subject, [ASK])[1] == ""
+def test_a_message_that_the_template_drops_is_refused(subject, monkeypatch):
+    mistyped = [[{"role": "User", "content": "Hi"}]]
+    assert "User: Hi" in prompts(subject, mistyped)[0][0]
+    monkeypatch.setattr(
+        subject.tokenizer, "chat_template", TEMPLATE.replace("messages", "messages if m.role == 'user'")
+    )
+    with pytest.raises(ValueError, match="drops the message of input 1 that has the role 'User'"):
+        prompts(subject, mistyped)

@@ -58,12 +58,13 @@ def prompts(subject: Subject, by_number: Mapping[int, Any], for_texts: bool) -> 
         notes.append(
             f"{as_given} of {len(found)} inputs were in the chat template already, and were taken as they are."
         )
-    roles = {message["role"] for item in by_number.values() if is_conversation(item) for message in item}
-    if unusual := sorted(role for role in roles - _ROLES if role not in str(subject.tokenizer.chat_template)):
-        notes.append(
-            f"The chat template does not name the role {unusual[0]!r:.40}, so it may drop such messages. "
-            "The usual roles are system, user and assistant."
-        )
+    for (number, item), prompt in zip(by_number.items(), found, strict=True):
+        for message in item if is_conversation(item) else ():
+            if message["role"] not in _ROLES and _text(message).strip() not in prompt:
+                raise BadArgument(
+                    f"The chat template drops the message of input {number + 1} that has the role "
+                    f"{message['role']!r:.40}. The usual roles are system, user and assistant."
+                )
     return found, notes
 
 
