@@ -98,6 +98,16 @@ def test_what_cannot_be_joined_is_refused(hubs):
             wb.tensorizer.join(model, tensorizer)
 
 
+def test_an_embedder_that_lower_cases_first_is_refused(hubs, tmp_path):
+    hub, _ = hubs["roberta"]
+    hub.save_pretrained(tmp_path)
+    encoder("roberta", vocab_size=len(hub)).save_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text('[{"path": "", "type": "sentence_transformers.models.Transformer"}]')
+    (tmp_path / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    with pytest.raises(wb.WorkbenchError, match="Lower-case them yourself"):
+        wb.tensorizer.join(tmp_path)
+
+
 def test_the_probe_catches_a_model_that_computes_something_else(hubs):
     hub, tensorizer = hubs["roberta"]
     model = small.model_for("roberta", hub)

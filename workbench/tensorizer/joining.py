@@ -53,6 +53,11 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
     if isinstance(model, nn.Module):  # it needs no tokenizer
         model = loading.wrap(model)
     subject = loading.load(model, source and source.hub, device=CPU, dtype=torch.float32)
+    if source and subject.sentences.lower_case:
+        raise Unsupported(
+            f"{subject.name} lower-cases texts before its tokenizer (do_lower_case), which a tensorizer does not. "
+            "Lower-case them yourself, and give tensorizer=wb.tensorizer.script(model)."
+        )
     for note in subject.notes:
         warnings.warn(note, stacklevel=2)
 
