@@ -15,7 +15,6 @@ from workbench.measure import front_door
 from workbench.models.generation import decoding_for
 from workbench.models.whisper import WhisperTokens
 
-pytestmark = pytest.mark.filterwarnings("error:.*not checked")
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 FRENCH = [[1, 50265], [2, 50359], [3, 50363]]
 TABLES = ("lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id")
@@ -68,14 +67,25 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pipeline_agrees_and_would_show_other_inputs(family, monkeypatch):
     subject, ours = FAMILIES[family](), front_door._our_batches
-    assert check(subject) == ("pipeline()", "", "")
+    assert check(subject).door == "pipeline()"
     monkeypatch.setattr(front_door, "_our_batches", lambda *given: [{k: v + 1 for k, v in ours(*given)[0].items()}])
-    assert "it feeds the model other" in check(subject).difference
+    with pytest.raises(wb.WorkbenchError, match="it feeds the model other"):
+        check(subject)
 
 
 def test_a_wrong_label_shows(monkeypatch):
     monkeypatch.setattr("workbench.tasks.definitions._classes", lambda _, o: o["logits"].values.argmin(1, keepdim=True))
-    assert "its label is" in check(FAMILIES["classifier"]()).difference
+    with pytest.raises(wb.WorkbenchError, match="its label is"):
+        check(FAMILIES["classifier"]())
+
+
+def test_a_check_that_raises_leaves_no_verdict_and_no_file(monkeypatch, tmp_path):
+    subject = FAMILIES["classifier"]()
+    monkeypatch.setattr(T.TextClassificationPipeline, "postprocess", lambda *_, **__: 1 / 0)
+    for use in (lambda: wb.compare(subject, [], ["thanks"]), lambda: wb.onnx.export(subject, tmp_path / "model.onnx")):
+        with pytest.raises(wb.WorkbenchError, match=r"check against pipeline\(\) failed \(ZeroDivisionError"):
+            use()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.fixture(scope="module")
@@ -110,13 +120,14 @@ def test_a_misread_embedder_is_not_exported(embedder, misread, message, tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_says_so_and_the_advice_of_the_export_works(embedder, tmp_path):
+def test_a_run_is_refused_too_and_the_advice_works(embedder, tmp_path):
     class Doubling(type(embedder[0])):
         def encode(self, *arguments, **options):
             return 2 * super().encode(*arguments, **options)
 
     model = Doubling(str(embedder[1]), device="cpu")
-    assert "not those of SentenceTransformer.encode()" in wb.compare(model, [], ["thanks"]).notes[0]
+    with pytest.raises(wb.WorkbenchError, match=r"not be those of SentenceTransformer\.encode"):
+        wb.compare(model, [], ["thanks"])
     with pytest.raises(wb.WorkbenchError, match=r"save wb\.load\(model\)\.model with save_pretrained"):
         wb.onnx.export(model, tmp_path / "model.onnx")
     wb.load(model).model.save_pretrained(tmp_path)
@@ -124,11 +135,11 @@ def test_a_run_says_so_and_the_advice_of_the_export_works(embedder, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_says_when_it_cannot_run(embedder, monkeypatch, tmp_path):
+def test_sentence_transformers_need_not_be_installed(embedder, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    with pytest.warns(UserWarning, match="not checked against SentenceTransformer.encode.*is not installed"):
+    with pytest.warns(UserWarning, match="Install sentence-transformers"):
         wb.onnx.export(embedder[1], tmp_path / "model.onnx")
-    assert "is not installed" in " ".join(wb.compare(embedder[1], [], ["thanks"]).notes)
+    assert "Install sentence-transformers" in " ".join(wb.compare(embedder[1], [], ["thanks"]).notes)
 
 
 @pytest.mark.slow
@@ -184,12 +195,12 @@ def test_a_misread_whisper_prompt_is_not_exported_and_the_advice_works(monkeypat
     assert wb.onnx.export(model, tmp_path / "model.onnx", generate={"language": "de", "task": "translate"})
 
 
-def test_whispers_settings_between_windows_are_named():
+def test_a_whisper_that_conditions_on_earlier_windows_is_refused_and_the_advice_works(tmp_path):
     model = whisper()
-    model.generation_config.no_speech_threshold, model.generation_config.condition_on_prev_tokens = 0.6, True
-    subject = wb.load(model)
-    assert "followed: condition_on_prev_tokens, no_speech_threshold." in decoding_for(subject, None).notes[0]
-    assert not check(subject).notes
+    model.generation_config.condition_on_prev_tokens = True
+    with pytest.raises(wb.WorkbenchError, match="sets condition_on_prev_tokens"):
+        wb.onnx.export(model, tmp_path / "model.onnx")
+    assert check(wb.load(model), {"condition_on_prev_tokens": False}).door == "Whisper's own generate()"
 
 
 @pytest.mark.hub
@@ -204,7 +215,7 @@ def test_whispers_settings_between_windows_are_named():
 )
 def test_real_checkpoints_agree_and_leave_nothing_to_note(name, door):
     subject = wb.load(name, device="cpu")
-    assert (check(subject), subject.notes) == ((door, "", ""), ())
+    assert (check(subject).door, subject.notes) == (door, ())
 
 
 @pytest.fixture(scope="module")

@@ -94,10 +94,11 @@ def test_check_knows_whether_an_adapters_biases_can_be_merged(kind, has_biases, 
             wb.load(given)
 
 
-def test_an_adapter_whose_reload_is_random_is_named(classifier, tmp_path):
+def test_an_adapter_whose_reload_is_random_is_refused(classifier, tmp_path):
     base = AutoModelForSequenceClassification.from_pretrained(classifier[1].parent / "base")
     tuned(base, task_type="SEQ_CLS", init_lora_weights="pissa_niter_2").save_pretrained(tmp_path)
-    assert "at random on each load" in wb.load(tmp_path, device="cpu").notes[-1]
+    with pytest.raises(wb.WorkbenchError, match="at random on each load"):
+        wb.load(tmp_path, device="cpu")
 
 
 def test_whisper_with_no_task_type(tmp_path):
@@ -160,12 +161,15 @@ def test_without_peft(classifier, monkeypatch):
         wb.load(classifier[1])
 
 
-def test_an_unknown_setting_is_named_and_weights_that_do_not_fit_are_refused(classifier, tmp_path):
+def test_an_unknown_setting_and_weights_that_do_not_fit_are_refused(classifier, tmp_path):
     classifier[0].save_pretrained(tmp_path)
     path = tmp_path / "adapter_config.json"
     settings = json.loads(path.read_text())
     path.write_text(json.dumps(settings | {"use_future": True}))
-    assert "use_future" in " ".join(wb.load(tmp_path).notes)
+    with pytest.raises(wb.WorkbenchError, match="sets use_future, which this peft does not know"):
+        wb.load(tmp_path)
+    path.write_text(json.dumps(settings | {"use_future": False}))
+    assert wb.load(tmp_path).task.pools
     path.write_text(json.dumps(settings | {"target_modules": ["query", "key"]}))
     with pytest.raises(wb.WorkbenchError, match="do not fit"):
         wb.load(tmp_path)

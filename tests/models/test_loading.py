@@ -26,11 +26,31 @@ def test_check_needs_only_the_config(tmp_path):
         wb.load(tmp_path)
 
 
-def test_weights_that_the_checkpoint_lacks_are_noted(tmp_path):
+def test_a_pooler_that_the_checkpoint_lacks_gives_no_output(tmp_path):
     model = encoder()
     model.pooler = None
     model.save_pretrained(tmp_path)
-    assert "pooler.dense.bias" in wb.load(tmp_path).notes[0]
+    subject = wb.load(tmp_path, device="cpu")
+    assert subject.model(torch.tensor([[3, 4]])).pooler_output is None
+    assert all(result.status == "match" for result in wb.compare(subject, ["jagged", "onnx"]).results)
+
+
+@pytest.mark.parametrize(
+    ("head", "lost"),
+    [("", "encoder.layer.0.output.dense.weight"), ("SequenceClassification", "bert.pooler.dense.bias")],
+)
+def test_random_values_never_stand_in_for_weights(head, lost, tmp_path):
+    model = encoder("bert", head)
+    model.save_pretrained(tmp_path, state_dict={key: value for key, value in model.state_dict().items() if key != lost})
+    with pytest.raises(wb.WorkbenchError, match=f"lacks {lost}, so .* random values"):
+        wb.load(tmp_path)
+
+
+def test_a_damaged_generation_config_is_not_passed_over(tmp_path):
+    generator("gpt2").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4')
+    with pytest.raises(wb.WorkbenchError, match="Cannot load"):
+        wb.load(tmp_path)
 
 
 def test_a_head_that_the_checkpoint_lacks_is_left_out(tmp_path):
@@ -96,10 +116,11 @@ def test_files_that_nothing_reads_are_named_and_never_unpickled(bert_folder, tmp
     for name in ("optimizer.pt", "training_args.bin", "trainer_state.json", "rng_state_0.pth"):
         (folder / name).touch()
     assert not wb.load(folder).notes
-    for name in ("model_head.pkl", "sparse_linear.pt"):
-        (folder / name).write_bytes(pickle.dumps(Trap(tmp_path / "sprung"), 2))
-    setfit, other = wb.load(folder).notes
-    assert "SetFit" in setfit and "model_head.pkl" in setfit and "sparse_linear.pt" in other
+    (folder / "sparse_linear.pt").write_bytes(trap := pickle.dumps(Trap(tmp_path / "sprung"), 2))
+    assert "sparse_linear.pt" in wb.load(folder).notes[0]
+    (folder / "model_head.pkl").write_bytes(trap)
+    with pytest.raises(wb.WorkbenchError, match=r"is a SetFit model.*give SentenceTransformer"):
+        wb.load(folder)
     assert not (tmp_path / "sprung").exists()
 
 
@@ -110,10 +131,12 @@ def test_a_tokenizer_that_lost_its_vocabulary_is_no_tokenizer(tmp_path):
         wb.compare(tmp_path, inputs=["thanks"])
 
 
-@pytest.mark.parametrize("name", ["MyClassifier", "AutoModel"])
-def test_weights_that_are_left_out_are_noted(bert_folder, name, tmp_path):
+def test_a_class_that_transformers_lacks_is_not_loaded_without_its_head(bert_folder, tmp_path):
     config = Path(shutil.copytree(bert_folder, tmp_path / "model "), "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [name]}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["MyClassifier"]}))
+    with pytest.raises(wb.WorkbenchError, match=r"is a MyClassifier.*leave out classifier\.bias and 1 more"):
+        wb.load(config.parent)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["AutoModel"]}))
     assert "BertModel, which has no use for classifier.bias and 1 more" in wb.load(config.parent).notes[0]
     assert not wb.load(bert_folder).notes
 

@@ -13,7 +13,7 @@ from workbench.data.inputs import prepare
 
 st = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
-pytestmark = pytest.mark.filterwarnings("error:.*falling back", "error:.*not checked")
+pytestmark = pytest.mark.filterwarnings("error:.*falling back")
 TEXTS = ["the soup was cold", "thanks", "the ferry leaves at seven " * 9, "turn left at the library"]
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
@@ -49,7 +49,8 @@ def test_the_onnx_file_gives_the_final_embedding(source, tmp_path):
 def test_compare_follows_the_limit_and_the_modules_of_an_older_checkpoint(tmp_path):
     model, saved = embedder(tmp_path), tmp_path / "saved"
     flags = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
-    (saved / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{flag}": True for flag in flags[::-1]}))
+    older = {"word_embedding_dimension": 32} | {f"pooling_mode_{flag}": True for flag in flags[::-1]}
+    (saved / "1_Pooling/config.json").write_text(json.dumps(older))
     (saved / "sentence_bert_config.json").write_text('{"max_seq_length": 9}')
     subject = wb.load(saved, device="cpu")
     batch = subject.processor(TEXTS[:2], padding=True, return_tensors="pt")
@@ -83,8 +84,9 @@ def test_truncation_and_the_default_prompt(include_prompt, tmp_path):
     for source in (model, tmp_path / "saved"):
         found = answers_of(source, TEXTS, tmp_path).sentence_embedding
         torch.testing.assert_close(found, model.encode(TEXTS, convert_to_tensor=True))
+    offered = prompts["prompts"] if include_prompt else {"query": "the ferry "}
     about, notes = wb.onnx.load(tmp_path / "model.onnx").session.about, " ".join(wb.load(model).notes)
-    assert (found.shape[1], about["prompt"], about["prompts"]) == (8, "the ferry ", prompts["prompts"])
+    assert (found.shape[1], about["prompt"], about["prompts"]) == (8, "the ferry ", offered)
     assert "'the ferry '" in notes and ("default_prompt_name='document'" in notes) != include_prompt
 
 
@@ -143,19 +145,49 @@ def test_a_cross_encoders_activation(labels, activation, layout, tmp_path):
         torch.testing.assert_close(found, model.predict(pairs, convert_to_tensor=True))
 
 
-def test_settings_that_are_not_followed_are_named_known_or_not(tmp_path):
+def test_settings_that_are_not_followed_are_refused_known_or_not(tmp_path):
     embedder(tmp_path)
     saved = tmp_path / "saved"
-    assert not wb.load(saved).notes
     edit(saved / "config_sentence_transformers.json", whitening=True)
-    edit(saved / "sentence_bert_config.json", query_length=5, processing_kwargs={"text": {"truncation": False}})
+    edit(saved / "sentence_bert_config.json", processing_kwargs={"text": {"truncation": False}})
     edit(saved / "1_Pooling/config.json", temperature=2.0)
-    [note] = wb.load(saved).notes
-    assert note.endswith("followed: whitening, query_length, temperature, processing_kwargs.text.truncation.")
+    named = r"wrong: whitening, temperature, processing_kwargs\.text\.truncation\."
+    for use in (wb.onnx.export, wb.onnx.bundle, lambda model, _: wb.compare(model, [], TEXTS)):
+        with pytest.raises(wb.WorkbenchError, match=named):
+            use(saved, tmp_path / "out")
+    assert not list(tmp_path.glob("out*"))
+    alone = wb.load(wb.load(saved).model)
+    assert alone.sentences.pooling is None and wb.compare(alone, [], TEXTS).results
 
 
-def test_every_setting_that_sentence_transformers_saves_is_known_or_off_by_default(tmp_path):
-    assert not wb.load(embedder(tmp_path).append(modules.Dropout())).notes
+def test_settings_that_change_no_answer_of_encode_are_taken(tmp_path):
+    embedder(tmp_path).append(modules.Dropout()).save(str(saved := tmp_path / "saved"), create_model_card=False)
+    usual = {"text": {"padding": True, "truncation": True}}
+    edit(saved / "sentence_bert_config.json", query_length=3, document_length=4, processing_kwargs=usual)
+    want = st.SentenceTransformer(str(saved), device="cpu").encode(TEXTS, convert_to_tensor=True)
+    torch.testing.assert_close(answers_of(saved, TEXTS, tmp_path).sentence_embedding, want)
+
+
+@pytest.mark.slow
+def test_an_embedder_with_trusted_code_of_its_own_keeps_its_pooling(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for loader in ("AutoConfig", "AutoModel"):  # what they register would outlast this test
+        monkeypatch.setattr(f"transformers.{loader}.register", lambda *_, **__: None)
+    model, saved = embedder(tmp_path), tmp_path / "saved"
+    edit(saved / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Own"})
+    code = "from transformers import BertConfig, BertModel\nclass Config(BertConfig): model_type = 'own'\n"
+    (saved / "own.py").write_text(code + "class Own(BertModel): config_class = Config")
+    subject = wb.load(saved, trust_remote_code=True)
+    runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx"), "cpu")
+    found = runner(**prepare(subject, TEXTS, len(TEXTS), None).batches[0]).sentence_embedding
+    torch.testing.assert_close(found, model.encode(TEXTS, convert_to_tensor=True))
+
+
+def test_a_pooling_that_lost_its_config_is_not_taken_for_the_mean(tmp_path):
+    embedder(tmp_path)
+    (tmp_path / "saved/1_Pooling/config.json").unlink()
+    with pytest.raises(wb.WorkbenchError, match=r"lacks 1_Pooling/config\.json"):
+        wb.load(tmp_path / "saved")
 
 
 def test_a_classifier_that_was_trained_from_an_embedder_has_no_pooling(tmp_path):
@@ -164,10 +196,11 @@ def test_a_classifier_that_was_trained_from_an_embedder_has_no_pooling(tmp_path)
     assert (wb.load(model).sentences.pooling, wb.load(model).sentences.longest) == (None, None)
 
 
-def test_a_module_that_is_not_followed_is_named(tmp_path):
+def test_a_module_that_is_not_followed_is_refused_but_still_converts(tmp_path):
     model = embedder(tmp_path).append(modules.Dense(20, 20, activation_function=torch.nn.Softplus()))
-    subject = wb.load(model)
-    assert subject.sentences.pooling is None and "Dense with Softplus is not followed" in subject.notes[0]
+    with pytest.raises(wb.WorkbenchError, match="the module Dense with Softplus"):
+        wb.onnx.export(model, tmp_path / "model.onnx")
+    torch.testing.assert_close(wb.jagged.substitute(model).encode(TEXTS), model.encode(TEXTS))
 
 
 @pytest.mark.parametrize("convert", [wb.bettertransformer.convert, wb.jagged.substitute])

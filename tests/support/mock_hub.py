@@ -22,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.credentials.add(self.headers["Authorization"])
         if hub.limited(self.command, file):
             self.reply(b"", 429, {"RateLimit": f'"resolvers";r=0;t={hub.limited_for}'})
+        elif file in hub.unavailable or (url.path.startswith("/api/") and "api" in hub.unavailable):
+            self.reply(b"", 503)
         elif url.path == "/api/models":
             self.search(parse_qs(url.query)["search"][0])
         elif "/tree/" in url.path:
@@ -31,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
             self.reply(json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
         elif file not in hub.models.get(name, {}):
-            self.reply(b"", 404, {"X-Error-Code": "EntryNotFound" if name in hub.models else "RepoNotFound"})
+            cause = {"X-Error-Code": "EntryNotFound" if name in hub.models else "RepoNotFound"}
+            self.reply(b"", 404, {} if hub.is_mirror else cause)
         elif self.command == "GET" and file in hub.refused:
             self.reply(b"", 403)
         else:
@@ -72,6 +75,7 @@ def mock_hub(monkeypatch, cache):
         hub.models, hub.queries, hub.sent, hub.stall_at, hub.refused, hub.search_reply = {}, [], [], {}, [], None
         hub.stalled, hub.release, hub.cache = threading.Event(), threading.Event(), cache
         hub.credentials, hub.limited, hub.limited_for = set(), lambda method, file: False, 240
+        hub.unavailable, hub.is_mirror = [], False  # files, or "api", that get a 503; a mirror's 404 names no cause
         address = f"http://127.0.0.1:{hub.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}

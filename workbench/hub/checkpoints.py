@@ -11,12 +11,13 @@ from huggingface_hub.errors import HFValidationError
 
 from workbench.errors import WorkbenchError
 from workbench.files import as_path
-from workbench.hub.reading import PATIENCE_S, quiet, reading, why_no_answer
+from workbench.hub.listing import PATIENCE_S
+from workbench.hub.reading import Checkpoint, quiet, reading, why_no_answer
 from workbench.units import size_text
 
 # In the order that transformers prefers. A repository often holds the same weights in several formats.
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
-_WEIGHTS += ["adapter_model.safetensors", "adapter_model.bin"]  # its base model is fetched as it loads
+_WHOLE = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+_WEIGHTS = [*_WHOLE, "adapter_model.safetensors", "adapter_model.bin"]  # its base model is fetched as it loads
 _SAVED = {".json", ".safetensors", ".bin", ".txt", ".model"}  # what save_pretrained() writes
 
 
@@ -50,6 +51,19 @@ def weights_of(name: str) -> Weights:
             missing = {file: size for file, size in there.items() if _cached(name, file) is None}
             return Weights(sum(there.values()), "cached", missing)
     return Weights(sum(here.values()), "cached")
+
+
+def fetched(checkpoint: Checkpoint) -> str:
+    """What to give `from_pretrained()`: the checkpoint's name, or if it has only .bin weights, their cached folder.
+
+    Given the Hub id of such a checkpoint, transformers asks a service to convert it, and downloads the result too.
+    """
+    first = next(filter(checkpoint.file, [file for file in _WHOLE if file in checkpoint.files()] or _WHOLE), "")
+    if not first.startswith("pytorch_model"):
+        return checkpoint.name
+    for shard in set(checkpoint.json(first)["weight_map"].values()) if first.endswith(".json") else ():
+        checkpoint.file(shard)
+    return str(checkpoint.folder)
 
 
 def is_cached(name: str) -> bool:

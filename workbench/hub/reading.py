@@ -7,35 +7,84 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import torch
 import transformers
-from huggingface_hub import HfApi, constants, errors, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils import get_session, hf_raise_for_status
 from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import cached_file
 
 from workbench.errors import FORM_TITLES, BadArgument, WorkbenchError, explain
+from workbench.hub.listing import files_in, listed_files, snapshot
 
-PATIENCE_S = 5.0  # for answers that a person waits for, and can do without
 _AT_A_REVISION = ("tree", "blob", "resolve", "raw", "commit")  # in an address, what a revision follows
+# The optional files of a tokenizer, besides its vocabulary.
+_TOKENIZER_FILES = ["tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER_FILES += ["chat_template.jinja"]
 
 
-class Checkpoint(NamedTuple):
-    """A Hub id or a folder, whose files are fetched one at a time."""
+class Unanswered(BadArgument):
+    """A file is not in the cache, and the Hub has neither sent it nor said that there is none."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hub id or a folder, whose files are fetched one at a time.
+
+    transformers takes an optional file that it cannot fetch for one that does not exist. So each is fetched here first.
+    """
 
     name: str
     revision: str | None = None
 
+    @property
+    def folder(self) -> Path | None:
+        """Where its files are on this machine. None for a Hub id whose config was never fetched."""
+        return Path(self.name) if Path(self.name).is_dir() else snapshot(self.name, self.revision)
+
     def file(self, path: str) -> str | None:
-        """None where there is no such file."""
-        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(self.name, path, revision=self.revision, **quietly)
+        """None where there is no such file. For a Hub id, the Hub must say so, or have said so before."""
+        if Path(self.name).is_dir():
+            return str(file) if (file := Path(self.name, path)).is_file() else None
+        with reading(self.name):
+            if self._listed is not None and path not in self._listed:
+                return None
+            try:
+                return hf_hub_download(self.name, path, revision=self.revision)
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except errors.LocalEntryNotFoundError as error:
+                answer = error.__cause__
+                status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
+                is_recorded_as_absent = try_to_load_from_cache(self.name, path, revision=self.revision) is not None
+                if self._listed is None and (status == 404 or is_recorded_as_absent):  # a mirror's 404 names no cause
+                    return None
+                if not self.folder and (status is None or status < 500):
+                    raise
+                raise Unanswered(self._why_unanswered(path, status)) from error
+
+    def _why_unanswered(self, path: str, status: int | None) -> str:
+        if status:
+            return f"The Hub answered {status} for {path} of {self.name}, which is not in the cache. Try again later."
+        if self._listed:
+            return f"The cache lacks {path} of {self.name}, and the Hub cannot be reached. Connect, and load it once."
+        return (
+            f"The cache does not say whether {self.name} has a {path}, which would change its answers, and the Hub "
+            f"cannot be reached. Connect, and load it once. If the cached files are the whole model, give their "
+            f"folder: {self.folder}"
+        )
+
+    @cached_property
+    def _listed(self) -> list[str] | None:
+        with reading(self.name):
+            return listed_files(self.name, self.revision)
 
     def json(self, path: str) -> Any:
         """Empty where there is no such file."""
@@ -51,6 +100,18 @@ class Checkpoint(NamedTuple):
             return torch.load(pickled, "cpu", weights_only=True)
         raise BadArgument(f"{self.name} lacks {safe_stem}.safetensors. Copy or save it again.")
 
+    def processor(self, loader: Any, has_tokenizer: bool, **options: Any) -> Any:
+        """`loader` is a class such as `AutoTokenizer`. None of the files that it reads is passed over."""
+        others = () if loader is transformers.AutoTokenizer else ("preprocessor_config.json", "processor_config.json")
+        for path in (*others, *_TOKENIZER_FILES * has_tokenizer):
+            self.file(path)
+        with reading(self.name):
+            found = loader.from_pretrained(self.name, revision=self.revision, **options)
+            vocabulary = getattr(getattr(found, "tokenizer", found), "vocab_files_names", {}).values()
+            if [path for path in vocabulary if not (self.folder and (self.folder / path).exists()) and self.file(path)]:
+                return loader.from_pretrained(self.name, revision=self.revision, **options)
+            return found
+
     def has_chat_template(self) -> bool:
         with reading(self.name):
             return bool(self.json("tokenizer_config.json").get("chat_template") or self.file("chat_template.jinja"))
@@ -60,17 +121,10 @@ class Checkpoint(NamedTuple):
         return any(any(Path(self.name).glob(pattern)) for pattern in patterns)
 
     def files(self) -> list[str]:
-        """Their paths. A folder gives two levels, and where the Hub does not answer, so does the cache."""
-        folder = Path(self.name)
-        if not folder.is_dir():
-            with suppress(Exception), quiet():
-                listed = HfApi().model_info(self.name, revision=self.revision, timeout=PATIENCE_S).siblings
-                return sorted(file.rfilename for file in listed or ())
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-            if not isinstance(cached, str):
-                return []
-            folder = Path(cached).parent
-        return sorted(file.relative_to(folder).as_posix() for depth in ("*", "*/*") for file in folder.glob(depth))
+        """Their paths. Where nothing lists a Hub id's files, they are those in the cache."""
+        if not Path(self.name).is_dir() and self._listed:
+            return self._listed
+        return files_in(self.folder) if self.folder else []
 
 
 def hub_id(text: str) -> str:

@@ -8,7 +8,8 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from workbench.errors import WorkbenchError
 from workbench.hub.checkpoints import is_cached
-from workbench.hub.reading import PATIENCE_S, why_no_answer
+from workbench.hub.listing import PATIENCE_S
+from workbench.hub.reading import why_no_answer
 
 MOST = 8
 SUGGESTIONS = {

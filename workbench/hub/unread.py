@@ -2,16 +2,19 @@
 
 from fnmatch import fnmatch
 
+from workbench.errors import Unsupported
 from workbench.hub.reading import Checkpoint
 
-# Stages that another library runs after or around the model, by a file that tells of each.
+# Stages that another library runs after the model, by a file that tells of each: what it is, and what works without it.
 _STAGES = {
     "model_head.pkl": (
-        "This is a SetFit model, and its classifier, model_head.pkl, is left out: a pickle can run code, so it is "
-        "never opened. Outputs end at the embedding. Give that to the head, normalized if config_setfit.json says so."
+        "is a SetFit model, whose classifier, model_head.pkl, is never opened, because a pickle can run code. To work "
+        "on its embedder alone, give SentenceTransformer({name!r})."
     ),
-    "language_model/*": "The n-gram model in language_model/ is left out, so texts are decoded without it.",
-    "custom_generate/*": "The checkpoint's custom_generate/ runs only with trust_remote_code, and never in ONNX.",
+    "language_model/*": (
+        "decodes with the n-gram model in language_model/, which is not followed here. To work on the model without "
+        "it, give wb.load(AutoModelForCTC.from_pretrained({name!r}), Wav2Vec2Processor.from_pretrained({name!r}))."
+    ),
 }
 _SUSPECT = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.pkl", "*.joblib", "*.npy", "*.npz", "*config*.json")
 _READ = (
@@ -25,13 +28,21 @@ _IRRELEVANT = (  # the state of a training, and the same weights for other runti
 )
 
 
+def refuse_later_stages(checkpoint: Checkpoint) -> None:
+    """Raise `Unsupported` if the checkpoint's answers come from a stage that would be left out."""
+    for pattern, reason in _STAGES.items():
+        if any(fnmatch(file, pattern) for file in checkpoint.files()):
+            raise Unsupported(f"{checkpoint.name} {reason.format(name=checkpoint.name)}")
+
+
 def notes_on_files(checkpoint: Checkpoint) -> list[str]:
-    files = checkpoint.files()
-    notes = [note for pattern, note in _STAGES.items() if any(fnmatch(file, pattern) for file in files)]
+    files, notes = checkpoint.files(), []
+    if any(file.startswith("custom_generate/") for file in files):
+        notes.append("As in transformers, the checkpoint's custom_generate/ runs only with trust_remote_code.")
     suspects = [file for file in files if "/" not in file and _matches(file, _SUSPECT)]
-    if unread := [file for file in suspects if not _matches(file, (*_READ, *_IRRELEVANT, *_STAGES))]:
+    if unread := [file for file in suspects if not _matches(file, (*_READ, *_IRRELEVANT))]:
         named = ", ".join(unread[:5]) + (f" and {len(unread) - 5} more" if unread[5:] else "")
-        notes.append(f"Nothing here reads the checkpoint's {named}, so whatever that adds to the model is left out.")
+        notes.append(f"The checkpoint also holds {named}, which neither transformers nor the workbench reads.")
     return notes
 
 

@@ -7,10 +7,15 @@ a raw input. What it feeds the model must be our batch, and what it makes of the
 import copy
 import functools
 import itertools
+import json
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +29,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from workbench.data import chat
 from workbench.data.inputs import prepare
 from workbench.data.preprocessing import longest_input, position_count
-from workbench.errors import Unsupported, explain
+from workbench.errors import Unsupported, WorkbenchError, explain
+from workbench.hub.checkpoints import fetched
 from workbench.hub.reading import Checkpoint, quiet, without_progress_bars
+from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.generation import WHISPER_EXTRAS, Decoding
 from workbench.models.loading import Subject
@@ -40,6 +47,7 @@ _MOST_WORDS = 40_000  # of the text that shows where inputs are cut
 _SAME, _SAME_IN_HALF, _SAME_IF_LOSSY = 1e-3, 0.1, 0.5  # relative errors
 _BRIEF = {"num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "max_new_tokens": 3}
 _PIPELINE = "pipeline()"
+_ALONE = "For the transformers model alone, save wb.load(model).model with save_pretrained(), and give that folder."
 # By a task's name and input. transformers has none for question answering or for text to text: there, the user's own
 # call is the tokenizer's and the model's, which is what the baseline runs.
 _PIPELINES = {
@@ -61,37 +69,37 @@ class Check(NamedTuple):
 
     door: str = ""
     difference: str = ""
-    obstacle: str = ""  # why it could not run
-
-    @property
-    def notes(self) -> list[str]:
-        if self.difference:
-            return [f"The answers here are not those of {self.door}: {self.difference}."]
-        return [f"How the model is read was not checked against {self.door}. {self.obstacle}"] if self.obstacle else []
+    notes: list[str] = []  # noqa: RUF012
 
 
 def check(subject: Subject, decoding: Decoding | None) -> Check:
-    """It costs one call of the model on a few tokens, or less."""
+    """Raise `Unsupported` unless our reading is shown to be the model's. It costs one call on a few tokens, or less."""
+    sentences, advice = subject.sentences, _ALONE
+    if sentences.unfollowed:
+        raise Unsupported(
+            f"{subject.name} uses what the workbench does not follow of sentence-transformers, so its answers here "
+            f"would be wrong: {', '.join(sentences.unfollowed)}. wb.jagged.substitute() still speeds up the object "
+            f"that sentence-transformers loads. {advice}"
+        )
     if decoding and decoding.whisper:
-        return _attempt("Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding))
-    if (kind := subject.sentences.kind) and subject.sentences.source is not None:
-        return _attempt(_door_of(kind), functools.partial(_against_sentence_transformers, subject))
-    if subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
-        return _attempt(_PIPELINE, functools.partial(_against_pipeline, subject, name))
-    return Check()
+        door, compare = "Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding)
+        advice = "Give language and task in generate."
+    elif sentences.kind and sentences.source is not None and (sentences.pooling or sentences.activation):
+        door, compare = _door_of(sentences.kind), functools.partial(_against_sentence_transformers, subject)
+        if not find_spec("sentence_transformers"):
+            return Check(notes=[f"Install sentence-transformers to have the answers here checked against {door}."])
+    elif subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
+        door, compare = _PIPELINE, functools.partial(_against_pipeline, subject, name)
+    else:
+        return Check()
+    if difference := _attempt(door, compare, _ALONE):
+        raise Unsupported(f"The answers here would not be those of {door}: {difference}. {advice}")
+    return Check(door)
 
 
 def require(subject: Subject, decoding: Decoding | None) -> list[str]:
-    """For a file that will stand in for the model, and so must not differ, unless a note has named the cause.
-
-    What a pipeline does lies outside the file, so a difference from one is a note too.
-    """
-    found = check(subject, decoding)
-    if found.difference and found.door != _PIPELINE and not subject.sentences.unfollowed:
-        advice = "For the transformers model alone, save wb.load(model).model with save_pretrained(), and give that."
-        advice = "Give language and task in generate." if decoding and decoding.whisper else advice
-        raise Unsupported(f"The file would not give the answers of {found.door}: {found.difference}. {advice}")
-    return found.notes
+    """The notes of `check`."""
+    return check(subject, decoding).notes
 
 
 def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool = False) -> None:
@@ -105,19 +113,19 @@ def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool 
         allowed = _SAME_IF_LOSSY if is_lossy else _SAME if model_in(original).dtype.itemsize > 2 else _SAME_IN_HALF
         return _difference_in_answers(want, got, allowed, least_size=float(kind == CROSS_ENCODER))
 
-    found = _attempt(_door_of(kind), difference)
-    if found.difference:
-        raise Unsupported(f"The converted model differs from the original in {found.door}: {found.difference}.")
-    if found.obstacle:
-        warnings.warn(f"The converted model was not checked in {found.door}. {found.obstacle}", stacklevel=3)
+    if found := _attempt(_door_of(kind), difference, "Convert the transformers model inside it instead."):
+        raise Unsupported(f"The converted model differs from the original in {_door_of(kind)}: {found}.")
 
 
-def _attempt(door: str, difference: Callable[[], str]) -> Check:
+def _attempt(door: str, difference: Callable[[], str], advice: str) -> str:
     with quiet(), warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
-            return Check(door, difference())
-        except Exception as error:  # another library's call, which our own work does not need
-            return Check(door, obstacle=explain(error)[:300])
+            return difference()
+        except (WorkbenchError, torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # another library's call may raise anything
+            cause = explain(error)[:300].rstrip(".")
+            raise Unsupported(f"The check against {door} failed ({cause}). {advice}") from error
 
 
 def _door_of(kind: str) -> str:
@@ -183,11 +191,8 @@ def _against_whisper(original: PreTrainedModel, decoding: Decoding) -> str:
 
 def _against_sentence_transformers(subject: Subject) -> str:
     sentences, recorder = subject.sentences, _Recorder(subject.model)
-    if not (sentences.pooling or sentences.activation):
-        raise Unsupported("Its last stage is not followed.")
-    if sentences.unfollowed and isinstance(sentences.source, Checkpoint):  # they could have its loader run any code
-        raise Unsupported("A checkpoint with settings that are not followed is not handed to sentence-transformers.")
-    opened = _opened(sentences.source, sentences.kind) if isinstance(sentences.source, Checkpoint) else sentences.source
+    source = sentences.source
+    opened = _opened(source, sentences.kind, subject.is_trusted) if isinstance(source, Checkpoint) else source
     assert opened is not None
     holder = _around(opened, recorder.model)
     for later in list(holder.children())[1:]:
@@ -214,16 +219,24 @@ def _against_sentence_transformers(subject: Subject) -> str:
     return _difference_in_answers(theirs, ours, _SAME if model_in(opened).dtype.itemsize > 2 else _SAME_IN_HALF)
 
 
-def _opened(checkpoint: Checkpoint, kind: str | None) -> nn.Module:
-    """Its weights are mapped from the files that were just read, and are then replaced by the subject's."""
-    try:
-        library = import_module("sentence_transformers")
-    except ImportError:
-        raise Unsupported("sentence-transformers is not installed.") from None
-    with without_progress_bars():
-        return getattr(library, kind or "")(
-            checkpoint.name, revision=checkpoint.revision, device="cpu", local_files_only=True
-        )
+def _opened(checkpoint: Checkpoint, kind: str | None, trust: bool) -> nn.Module:
+    """Its weights are mapped from the cached files, and are then replaced by the subject's.
+
+    It is opened by folder, as is an adapter's base with .bin weights, for the reason that `fetched` gives.
+    """
+    adapter = adapters.SavedAdapter.of(checkpoint)
+    base = adapter.base if adapter else checkpoint
+    if not Path(checkpoint.name).is_dir():  # a model that came as an object may have left these out of the cache
+        checkpoint.file("config.json")
+        checkpoint.processor(transformers.AutoTokenizer, has_tokenizer=True, trust_remote_code=trust)
+    weights, folder = fetched(base), checkpoint.folder
+    with without_progress_bars(), tempfile.TemporaryDirectory() as scratch:
+        if folder and base != checkpoint and weights != base.name:
+            settings = checkpoint.json(adapters.CONFIG) | {"base_model_name_or_path": weights}
+            folder = shutil.copytree(folder, Path(scratch, "adapter"), ignore=shutil.ignore_patterns("checkpoint-*"))
+            Path(folder, adapters.CONFIG).write_text(json.dumps(settings), encoding="utf-8")
+        loader = getattr(import_module("sentence_transformers"), kind or "")
+        return loader(str(folder), device="cpu", local_files_only=True, trust_remote_code=trust)
 
 
 def _around(holder: Any, model: PreTrainedModel) -> Any:

@@ -44,6 +44,11 @@ class SavedAdapter:
         _check_mergeable(settings)
         if not find_spec("peft"):
             raise Unsupported(f"{checkpoint.name} is an adapter, and merging it needs peft. Run `pip install peft`.")
+        if str(start := settings.get("init_lora_weights")).startswith("pissa_niter"):
+            raise Unsupported(
+                f"With init_lora_weights={start!r}, peft changes the base model at random on each load, so it would "
+                "not be the model that was trained. Save it with path_initial_model_for_weight_conversion, or merged."
+            )
         self.checkpoint, self._settings = checkpoint, settings
         self.is_embedded = checkpoint.holds("model*.safetensors", "pytorch_model*.bin")  # in a whole model's folder
         if not (self.is_embedded or settings.get("base_model_name_or_path")):
@@ -87,8 +92,8 @@ class SavedAdapter:
                 raise Unsupported(_NO_BIAS)
         return name
 
-    def merged_into(self, base: PreTrainedModel, missing: set[str]) -> tuple[PreTrainedModel, list[str]]:
-        """The fine-tune, and peft's own warnings. The weights that the adapter brings are taken out of `missing`."""
+    def merged_into(self, base: PreTrainedModel, missing: set[str]) -> PreTrainedModel:
+        """The fine-tune. The weights that the adapter brings are taken out of `missing`."""
         from peft import PeftModel
 
         shapes, name = self._shapes, self.checkpoint.name
@@ -103,13 +108,10 @@ class SavedAdapter:
         said = [" ".join(str(warning.message).split()) for warning in seen if warning.category is UserWarning]
         if any("missing adapter keys" in text for text in said):
             raise BadArgument(f"The weights in {name} do not fit {type(base).__name__}, from {self.base.name}.")
-        notes = [f"peft says: {text}" for text in said if "Unexpected keyword" in text]
-        if str(start := self._settings.get("init_lora_weights")).startswith("pissa_niter"):
-            notes.append(
-                f"With init_lora_weights={start!r}, peft changes the base model at random on each load, so this is not "
-                "the model that was trained. Save it with path_initial_model_for_weight_conversion, or merged."
-            )
-        return merged(tuned), notes
+        ignored = " ".join(text for text in said if "Unexpected keyword" in text)
+        if unknown := [setting for setting, value in self._settings.items() if value and repr(setting) in ignored]:
+            raise Unsupported(f"{name} sets {unknown[0]}, which this peft does not know. Run `pip install -U peft`.")
+        return merged(tuned)
 
     @cached_property
     def _shapes(self) -> dict[str, torch.Size]:

@@ -59,6 +59,9 @@ class Decoding:
         for name, banned in vars(bans_for(self.asked, tokenizer, model.config.get_text_config().vocab_size)).items():
             if banned:
                 given[name] = [*((stored | given).get(name) or ()), *banned]
+        for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+            if given.get(total) is not None and stored.get(new) is not None:
+                given.setdefault(new, None)  # the checkpoint's limit would overrule the one that was asked for
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
         self.notes = []
         if model.config.model_type == "m2m_100" and "forced_bos_token_id" not in self.settings:
@@ -73,7 +76,7 @@ class Decoding:
         in_use = {
             name for name, value in self._checkpoint.to_dict().items() if value is not None and value is not False
         }
-        if unfollowed := sorted(in_use - known - DESCRIPTIONS):
+        if unfollowed := sorted(in_use - known - DESCRIPTIONS - self.asked.keys()):
             self.notes.append(f"These settings of the generation config are not followed: {', '.join(unfollowed)}.")
         if not self.settings.keys() & {"max_length", "max_new_tokens"}:
             self.settings["max_new_tokens"] = 20  # as generate() does
@@ -191,7 +194,15 @@ def decoding_for(subject: Subject, generate: Mapping[str, Any] | None) -> Decodi
     """None for a model that does not generate."""
     if generate and not subject.task.generates:
         raise BadArgument(f"{subject.name} does not generate, so it takes no beams or generate settings.")
-    return Decoding(subject.model, generate, subject.tokenizer) if subject.task.generates else None
+    if not subject.task.generates:
+        return None
+    decoding, name = Decoding(subject.model, generate, subject.tokenizer), "condition_on_prev_tokens"
+    if decoding.whisper and getattr(subject.model.generation_config, name, None) and name not in decoding.asked:
+        raise Unsupported(
+            f"The checkpoint sets {name}, and no search here prompts a window with the text before it. Turn it off "
+            f"with generate={{{name!r}: False}}."
+        )
+    return decoding
 
 
 def with_start(prompt: Tensor, start: int) -> Tensor:

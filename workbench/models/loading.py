@@ -1,6 +1,7 @@
 """From what a user names to a model that is ready to measure."""
 
 import fnmatch
+import inspect
 import os
 import re
 from collections.abc import Callable
@@ -25,10 +26,11 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from workbench.errors import BadArgument, Overflow
+from workbench.errors import BadArgument, Overflow, Unsupported
 from workbench.files import as_path
-from workbench.hub.reading import Checkpoint, check_name, hub_id, read_config, reading
-from workbench.hub.unread import notes_on_files
+from workbench.hub.checkpoints import fetched
+from workbench.hub.reading import Checkpoint, Unanswered, check_name, hub_id, read_config, reading
+from workbench.hub.unread import notes_on_files, refuse_later_stages
 from workbench.models import adapters, sentences
 from workbench.models.adapters import SavedAdapter
 from workbench.models.copies import model_in, moved
@@ -46,6 +48,8 @@ GIVE_A_TOKENIZER = (
 _SPARE = re.compile(
     r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
 )  # from pretraining
+# Weights that only training reads, and buffers that a model computes for itself.
+_NEEDLESS = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked|position_ids|inv_freq")
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +64,7 @@ class Subject:
     origin: str | None = None  # the Hub id or folder that gives this very model again, if it came from one
     missing_weights: frozenset[str] = frozenset()  # those that the checkpoint lacks, and so are random
     processor_is_given: bool = False  # by the user, in place of the model's own
+    is_trusted: bool = False  # whether the user let its checkpoint's own code run
 
     @property
     def task(self) -> Task:
@@ -135,9 +140,9 @@ def load_once(
     if is_given and (processor := _with_vocabulary(processor)) is None:
         raise BadArgument(f"The tokenizer that was given has no vocabulary: its files are missing. {GIVE_A_TOKENIZER}")
     if isinstance(model, nn.Module):
-        model = wrap(model, revision)
+        model = replace(wrap(model, revision), is_trusted=trust)
         if processor is None and model.processor is None and (name := model.model.name_or_path):
-            processor = _limited(read_processor(name, model.task, revision=revision, trust_remote_code=trust), model)
+            processor = _limited(read_processor(name, model.task, revision, trust), model)
     if isinstance(model, Subject):
         if len(devices := {str(parameter.device) for parameter in model.model.parameters()}) > 1:
             raise BadArgument(f"{model.name} is spread over {', '.join(sorted(devices))}. Load it on one device.")
@@ -149,6 +154,7 @@ def load_once(
 
     place = choose_device(device)
     checkpoint = Checkpoint(_name(model), revision)
+    refuse_later_stages(checkpoint)
     adapter = SavedAdapter.of(checkpoint)
     subject = _read_model(checkpoint, choose_dtype(dtype, place), adapter=adapter, trust=trust)
     subject.model.to(place)
@@ -158,10 +164,10 @@ def load_once(
     if processor is None and not revision and not trust:
         origin = str(Path(subject.name).absolute()) if Path(subject.name).is_dir() else subject.name
     sources = [checkpoint, adapter.base] if adapter else [checkpoint]  # what a fine-tune did not save is its base's
-    subject = _with_sentences(subject, _with_modules(sources))
+    subject = _with_sentences(subject, _with_modules(sources) if subject.task.takes_text else None)
     if processor is None:
         processor = _limited(_first_processor(sources, subject.task, trust), subject)
-    subject = replace(subject, processor=processor, origin=origin, processor_is_given=is_given)
+    subject = replace(subject, processor=processor, origin=origin, processor_is_given=is_given, is_trusted=trust)
     if subject.task.writes_text and subject.tokenizer is None:
         lacking = f"{subject.name} has no tokenizer files, so its tokens cannot be put in words. {GIVE_A_TOKENIZER}"
         notes = (lacking, *notes)
@@ -176,7 +182,12 @@ def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
     if model is holder:
         name = model.name_or_path
         is_worth_asking = name and (subject.task.in_sentence_transformers or Path(name).is_dir())
-        return _with_sentences(subject, Checkpoint(name, revision) if is_worth_asking else None)
+        try:  # the model that was given is whole without its checkpoint's later stages
+            with_stages = _with_sentences(subject, Checkpoint(name, revision) if is_worth_asking else None)
+        except Unanswered:
+            unasked = f"The Hub cannot be asked whether {name} has a pooling, so outputs end at the model's own."
+            return replace(subject, notes=(*notes, unasked))
+        return subject if with_stages.sentences.unfollowed else with_stages
     if not hasattr(holder, "tokenizer"):
         raise BadArgument(f"A {type(holder).__name__} cannot be measured. Pass the transformers model inside it.")
     found = sentences.of_object(holder)
@@ -202,8 +213,13 @@ def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, 
 def _read_config(checkpoint: Checkpoint, adapter: SavedAdapter | None, trust: bool = False) -> PreTrainedConfig:
     source = adapter.base if adapter and not checkpoint.holds("config.json") else checkpoint
     with adapter.reading_base() if adapter else nullcontext():
-        pooled_by = sentences.pooled_by(_with_modules([checkpoint, adapter.base] if adapter else [checkpoint]))
-        config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
+        try:
+            config = read_config(source.name, revision=source.revision, trust_remote_code=trust)
+        except BadArgument:
+            sentences.pooled_by(source)  # it may keep its model in a module's folder, which has a refusal of its own
+            raise
+        sources = [checkpoint, adapter.base] if adapter else [checkpoint]
+        pooled_by = sentences.pooled_by(_with_modules(sources)) if _may_take_text(config) else None
     named = adapter.adapt(config) if adapter and not adapter.is_embedded else None
     if named and named != encoder_name(config):  # the adapter put a head on an embedder's weights
         return config
@@ -212,6 +228,10 @@ def _read_config(checkpoint: Checkpoint, adapter: SavedAdapter | None, trust: bo
     elif pooled_by:
         config.architectures = [MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type, "AutoModel")]
     return config
+
+
+def _may_take_text(config: PreTrainedConfig) -> bool:
+    return task_of(config).takes not in ("images", "audio")
 
 
 def _with_modules(sources: list[Checkpoint]) -> Checkpoint:
@@ -227,7 +247,9 @@ def _with_sentences(subject: Subject, checkpoint: Checkpoint | None) -> Subject:
         found = sentences.of_checkpoint(checkpoint, config, classifies=task.pools)
     else:
         found = sentences.of_classifier(config, None) if task.pools else Sentences()
-    if found.pooling and task.name != ("fill-mask" if found.pooling.splade_logs else "feature-extraction"):
+    is_unknown = task.name == "forward-pass" and subject.model is subject.model.base_model  # as with code of its own
+    is_bare = task.name == "feature-extraction" or is_unknown
+    if found.pooling and not (task.name == "fill-mask" if found.pooling.splade_logs else is_bare):
         return subject  # its user put another head on an embedder's weights
     return replace(subject, sentences=found, notes=(*subject.notes, *found.notes))
 
@@ -246,34 +268,69 @@ def _name(model: object) -> str:
 
 
 def _read_model(checkpoint: Checkpoint, dtype: torch.dtype, adapter: SavedAdapter | None, trust: bool) -> Subject:
-    config, (name, revision) = _read_config(checkpoint, adapter, trust), adapter.base if adapter else checkpoint
+    config, source = _read_config(checkpoint, adapter, trust), adapter.base if adapter else checkpoint
     own_code = [entry for entry in getattr(config, "auto_map", None) or () if entry.startswith("AutoModel")]
     kind = AutoModel if trust and "AutoModel" in own_code else getattr(transformers, class_name(config) or "AutoModel")
-    options = {"dtype": dtype, "output_loading_info": True, "revision": revision, "trust_remote_code": trust}
+    read = partial(_from_pretrained, source, dtype=dtype, trust_remote_code=trust)
     notes, remarks = [], [adapters.NOTE] if adapter else []
-    with reading(name):
+    with reading(source.name):
+        if task_of(config).generates:
+            source.json("generation_config.json")  # transformers would pass over one that it cannot fetch or read
         if adapter and not adapter.is_embedded:
-            model, info = kind.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
+            model, info = read(kind, config=config, ignore_mismatched_sizes=True)
             missing = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
-            model, warned = adapter.merged_into(model, missing)
-            remarks += warned
+            model = adapter.merged_into(model, missing)
         else:
-            model, info = kind.from_pretrained(name, **options)
+            model, info = read(kind)
             in_head = [key for key in info["missing_keys"] if not key.startswith(f"{model.base_model_prefix}.")]
             if in_head and model is not model.base_model and not model.can_generate():  # as in some embedding models
                 notes.append(f"The checkpoint lacks the head of {type(model).__name__}, so its encoder alone is used.")
-                model, info = AutoModel.from_pretrained(name, **options)
+                model, info = read(AutoModel)
             model, missing = adapters.merged(model), set(info["missing_keys"])
-    if lacking := [key for key in missing if "masked_spec_embed" not in key]:  # only training reads it
-        notes.append(f"The checkpoint lacks {_some(lacking)}, so random values stand in.")
+    or_trust = " If you trust its own code, use wb.load(..., trust_remote_code=True)." * bool(own_code and not trust)
+    missing -= _drop_random_poolers(model, missing)
+    if lacking := [key for key in missing if not _NEEDLESS.search(key)]:
+        raise BadArgument(
+            f"{checkpoint.name} lacks {_some(lacking)}, so {type(model).__name__} would compute with random values. "
+            f"Save the whole model again, or give the model as an object.{or_trust}"
+        )
     unused = [key for key in info["unexpected_keys"] if not _SPARE.search(key)]
-    if unused and not (notes or adapter or sentences.pooled_by(checkpoint)):
+    if unused and not (notes or adapter or (_may_take_text(config) and sentences.pooled_by(checkpoint))):
+        named = (config.architectures or ["AutoModel"])[0]
+        if not hasattr(transformers, named) and not (trust and own_code):
+            raise Unsupported(
+                f"{checkpoint.name} is a {named}, which transformers lacks, and {type(model).__name__} would leave out "
+                f"{_some(unused)}. For that part alone, give AutoModel.from_pretrained({checkpoint.name!r}).{or_trust}"
+            )
         notes.append(f"The checkpoint is loaded as {type(model).__name__}, which has no use for {_some(unused)}.")
     if own_code and type(model).__module__.startswith("transformers."):
         notes.append(f"The checkpoint's own code (auto_map) is not run: it is transformers' {type(model).__name__}.")
     if model.can_generate() and (prefix := getattr(config, "prefix", None)):
         notes.append(f"The config's prefix {prefix!r:.80} is not put before texts, as generate() does not put it.")
-    return Subject(checkpoint.name, model.eval(), notes=(*notes, *remarks), missing_weights=frozenset(missing))
+    return Subject(checkpoint.name, model.eval(), notes=(*notes, *remarks))
+
+
+def _from_pretrained(source: Checkpoint, kind: Any, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """The model, and which weights were missing or unused."""
+    if options["trust_remote_code"]:  # its code must be in the cache, beside its weights
+        for file in fnmatch.filter(source.files(), "*.py"):
+            source.file(file)
+    model, info = kind.from_pretrained(fetched(source), revision=source.revision, output_loading_info=True, **options)
+    model.name_or_path = model.config.name_or_path = source.name
+    return model, info
+
+
+def _drop_random_poolers(model: PreTrainedModel, missing: set[str]) -> set[str]:
+    """Remove each optional pooler that the checkpoint lacks, unless a head may read it. Returns its weights' names."""
+    task = task_of(model)
+    if task.pools or (task.name == "forward-pass" and model is not model.base_model and not model.can_generate()):
+        return set()
+    keys = {key for key in missing if "pooler" in key.split(".")}
+    owners = {key: model.get_submodule(key.partition("pooler")[0].rstrip(".")) for key in keys}
+    dropped = {key for key in keys if "add_pooling_layer" in inspect.signature(type(owners[key])).parameters}
+    for key in dropped:
+        owners[key].pooler = None
+    return dropped
 
 
 def _some(keys: list[str]) -> str:
@@ -293,8 +350,8 @@ def _first_processor(sources: list[Checkpoint], task: Task, trust: bool) -> Any:
     needed = ["tokenizer_config.json"] if task.takes_text or task.writes_text else []
     needed += [] if task.takes_text else ["*processor_config.json"]
     whole = (source for source in sources[:-1] if all(fnmatch.filter(source.files(), file) for file in needed))
-    name, revision = next(whole, sources[-1])
-    return read_processor(name, task, revision=revision, trust_remote_code=trust)
+    source = next(whole, sources[-1])
+    return read_processor(source.name, task, source.revision, trust)
 
 
 def _limited(tokenizer: Any, subject: Subject) -> Any:
@@ -304,19 +361,19 @@ def _limited(tokenizer: Any, subject: Subject) -> Any:
     return tokenizer
 
 
-def read_processor(name: str, task: Task, **options: Any) -> Any:
+def read_processor(name: str, task: Task, revision: str | None = None, trust: bool = False) -> Any:
     """None where there is none: such a model takes tensors."""
-    is_text = task.takes_text
+    is_text, checkpoint = task.takes_text, Checkpoint(name, revision)
     files = (
         ("token*", "vocab*", "*.model", "*.spm") if is_text else ("preprocessor_config.json", "processor_config.json")
     )
-    is_folder, holds = Path(name).is_dir(), Checkpoint(name).holds
+    is_folder, holds = Path(name).is_dir(), checkpoint.holds
     if task.takes == "tensors" or (is_folder and not holds(*files)):
         return None
     has_tokenizer = task.writes_text and (not is_folder or holds("vocab.json", "tokenizer.json"))
     others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
-    with reading(name):
-        return _with_vocabulary((AutoTokenizer if is_text else others).from_pretrained(name, **options))
+    loader = AutoTokenizer if is_text else others
+    return _with_vocabulary(checkpoint.processor(loader, is_text or has_tokenizer, trust_remote_code=trust))
 
 
 def _with_vocabulary(processor: Any) -> Any:

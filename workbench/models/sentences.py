@@ -1,6 +1,7 @@
 """What sentence-transformers adds to a model, read from a checkpoint or an object without importing that package.
 
-Each setting of its loaders is followed here, is listed as one that changes no answer, or is named in a note.
+Each setting of its loaders is followed here, is listed as one that changes no answer, or is named in `unfollowed`,
+for which runs and exports refuse the model.
 """
 
 import copy
@@ -45,6 +46,7 @@ _KNOWN = {
     "Transformer": {
         *("max_seq_length", "do_lower_case", "processing_kwargs", "modality_config"),
         *("transformer_task", "module_output_name", "unpad_inputs", "backend"),
+        *("query_length", "document_length"),  # encode() and predict() read neither
     },
     "Pooling": {"pooling_mode", "include_prompt", *_MODES, *_WIDTHS},
     "SpladePooling": {"pooling_strategy", "activation_function", "chunk_size", *_WIDTHS},
@@ -53,6 +55,8 @@ _KNOWN = {
     "Normalize": _WIRING,
     "Dropout": {"dropout"},
 }
+_USUAL_OPTIONS = {"padding": (True, "longest"), "truncation": (True, "longest_first"), "return_tensors": ("pt",)}
+_CONFIGURED = ("Pooling", "SpladePooling", "Dense")  # the modules that cannot be read without their config.json
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Sentences:
     activation: str | None = None  # from a cross-encoder's logits to its scores
     kind: str | None = None  # the class that loads it, of KINDS
     source: Checkpoint | nn.Module | None = field(default=None, repr=False)  # what it was read from
-    unfollowed: tuple[str, ...] = ()  # the settings and modules that `notes` name
+    unfollowed: tuple[str, ...] = ()  # the settings and modules that would change the answers
     pools_prompt: bool = True  # its `include_prompt`
 
     def tokenizer(self, tokenizer: Any) -> Any:
@@ -128,9 +132,11 @@ def of_checkpoint(checkpoint: Checkpoint, config: PreTrainedConfig, classifies: 
         for entry in entries[1:]:
             weights = partial(checkpoint.weights, f"{entry['path']}/model", f"{entry['path']}/pytorch_model")
             modules.append(_Module(_kind(entry["type"]), checkpoint.json(f"{entry['path']}/config.json"), weights))
+            if modules[-1].kind in _CONFIGURED and not modules[-1].config:
+                raise BadArgument(f"{checkpoint.name} lacks {entry['path']}/config.json. Copy or save it again.")
         if classifies and not settings.get("activation_fn"):
             settings["activation_fn"] = _stored_activation(config) or _default_activation(config)
-        tokenizer = partial(AutoTokenizer.from_pretrained, checkpoint.name, revision=checkpoint.revision)
+        tokenizer = partial(checkpoint.processor, AutoTokenizer, has_tokenizer=True, trust_remote_code=False)
         return replace(_follow(modules, settings, tokenizer), kind=kind, source=checkpoint)
 
 
@@ -178,8 +184,6 @@ def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Call
         prompts=prompts,
     )
     notes, unfollowed = [], list(_unfollowed_settings(modules, settings))
-    if unfollowed:
-        notes.append(f"These sentence-transformers settings are not followed: {', '.join(unfollowed)}.")
     if found.prompt:
         notes.append(
             f"The model puts the prompt {found.prompt!r} before each text, and so do runs and bundles. Where "
@@ -188,17 +192,17 @@ def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Call
     try:
         found = replace(found, pooling=_pooling(modules, settings), activation=_score_activation(settings))
     except Unsupported as error:
-        notes.append(f"The sentence-transformers module {error} is not followed, so outputs end at the model's own.")
-        unfollowed.append(str(error))
+        unfollowed.append(f"the module {error}")
     if (pooling := found.pooling) and tokenizer and not modules[1].config.get("include_prompt", True):
-        found = replace(found, pools_prompt=False)
+        kept = {name: text for name, text in prompts.items() if text == found.prompt}  # the pooling fits no other
+        found = replace(found, pools_prompt=False, prompts=kept)
         if found.prompt:
             length = _prompt_length(found.prompt, found.tokenizer(tokenizer()))
             found = replace(found, pooling=replace(pooling, prompt_length=length))
-        if others := [name for name, text in prompts.items() if text != found.prompt]:
+        if others := [name for name in prompts if name not in kept]:
             notes.append(
-                f"The pooling leaves out the prompt (include_prompt is off), which is followed for the default prompt "
-                f"only. For another, pass SentenceTransformer(..., default_prompt_name={others[0]!r})."
+                f"The pooling leaves out the prompt (include_prompt is off), so each prompt needs a file of its own. "
+                f"For another, pass SentenceTransformer(..., default_prompt_name={others[0]!r})."
             )
     return replace(found, notes=tuple(notes), unfollowed=tuple(unfollowed))
 
@@ -212,7 +216,8 @@ def _unfollowed_settings(modules: list[_Module], settings: Mapping[str, Any]) ->
     first = modules[0].config if modules else {}
     for part, options in (first.get("processing_kwargs") or {}).items():
         if part in ("text", "common", "chat_template"):
-            yield from (f"processing_kwargs.{part}.{key}" for key in options if (part, key) != ("text", "max_length"))
+            changed = (key for key, value in options.items() if value not in _USUAL_OPTIONS.get(key, ()))
+            yield from (f"processing_kwargs.{part}.{key}" for key in changed if (part, key) != ("text", "max_length"))
     modalities = first.get("modality_config") or {}
     if "message" in modalities:
         yield "the chat template that modality_config puts texts through"
@@ -250,7 +255,7 @@ def _modes(config: Mapping[str, Any]) -> tuple[str, ...]:
 def _steps(module: _Module) -> list[Step]:
     kind, config = module.kind, module.config
     if {config.get(name) or EMBEDDING for name in _WIRING} != {EMBEDDING} or config.get("use_residual"):
-        raise Unsupported(f"{kind}, as it is wired here,")
+        raise Unsupported(f"{kind} with use_residual or on another input")
     if kind in ("Normalize", "Dropout"):
         return [NORMALIZE] if kind == "Normalize" else []
     if kind == "LayerNorm":
@@ -267,7 +272,7 @@ def _score_activation(settings: Mapping[str, Any]) -> str | None:
     if not (path := settings.get("activation_fn")):
         return None
     if (name := _kind(path, "torch")) not in _SCORE_ACTIVATIONS:
-        raise Unsupported(f"{name}, as activation_fn,")
+        raise Unsupported(f"{name} as activation_fn")
     return _SCORE_ACTIVATIONS[name]
 
 

@@ -30,10 +30,7 @@ class Source:
             subject = loading.load(model)
             name, hub = subject.name, subject.tokenizer
         else:
-            name, hub = (
-                config.name_or_path,
-                loading.read_processor(config.name_or_path, Task("tokenizing", "text"), trust_remote_code=False),
-            )
+            name, hub = config.name_or_path, loading.read_processor(config.name_or_path, Task("tokenizing", "text"))
         if not hasattr(hub, "get_vocab"):
             raise BadArgument(f"{name} has no tokenizer. Save one beside it, or pass wb.load(model, tokenizer).")
         return cls(hub, config)
