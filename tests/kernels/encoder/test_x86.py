@@ -33,10 +33,10 @@ def emulated_instructions():
         yield
 
 
-def run(isa, steps, inputs, widths, lengths=None, columns=None, threads=1):
+def run(isa, steps, inputs, widths, lengths=None, columns=None, threads=1, scratch=()):
     """`inputs` fills some buffers. Gives them all."""
     count, before = len(inputs[SOURCE]), torch.get_num_threads()
-    program = Program(isa, steps, dict(enumerate(widths)), scratch=())
+    program = Program(isa, steps, dict(enumerate(widths)), scratch)
     torch.set_num_threads(threads)
     space = program.workspace(count)
     torch.set_num_threads(before)
@@ -155,6 +155,66 @@ def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(precision, bad)
     x[3, 40], x[5] = bad, 0
     actual = product(PLAIN[-1], precision, x, weight, bias, activation="gelu")
     assert not actual[3].isfinite().all() and not actual[5].any() and torch.equal(actual[:3], clean[:3])
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+def test_rounding_to_bfloat16_is_torchs_and_keeps_every_nan(isa):
+    nans = [0x7FC00000, 0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF, 0xFF800001, 0x7FFF8000]
+    others = [0x7F800000, 0xFF800000, 0x7F7FFFFF, 0x3F808000, 0x3F818000, 0x3F808001, 0x80000000]
+    x = torch.randn(2, 64)
+    x[1, :13] = torch.from_numpy(np.array(nans + others, np.uint32).view(np.float32))
+    step = tokens.prepare(Arena(), 64, (SOURCE, NORMED, ROUNDED), None, "bf16")
+    rounded = run(isa, [step], {SOURCE: x}, [64, 64, 32])[ROUNDED].contiguous().view(torch.bfloat16)
+    torch.testing.assert_close(rounded, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(not (HOST and HOST.lanes == 16), reason="needs AVX-512")
+def test_a_nan_goes_through_a_product_in_bfloat16_and_spoils_no_other_token():
+    x, isa = torch.randn(8, 70), InstructionSet(16, bf16=True)
+    x.view(torch.int32)[3, 40] = -1  # a NaN with every bit set
+    actual = product(isa, "bf16", x, torch.randn(20, 70), torch.zeros(20))
+    assert actual[3].isnan().all() and actual[torch.arange(8) != 3].isfinite().all()
+
+
+@pytest.mark.parametrize("isa", PLAIN, ids=str)
+@pytest.mark.parametrize("norm", [None, "rms", "layer"])
+@pytest.mark.parametrize(("head", "pairs"), [(2, 1), (26, 13), (64, 8)])
+def test_rotary_turns_the_neighbours_of_its_own_heads_only(isa, norm, head, pairs):
+    count, size, arena = 80, round_up(head, attention.HEAD_STEP), Arena()
+    x, angles = torch.randn(count, 4, head), 6 * torch.rand(count, pairs)
+    weight, bias = torch.randn(head), torch.randn(head) if norm == "layer" else None
+    cosines = F.pad(angles.cos().repeat_interleave(2, dim=1), (0, size - 2 * pairs), value=1)
+    sines = F.pad(torch.stack([-angles.sin(), angles.sin()], dim=2).flatten(1), (0, size - 2 * pairs))
+    step = tokens.rotate(arena, 0, range(size, 3 * size, size), head, norm and (weight, bias, 1e-2), 1)
+    inputs = {0: F.pad(x, (0, size - head)).flatten(1), 1: torch.cat([cosines, sines], dim=1)}
+    actual = run(isa, [step], inputs, [4 * size, 2 * size], threads=2)[0].unflatten(1, (4, size))
+
+    middle = x[:, 1:3]
+    if norm:
+        middle[:] = (
+            F.rms_norm(middle, (head,), weight, 1e-2)
+            if bias is None
+            else F.layer_norm(middle, (head,), weight, bias, 1e-2)
+        )
+    points = torch.view_as_complex(middle[..., : 2 * pairs].unflatten(2, (pairs, 2)).contiguous())
+    middle[..., : 2 * pairs] = torch.view_as_real(points * torch.exp(1j * angles[:, None])).flatten(2)
+    torch.testing.assert_close(actual, F.pad(x, (0, size - head)), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, 35, 36, 71, 72, 96, 97, 107, 108, 193, 1000])
+def test_scratch_rows_give_what_a_row_for_each_token_gives(threads, count):
+    """The counts lie either side of where threads share out tokens in place of outputs, and of a block's size."""
+    x, up, down, arena = torch.randn(count, 70), torch.randn(130, 70) / 8, torch.randn(70, 130) / 8, Arena()
+    steps = [tokens.prepare(arena, 70, (SOURCE, NORMED, ROUNDED), (torch.ones(70), None, 1e-2), "fp32")]
+    steps += linear.linear(arena, PLAIN[-1], up, torch.zeros(130), (NORMED, ROUNDED), "fp32", activation="relu")
+    steps += linear.linear(arena, PLAIN[-1], down, torch.zeros(70), (ROUNDED, TARGET), "fp32")
+    whole, reused = (
+        run(PLAIN[-1], steps, {SOURCE: x}, [70, 70, 130, 70], threads=threads, scratch=scratch)[TARGET]
+        for scratch in ((), (NORMED, ROUNDED))
+    )
+    assert torch.equal(reused, whole)
+    torch.testing.assert_close(reused, (F.rms_norm(x, (70,), eps=1e-2) @ up.T).relu() @ down.T, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("isa", PLAIN, ids=str)

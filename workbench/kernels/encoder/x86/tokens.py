@@ -13,6 +13,7 @@ from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Va
 from workbench.kernels.encoder.x86.steps import Arena, Step, Task, read, round_up
 
 Norm: TypeAlias = tuple[Tensor, Tensor | None, float]  # weight, bias and epsilon; a root-mean-square norm has no bias
+_BFLOAT16_NAN = 0x7FC0
 
 
 class _Prepare(NamedTuple):
@@ -88,8 +89,13 @@ def _prepare(fields: Value, own: Value, norm: str | None, precision: str) -> Non
             _to_int8(normed, rounded, step)
         elif precision == "bf16":
             for offset in loop(0, step.size, k.isa().register):
-                bits = load(normed + offset, vector(INT32))
-                store(rounded + (offset >> 1), ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(INT16))  # ties to even
+                store(rounded + (offset >> 1), _to_bfloat16(load(normed + offset)))
+
+
+def _to_bfloat16(x: Value) -> Value:
+    """Ties go to even. A NaN is set apart, since rounding its bits could make it an infinity or a zero."""
+    bits = x.view(vector(INT32))
+    return k.where(x.equals(x), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, _BFLOAT16_NAN).to(INT16)
 
 
 def _add_normed(fields: Value, own: Value, norm: str) -> None:
