@@ -4,13 +4,16 @@ import json
 import os
 import time
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
 
 from workbench.cli import main
+from workbench.kernels import compiling
 from workbench.measure import timing
 from workbench.optimizations.packed import engine
+from workbench.report.data import BASELINE, Result
 from workbench.selftest import checks, command, isolation
 from workbench.selftest.isolation import Check, Outcome, run_checks
 
@@ -32,7 +35,12 @@ def short_timing(monkeypatch):
 def test_a_check_passes_on_a_cpu(check):
     outcome = check.run()
     assert outcome.status == "pass", outcome.reason
-    assert check.case == "gradients" or outcome.speedups["transformers"] > 0
+    if check.case != "gradients":
+        baseline, ours = outcome.details["results"]
+        assert ours["name"].startswith("jagged" if check.path == "jagged" else "onnx") and ours["ran"] == outcome.ran
+        assert outcome.speedups == {
+            "transformers": pytest.approx(median(baseline["rounds_ms"]) / median(ours["rounds_ms"]))
+        }
     json.dumps(outcome.details)
 
 
@@ -40,6 +48,19 @@ def test_a_check_fails_where_a_path_is_wrong(monkeypatch):
     unpack = engine.unpack
     monkeypatch.setattr(engine, "unpack", lambda *arguments: unpack(*arguments) * 1.01)
     assert checks._compare("bettertransformer", "MiniLM-L6", "float32", CPU, 2, 8).status == "fail"
+
+
+def test_a_speed_up_is_a_right_peers_time_over_ours():
+    times = {BASELINE: ("match", 12.0), "ours": ("match", 4.0), "quick": ("match", 2.0), "wrong": ("mismatch", 1.0)}
+    results = [Result(name, status, "", rounds_ms=(ms, ms, 9 * ms)) for name, (status, ms) in times.items()]
+    assert checks._outcome(results, "ours", {}).speedups == {"transformers": 3.0, "quick": 0.5}
+    assert checks._outcome(results, "wrong", {}).status == "fail"
+
+
+@pytest.mark.parametrize("cause", [compiling.FAILED, compiling.CAPTURE_FAILED])
+def test_right_answers_from_a_fallback_are_a_failure(cause):
+    result = Result("ours", "match", "", ran=f"It ran as {cause}.", rounds_ms=(1.0,))
+    assert checks._outcome([result], "ours", {}).status == "fail"
 
 
 def test_a_gpu_gets_every_path_in_each_of_its_dtypes(monkeypatch):
@@ -66,7 +87,7 @@ def test_short_time_goes_to_every_path_and_what_was_left_is_said(tmp_path, monke
     monkeypatch.setattr(isolation, "PATH_S", command.SECONDS)
     monkeypatch.setattr(command, "checks_for", lambda device: [Check(path, "", "", PASSES) for path in "aabb"])
     monkeypatch.setattr(command, "_examine", os.abort)
-    assert main(["selftest", "--json", str(tmp_path / "found.json")]) == 0
+    assert main(["selftest", "--json", str(tmp_path / "found.json")]) == 3
     saved = json.loads((tmp_path / "found.json").read_text())
     assert [row["status"] for row in saved["checks"]] == ["pass", "skip", "pass", "pass"]
     assert not saved["complete"] and "with --only a." in capsys.readouterr().out.splitlines()[-2]

@@ -7,6 +7,7 @@ import torch
 from workbench.errors import explain
 
 FAILED = "a Triton kernel failed to compile or launch"
+CAPTURE_FAILED = "capturing a CUDA graph failed"
 
 
 def is_before_ampere(device: torch.device) -> bool:

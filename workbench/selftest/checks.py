@@ -110,7 +110,7 @@ def _outcome(results: Sequence[Result], name: str, about: dict[str, Any]) -> Out
     details = about | {"results": [_summary(result) for result in results]}
     if not ours.kept_parity:
         return Outcome("fail", f"{ours.status}: {ours.reason}", ours.ran, details=details)
-    if ours.detoured or compiling.FAILED in ours.ran:
+    if ours.detoured or compiling.FAILED in ours.ran or compiling.CAPTURE_FAILED in ours.ran:
         return Outcome("fail", f"The answers were right, but a fallback gave them. {ours.ran}", details=details)
     peers = [result for result in results if result is not ours and result.kept_parity and result.rounds_ms]
     speedups = {

@@ -18,6 +18,7 @@ from workbench.selftest.isolation import OUT_OF_TIME, Check, Outcome, run_checks
 from workbench.units import duration
 
 FORMAT = 1
+FAILED, INCOMPLETE = 1, 3  # exit statuses; 2 is for a wrong argument
 SECONDS = 440  # for all the checks, which leaves the command under 8 minutes
 
 
@@ -57,7 +58,7 @@ def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
         print(f"It is incomplete, as the time ran out. For the rest, run it with --only {' '.join(unfinished)}.")
     if device.type == "cpu":
         print("The CUDA paths did not run, as the device is the CPU.")
-    return int(counts["fail"] > 0)
+    return FAILED if counts["fail"] else INCOMPLETE if unfinished else 0
 
 
 def _examined() -> list[str]:

@@ -1,5 +1,10 @@
 """The CUDA engines. With no GPU, Triton is interpreted, and graphs and varlen attention have stand-ins."""
 
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +23,7 @@ from workbench.optimizations.packed.conversion import fast_paths
 from workbench.optimizations.packed.packing import pack
 
 triton_ops = pytest.importorskip("workbench.kernels.encoder.triton_ops")
+RECORDER = graphed.Recorder
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about filler tokens
 without_gpu = pytest.mark.skipif(DEVICE == "cuda", reason="with a GPU, the real capture shows this")
@@ -115,6 +121,44 @@ def test_a_failed_compile_falls_back_and_says_so(substitute, monkeypatch):
     batch = ragged(model)
     assert_same(converted(**batch), model(**batch), batch["attention_mask"])
     assert all(words in wb.jagged.describe(converted) for words in ("PassManager", "replay a CUDA graph"))
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    """What the real `Recorder` needs of CUDA, but for the capture itself."""
+    for name in ("graph_pool_handle", "Stream", "current_stream", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", Mock(), raising=False)
+
+
+@without_gpu
+def test_two_models_never_capture_at_once(streams, monkeypatch):
+    meeting, met = threading.Barrier(2), []
+
+    @contextlib.contextmanager
+    def graph(*_, **__):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.3))
+        yield
+
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    with ThreadPoolExecutor(2) as pool:
+        replays = list(pool.map(lambda _: RECORDER(torch.device("cpu")).capture(list), range(2)))
+    assert all(replays) and not met
+
+
+@without_gpu
+def test_after_a_failed_capture_it_runs_without_graphs_and_says_so(substitute, streams, monkeypatch):
+    model = encoder(num_hidden_layers=1)
+    converted, batches = substitute(model, "this is a T4"), [ragged(model, (70, 1)), ragged(model, (79, 79, 9))]
+    converted.forward.engine()._recorder = RECORDER(torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "graph", Mock(side_effect=RuntimeError("operation not permitted")))
+    with pytest.warns(UserWarning, match="without CUDA graphs.*not permitted") as caught:
+        for batch in batches:
+            assert_same(converted(**batch), model(**batch), batch["attention_mask"])
+    assert len(caught) == torch.cuda.graph.call_count == 1
+    assert "not permitted" in wb.jagged.describe(converted) and "replay" not in wb.jagged.describe(converted)
 
 
 def test_hidden_states_and_half_precision(substitute):

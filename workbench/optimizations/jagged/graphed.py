@@ -6,6 +6,7 @@ goes to the device in one copy, and the call is that copy, one replay, and the s
 
 import gc
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.errors import explain
+from workbench.kernels.compiling import CAPTURE_FAILED
 from workbench.kernels.encoder.matmul import round_up
 from workbench.models.parts import Dense, Stack
 from workbench.optimizations.packed.engine import TANH_GELUS, Attend, Engine, Group
@@ -22,6 +25,11 @@ from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packin
 
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
 Capacity = tuple[int, ...]  # the sizes that attention's launch is fixed at, such as its number of tiles
+_CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
+
+
+class CaptureError(Exception):
+    """Work that runs by itself could not be captured."""
 
 
 def bucket(tokens: int) -> int:
@@ -38,13 +46,19 @@ class Recorder:
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
         current = torch.cuda.current_stream(self._device)
-        self._side.wait_stream(current)
-        with torch.cuda.stream(self._side):
-            run()  # compiles the kernels and sets up cuBLAS, neither of which can be captured
-        current.wait_stream(self._side)
-        graph = torch.cuda.CUDAGraph()
-        with _undisturbed(), torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
-            run()
+        # Two recorders may have been given the same side stream, so the first run takes the lock too. A capture that
+        # fails leaves its own stream current, until the outer context puts the caller's back.
+        with _CAPTURING, torch.cuda.stream(current):
+            self._side.wait_stream(current)
+            with torch.cuda.stream(self._side):
+                run()  # compiles the kernels and sets up cuBLAS, neither of which can be captured
+            current.wait_stream(self._side)
+            graph = torch.cuda.CUDAGraph()
+            try:
+                with _undisturbed(), torch.cuda.graph(graph, self._pool, self._side, capture_error_mode="thread_local"):
+                    run()
+            except RuntimeError as error:
+                raise CaptureError(explain(error)[:200]) from error
         return graph.replay
 
     def take_turn(self) -> None:
@@ -91,6 +105,7 @@ class GraphedEngine(Engine, ABC):
         self._graphs: dict[tuple[int, bool, bool], _Graph] = {}
         self._buffer = first.down.weight.new_empty(0, stack.width)
         self._lock = threading.Lock()
+        self._failure = ""  # why it no longer uses graphs
 
     @abstractmethod
     def needs(self, lengths: np.ndarray) -> Capacity:
@@ -105,10 +120,11 @@ class GraphedEngine(Engine, ABC):
 
     def describe(self) -> str:
         gelu = ", and tanh GELU inside the matrix product" if self._swaps_gelu else ""
-        return (
-            f"{self._layers_text}, with {self._note}{gelu}. Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a "
-            "CUDA graph, unless a cache or every layer's output is asked for."
+        graphs = self._failure or (
+            f"Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph, unless a cache or every layer's output "
+            "is asked for."
         )
+        return f"{self._layers_text}, with {self._note}{gelu}. {graphs}"
 
     def groups(self, packing: Packing) -> Iterator[Group]:
         capacity = self.needs(packing.lengths)
@@ -116,19 +132,26 @@ class GraphedEngine(Engine, ABC):
         yield self._group(plan, packing.count, capacity)
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
-        count, size = packing.count, bucket(packing.count)
         with torch.cuda.device_of(self._buffer):
-            if every_layer or count > MOST_GRAPHED_TOKENS:
-                return super().encode(packing, given, embed, every_layer)
-            with self._lock:
-                self._recorder.take_turn()
-                graph = self._graph(size, self.needs(packing.lengths), given is not None, embed)
-                graph.plan.copy_(pinned(self._plan(packing, size, graph.capacity), self.device), non_blocking=True)
-                places, tokens = graph.plan[PLACE * size :][:count], graph.tokens[:count]
-                if given is not None:
-                    torch.index_select(given.flatten(0, 1).to(tokens.dtype), 0, places, out=tokens)
-                graph.replay()
-                return [unpack(tokens, places, packing.shape)]
+            if not (every_layer or self._failure or packing.count > MOST_GRAPHED_TOKENS):
+                try:
+                    return [self._replayed(packing, given, embed)]
+                except CaptureError as error:
+                    self._failure = f"It runs without CUDA graphs, as {CAPTURE_FAILED} ({error})."
+                    warnings.warn(f"jagged: {self._failure}", stacklevel=2)
+            return super().encode(packing, given, embed, every_layer)
+
+    def _replayed(self, packing: Packing, given: Tensor | None, embed: bool) -> Tensor:
+        count, size = packing.count, bucket(packing.count)
+        with self._lock:
+            self._recorder.take_turn()
+            graph = self._graph(size, self.needs(packing.lengths), given is not None, embed)
+            graph.plan.copy_(pinned(self._plan(packing, size, graph.capacity), self.device), non_blocking=True)
+            places, tokens = graph.plan[PLACE * size :][:count], graph.tokens[:count]
+            if given is not None:
+                torch.index_select(given.flatten(0, 1).to(tokens.dtype), 0, places, out=tokens)
+            graph.replay()
+            return unpack(tokens, places, packing.shape)
 
     def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
         if self._gelu_in_product and dense.bias is not None:
