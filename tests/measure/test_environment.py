@@ -12,6 +12,7 @@ import workbench as wb
 from workbench.cli import main
 from workbench.measure import environment, timing
 from workbench.measure.environment import exclusive
+from workbench.measure.noise import NoiseMonitor
 
 CPU = torch.device("cpu")
 
@@ -126,3 +127,18 @@ def test_what_a_users_cell_changes_during_a_run_stays_changed_and_is_noted(befor
     assert (torch.get_float32_matmul_precision(), torch.get_default_dtype()) == ("high", torch.float64)
     assert torch.backends.cudnn.allow_tf32  # which only the run changed
     assert "default dtype was changed during the run" in report.notes[-2] and report.noisy
+
+
+def test_tracing_is_no_change_to_cudnns_precision():
+    with exclusive(CPU):
+        before = environment.settings()
+        torch.backends.cudnn.allow_tf32 = False  # as torch.export puts it back, which unsets the newer switches
+        assert environment.settings() == before
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_run_on_a_cpu_says_nothing_of_cudnn():
+    with exclusive(CPU):
+        monitor = NoiseMonitor(CPU)
+        torch.backends.cudnn.allow_tf32 = True
+        assert not monitor.noise().notes

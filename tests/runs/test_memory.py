@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import encoder
+from small_models import encoder, ragged
 
 import workbench as wb
 from workbench.models import devices, loading
@@ -100,3 +100,15 @@ def test_a_cached_model_overflows_once(overflowing, found, monkeypatch):
     assert wb.load(overflowing, device="cpu").dtype == (torch.float32 if found == "as it loads" else torch.float16)
     with pytest.raises(wb.WorkbenchError, match="Use float32"):
         wb.compare(overflowing, [], ["the soup " * 9], device="cpu", dtype="float16")
+
+
+def test_a_model_on_mps_is_measured_on_the_cpu_and_the_report_says_so(monkeypatch):
+    """The model only claims to be there. Any copy of it does not."""
+    model = encoder(num_hidden_layers=1)
+    batch = ragged(model)
+    monkeypatch.setattr(type(model), "device", property(lambda m: torch.device("mps:0" if m is model else "cpu")))
+    report = wb.compare(model, ["bettertransformer"], batch)
+    assert report.device == "cpu" and report["bettertransformer"].status == "match"
+    assert sum("on mps" in note and "on the CPU" in note for note in report.notes) == 1
+    with pytest.raises(wb.WorkbenchError, match="not on mps"):
+        wb.compare(model, [], batch, device="mps")

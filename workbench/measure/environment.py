@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
@@ -18,8 +20,11 @@ import torch
 
 from workbench.hub.reading import quiet
 from workbench.kernels.runtime import fork_safe_lock
+from workbench.models import cgroups
 
 _LOCK = fork_safe_lock()
+_IS_INSIDE = ContextVar("is_inside", default=False)  # of `exclusive`
+CUDNN_PRECISION = "float32 precision in cuDNN"
 _BACKENDS: Any = torch.backends
 _PACKAGES = ("optimization-workbench", "torch", "transformers", "onnxruntime", "onnxruntime-gpu", "triton")
 
@@ -43,14 +48,17 @@ class Setting(NamedTuple):
                 self.set(before)
 
 
-def _precision(old: Setting, *switches: Any) -> Setting:
-    """torch has an old switch for TF32 and several new ones, and raises on reading the old one while they disagree."""
+def _precision(old: Setting, *switches: Any, unset: str = "none") -> Setting:
+    """torch has an old switch for TF32 and several new ones, and raises on reading the old one while they disagree.
+
+    `unset` is what a new switch is read as while it has no value.
+    """
 
     def get() -> tuple[Any, ...]:
         value = None
         with suppress(RuntimeError):
             value = old.get()
-        return value, *(switch.fp32_precision for switch in switches)
+        return value, *(switch.fp32_precision.replace("none", unset) for switch in switches)
 
     def set_all(values: tuple[Any, ...]) -> None:
         if values[0] is not None:
@@ -68,19 +76,25 @@ SETTINGS = {
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
     "gradient mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "float32 precision": _precision(_MATMUL, _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul),
-    "float32 precision in cuDNN": _precision(_CUDNN, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn),
+    # torch.export leaves these unset where they were "ieee", which computes the same.
+    CUDNN_PRECISION: _precision(_CUDNN, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, unset="ieee"),
 }
 
 
 @contextmanager
 def exclusive(device: torch.device, threads: int | None = None) -> Iterator[None]:
-    """Convert or measure alone in this process, without gradients or TF32."""
+    """Convert or measure alone in this process, without gradients or TF32.
+
+    By default it takes torch's threads, or as many as a container's CPU quota can keep running.
+    """
     with _LOCK, quiet(), torch.no_grad(), ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        stack.enter_context(SETTINGS["number of threads"].at(threads or torch.get_num_threads()))
+        most = math.inf if _IS_INSIDE.get() else max(cgroups.cpu_quota(), 1)  # an outer one has chosen already
+        stack.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
+        stack.enter_context(SETTINGS["number of threads"].at(threads or int(min(torch.get_num_threads(), most))))
         stack.enter_context(SETTINGS["default dtype"].at(torch.float32))
-        for name, off in (("float32 precision", "highest"), ("float32 precision in cuDNN", False)):
+        for name, off in (("float32 precision", "highest"), (CUDNN_PRECISION, False)):
             is_readable = SETTINGS[name].get()[0] is not None
             stack.enter_context(SETTINGS[name].at((off if is_readable else None, "ieee", "ieee")))
         yield
@@ -135,7 +149,8 @@ def hardware(device: torch.device) -> str:
     with suppress(OSError):
         names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     name = names[0].partition(":")[2].strip() if names else platform.processor() or platform.machine()
-    return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads"
+    limit = f", with a CPU quota of {quota:g}" if (quota := cgroups.cpu_quota()) < (os.cpu_count() or 1) else ""
+    return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} threads{limit}"
 
 
 def now() -> str:

@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import torch
 
-from workbench.measure.environment import settings
+from workbench.measure.environment import CUDNN_PRECISION, settings
+from workbench.models import cgroups
 from workbench.stats import median_interval
 
 BUSY = 0.2  # of our processors' time, taken by other processes
@@ -34,16 +35,19 @@ class NoiseMonitor:
         self._threads = torch.get_num_threads() if device.type == "cpu" else 1
         self._cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         self._settings, self._changed = settings(), set[str]()
-        self._totals = np.zeros(3)
+        if device.type != "cuda":
+            del self._settings[CUDNN_PRECISION]
+        self._totals, self._throttled_s = np.zeros(3), 0.0
 
     def during(self, rounds: Iterator[float]) -> Iterator[float]:
         """Pass the rounds on, and watch the machine while each runs, but not between them."""
         while True:
-            before = self._clocks()
+            before, throttled_before = self._clocks(), cgroups.throttled_s()
             try:
                 share = next(rounds, None)
             finally:
                 self._totals += self._clocks() - before
+                self._throttled_s += cgroups.throttled_s() - throttled_before
             if share is None:
                 return
             yield share
@@ -56,6 +60,9 @@ class NoiseMonitor:
         starved = bool(self._threads > 1 and is_short and not waiting < WAITING)  # where it is unknown, it is NaN
         if starved or cores > BUSY * len(self._cpus):
             signs.append(f"other processes took {min(cores / len(self._cpus), 1):.0%} of the machine")
+        if wall_s >= LEAST_S and self._throttled_s > WAITING * wall_s:
+            signs.append(f"the container's CPU quota of {cgroups.cpu_quota():g} kept pausing it")
+            starved = self._threads > 1
         if starved:
             signs.append(f"starved its {self._threads} threads, so the ranking is unreliable")
         if len(baseline_ms) >= 3 and (spread := float(np.divide(*np.percentile(baseline_ms, [75, 25])))) > SPREAD:
@@ -68,7 +75,7 @@ class NoiseMonitor:
             "Run it again on a quiet machine, or with fewer threads." if starved else "Run it again on a quiet machine."
         )
         notes = [f"The run was noisy: {', and '.join(signs)}. {advice}"] if signs else []
-        self._changed |= {name for name, value in settings().items() if value != self._settings[name]}
+        self._changed |= {name for name, value in settings().items() if value != self._settings.get(name, value)}
         notes += [
             f"torch's {name} was changed during the run, which may have altered it." for name in sorted(self._changed)
         ]

@@ -1,13 +1,12 @@
 """Devices and dtypes, from the names that users give them."""
 
-from contextlib import suppress
-from pathlib import Path
-
 import psutil
 import torch
 
 from workbench.errors import BadArgument
+from workbench.models import cgroups
 
+OTHER_ACCELERATORS = ("mps", "xpu")
 DTYPES = {
     "float32": torch.float32,
     "fp32": torch.float32,
@@ -24,6 +23,8 @@ def choose_device(name: str | torch.device) -> torch.device:
     kind, _, index = str(name).partition(":")
     if kind == "cpu":
         return torch.device("cpu")
+    if kind in OTHER_ACCELERATORS:
+        raise BadArgument(f"The workbench runs on a CPU or an NVIDIA GPU, and not on {kind}. Pass device='cpu'.")
     if kind != "cuda" or (index and not index.isdigit()):
         raise BadArgument(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available():
@@ -56,7 +57,4 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's own limit; it reads "max" where there is none
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
-    return free
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left()))

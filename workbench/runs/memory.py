@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from workbench.hub.checkpoints import stamp
 from workbench.hub.reading import quiet
 from workbench.measure.environment import exclusive, free_memory
 from workbench.models.copies import model_in
-from workbench.models.devices import choose_device, choose_dtype, free_bytes
+from workbench.models.devices import OTHER_ACCELERATORS, choose_device, choose_dtype, free_bytes
 from workbench.models.loading import ModelLike, Subject, config_of, load_once, with_float32_fallback
 from workbench.optimizations.base import Optimization
 from workbench.tasks import class_name
@@ -39,9 +39,15 @@ def _loaded(model: ModelLike) -> Subject | None:
     return model if isinstance(model, Subject) else None
 
 
+def _is_elsewhere(loaded: Subject | None, device: Any) -> bool:
+    """Whether the model is on a device that we cannot measure on, such as Apple's MPS, and no other was chosen."""
+    return loaded is not None and device == "auto" and loaded.device.type in OTHER_ACCELERATORS
+
+
 def placement(model: ModelLike, device: Any, dtype: Any) -> tuple[torch.device, torch.dtype]:
     """Where a run will have the model. One that is loaded stays as it is, unless told otherwise."""
     loaded = _loaded(model)
+    device = "cpu" if _is_elsewhere(loaded, device) else device
     place = choose_device(loaded.device if loaded and device == "auto" else device)
     return place, choose_dtype(loaded.dtype if loaded and dtype == "auto" else dtype, place)
 
@@ -141,6 +147,10 @@ def run_on_model(
 ) -> T:
     """Plan, load and run, alone in this process. A second attempt, in float32, is planned anew."""
     model, cache = given if isinstance(given, Cached) else (given, None)
+    moved: tuple[str, ...] = ()
+    if (loaded := _loaded(model)) and _is_elsewhere(loaded, device):
+        kind, device = loaded.device.type, "cpu"
+        moved = (f"The model is on {kind}, where the workbench cannot measure, so a copy of it ran on the CPU.",)
 
     def attempt(precision: Any, notes: tuple[str, ...]) -> T:
         if notes:  # the first attempt's model is still in memory
@@ -151,7 +161,7 @@ def run_on_model(
         if cache:
             cache.put(subject)
         with exclusive(subject.device, threads):
-            return run(subject, memory)
+            return run(replace(subject, notes=(*subject.notes, *moved)) if moved else subject, memory)
 
     with exclusive(torch.device("cpu")), ExitStack() as after:
         after.callback(free_memory)

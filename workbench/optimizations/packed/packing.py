@@ -89,8 +89,8 @@ def host(tensor: Tensor) -> np.ndarray:
 
 
 def on_host(*tensors: Tensor | None) -> list[Any]:
-    """Copies of them all, for one wait."""
-    copies = [None if tensor is None else tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    """Copies of them all, for one wait. Only CUDA's copies are queued, since only those are waited for here."""
+    copies = [None if tensor is None else tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     for device in {tensor.device for tensor in tensors if tensor is not None and tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
     return copies
@@ -102,4 +102,4 @@ def pinned(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return pinned(array, device).to(device, non_blocking=True)
+    return pinned(array, device).to(device, non_blocking=device.type == "cuda")
