@@ -19,7 +19,7 @@ _HOMES = {
     "optimizations.jagged.lossy": "LossyJagged",
     "optimizations.quantization": "Product",
     "optimizations.bettertransformer": "BetterTransformer",
-    "optimizations.bettertransformer.torchtext": "TorchtextEncoder",
+    "optimizations.bettertransformer.torchtext": "TorchtextEncoder TorchtextLayer",
     "kernels.pooling": "AttentionPooling PaddedAttentionPooling",
     "models.copies": "unshare",
 }

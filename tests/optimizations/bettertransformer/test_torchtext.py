@@ -7,6 +7,7 @@ from small_models import shaken
 from torch import nn
 
 from workbench.bettertransformer import from_torchtext, from_torchtext_encoder
+from workbench.optimizations.bettertransformer import torchtext
 
 WIDTH = 24
 
@@ -71,7 +72,7 @@ def test_a_layer_or_its_state_dict(settings):
     padding = torch.arange(7) >= torch.tensor([[7], [2], [4]])
     expected = layer(x, padding).transpose(0, 1)
     for converted in both_ways(from_torchtext, layer, settings):
-        assert type(converted) is nn.TransformerEncoderLayer and not converted.training
+        assert isinstance(converted, nn.TransformerEncoderLayer) and not converted.training
         with torch.profiler.profile() as profile:
             actual = converted(x.transpose(0, 1), src_key_padding_mask=padding)
         torch.testing.assert_close(actual[~padding], expected[~padding])
@@ -117,3 +118,17 @@ def test_errors_name_their_cause():
     for cause, call in cases.items():
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+def test_the_fused_layer_is_left_where_its_gelu_would_show(monkeypatch):
+    """Here float64 stands for float32 on CUDA."""
+    monkeypatch.setattr(torchtext, "_shows_tanh_gelu", lambda weight: weight.dtype == torch.float64)
+    x, layer = torch.randn(2, 5, WIDTH), from_torchtext(shaken(Layer()))
+
+    def is_fused(layer, x):
+        with torch.profiler.profile() as profile:
+            layer(x)
+        return any(event.name == "aten::_transformer_encoder_layer_fwd" for event in profile.events())
+
+    assert is_fused(layer, x) and not is_fused(layer.double(), x.double()) and is_fused(layer.float(), x)
+    assert not is_fused(from_torchtext(shaken(Layer()).double()), x.double())

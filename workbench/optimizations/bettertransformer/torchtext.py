@@ -1,7 +1,6 @@
 """torchtext's encoder layers and whole encoders as PyTorch's own. That library is archived, so only keys are read."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +25,21 @@ _KEYS = {
     },
 }
 _WORDS, _POSITIONS, _NORM = "token_embedding.weight", "positional_embedding.embedding.weight", "embedding_layer_norm."
+
+
+def _shows_tanh_gelu(weight: Tensor) -> bool:
+    """On CUDA, PyTorch's fast path has the tanh form of GELU, whose error only half precision hides."""
+    return weight.is_cuda and weight.dtype.itemsize >= 4
+
+
+@stable
+class TorchtextLayer(nn.TransformerEncoderLayer):
+    """PyTorch's layer, which takes its fast path only on a device and in a dtype where that gives the same answers."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self.activation_relu_or_gelu = 0 if _shows_tanh_gelu(self.linear1.weight) else 2  # PyTorch's code for GELU
+        return self
 
 
 @stable
@@ -81,10 +95,8 @@ def from_torchtext(
     if scaling is not None:  # PyTorch always scales by head width ** -0.5
         for name in ("self_attn.in_proj_weight", "self_attn.in_proj_bias"):
             weights[name][:width] *= scaling * (width // num_heads) ** 0.5
-    if weights["linear1.weight"].is_cuda and weights["linear1.weight"].dtype.itemsize >= 4:
-        warnings.warn("On CUDA, PyTorch's fast path uses the tanh GELU, which shows in float32.", stacklevel=2)
 
-    result = nn.TransformerEncoderLayer(
+    result = TorchtextLayer(
         width, num_heads, inner, activation="gelu", batch_first=True, norm_first=normalize_before, device="meta"
     )
     for ours, theirs in (("norm1", "attention_layer_norm"), ("norm2", "final_layer_norm")):
@@ -93,7 +105,7 @@ def from_torchtext(
         result.load_state_dict(weights, assign=True)
     except RuntimeError as error:
         raise BadArgument(f"The layer's weights do not fit together: {str(error).splitlines()[1].strip()}") from error
-    return result.eval()
+    return result.to(result.linear1.weight.device).eval()  # which chooses its path
 
 
 def from_torchtext_encoder(
