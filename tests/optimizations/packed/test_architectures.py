@@ -17,6 +17,7 @@ from workbench.bettertransformer import BetterTransformer
 from workbench.kernels.encoder import x86
 from workbench.models.anatomy import ANATOMY
 from workbench.models.masks import masks_of
+from workbench.optimizations.packed.conversion import fast_paths, strip
 
 pytestmark = pytest.mark.filterwarnings("error:.*falling back")
 CONVERT = {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagged.substitute}
@@ -71,10 +72,13 @@ def test_every_type(how, kind, monkeypatch, request):
     assert all("starts with padding" in str(w.message) for w in caught if "falling back" in str(w.message))
 
     paths = ANATOMY[kind].stacks[0]
-    for name, module in converted.named_modules():
-        if name.endswith(paths.down.rpartition("}")[2]) and "decoder" not in name and not name.startswith("vision"):
-            monkeypatch.setattr(module, "forward", unused)
+    ending, root = paths.down.rpartition("}")[2], fast_paths(converted)[0].module
+    patched = [module for name, module in root.named_modules() if name.endswith(ending)]
+    for module in patched:
+        monkeypatch.setattr(module, "forward", unused)
     check(model, converted, batch)
+    with pytest.raises(AssertionError, match="own code ran"):  # the original forward does call what was patched
+        run(strip(converted), batch)
 
 
 HEADS = {
@@ -210,6 +214,27 @@ def test_a_hook_on_a_layer_of_a_whole_encoder_falls_back():
         each.layers[1].register_forward_hook(lambda module, args, output: output + 1 / (1 + output.abs()))
     with pytest.warns(UserWarning, match="forward hook"):
         check(model, converted, inputs_for(model))
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "name"),
+    [
+        ("jagged", "bert", "embeddings.word_embeddings"),
+        ("bettertransformer", "bert", "encoder.layer.1.attention.self.value"),
+        ("jagged", "llama", "layers.1.mlp"),
+        ("jagged", "gpt_neox", "layers.1.mlp"),
+    ],
+)
+def test_a_hook_on_a_module_that_the_fast_path_skips_runs_until_it_is_removed(how, kind, name):
+    model = build(kind)
+    converted, batch = CONVERT[how](model), inputs_for(model)
+    hooks = [each.get_submodule(name).register_forward_hook(lambda *call: -call[2]) for each in (model, converted)]
+    with pytest.warns(UserWarning, match="forward hook"):
+        check(model, converted, batch)
+    for hook in hooks:
+        hook.remove()
+    check(model, converted, batch)
+    assert fast_paths(converted)[0].fallbacks.total() == 1
 
 
 def test_hooks_on_layers_see_and_change_what_they_did():

@@ -135,6 +135,17 @@ def test_a_model_that_is_converted_in_place_from_memory_that_torch_cannot_watch(
     assert not fast.forward._cache._compared
 
 
+@torch.inference_mode()
+def test_weights_that_were_made_under_inference_mode_keep_no_version():
+    fast = wb.jagged.substitute(build("bert"))
+    fast.load_state_dict(
+        {name: torch.from_numpy(value.numpy().copy()) for name, value in fast.state_dict().items()}, assign=True
+    )
+    for _ in range(2):
+        last_row(fast.encoder.layer[1].attention.self.value.weight).add_(0.5)
+        assert_as_reverted(fast)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_a_lower_precision_is_rounded_from_the_state_dict(precision):

@@ -1,6 +1,6 @@
 """The `forward`s that a conversion sets: two fast paths for a stack, and two for the task head around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPoolingAndCrossAttentions
 
@@ -51,10 +52,23 @@ _PASS: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 _IGNORED_LABEL = -100
 
 
-def _has_user_hooks(layers: list[nn.Module]) -> bool:
-    """transformers leaves hooks of its own, once it has been asked for hidden states."""
-    hooks = (hook for layer in layers for hook in (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()))
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+class _Hooks:
+    """The forward hooks of some modules, whenever they were added."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+
+    def has_any_of_the_users(self) -> bool:
+        """transformers leaves hooks of its own once it has been asked for hidden states, and engines follow pruning."""
+        hooks = (hook for table in filter(None, self._tables) for hook in table.values())
+        return not all(
+            isinstance(hook, BasePruningMethod) or (getattr(hook, "__module__", "") or "").startswith("transformers.")
+            for hook in hooks
+        )
+
+    def require_none(self) -> None:
+        if self.has_any_of_the_users():
+            raise Fallback("a module that the fast path would skip has a forward hook")
 
 
 @stable
@@ -65,12 +79,11 @@ class WholeForward(FastPath):
         {"token_embeddings", "positions", "positions_skip_padding", "token_types", "languages", "embedding_norm"}
         | {"embedding_projection", "final_norm"}
     )
-    layers: list[nn.Module]
 
     def _new_engine(self) -> Any:
-        engine = super()._new_engine()
-        self.layers = layer_modules(self.module, self.site, self.config)
-        return engine
+        parts = (part for name, part in self.module.named_children() if name != "pooler")
+        self._skipped = _Hooks(module for part in parts for module in part.modules())
+        return super()._new_engine()
 
     def _packed(self, call: Call) -> Any:
         self._check_call(call, _WHOLE_ARGUMENTS)
@@ -88,8 +101,7 @@ class WholeForward(FastPath):
         engine, copies = self.engine_for_call(**{name: call.get(name) for name in _READ_ON_HOST})
         ids, mask = copies["input_ids"], copies["attention_mask"]
         stack = engine.stack
-        if _has_user_hooks(self.layers):
-            raise Fallback("a layer has a forward hook")
+        self._skipped.require_none()
         if stack.paths.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
             mask = torch.arange(ids.shape[1], device=ids.device) < (ids != self.config.pad_index).sum(1, keepdim=True)
         packing = pack(tokens.shape[:2], mask, copies["position_ids"])
@@ -162,6 +174,8 @@ class LayeredForward(FastPath):
         engine = super()._new_engine()
         self._rotary_limit = engine.stack.paths.rotary_limit if isinstance(self.site, StackPaths) else None
         self.layers = layer_modules(self.module, self.site, self.config)
+        self._between = _Hooks(self.layers)
+        self._skipped = _Hooks(module for layer in self.layers for module in layer.modules() if module is not layer)
         for layer in self.layers:
             layer.forward = LayerForward(layer)
         return engine
@@ -175,6 +189,7 @@ class LayeredForward(FastPath):
             raise Fallback("the mask is not (batch, length)")
 
         current = _Pass(self, call, mask)
+        self._skipped.require_none()
         token = _PASS.set(current)
         try:
             output = self.__wrapped__(**call)
@@ -204,7 +219,7 @@ class LayeredForward(FastPath):
 
     def looks_between_layers(self, call: Call) -> bool:
         every_layer = self._setting(call, "output_hidden_states") not in (None, False)
-        return self.site.stepwise or every_layer or _has_user_hooks(self.layers)
+        return self.site.stepwise or every_layer or self._between.has_any_of_the_users()
 
 
 class _Pass:

@@ -31,7 +31,8 @@ class WeightSnapshot:
         self._lists = [module._modules for module in modules if isinstance(module, nn.ModuleList)]
         self._weights: list[Tensor] = [*root.parameters(), *root.buffers()]
         for weight in filter(_is_foreign, self._weights):
-            weight.data = weight.data.clone()
+            with torch.inference_mode(weight.is_inference()):  # it must stay the kind of tensor that it is
+                weight.data = weight.data.clone()
         self._views = [weight.data for weight in self._weights]
         with _ReadStorages() as read:
             self.engine = build()
