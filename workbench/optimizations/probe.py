@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 
+import torch
 from transformers import PreTrainedModel
 
 from workbench.data.batches import place
@@ -11,13 +12,19 @@ from workbench.data.samples import random_inputs, random_tokens
 from workbench.errors import Unsupported
 from workbench.measure.finding import Finding
 from workbench.measure.parity import ParityChecker
-from workbench.measure.reference import Run
+from workbench.measure.reference import Reference, Run
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
 from workbench.tasks import Batch, task_of
 
 _LENGTH = 13
 _WIDEST_WINDOW = 512  # that a probe passes. On a large model, a probe past a wider one would take many minutes.
+# A tiny difference can round a value the other way, and that spreads through the layers. So a sound variant is not
+# equal to its simulation, but lies about as far from it as the simulation lies from the original.
+_ROUNDING_FACTOR = 2
+_FEW_VALUES = 32  # an output with so many values gets one more factor, since their median is a rough estimate
+_FLOAT32_ERROR, _RUINED = 1e-4, 0.5  # relative errors
+RUINED = "This precision ruins the model: on a probe, rounding alone {}. Choose a higher precision."
 
 
 def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = True, shortest: int = 1) -> Batch:
@@ -40,11 +47,45 @@ def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = 
 def verify(subject: Subject, run: Run, batch: Batch, lossy_error: float | None = None) -> None:
     """Raise `Unsupported` unless `run` gives what the original gives, by the rules that a comparison uses.
 
-    A lower precision may instead have a median relative error of `lossy_error` in each output.
+    Half precision may instead have a median relative error of `lossy_error` in each output.
     """
     finding = ParityChecker(subject, [batch], lambda batch: subject.model(**batch)).check(run)
     if not lossy_error or finding.damage.fault or finding.damage.typical > lossy_error:
         require(finding)
+
+
+def verify_rounding(subject: Subject, run: Run, simulation: Run, batches: list[Batch]) -> None:
+    """Raise `Unsupported` unless rounding explains how `run` differs from the original.
+
+    `simulation` is the original with the same rounding in plain PyTorch.
+    """
+    with torch.no_grad():
+        reference = Reference(subject, batches, lambda batch: subject.model(**batch), lambda *_: None)
+        exact = [reference.expected(index) for index in range(len(batches))]
+        names = list(exact[0])
+        expected, actual = ([reference.outputs(f, i, names) for i in range(len(batches))] for f in (simulation, run))
+    for name in names:
+        if any(name not in a or a[name].shape != e[name].shape for a, e in zip(actual, exact, strict=True)):
+            raise Unsupported(f"The result differs from the original on a probe: it lacks {name} in the same shape.")
+        original, simulated, found = (
+            [vector for outputs in each for vector in outputs[name].values] for each in (exact, expected, actual)
+        )
+        size = max(_median_distance(original, [0 * vector for vector in original]), 1e-12)
+        rounding, error = _median_distance(simulated, original) / size, _median_distance(found, simulated) / size
+        if not rounding <= _RUINED:
+            raise Unsupported(RUINED.format(f"changes {name} by {rounding:.0%}"))
+        factor = _ROUNDING_FACTOR + _FEW_VALUES / sum(map(len, original))
+        if not error <= factor * rounding + _FLOAT32_ERROR:
+            raise Unsupported(
+                f"The result differs from the original on a probe by more than its rounding explains: {name} is off "
+                f"by {error:.1e}, where rounding changes it by {rounding:.1e}."
+            )
+
+
+def _median_distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
+    """NaN if any value is not finite."""
+    distances = torch.stack([(a - b).norm() for a, b in zip(first, second, strict=True)])
+    return float(distances.median()) if distances.isfinite().all() else torch.nan
 
 
 def require(finding: Finding) -> None:
@@ -57,10 +98,17 @@ class Probe:
 
     def __init__(self, original: PreTrainedModel, part: Callable[..., PreTrainedModel], batches: list[Batch]) -> None:
         self._part, model = part, part(original)
-        self._checker = ParityChecker(Subject(type(model).__name__, model), batches, lambda batch: model(**batch))
+        self._subject, self._batches = Subject(type(model).__name__, model), batches
+        self._checker = ParityChecker(self._subject, batches, lambda batch: model(**batch))
 
     def finding(self, converted: PreTrainedModel) -> Finding:
-        return self._checker.check(lambda batch: self._part(converted)(**batch))
+        return self._checker.check(self._run(converted))
+
+    def verify_rounding(self, converted: PreTrainedModel, simulation: PreTrainedModel) -> None:
+        verify_rounding(self._subject, self._run(converted), self._run(simulation), self._batches)
+
+    def _run(self, model: PreTrainedModel) -> Run:
+        return lambda batch: self._part(model)(**batch)
 
 
 def stack_probe(original: PreTrainedModel) -> Probe:

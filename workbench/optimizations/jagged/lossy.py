@@ -18,20 +18,20 @@ from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.copies import with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.parts import root_of, stack_of
+from workbench.models.parts import Dense, root_of, stack_of
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
 from workbench.optimizations.jagged import Jagged, native
 from workbench.optimizations.packed.conversion import Model, fast_paths, revert, variant_of
 from workbench.optimizations.packed.engine import Engine
-from workbench.optimizations.probe import require, stack_probe
+from workbench.optimizations.probe import stack_probe
 from workbench.optimizations.quantization import Plan, Product
+from workbench.optimizations.simulation import Forward, bf16_linear, int8_linear, simulated
 from workbench.saved import stable
 from workbench.tasks import Batch, Task
 
 PRECISIONS = ("bf16", "int8")
 _CALIBRATION = "calibration.safetensors"
-_PROBE_ERROR = 0.5  # each output's median, on random tokens: enough for rounding, and not for a wrong kernel
 
 
 @stable
@@ -77,7 +77,7 @@ class LossyJagged(Jagged):
         return with_model(model, partial(self._calibrated, calibration))
 
     def _calibrated(self, calibration: Calibration | None, model: PreTrainedModel) -> PreTrainedModel:
-        """The packed path is proved in float32, where the strict rule holds, and then given the lower precision."""
+        """The packed path is proved in float32, and then the lower precision against its simulated rounding."""
         original = revert(model)
         converted, conversion = _Proof(self).apply(original), self
         with exclusive(original.device):
@@ -86,12 +86,27 @@ class LossyJagged(Jagged):
                 conversion = LossyJagged(self.precision, products)
             for path in fast_paths(converted):
                 path.use(conversion)
-            finding = stack_probe(original).finding(converted)
-        if finding.damage.fault or finding.damage.typical > _PROBE_ERROR:
-            require(finding)
+            stack_probe(original).verify_rounding(converted, conversion._simulated(original))
         for path in fast_paths(converted):
             path.fallbacks.clear()
         return converted
+
+    def _simulated(self, model: PreTrainedModel) -> PreTrainedModel:
+        site, isa = ANATOMY[model.config.model_type].stacks[0], x86.host()
+        assert isa
+        root, config = root_of(model, site)
+        plan, layers = Plan(self.products, root.get_submodule), stack_of(root, site, config).layers
+        parts = ((x.attention.key, x.attention.value, x.up, *x.products.values()) for x in layers)
+        modules = {dense.module for each in parts for dense in each}
+
+        def forward_for(_: str, dense: Dense) -> Forward | None:
+            if dense.module not in modules:
+                return None
+            if (smoothing := plan.smoothing(dense)) and not plan.in_float(dense):
+                return int8_linear(dense, smoothing, narrow_weights=not isa.vnni, narrow_tokens=not isa.vnni)
+            return bf16_linear(dense) if isa.bf16 else None
+
+        return simulated(model, forward_for)
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
         plan = None

@@ -11,7 +11,7 @@ from workbench.errors import Unsupported
 from workbench.models.parts import Attention, Dense, Head, Layer, Norm, Stack
 from workbench.models.positions import Rotary
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
-from workbench.optimizations.onnx.int8 import Int8
+from workbench.optimizations.onnx.int8 import UNROUNDED, Int8
 from workbench.optimizations.quantization import Plan
 
 PRECISIONS = ("fp32", "fp16", "int8")
@@ -35,7 +35,7 @@ Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block
 
 class Blocks:
     def __init__(self, graph: Graph, precision: str, plan: Plan | None = None) -> None:
-        self.g, self._int8 = graph, Int8(graph, plan) if precision == "int8" else None
+        self.g, self._int8 = graph, Int8(graph, plan, precision == "int8") if precision in ("int8", UNROUNDED) else None
         half = precision == "fp16"
         self.dtype, self.kind = (torch.float16, HALF) if half else (torch.float32, FLOAT)
         self.hidden = -6e4 if half else -1e9  # the score of a key that a query may not see; twice it would overflow

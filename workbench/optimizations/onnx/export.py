@@ -1,6 +1,8 @@
 """Which models export and by which route, from a model to a file that has passed its probe, and opening one."""
 
 import math
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -8,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench import tasks
 from workbench.data import samples
@@ -36,6 +39,7 @@ from workbench.optimizations.onnx.decoder import DECODER_FEATURES
 from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
 from workbench.optimizations.onnx.generation_graph import Interface, generator_graph
 from workbench.optimizations.onnx.generation_runner import Generator
+from workbench.optimizations.onnx.graph import Graph
 from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
@@ -44,11 +48,12 @@ from workbench.optimizations.packed.conversion import original_of
 from workbench.optimizations.quantization import Plan
 from workbench.tasks import Batch, Task
 
-# What the probe allows a lower precision: enough for rounding, and not for a wrong graph or an overflow. For an
-# encoder it is each output's median relative error, and for a generator a mean log-probability.
-_LOSSY_ERROR = {"fp16": 0.02, "int8": 0.5}
-_LOSSY_SCORE_ERROR = {"fp16": 0.1, "int8": 1.0}
-_SCORE_ERROR = 1e-3
+# What the probe allows fp16, whose graph is first proved in float32: enough for rounding, and not for an overflow.
+_HALF_ERROR = 0.02  # each output's median relative error
+# These are of a generator's mean log-probability.
+_SCORE_ERROR, _HALF_SCORE_ERROR, _RUINED_SCORE_ERROR = 1e-3, 0.1, 2.0
+_ROUNDING_FACTOR = 2  # that an int8 file's score may be off by, over what simulated rounding does to a logit
+_MORE_ROWS = 24  # that an int8 encoder is probed on, since a classifier gives few values for each
 _INT8_ON_CUDA = "ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16."
 _BRIEF: dict[str, Any] = {
     "num_beams": 2,
@@ -59,9 +64,11 @@ _BRIEF: dict[str, Any] = {
 }
 
 
-def support(config: PreTrainedConfig, task: Task) -> Support:
+def support(config: PreTrainedConfig, task: Task, precision: str | None = None) -> Support:
     if is_traced(config, task):
-        return tracing.support(config, task)
+        found = tracing.support(config, task)
+        reason = int8.unsupported_reason(config) if found and precision == "int8" else None
+        return Support(False, reason) if reason else found
     if not task.generates:
         return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
     if config.model_type not in GENERATORS:
@@ -122,29 +129,23 @@ def export(
     if max_length and (decoding or subject.task.takes == "images"):
         raise BadArgument(f"max_length limits a text or audio encoder's file, and that of {subject.name} is none.")
 
-    def find_longest(draft: Path) -> int:
-        runner = open_file(draft, torch.device("cpu"), brief=True)
-        longest = lengths.longest_probed(subject, max_length, partial(verify_encoder, subject, runner))
-        if not max_length and longest < (longest_input(subject) if subject.task.takes_text else math.inf):
-            unit = "tokens" if subject.task.takes_text else "samples"
-            notes.append(
-                f"The file takes {longest:,} {unit} at most, the longest at which it passed a probe. To probe it at "
-                "another length, give max_length."
-            )
-        return longest
-
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
         notes += [*(decoding.notes if decoding else ()), *front_door.require(subject, decoding)]
         plan = plan_for(subject, precision, decoding, calibration)
-        options: dict[str, Any] = {"plan": plan, "device": device, "max_length": max_length}
-        write(subject, draft, precision, decoding, interface, find_longest=find_longest, **options)
+        about = write(subject, draft, precision, decoding, interface, plan=plan, device=device, max_length=max_length)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
         if decoding:
-            storage.write_example(draft, *verify_generator(subject, open_runner, decoding))
+            storage.write_example(draft, *verify_generator(subject, open_runner, decoding, plan))
             if subject.tokenizer is not None:
                 storage.write_tokens(draft, subject.tokenizer, subject.model.get_output_embeddings().out_features)
         else:
-            verify_encoder(subject, open_runner())
+            verify_encoder(subject, open_runner(), plan=plan)
+    longest, takes_text = about.get("traced") and about.get("longest_input"), subject.task.takes_text
+    if longest and not max_length and longest < (longest_input(subject) if takes_text else math.inf):
+        notes.append(
+            f"The file takes {longest:,} {'tokens' if takes_text else 'samples'} at most, the longest at which it "
+            "passed a probe. To probe it at another length, give max_length."
+        )
     notes += _limits_of_row(subject.model.config)
     if device == "cuda" and not is_traced(subject.model.config, subject.task):
         stack = decoder_of(subject.model) if decoding else encoder_of(subject.model)
@@ -153,11 +154,10 @@ def export(
                 f"The model's heads are {stack.head_width} wide, and CUDA's fused attention takes multiples of "
                 f"{FUSED_HEAD_STEP}. So on a GPU the file's attention is unfused, and in fp16 it may overflow."
             )
-    if precision in _LOSSY_ERROR:
-        checked = "it scores one short sequence roughly" if decoding else "its outputs are finite and roughly"
+    if precision != "fp32":
         notes.append(
-            f"{precision} is lossy. Checked, on a probe: the file runs, and {checked} as the original's. Not checked: "
-            f"its quality on your inputs. Measure that with compare, on onnx:{precision}."
+            f"{precision} is lossy. On a probe, the file differs from the original by rounding alone. To see what that "
+            f"costs on your inputs, run compare on onnx:{precision}."
         )
     return notes
 
@@ -176,7 +176,7 @@ def plan_for(
     subject: Subject, precision: str, decoding: Decoding | None, calibration: Calibration | None
 ) -> Plan | None:
     """None unless the precision is int8."""
-    if precision != "int8" or not calibration or not support(subject.model.config, subject.task):
+    if precision != "int8" or not calibration or not support(subject.model.config, subject.task, precision):
         return None
     return int8.plan_for(subject.model, decoding, calibration())
 
@@ -188,11 +188,11 @@ def write(
     decoding: Decoding | None,
     interface: Interface | None = None,
     every_layer: bool = False,
-    find_longest: Callable[[Path], int] | None = None,
     plan: Plan | None = None,
     device: str = "cpu",
     max_length: int | None = None,
-) -> None:
+) -> dict[str, Any]:
+    """Returns the file's metadata. A lossy graph is first proved without its rounding, which would hide a fault."""
     model, config, interface = subject.model, subject.model.config, interface or Interface()
     if precision not in PRECISIONS:
         raise BadArgument(f"Unknown precision {precision!r}. Choose {', '.join(PRECISIONS)}.")
@@ -201,25 +201,54 @@ def write(
     extractor = getattr(subject.processor, "feature_extractor", subject.processor)
     if interface.waveform and (setting := other_feature_setting(extractor, config.num_mel_bins)):
         raise Unsupported(f"The graph's features do not follow this checkpoint's {setting}. Export without waveform.")
-    if not (supported := support(config, subject.task)):
+    if not (supported := support(config, subject.task, precision)):
         raise Unsupported(supported.reason)
     about: dict[str, Any] = {"model_type": config.model_type, "precision": precision, "device": device}
-    if precision == "int8":
-        kept = [name for product in (plan.products if plan else ()) if product.in_float for name in product.modules]
-        about |= {"weights": int8.WEIGHTS, "kept_in_float": kept}
     if model.main_input_name == "input_ids":
         about["vocabulary"] = tasks.vocabulary_size(config)
         about["token_types"] = getattr(config, "type_vocab_size", None)
     about |= subject.sentences.metadata()
+    open_draft = partial(open_file, device=torch.device("cpu"), brief=True)
+
+    def find_longest(draft: Path) -> int:
+        return lengths.longest_probed(subject, max_length, partial(verify_encoder, subject, open_draft(draft)))
+
+    traced = None
     if decoding:
-        graph = generator_graph(model, decoding, precision, plan, interface, device)
-        save(graph, path, about | _about_search(subject, decoding))
-    elif is_traced(config, subject.task):
-        tracing.write(subject, path, about, plan, find_longest)
+        about |= _about_search(subject, decoding)
+    elif not is_traced(config, subject.task):
+        about["longest_input"] = _least(max_length, encoder_of(model).longest)
     else:
+        trace, about = tracing.trace(subject, path.parent, about, find_longest)
+        if precision != "int8":
+            storage.save_traced(trace, path, about)
+            return about
+        traced = onnx_ir.to_proto(trace).graph
+
+    def graph_in(precision: str) -> Graph:
+        if decoding:
+            return generator_graph(model, decoding, precision, plan, interface, device)
+        if traced:
+            return int8.quantized_trace(traced, model, plan, rounds=precision == "int8")
         graph = encoder_graph(model, precision, plan, subject.sentences.pooling, every_layer, device)
         add_after_logits(graph, subject.sentences)
-        save(graph, path, about | {"longest_input": _least(max_length, encoder_of(model).longest)})
+        return graph
+
+    if precision != "fp32" and not every_layer:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft.onnx")
+            save(graph_in(int8.UNROUNDED if precision == "int8" else "fp32"), draft, about | {"precision": "fp32"})
+            if decoding:
+                verify_generator(subject, partial(open_draft, draft), decoding)
+            else:
+                verify_encoder(subject, open_draft(draft))
+    graph = graph_in(precision)
+    if precision == "int8":
+        if not graph.fused["MatMulIntegerToFloat"]:
+            raise Unsupported(f"This {config.model_type} has no linear layer that int8 can take. Choose fp32.")
+        about |= {"weights": int8.WEIGHTS, "kept_in_float": int8.kept_in_float(graph, model)}
+    save(graph, path, about | {"fused": graph.fused + Counter(about.get("fused"))})
+    return about
 
 
 def _least(*limits: int | None) -> int | None:
@@ -254,19 +283,39 @@ def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
     return about
 
 
-def verify_encoder(subject: Subject, runner: Any, length: int | None = None) -> None:
+def verify_encoder(subject: Subject, runner: Any, length: int | None = None, plan: Plan | None = None) -> None:
     """On a fresh copy of the original: BigBird gives up its sparse attention for good after one short input."""
     exact = replace(subject, model=shared_copy(subject.model).to(torch.float32))
     traced = is_traced(exact.model.config, exact.task)
     batch = tracing.example(exact, True, length) if traced else probe.probe_batch(exact.model)
     if longest := runner.session.about.get("longest_input"):
         batch = {name: value[:, :longest] for name, value in batch.items()}
-    probe.verify(exact, lambda batch: runner(**batch), batch, _LOSSY_ERROR.get(runner.precision))
+    if not plan:
+        probe.verify(exact, lambda batch: runner(**batch), batch, _HALF_ERROR if runner.precision == "fp16" else None)
+        return
+    batches, simulation = [batch], _simulation(subject, runner, plan)
+    if "input_ids" in batch:
+        more = samples.random_tokens(exact.model.config, [min(8, batch["input_ids"].shape[1])] * _MORE_ROWS, seed=1)
+        batches.append(place(more, exact.device, torch.float32))
+    probe.verify_rounding(exact, lambda batch: runner(**batch), lambda batch: simulation(**batch), batches)
 
 
-def verify_generator(subject: Subject, open_runner: Callable[[], Any], decoding: Decoding) -> tuple[Batch, Batch]:
+def _simulation(subject: Subject, runner: Any, plan: Plan) -> PreTrainedModel:
+    """The original with the rounding that an int8 file says it has."""
+    model, about = subject.model, runner.session.about
+    stacks = [decoder_of(model)] if subject.task.generates else []
+    if not about.get("traced") and (model.config.is_encoder_decoder or not stacks):
+        stacks.append(encoder_of(model))
+    tables = [stack.token_embeddings for stack in stacks if stack.token_embeddings is not None]
+    return int8.simulation(model, plan, about["kept_in_float"], tables)
+
+
+def verify_generator(
+    subject: Subject, open_runner: Callable[[], Any], decoding: Decoding, plan: Plan | None = None
+) -> tuple[Batch, Batch]:
     """The file searches a few steps, and the original scores what it found: equal tokens alone would prove little.
 
+    An int8 file, which has a `plan`, is held to the original with its rounding simulated.
     Returns the file's inputs and outputs. A runner that no one else holds is freed before the original runs.
     """
     exact = moved(subject.model, subject.device, torch.float32)
@@ -287,15 +336,20 @@ def verify_generator(subject: Subject, open_runner: Callable[[], Any], decoding:
     given = (
         {"waveform": wave, "decoder_input_ids": batch["decoder_input_ids"]} if "waveform" in runner.inputs else batch
     )
-    (inputs, outputs), allowed = (
-        runner.exchange(**given, **_BRIEF),
-        _LOSSY_SCORE_ERROR.get(runner.precision, _SCORE_ERROR),
-    )
+    inputs, outputs = runner.exchange(**given, **_BRIEF)
+    allowed = _HALF_SCORE_ERROR if runner.precision == "fp16" else _SCORE_ERROR
+    scorer = _simulation(subject, runner, plan) if plan else exact
     del runner
 
     tokens = decoding.until_end(outputs["sequences"][0, 0, prompt_length(exact, batch) :].tolist())
     row, claimed = {name: value[:1] for name, value in batch.items()}, float(outputs["sequence_scores"][0, 0])
-    score = sum(token_scores(exact, brief, row, tokens, beams=2)) / len(tokens)
+    score = sum(token_scores(scorer, brief, row, tokens, beams=2)) / len(tokens)
+    if plan:
+        sequence = outputs["sequences"][:1, 0, : prompt_length(exact, batch) + len(tokens) - 1].to(exact.device).long()
+        rounding = int8.logit_error(exact, scorer, row, sequence, len(tokens))
+        if not rounding <= _RUINED_SCORE_ERROR:
+            raise Unsupported(probe.RUINED.format(f"changes a logit by {rounding:.1f}"))
+        allowed += _ROUNDING_FACTOR * rounding
     if not abs(claimed - score) <= allowed:
         raise Unsupported(
             f"The file differs from the original on a probe: it scores {claimed:.4f} for a sequence that the original "

@@ -1,15 +1,18 @@
 """int8 in a file: calibrating for it, its dense layer as nodes, and putting that into a traced graph."""
 
-from collections.abc import Sequence
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
+import transformers
 from onnx import helper, numpy_helper
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
@@ -20,14 +23,34 @@ from workbench.models.generation import Decoding, prompt_length
 from workbench.models.parts import Dense, decoder_of, dense_of, head_of
 from workbench.optimizations.onnx.graph import FLOAT, Graph, Value
 from workbench.optimizations.quantization import LEAST_WIDTH, Plan, calibrate
-from workbench.tasks import Batch
+from workbench.optimizations.simulation import Forward, int8_linear, simulated
+from workbench.tasks import Batch, encoder_name
 
 # Signed weights are what x86's integer products are built for. They follow `narrow`'s rules, so that the same file
 # is right without VNNI too.
 WEIGHTS = "signed, and limited so that no CPU saturates"
+# The int8 graph with its rounding left out. It must give the original's outputs as exactly as any float32 graph.
+UNROUNDED = "unrounded int8"
+# The operators whose second input is a matrix or a filter of weights, in float.
+_FLOAT_PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Conv", "FusedConv", "ConvTranspose"}
 # The settings of generate() that calibration follows, since a model may not run without them. The others, such as
 # timestamps, can change from call to call, and so must not change the file's weights.
 _NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
+
+
+def unsupported_reason(config: PreTrainedConfig) -> str | None:
+    """Why int8 would leave a traced model much as it is. The model is built without weights."""
+    if not (name := encoder_name(config)):
+        return None
+    with torch.device("meta"):
+        modules = list(getattr(transformers, name)(copy.deepcopy(config)).modules())
+    linear = sum(layer.weight.numel() for layer in map(dense_of, modules) if layer)
+    convolutions = sum(module.weight.numel() for module in modules if isinstance(module, nn.modules.conv._ConvNd))
+    if convolutions <= linear:
+        return None
+    return (
+        f"int8 covers linear layers, and most of this {config.model_type}'s weights are in convolutions. Choose fp32."
+    )
 
 
 def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequence[Batch]) -> Plan:
@@ -64,6 +87,18 @@ def _continued(model: PreTrainedModel, decoding: Decoding, batch: Batch) -> Batc
     batch = decoding.prompted(model, place(batch, model.device, torch.float32))
     most = max(1, min(NEW_TOKENS, (decoding.positions or 2**31) - prompt_length(model, batch)))
     tokens = decoding.generate(model, batch, (), **GREEDY, max_new_tokens=most, min_new_tokens=0)
+    return _forced(model, batch, tokens)
+
+
+def logit_error(model: PreTrainedModel, rounded: PreTrainedModel, row: Batch, tokens: Tensor, steps: int) -> float:
+    """The root mean square of what rounding does to the logits, in the last `steps` of (1, length) decoder tokens."""
+    with torch.no_grad():
+        exact, found = (_logits(each, _forced(model, row, tokens))[:, -steps:] for each in (model, rounded))
+    return float((found - exact).square().mean().sqrt())
+
+
+def _forced(model: PreTrainedModel, batch: Batch, tokens: Tensor) -> Batch:
+    """The inputs that show the decoder all these tokens, prompt first, in one pass."""
     if model.config.is_encoder_decoder:
         return batch | {"decoder_input_ids": tokens}
     mask = torch.ones_like(tokens)
@@ -74,8 +109,8 @@ def _continued(model: PreTrainedModel, decoding: Decoding, batch: Batch) -> Batc
 class Int8:
     """Writes the dense layers that are in int8."""
 
-    def __init__(self, graph: Graph, plan: Plan | None) -> None:
-        self.g, self._plan = graph, plan
+    def __init__(self, graph: Graph, plan: Plan | None, rounds: bool = True) -> None:
+        self.g, self._plan, self._rounds = graph, plan, rounds
         self._rounded: dict[tuple[str, Any], tuple[Value, Value]] = {}  # an input that several layers share
 
     def takes(self, layer: Dense) -> bool:
@@ -94,9 +129,13 @@ class Int8:
             if smoothing:
                 x = (x - smoothing.center.numpy()) * (1 / smoothing.divisor).numpy()
             scales = g.Max(g.ReduceMax(x, [1]) * (1 / (255 - zero)), g.ReduceMin(x, [1]) * (-1 / zero), 1e-20)
-            self._rounded[key] = g.QuantizeLinear(x / scales, 1.0, np.uint8(zero)), scales
+            x /= scales
+            self._rounded[key] = g.QuantizeLinear(x, 1.0, np.uint8(zero)) if self._rounds else x, scales
         (rounded, scales), (levels, steps) = self._rounded[key], self._quantized(layer.weight, smoothing)
-        y = g.fuse("MatMulIntegerToFloat", rounded, g.packable(levels), scales, steps, np.uint8(zero))
+        if self._rounds:
+            y = g.fuse("MatMulIntegerToFloat", rounded, g.packable(levels), scales, steps, np.uint8(zero))
+        else:
+            y = g.MatMul(rounded, levels) * scales * steps
         if smoothing:
             bias = None if layer.bias is None else layer.bias.detach().cpu().float()
             return y + g.weight(layer.weight, "bias", lambda weight: smoothing.layer(weight.float(), bias)[1])
@@ -119,52 +158,63 @@ class Int8:
         steps: list[Tensor] = []  # the file gets them right after the levels
 
         def levels(weight: Tensor) -> Tensor:
-            found, scales = quantize_weights(weight.float() * (smoothing.divisor if smoothing else 1), narrow=True)
+            weight = weight.float() * (smoothing.divisor if smoothing else 1)
+            found, scales = quantize_weights(weight, narrow=True) if self._rounds else (weight, torch.ones(len(weight)))
             steps.append(scales)
-            return found.to(torch.int8).T
+            return found.to(torch.int8).T if self._rounds else found.T
 
         form = "smoothed" if smoothing else "plain"
         return self.g.weight(weight, f"levels, {form}", levels), self.g.weight(weight, form, lambda _: steps.pop())
 
 
-def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan | None) -> Graph:
+def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan | None, rounds: bool) -> Graph:
     """The same graph, with every product by a constant matrix in int8, unless it is to stay in float."""
     g, constants = Graph(first_number=10**6), {tensor.name: tensor for tensor in traced.initializer}
-    int8, layers = Int8(g, plan), (dense_of(module) for module in model.modules())
-    # Tracing renames, transposes and joins weights, so a layer is known by those of its first output.
-    modules = {layer.weight[0].detach().float().cpu().numpy().tobytes(): layer.module for layer in layers if layer}
+    int8, owners = Int8(g, plan, rounds), _Owners(model)
 
     @cache
-    def matrix(name: str) -> Dense | None:
+    def matrix(name: str, is_transposed: bool) -> Dense | None:
         if name not in constants or len(constants[name].dims) != 2 or constants[name].data_type != FLOAT:
             return None
-        weight = torch.tensor(numpy_helper.to_array(constants[name])).T
-        return Dense(weight, None, modules.get(weight[0].contiguous().numpy().tobytes()))
+        weight = torch.tensor(numpy_helper.to_array(constants[name]))
+        weight = weight if is_transposed else weight.T
+        return Dense(weight, None, next(map(model.get_submodule, owners.of(weight)), None))
 
     @cache
     def flattened(name: str) -> Value:
         return g.Flatten(Value(g, name), axis=-1)
 
     for node in traced.node:
-        layer = matrix(node.input[1]) if node.op_type in ("MatMul", "Attention") else None
-        if not (layer and int8.takes(layer)) or (node.op_type == "Attention" and not _is_plain_attention(node)):
+        layer = matrix(node.input[1], bool(_attributes(node).get("transB"))) if _is_linear(node) else None
+        if not (layer and int8.takes(layer)):
             g.nodes.append(node)
             continue
         shape = g.sizes(g.Shape(Value(g, node.input[0]), end=-1), len(layer.weight))
         y = g.Reshape(int8.linear(flattened(node.input[0]), layer), shape)
-        g.nodes.append(
-            helper.make_node("Identity", [(y if node.op_type == "MatMul" else _attend(y, node)).name], node.output)
-        )
+        if node.op_type == "Attention":
+            y = _attend(y, node)
+        elif any(node.input[2:]):
+            y += Value(g, node.input[2])
+        g.nodes.append(helper.make_node("Identity", [y.name], node.output))
 
-    used = _names_used(g.nodes) | {output.name for output in traced.output}
+    used = {name for node in _every_node(g.nodes) for name in node.input} | {output.name for output in traced.output}
     for name in used & constants.keys():
         g.weights[name] = lambda name=name: torch.tensor(numpy_helper.to_array(constants[name]))  # type: ignore[misc]
     g.inputs, g.outputs = list(traced.input), list(traced.output)
     return g
 
 
-def _is_plain_attention(node: onnx.NodeProto) -> bool:
-    settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _is_linear(node: onnx.NodeProto) -> bool:
+    """Whether a node is, or starts with, its first input times its second, plus a bias."""
+    settings = _attributes(node)
+    if node.op_type in ("MatMul", "FusedMatMul", "Gemm"):
+        return all(value == (name in ("alpha", "beta")) for name, value in settings.items() if name != "transB")
+    if node.op_type != "Attention":
+        return False
     is_even = len(set(settings.pop("qkv_hidden_sizes", ()))) <= 1
     return is_even and settings.keys() <= {"num_heads", "scale"} and len(node.output) == 1 and not any(node.input[4:5])
 
@@ -173,10 +223,72 @@ def _attend(qkv: Value, node: onnx.NodeProto) -> Value:
     """What ONNX Runtime's Attention does after its own projection."""
     g, names = qkv.graph, [*node.input, "", "", "", ""]
     bias, mask, scores = (Value(g, names[index]) if names[index] else None for index in (2, 3, 5))
-    settings = {a.name: helper.get_attribute_value(a) for a in node.attribute if a.name != "qkv_hidden_sizes"}
+    settings = {name: value for name, value in _attributes(node).items() if name != "qkv_hidden_sizes"}
     return g.fuse("MultiHeadAttention", *g.Split(qkv, axis=2, num_outputs=3, outputs=3), bias, mask, scores, **settings)
 
 
-def _names_used(nodes: Sequence[onnx.NodeProto]) -> set[str]:
-    inner = (_names_used(attribute.g.node) for node in nodes for attribute in node.attribute)
-    return {name for node in nodes for name in node.input}.union(*inner)
+def _every_node(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those in branches and loops."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _every_node(attribute.g.node)
+
+
+class _Owners:
+    """Finds the layers that a graph's weight came from, although it was renamed, reordered or joined with others."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._by_key = defaultdict(list)
+        for name, module in model.named_modules():
+            if layer := dense_of(module):
+                self._by_key[self._keys(layer.weight)[0]].append((name, layer.weight))
+            elif isinstance(module, nn.modules.conv._ConvNd):
+                self._by_key[self._keys(module.weight)[0]].append((name, module.weight))
+
+    def of(self, weight: Tensor) -> list[str]:
+        """The names of the layers whose outputs are all among those of this (outputs, ...) weight."""
+        keys = dict.fromkeys(self._keys(weight))
+        found = (pair for key in keys for pair in self._by_key.get(key, ()))
+        return [name for name, own in found if keys.keys() >= set(self._keys(own))]
+
+    @staticmethod
+    def _keys(weight: Tensor) -> list[tuple[float, float]]:
+        """The least and the greatest weight of each output."""
+        rows = weight.detach().flatten(1)
+        return list(zip(rows.amin(dim=1).tolist(), rows.amax(dim=1).tolist(), strict=True))
+
+
+def kept_in_float(graph: Graph, model: PreTrainedModel) -> list[str]:
+    """The layers whose weights the finished graph multiplies by in float. One that no layer owns has its name there."""
+    nodes, owners, names = list(_every_node(graph.nodes)), _Owners(model), list[str]()
+    sources = {node.output[0]: node.input[0] for node in nodes if node.op_type in ("Reshape", "Transpose")}
+    products = (node for node in nodes if node.op_type in _FLOAT_PRODUCTS)
+    for name in dict.fromkeys(sources.get(node.input[1], node.input[1]) for node in products):
+        if name in graph.weights and (weight := graph.weights[name]()).ndim > 1:
+            names += owners.of(weight) or owners.of(weight.transpose(0, 1)) or [name]
+    return list(dict.fromkeys(names))
+
+
+def simulation(
+    model: PreTrainedModel, plan: Plan, in_float: Collection[str], tables: Sequence[Tensor]
+) -> PreTrainedModel:
+    """The model with a file's rounding: of every linear layer but those `in_float`, and of these embedding `tables`."""
+
+    def forward_for(name: str, layer: Dense) -> Forward | None:
+        if name in in_float or min(layer.weight.shape) < LEAST_WIDTH:
+            return None
+        return int8_linear(layer, plan.smoothing(layer), narrow_weights=True, narrow_tokens=False)
+
+    rounded = simulated(model, forward_for)
+    for table in {table.data_ptr(): table for table in tables}.values():
+        layer = plan.tied_to(table) or Dense(table, None)
+        if min(table.shape) < LEAST_WIDTH or plan.in_float(layer):
+            continue
+        divisor = smoothing.divisor if (smoothing := plan.smoothing(layer)) else 1
+        levels, steps = quantize_weights(table.detach().cpu().float() * divisor, narrow=True)
+        weight = nn.Parameter(levels.mul_(steps[:, None]).div_(divisor).to(table.device), requires_grad=False)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Embedding) and module.weight.data_ptr() == table.data_ptr():
+                rounded.get_submodule(name).weight = weight
+    return rounded

@@ -11,8 +11,19 @@ from workbench.optimizations.onnx.graph import FLOAT, Size, Value
 from workbench.optimizations.onnx.logits_processors import LogitsProcessors
 
 UNSET = -1e9  # the score of a place that holds no hypothesis
+_LOWEST = np.finfo(np.float32).min / 2  # two of them still add up to a number
 # From scores (batch, beams, vocabulary) and their history to each beam's best scores and tokens, by way of `best`.
 Choose = Callable[[Value, Value, Callable[[Value], list[Value]]], list[Value]]
+
+
+def _top_k(scores: Value, count: Value) -> list[Value]:
+    """The best scores and their indices.
+
+    CUDA pads each row with the lowest float32. That would outrank a banned token's -inf, and give an index that is out
+    of range, so banned tokens are raised above it.
+    """
+    g = scores.graph
+    return g.TopK(g.Max(scores, _LOWEST), count, outputs=2)
 
 
 @dataclass(frozen=True)
@@ -75,11 +86,11 @@ class Search:
         each = g.Min(wanted, self.decoder.vocabulary)
 
         def best(scores: Value) -> list[Value]:
-            return g.TopK(g.LogSoftmax(scores) if settings.get("renormalize_logits") else scores, each, outputs=2)
+            return _top_k(g.LogSoftmax(scores) if settings.get("renormalize_logits") else scores, each)
 
         offered, offered_tokens = self.choose(scores, history, best) if self.choose else best(scores)
         count = g.Min(wanted, each * live)
-        totals, chosen = g.TopK((offered + state["totals"].unsqueeze(2)).reshape(0, -1), count, outputs=2)
+        totals, chosen = _top_k((offered + state["totals"].unsqueeze(2)).reshape(0, -1), count)
         parents, tokens = chosen // each.on_device(), g.GatherElements(offered_tokens.reshape(0, -1), chosen, axis=1)
         candidates = g.Concat(history.pick(parents), tokens.unsqueeze(2), axis=2)  # (batch, count, length)
 
@@ -87,13 +98,13 @@ class Search:
         ending = at_limit.expand(g.Shape(tokens))
         for end in ends:
             ending |= tokens.equals(end)
-        running_totals, running = g.TopK(g.Where(ending, totals + UNSET, totals), beams, outputs=2)
+        running_totals, running = _top_k(g.Where(ending, totals + UNSET, totals), beams)
 
         # Only a candidate among the best `beams` may finish.
         divisor = g.Pow((length.on_device() - self.processors.prompt_length).to(FLOAT), self.length_penalty)
         finishing = ending & (g.count_to(count) < self.beams.value) & (totals > UNSET / 2)
         pool = g.Concat(state["finished_scores"], g.Where(finishing, totals / divisor, UNSET), axis=1)
-        finished_scores, ranks = g.TopK(pool, beams, outputs=2)
+        finished_scores, ranks = _top_k(pool, beams)
         padded = candidates.extended(self.pad, after=max_length.for_shapes() - length)
 
         hopeful = self._can_improve(running_totals.part(1, 0, 1), finished_scores.part(1, -1), divisor)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir
 from onnx import helper, numpy_helper
 from torch import Tensor
 
@@ -48,6 +49,12 @@ def save(graph: Graph, path: Path, about: Mapping[str, Any]) -> None:
         header = _graph_header(file.tell() - start)
         file.seek(start - len(header))
         file.write(header)
+
+
+def save_traced(model: onnx_ir.Model, path: Path, about: Mapping[str, Any]) -> None:
+    model.metadata_props.update(metadata(about))
+    size = sum(weight.const_value.nbytes for weight in model.graph.initializers.values() if weight.const_value)
+    onnx_ir.save(model, path, external_data=f"{path.name}.data" if size > ONE_FILE_BYTES else None)
 
 
 def _graph_header(size: int) -> bytes:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir
 import torch
 import transformers
 from torch import Tensor, nn
@@ -28,8 +29,6 @@ from workbench.models.sentences import Sentences
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import lengths, storage
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
-from workbench.optimizations.onnx.int8 import quantized_trace
-from workbench.optimizations.quantization import Plan
 from workbench.tasks import Task, class_name, takes_text_and_image
 from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
 
@@ -92,15 +91,10 @@ class _Float32Ends(nn.Module):
         return tensors
 
 
-def write(
-    subject: Subject,
-    path: Path,
-    about: Mapping[str, Any],
-    plan: Plan | None,
-    find_longest: Callable[[Path], int] | None = None,
-) -> None:
-    """`find_longest` probes a file, and gives the length to limit it to. That is before int8, which hides faults."""
-    import onnx_ir
+def trace(
+    subject: Subject, scratch: Path, about: Mapping[str, Any], find_longest: Callable[[Path], int]
+) -> tuple[onnx_ir.Model, dict[str, Any]]:
+    """The graph in float, and its metadata. `find_longest` probes a file, and gives the length to limit it to."""
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     precision, sentences = about["precision"], subject.sentences
@@ -128,19 +122,13 @@ def write(
 
     fused = Counter(node.op_type for node in graph.graph if node.domain == RUNTIME_DOMAIN)
     about = {"fused": fused, "traced": True, **about}
-    if find_longest and _free_axes(*(next(iter(inputs.values())) for inputs in (batch, other))).get(1) == "length":
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+    if _free_axes(*(next(iter(inputs.values())) for inputs in (batch, other))).get(1) == "length":
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
             graph.metadata_props.update(storage.metadata(about | {"precision": precision.replace("int8", "fp32")}))
             onnx_ir.save(graph, Path(folder, "draft.onnx"), external_data="draft.data")
             about["longest_input"] = find_longest(Path(folder, "draft.onnx"))
         lengths.refuse_longer(graph.graph, about["longest_input"])
-    if precision == "int8":
-        quantized = quantized_trace(onnx_ir.to_proto(graph).graph, subject.model, plan)
-        storage.save(quantized, path, about | {"fused": fused + Counter(quantized.fused)})
-        return
-    graph.metadata_props.update(storage.metadata(about))
-    size = sum(weight.const_value.nbytes for weight in graph.graph.initializers.values() if weight.const_value)
-    onnx_ir.save(graph, path, external_data=f"{path.name}.data" if size > storage.ONE_FILE_BYTES else None)
+    return graph, about
 
 
 @contextmanager

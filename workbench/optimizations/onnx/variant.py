@@ -40,7 +40,7 @@ class Onnx(Optimization):
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        found = export.support(config, task)
+        found = export.support(config, task, self._precision)
         if found and self._precision == "int8":
             return Support(True, f"{found.reason} Its products are in int8, which is lossy, and for a CPU.")
         return found
@@ -68,9 +68,9 @@ class Onnx(Optimization):
         lossy = precision not in (own, "fp32")
         traced = export.is_traced(subject.model.config, subject.task)
         if decoding:
-            export.verify_generator(subject, lambda: runner, decoding)
+            export.verify_generator(subject, lambda: runner, decoding, plan)
         else:
-            export.verify_encoder(subject, runner)
+            export.verify_encoder(subject, runner, plan=plan)
         fused = ", ".join(f"{count} {name}" for name, count in runner.fused.items()) or "none"
         description = (
             f"One {'lossy ' * lossy}{precision} file{', traced by torch.onnx.export,' * traced} on {runner.provider}, "
@@ -81,7 +81,7 @@ class Onnx(Optimization):
         if plan:
             about = runner.session.about
             names = "" if kept else ", ".join(about["kept_in_float"])
-            in_float = f"Kept in fp32, for quality: {names}." if names else describe_float(kept)
+            in_float = f"Kept in fp32: {names}." if names else describe_float(kept)
             description += f" Its weights are {about['weights']}. {in_float}"
 
         def hidden_states(batch: Batch) -> list[Tensor]:
