@@ -76,8 +76,8 @@ def bundle(
 ) -> Path:
     """Write a folder to ship, for a CPU: `python FOLDER/run.py INPUT...` needs no torch, transformers or network.
 
-    It is written whole or not at all. Texts are truncated to `max_length` tokens, or else to the model's limit, and
-    a chat model's go through its template unless `chat_template` is off. The other arguments are `export`'s.
+    It is written whole or not at all. The model reads `max_length` tokens at once, or else up to its limit, and
+    a chat model's texts go through its template unless `chat_template` is off. The other arguments are `export`'s.
     """
     folder, max_length = as_path(folder), optional_count("max_length", max_length)
     check_folder(folder, _bundle.MANIFEST)  # before the download

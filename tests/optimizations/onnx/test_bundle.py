@@ -1,10 +1,13 @@
 """A bundle in a process that cannot import torch, transformers or workbench, against the model's own front door."""
 
 import json
+import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -135,6 +138,7 @@ def test_entities_masks_and_answers(tmp_path, place):
     expected = transformers.pipeline("fill-mask", model, device="cpu")("the [MASK] was cold")
     (found,) = run(wb.onnx.bundle(model, tmp_path / "out"), "the [MASK] was cold")[0]["masks"]
     assert found == [{"token": x["token_str"], "score": approx(x["score"])} for x in expected]
+    assert "lies past" in run(tmp_path / "out", f"[MASK] {TEXTS[2]} [MASK]", code=2)[0]["error"]
 
     subject, words = wb.load(saved(tmp_path / "c", "QuestionAnswering"), device="cpu"), text.replace(",", "").split()
     outputs = subject.model(**subject.tokenizer("thanks", " ".join(words), return_tensors="pt"))
@@ -142,6 +146,56 @@ def test_entities_masks_and_answers(tmp_path, place):
     _, first, last = max((starts[a] + ends[b], a, b) for b in range(len(words)) for a in range(b + 1))
     found = run(wb.onnx.bundle(subject, tmp_path / "out"), f"thanks | {' '.join(words)}")[0]
     assert found["answer"] == " ".join(words[first : last + 1])
+
+
+def scripted(folder, logits):
+    """The bundle's `answer`, with outputs that follow from each token's id, and the windows that it reads."""
+    answer, seen = runpy.run_path(str(folder / "run.py"))["answer"], []
+
+    def run_on_tokens(ids, types):
+        seen.append(ids)
+        return logits(np.array(ids))
+
+    answer.__globals__["run_on_tokens"] = run_on_tokens
+    return answer, seen
+
+
+def test_a_long_page_is_read_in_windows_and_spans_are_whole_words(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "who", "ada", "##line", "東", "京"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}, model_max_length=16)
+    tags = dict(enumerate(["O", "B-PER"]))
+
+    def shipped(head):
+        model = encoder("bert", head, vocab_size=len(words), id2label=tags)
+        return wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / head)
+
+    tagger = shipped("TokenClassification")
+    answer, seen = scripted(tagger, lambda ids: {"logits": np.eye(2)[np.isin(ids, [7, 8, 10]) * 1]})
+    for count in range(40):
+        found = answer(f"{'the ' * count}Adaline the 東京")["entities"]
+        assert [(x["text"], x["start"]) for x in found] == [("Adaline", 4 * count), ("京", 4 * count + 13)]
+    assert max(map(len, seen)) == 16 and {(ids[0], ids[-1]) for ids in seen} == {(2, 3)}
+
+    reader = shipped("QuestionAnswering")
+    answer, seen = scripted(reader, lambda ids: dict.fromkeys(("start_logits", "end_logits"), 9.0 * (ids == 8)))
+    for count in range(40):
+        assert answer(f"who | {'the ' * count}Adaline {'the ' * 9}")["answer"] == "Adaline"
+    assert max(map(len, seen)) == 16 and {tuple(ids[:3]) for ids in seen} == {(2, 6, 3)}
+    with pytest.raises(ValueError, match="question leaves too few"):
+        answer(f"{'who ' * 14}| the the")
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_threads_stay_on_the_cores_that_the_process_was_given(tmp_path):
+    folder = wb.onnx.bundle(saved(tmp_path / "bert", "SequenceClassification"), tmp_path / "out")
+    code = f"""
+import os, runpy
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+script = runpy.run_path({str(folder / "run.py")!r})
+print(len({{core for thread in os.listdir("/proc/self/task") for core in os.sched_getaffinity(int(thread))}}))
+"""
+    unset = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=unset).strip() == b"1"
 
 
 def marian_tokenizer(folder):
@@ -267,7 +321,7 @@ def test_what_cannot_be_shipped_is_refused(bert_folder, tmp_path, capsys):
 def test_every_script_is_short_and_passes_the_linter(tmp_path):
     for part in set(bundle._PARTS.values()):
         files = scripts(part)
-        assert files["run.py"].count("\n") < 110 and not any("workbench." in text for text in files.values())
+        assert files["run.py"].count("\n") < 140 and not any("workbench." in text for text in files.values())
         (tmp_path / f"{part}.py").write_text(files["run.py"])
     command = [
         sys.executable,

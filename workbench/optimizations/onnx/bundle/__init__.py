@@ -101,6 +101,9 @@ def plan(
     else:
         tokenizer, config, notes = text_reading(subject, decoding, max_length, chat_template)
         config, example = config | _of_answers(subject, decoding, part), _example(subject, part)
+    if part in ("tag", "answer_question"):  # they read a long text in windows
+        config["window"] = tokenizer.truncation and tokenizer.truncation["max_length"]
+        tokenizer.no_truncation()
     if part == "embed" and not subject.sentences.pooling:
         notes.append(f"{subject.name} names no pooling, so run.py prints an embedding for each token.")
     if config.get("prompts"):

@@ -10,18 +10,27 @@ import numpy as np
 
 from workbench.optimizations.onnx.bundle.parts.model import print_answers
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
-from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text, split_pair
+from workbench.optimizations.onnx.bundle.parts.tokens import encode, split_pair
+from workbench.optimizations.onnx.bundle.parts.windows import is_inside_word, windows
 
 
 def answer(given: str) -> dict[str, Any]:
-    tokens, outputs = run_on_text(given)
-    if not (places := [place for place, sequence in enumerate(tokens.sequence_ids) if sequence == 1]):
+    """Windows are ranked by their logits, since a softmax would make one with no answer look sure of a span too."""
+    tokens, passage, spans = encode(given), split_pair(given)[1], []
+    for places, outputs in windows(tokens, 1):
+        starts, ends = outputs["start_logits"], outputs["end_logits"]
+        scores = np.triu(np.outer(softmax(starts), softmax(ends)))
+        first, last = np.unravel_index(scores.argmax(), scores.shape)
+        spans.append((starts[first] + ends[last], scores.max().item(), places[first], places[last]))
+    if not spans:
         raise ValueError("The passage is empty.")
-    spans = np.triu(np.outer(softmax(outputs["start_logits"][places]), softmax(outputs["end_logits"][places])))
-    first, last = np.unravel_index(spans.argmax(), spans.shape)
-    start, end = tokens.offsets[places[first]][0], tokens.offsets[places[last]][1]
-    found = {"answer": split_pair(given)[1][start:end], "start": start, "end": end, "score": spans.max().item()}
-    return found | remarks(tokens)
+    _, score, opening, closing = max(spans)
+    start, end = tokens.offsets[opening][0], tokens.offsets[closing][1]
+    while is_inside_word(passage, start):
+        start -= 1
+    while is_inside_word(passage, end):
+        end += 1
+    return {"answer": passage[start:end], "start": start, "end": end, "score": score}
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ def answer(given: str) -> dict[str, Any]:
     is_mask = np.array(tokens.ids) == TOKENIZER.token_to_id(CONFIG["mask_token"])
     if not is_mask.any():
         raise ValueError(f"The model sees no {CONFIG['mask_token']} in this text.")
+    if is_mask.sum() < given.count(CONFIG["mask_token"]):
+        raise ValueError(f"A mask lies past the model's {len(tokens.ids)} tokens. Give the text in shorter parts.")
     masks = [
         [{"token": TOKENIZER.decode([token]), "score": scores[token].item()} for token in (-scores).argsort()[:5]]
         for scores in softmax(outputs["logits"][is_mask])

@@ -1,6 +1,7 @@
 """What every run.py starts with."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,12 @@ TOKENIZER = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
 TOKENIZER.encode_special_tokens = CONFIG["split_special_tokens"]
 if CONFIG["provider"] == "CUDAExecutionProvider":
     onnxruntime.preload_dlls()
-SESSION = onnxruntime.InferenceSession(FOLDER / CONFIG["model"], providers=[(CONFIG["provider"], CONFIG["options"])])
+# Left to itself, ONNX Runtime pins a thread to each of the machine's cores, even those that this process was not given.
+OPTIONS = onnxruntime.SessionOptions()
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+THREADS = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+OPTIONS.intra_op_num_threads = int(THREADS or 0) or (0 if os.cpu_count() == CORES else CORES)
+SESSION = onnxruntime.InferenceSession(FOLDER / CONFIG["model"], OPTIONS, [(CONFIG["provider"], CONFIG["options"])])
 if SESSION.get_providers()[0] != CONFIG["provider"]:
     sys.exit(f"ONNX Runtime could not load its {CONFIG['provider']}, which this model was written for.")
 

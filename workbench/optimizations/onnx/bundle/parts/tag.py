@@ -10,17 +10,21 @@ import numpy as np
 
 from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
-from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
+from workbench.optimizations.onnx.bundle.parts.tokens import encode
+from workbench.optimizations.onnx.bundle.parts.windows import is_inside_word, windows
 
 
 def answer(given: str) -> dict[str, Any]:
-    """Neighbouring tokens of one kind are joined, unless the second is tagged as a beginning."""
-    tokens, outputs = run_on_text(given)
-    groups, kind = list[dict[str, Any]](), ""
-    for scores, (start, end), is_special in zip(
-        softmax(outputs["logits"]), tokens.offsets, tokens.special_tokens_mask, strict=True
-    ):
-        if is_special:
+    """A word has its first token's tag. Neighbours of one kind are joined, unless the second is a beginning."""
+    tokens, by_place = encode(given), dict[int, np.ndarray]()
+    for places, outputs in windows(tokens, 0):
+        half = sum(place in by_place for place in places) // 2  # each window keeps the nearer half of an overlap
+        by_place.update(zip(places[half:], softmax(outputs["logits"][half:]), strict=True))
+    groups, kind, offsets = list[dict[str, Any]](), "", tokens.offsets
+    for place, scores in by_place.items():
+        start, end = offsets[place]
+        if groups and (start < groups[-1]["end"] or is_inside_word(given, start)):
+            groups[-1]["end"] = end
             continue
         tag = CONFIG["labels"][scores.argmax()]
         last_kind, kind = kind, tag[2:] if tag.startswith(("B-", "I-")) else tag
@@ -33,7 +37,7 @@ def answer(given: str) -> dict[str, Any]:
         for group in groups
         if group["label"] != "O"
     ]
-    return {"entities": entities, **remarks(tokens)}
+    return {"entities": entities}
 
 
 if __name__ == "__main__":
