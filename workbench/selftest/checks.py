@@ -44,6 +44,9 @@ def checks_for(device: torch.device) -> Iterator[Check]:
     search = {"generate": {"num_beams": 4, "max_new_tokens": 32 if is_gpu else 8}, "longest": 20}
     yield from on_models("search", "onnx", [speech], with_int8, rows=4 if is_gpu else 1, **search)
     yield from on_models("search", "onnx", ["small t5", "small qwen3 LM"], with_int8, rows=4, **search)
+    # After a forced token, all other scores are -inf, and CUDA's TopK pads the 10 candidates of 5 beams to 16.
+    forced = {"num_beams": 5, "forced_bos_token_id": 1, "max_new_tokens": 8}
+    yield from on_models("search", "onnx", ["small bart"], ["float32"], rows=4, longest=20, generate=forced)
     # Sorted, each batch has another number of tokens, and on CUDA needs another graph or a larger one.
     stream = {"rows": 90 if is_gpu else 15, "longest": 200, "batch_size": 3, "sort": True}
     yield from on_models("shapes", "jagged", [encoder], floats, **stream)

@@ -33,6 +33,7 @@ _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "small deberta-v2": ("AutoModel", "deberta-v2", _SMALL | _TOKENS | _DEBERTA),  # relative embeddings
     "small qwen3": ("AutoModel", "qwen3", _QWEN | _TOKENS | {"use_cache": False}),  # causal, grouped keys, wide heads
     "small t5": ("AutoModelForSeq2SeqLM", "t5", _T5 | _TOKENS),
+    "small bart": ("AutoModelForSeq2SeqLM", "bart", _whisper(128, 2) | _TOKENS),
     "small qwen3 LM": ("AutoModelForCausalLM", "qwen3", _QWEN | _TOKENS | {"initializer_range": 0.2}),
 }
 

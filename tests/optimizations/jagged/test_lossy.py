@@ -14,9 +14,12 @@ from emulation import emulating
 from small_models import encoder, ragged
 
 import workbench as wb
+from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, Unsupported
 from workbench.kernels.encoder import x86
 from workbench.models.anatomy import ANATOMY
+from workbench.optimizations.jagged import native
+from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.report.figures import heat_figure
 
@@ -134,6 +137,23 @@ def test_calibration_takes_texts_or_the_sample_and_says_when_it_had_neither(bert
         wb.jagged.substitute(encoder(), "int8")
     with torch.inference_mode():
         assert "int8" in wb.jagged.describe(int8(encoder()))
+
+
+def test_a_fault_far_under_the_size_of_the_output_is_refused(monkeypatch):
+    def linear(arena, isa, weight, *others, sound_linear=native.linear):
+        return sound_linear(arena, isa, weight * 0.8, *others)
+
+    monkeypatch.setattr(native, "linear", linear)
+    with pytest.raises(Unsupported, match="more than its rounding explains"):
+        int8(encoder(initializer_range=0.1))
+
+
+def test_the_printed_code_gives_the_model_that_was_measured():
+    subject, namespace = reading_words(""), {}
+    made = LossyJagged("int8").build(subject, None, lambda: calibration_batches(subject)).model
+    exec(wb.compare(subject, ["jagged:int8"], ["thanks"])["jagged:int8"].code, {"your_model": subject}, namespace)
+    batch = ragged(subject.model)
+    assert torch.equal(namespace["model"](**batch)[0], made(**batch)[0])
 
 
 def test_refusals(monkeypatch):

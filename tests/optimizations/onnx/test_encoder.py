@@ -175,7 +175,7 @@ def test_token_types_are_taken_as_the_model_takes_them(path):
 
 
 def test_a_lossy_export_says_what_was_not_checked(path):
-    with pytest.warns(UserWarning, match="Not checked: its quality on your inputs"):
+    with pytest.warns(UserWarning, match="costs on your inputs, run compare"):
         exported(encoder(), path, precision="int8")
 
 

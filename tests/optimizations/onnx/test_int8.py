@@ -1,15 +1,25 @@
 """A file's int8, and its attention row by row."""
 
+from unittest import mock
+
+import onnx
 import pytest
 import torch
+import transformers
 from architectures import build, reading_words
-from small_models import encoder, generator, ragged
+from onnx import helper, numpy_helper
+from small_models import encoder, generator, ragged, shaken
+from small_speech import save_whisper, sound
 
 import workbench as wb
-from workbench.errors import BadArgument
+from workbench.data.samples import FOLDER
+from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import Decoding
+from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file
-from workbench.optimizations.onnx.int8 import plan_for
+from workbench.optimizations.onnx.graph import Graph
+from workbench.optimizations.onnx.int8 import Int8, kept_in_float, plan_for, quantized_trace
+from workbench.optimizations.onnx.variant import Onnx
 
 
 def exported(model, folder, precision="int8", **options):
@@ -69,6 +79,91 @@ def test_layers_that_read_the_encoder_share_one_smoothing():
     plan = plan_for(model, Decoding(model, {}), [ragged(model)])
     across = [product.modules for product in plan.products if "encoder_attn.k_proj" in str(product.modules)]
     assert [len(names) for names in across] == [2 * model.config.decoder_layers] and model.config.decoder_layers > 1
+
+
+MODELS = {
+    "an encoder": lambda: encoder(initializer_range=0.1),
+    "a generator": lambda: generator("gpt2"),
+    "a traced model": lambda: encoder("electra", initializer_range=0.1),
+}
+KINDS = [*list(MODELS)[:2], pytest.param("a traced model", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_that_rounding_would_hide_is_found_in_float32(kind, tmp_path, monkeypatch):
+    sound_linear = Int8.linear
+    monkeypatch.setattr(Int8, "linear", lambda *given: sound_linear(*given) * 1.02)
+    with pytest.raises(Unsupported, match="differs from the original on a probe"):
+        exported(MODELS[kind](), tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_in_the_integer_products_alone_is_found(kind, tmp_path, monkeypatch):
+    def fuse(graph, operator, *inputs, sound_fuse=Graph.fuse, **options):
+        y = sound_fuse(graph, operator, *inputs, **options)
+        return y * 0.0 if operator == "MatMulIntegerToFloat" and graph.fused[operator] == 3 else y
+
+    monkeypatch.setattr(Graph, "fuse", fuse)
+    with pytest.raises(Unsupported, match="differs from the original on a probe"):
+        exported(MODELS[kind](), tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_an_fp16_graph_is_proved_in_float32(kind, tmp_path, monkeypatch):
+    def activate(blocks, x, name, sound_activate=Blocks.activate):
+        return sound_activate(blocks, x, name) * blocks.real(1.02)
+
+    monkeypatch.setattr(Blocks, "activate", activate)
+    with pytest.raises(Unsupported, match="differs from the original on a probe"):
+        exported(MODELS[kind](), tmp_path, "fp16")
+
+
+def weights_in(path):
+    return [tensor.raw_data for tensor in onnx.load(path).graph.initializer if tensor.name.startswith("weight")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["texts", "a recording"])
+def test_a_run_measures_the_weights_that_an_export_writes(kind, tmp_path):
+    if kind == "texts":
+        subject, inputs = reading_words(""), wb.read_inputs(FOLDER / "calibration/texts.txt")[:5]
+    else:  # a long one turns timestamps on
+        subject, inputs = wb.load(save_whisper(tmp_path / "whisper"), device="cpu"), [sound(3.3)]
+    measured, build = [], Onnx.build
+
+    def watched(*given):
+        measured.append(weights_in((variant := build(*given)).model.session.path))
+        return variant
+
+    with mock.patch.object(Onnx, "build", watched):
+        wb.compare(subject, ["onnx:int8"], inputs, device="cpu")
+    assert measured == [weights_in(wb.onnx.export(subject, tmp_path / "model.onnx", "int8"))]
+
+
+def test_weights_that_a_trace_joins_are_rounded_and_the_rest_are_listed():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(16, 16) for name in "abcd"})
+    weights = [numpy_helper.from_array(layer.weight.detach().numpy().T, name) for name, layer in model.items()]
+    nodes = [
+        helper.make_node("Concat", ["a", "b"], ["ab"], axis=1),
+        helper.make_node("MatMul", ["x", "ab"], ["joined"]),
+        helper.make_node("Transpose", ["c"], ["turned"]),
+        helper.make_node("Gemm", ["x", "turned"], ["plain"], transB=1),
+        helper.make_node("Gemm", ["x", "d"], ["scaled"], alpha=2.0),
+    ]
+    x, *outputs = map(helper.make_empty_tensor_value_info, ["x", "joined", "plain", "scaled"])
+    graph = quantized_trace(helper.make_graph(nodes, "", [x], outputs, weights), model, None, rounds=True)
+    assert graph.fused["MatMulIntegerToFloat"] == 2 and kept_in_float(graph, model) == ["d"]
+    assert graph.weights.keys() & model.keys() == {"d"}
+
+
+def test_a_model_of_convolutions_is_refused_as_check_says(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16], depths=[1], num_labels=20)
+    model = shaken(transformers.ResNetForImageClassification(config))
+    found = wb.check(model)
+    assert found["onnx"].ok and not found["onnx:int8"].ok
+    with pytest.raises(Unsupported, match="weights are in convolutions"):
+        wb.onnx.export(wb.load(model, transformers.ViTImageProcessorPil()), tmp_path / "model.onnx", "int8")
 
 
 def test_only_int8_takes_calibration(tmp_path):

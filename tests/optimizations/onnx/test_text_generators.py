@@ -13,6 +13,7 @@ from architectures import longrope
 from small_models import GENERATORS, OTHER_GENERATORS, generator, ragged, shaken
 
 import workbench as wb
+from workbench.optimizations.onnx.graph import Graph
 
 
 def prompts(model, lengths=(5, 11, 2, 11, 8)):
@@ -279,3 +280,14 @@ def test_real_models_and_their_words(name, tmp_path):
     table = json.loads((tmp_path / "model.tokens.json").read_text())["bytes_base64"]
     spelled = b"".join(base64.b64decode(table[token] or "") for token in batch["input_ids"][0])
     assert spelled.decode().strip() == "translate English to French: The café opens at 7, 8, 9,"
+
+
+@pytest.mark.parametrize("beams", [3, 5, 6])
+def test_banned_tokens_outrank_the_padding_of_cudas_top_k(beams, tmp_path, monkeypatch):
+    def padded_top_k(g, scores, count, outputs):
+        return g.node("TopK", g.Pad(scores, [0, 7], np.finfo(np.float32).min, [-1]), count, outputs=outputs)
+
+    monkeypatch.setattr(Graph, "TopK", padded_top_k, raising=False)
+    model, settings = generator("bart"), {"num_beams": beams, "forced_bos_token_id": 5}
+    runner, batch = wb.onnx.load(wb.onnx.export(model, tmp_path / "a.onnx", generate=settings), "cpu"), ragged(model)
+    assert runner.generate(**batch).tolist() == model.generate(**batch, **settings).tolist()

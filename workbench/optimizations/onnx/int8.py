@@ -48,9 +48,7 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
     convolutions = sum(module.weight.numel() for module in modules if isinstance(module, nn.modules.conv._ConvNd))
     if convolutions <= linear:
         return None
-    return (
-        f"int8 covers linear layers, and most of this {config.model_type}'s weights are in convolutions. Choose fp32."
-    )
+    return f"int8 takes linear layers, and most of {config.model_type}'s weights are in convolutions. Choose fp32."
 
 
 def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequence[Batch]) -> Plan:
@@ -172,12 +170,26 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
     g, constants = Graph(first_number=10**6), {tensor.name: tensor for tensor in traced.initializer}
     int8, owners = Int8(g, plan, rounds), _Owners(model)
 
+    producers = {name: node for node in traced.node for name in node.output}
+
+    def constant(name: str) -> np.ndarray | None:
+        """The exporter joins and transposes only small weights itself, and leaves nodes to do so for large ones."""
+        if name in constants:
+            return numpy_helper.to_array(constants[name])
+        if not (node := producers.get(name)) or node.op_type not in ("Concat", "Transpose"):
+            return None
+        parts, settings = [part for part in map(constant, node.input) if part is not None], _attributes(node)
+        if len(parts) < len(node.input):
+            return None
+        return (
+            np.concatenate(parts, settings["axis"]) if "axis" in settings else parts[0].transpose(settings.get("perm"))
+        )
+
     @cache
     def matrix(name: str, is_transposed: bool) -> Dense | None:
-        if name not in constants or len(constants[name].dims) != 2 or constants[name].data_type != FLOAT:
+        if (array := constant(name)) is None or array.ndim != 2 or array.dtype != np.float32:
             return None
-        weight = torch.tensor(numpy_helper.to_array(constants[name]))
-        weight = weight if is_transposed else weight.T
+        weight = torch.tensor(array if is_transposed else array.T)
         return Dense(weight, None, next(map(model.get_submodule, owners.of(weight)), None))
 
     @cache
@@ -197,7 +209,12 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
             y += Value(g, node.input[2])
         g.nodes.append(helper.make_node("Identity", [y.name], node.output))
 
-    used = {name for node in _every_node(g.nodes) for name in node.input} | {output.name for output in traced.output}
+    used, needed = {output.name for output in traced.output}, []
+    for node in reversed(g.nodes):  # what only led to a weight that is now in int8 is dropped
+        if not used.isdisjoint(node.output):
+            needed.append(node)
+            used.update(name for inner in _every_node([node]) for name in inner.input)
+    g.nodes = needed[::-1]
     for name in used & constants.keys():
         g.weights[name] = lambda name=name: torch.tensor(numpy_helper.to_array(constants[name]))  # type: ignore[misc]
     g.inputs, g.outputs = list(traced.input), list(traced.output)
@@ -261,11 +278,16 @@ class _Owners:
 
 def kept_in_float(graph: Graph, model: PreTrainedModel) -> list[str]:
     """The layers whose weights the finished graph multiplies by in float. One that no layer owns has its name there."""
-    nodes, owners, names = list(_every_node(graph.nodes)), _Owners(model), list[str]()
-    sources = {node.output[0]: node.input[0] for node in nodes if node.op_type in ("Reshape", "Transpose")}
-    products = (node for node in nodes if node.op_type in _FLOAT_PRODUCTS)
-    for name in dict.fromkeys(sources.get(node.input[1], node.input[1]) for node in products):
-        if name in graph.weights and (weight := graph.weights[name]()).ndim > 1:
+    behind = {name: [name] for name in graph.weights}  # the weights of each value that is made from weights alone
+    owners, multiplied, names = _Owners(model), list[str](), list[str]()
+    for node in _every_node(graph.nodes):
+        inputs = node.input[:1] if node.op_type == "Reshape" else node.input
+        if all(name in behind for name in inputs):
+            behind |= {made: [weight for name in inputs for weight in behind[name]] for made in node.output}
+        elif node.op_type in _FLOAT_PRODUCTS:
+            multiplied += behind.get(node.input[1], [])
+    for name in dict.fromkeys(multiplied):
+        if (weight := graph.weights[name]()).ndim > 1:
             names += owners.of(weight) or owners.of(weight.transpose(0, 1)) or [name]
     return list(dict.fromkeys(names))
 
