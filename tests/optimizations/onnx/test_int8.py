@@ -15,6 +15,7 @@ import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import Decoding
+from workbench.models.parts import decoder_of
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file
 from workbench.optimizations.onnx.graph import Graph
@@ -155,6 +156,12 @@ def test_weights_that_a_trace_joins_are_rounded_and_the_rest_are_listed():
     graph = quantized_trace(helper.make_graph(nodes, "", [x], outputs, weights), model, None, rounds=True)
     assert graph.fused["MatMulIntegerToFloat"] == 2 and kept_in_float(graph, model) == ["d"]
     assert graph.weights.keys() & model.keys() == {"d"}
+
+
+def test_a_layer_that_the_graph_splits_is_listed_by_its_name():
+    model, g = generator("gpt2"), Graph()
+    Blocks(g, "fp32").linear(g.input("x", 1, ["tokens", "width"]), decoder_of(model).layers[0].attention.key)
+    assert kept_in_float(g, model) == ["transformer.h.0.attn.c_attn"]
 
 
 def test_a_model_of_convolutions_is_refused_as_check_says(tmp_path):

@@ -349,7 +349,7 @@ def verify_generator(
         rounding = int8.logit_error(exact, scorer, row, sequence, len(tokens))
         if not rounding <= _RUINED_SCORE_ERROR:
             raise Unsupported(probe.RUINED.format(f"changes a logit by {rounding:.1f}"))
-        allowed += _ROUNDING_FACTOR * rounding
+        allowed += _ROUNDING_FACTOR * rounding / len(tokens) ** 0.5  # the score is a mean over the tokens
     if not abs(claimed - score) <= allowed:
         raise Unsupported(
             f"The file differs from the original on a probe: it scores {claimed:.4f} for a sequence that the original "

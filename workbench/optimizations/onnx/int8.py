@@ -1,7 +1,6 @@
 """int8 in a file: calibrating for it, its dense layer as nodes, and putting that into a traced graph."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -253,27 +252,24 @@ def _every_node(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 class _Owners:
-    """Finds the layers that a graph's weight came from, although it was renamed, reordered or joined with others."""
+    """Finds the layers that a graph's weight came from, although it was renamed, reordered, split or joined."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._by_key = defaultdict(list)
+        self._layers = {}
         for name, module in model.named_modules():
-            if layer := dense_of(module):
-                self._by_key[self._keys(layer.weight)[0]].append((name, layer.weight))
-            elif isinstance(module, nn.modules.conv._ConvNd):
-                self._by_key[self._keys(module.weight)[0]].append((name, module.weight))
+            if layer := dense_of(module) or (isinstance(module, nn.modules.conv._ConvNd) and module):
+                self._layers[name] = self._ranges(layer.weight)
 
     def of(self, weight: Tensor) -> list[str]:
-        """The names of the layers whose outputs are all among those of this (outputs, ...) weight."""
-        keys = dict.fromkeys(self._keys(weight))
-        found = (pair for key in keys for pair in self._by_key.get(key, ()))
-        return [name for name, own in found if keys.keys() >= set(self._keys(own))]
+        """The names of the layers that this (outputs, ...) weight holds whole, or is a part of."""
+        ranges = self._ranges(weight)
+        return [name for name, own in self._layers.items() if own <= ranges or ranges <= own]
 
     @staticmethod
-    def _keys(weight: Tensor) -> list[tuple[float, float]]:
+    def _ranges(weight: Tensor) -> set[tuple[float, float]]:
         """The least and the greatest weight of each output."""
         rows = weight.detach().flatten(1)
-        return list(zip(rows.amin(dim=1).tolist(), rows.amax(dim=1).tolist(), strict=True))
+        return set(zip(rows.amin(dim=1).tolist(), rows.amax(dim=1).tolist(), strict=True))
 
 
 def kept_in_float(graph: Graph, model: PreTrainedModel) -> list[str]:
