@@ -20,7 +20,7 @@ def simulated(model: PreTrainedModel, forward_for: Callable[[str, Dense], Forwar
     copy = shared_copy(model).to(torch.float32)
     for name, module in model.named_modules():
         if (layer := dense_of(module)) and (forward := forward_for(name, layer)):
-            copy.get_submodule(name).forward = forward  # type: ignore[method-assign]
+            copy.get_submodule(name).forward = forward
     return copy
 
 

@@ -32,7 +32,7 @@ def test_text_at_any_batch_and_length(tmp_path):
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-5), ("fp16", 1e-2), ("int8", 0.1)])
 def test_vision(precision, error, tmp_path):
     torch.manual_seed(0)
-    model = shaken(transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=32)))
+    model = shaken(transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=32, patch_size=8)))
     runner = exported(model, tmp_path, precision)
     for images in (torch.randn(1, 3, 32, 32), torch.randn(5, 3, 32, 32)):
         assert_same(runner(images), model(images), tolerance=error)

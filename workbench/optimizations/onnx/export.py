@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -247,7 +246,7 @@ def write(
         if not graph.fused["MatMulIntegerToFloat"]:
             raise Unsupported(f"This {config.model_type} has no linear layer that int8 can take. Choose fp32.")
         about |= {"weights": int8.WEIGHTS, "kept_in_float": int8.kept_in_float(graph, model)}
-    save(graph, path, about | {"fused": graph.fused + Counter(about.get("fused"))})
+    save(graph, path, about | {"fused": graph.fused})
     return about
 
 

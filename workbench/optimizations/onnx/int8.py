@@ -1,6 +1,7 @@
 """int8 in a file: calibrating for it, its dense layer as nodes, and putting that into a traced graph."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -20,7 +21,7 @@ from workbench.measure.forcing import GREEDY
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
 from workbench.models.parts import Dense, decoder_of, dense_of, head_of
-from workbench.optimizations.onnx.graph import FLOAT, Graph, Value
+from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
 from workbench.optimizations.quantization import LEAST_WIDTH, Plan, calibrate
 from workbench.optimizations.simulation import Forward, int8_linear, simulated
 from workbench.tasks import Batch, encoder_name
@@ -214,6 +215,7 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
             needed.append(node)
             used.update(name for inner in _every_node([node]) for name in inner.input)
     g.nodes = needed[::-1]
+    g.fused = Counter(node.op_type for node in g.nodes if node.domain == RUNTIME_DOMAIN)
     for name in used & constants.keys():
         g.weights[name] = lambda name=name: torch.tensor(numpy_helper.to_array(constants[name]))  # type: ignore[misc]
     g.inputs, g.outputs = list(traced.input), list(traced.output)
