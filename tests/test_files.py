@@ -1,13 +1,15 @@
 """Files are written whole or not at all."""
 
 import itertools
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from workbench.files import staged, staged_folder
+from workbench.files import finish_swap, staged, staged_folder
 
 
 def test_an_interrupt_between_a_files_parts_does_not_mix_old_and_new(tmp_path, monkeypatch):
@@ -17,14 +19,14 @@ def test_an_interrupt_between_a_files_parts_does_not_mix_old_and_new(tmp_path, m
                 file.write_text(text)
 
     write("old")
-    replace, moves = type(tmp_path).replace, itertools.count()
+    replace, moves = type(tmp_path).rename, itertools.count()
 
     def interrupted(source, target):
         if next(moves) == 1:
             raise KeyboardInterrupt
         replace(source, target)
 
-    monkeypatch.setattr(type(tmp_path), "replace", interrupted)
+    monkeypatch.setattr(type(tmp_path), "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write("new")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["new", "new"]
@@ -40,7 +42,7 @@ def contents(folder):
     return {file.name: file.read_text() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("at", range(5))
+@pytest.mark.parametrize("at", range(8))
 @pytest.mark.parametrize("after", [False, True])
 def test_an_interrupt_in_a_folders_moves_does_not_mix_old_and_new(tmp_path, monkeypatch, at, after):
     fill(tmp_path, "old", ("a", "b", "manifest"))
@@ -58,6 +60,45 @@ def test_an_interrupt_in_a_folders_moves_does_not_mix_old_and_new(tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         fill(tmp_path, "new")
     assert contents(tmp_path) == {"a": "new", "manifest": "new", "mine": "kept"}
+
+
+def killed(save, at):
+    """Whether `save` got as far as its change to the disk number `at`, where its process ends with no cleaning up."""
+    if not (pid := os.fork()):
+        changes = itertools.count()
+        events = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+        sys.addaudithook(lambda event, _: event in events and next(changes) == at and os._exit(1))
+        try:
+            save()
+        finally:
+            os._exit(0)
+    return bool(os.waitpid(pid, 0)[1])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.parametrize("is_folder", [True, False])
+def test_a_kill_at_any_point_leaves_one_whole_save_and_takes_the_next(tmp_path, is_folder):
+    def save(text, names):
+        main = tmp_path / "m.onnx"
+        with staged_folder(tmp_path, main.name, [*old, *new]) if is_folder else staged(main, [".a", ".b"]) as draft:
+            for name in names:
+                Path(draft if is_folder else draft.parent, name).write_text(text)
+
+    def visible():
+        return {file.name: file.read_text() for file in tmp_path.glob("m*")}
+
+    old, new = dict.fromkeys(["m.onnx", "m.a", "m.b"], "old"), dict.fromkeys(["m.onnx", "m.a", "m.c"], "new")
+    found = []
+    for at in itertools.count():
+        (tmp_path / "m.c").unlink(missing_ok=True)
+        save("old", old)
+        assert contents(tmp_path) == old
+        if not killed(lambda: save("new", new), at):
+            break
+        assert "m.onnx" not in visible() or visible() in (old, new)
+        finish_swap(tmp_path / "m.onnx")
+        found.append(visible())
+    assert found == [old] * found.count(old) + [new] * found.count(new) and old in found and new in found
 
 
 def test_a_users_file_is_never_replaced(tmp_path):

@@ -89,7 +89,12 @@ class OpenVino:
         return self._compiled(graph)
 
     def save(self, model: Compiled, folder: Path) -> None:
-        library("openvino").save_model(model.graph, folder / "model.xml", compress_to_fp16=False)
+        try:
+            library("openvino").save_model(model.graph, folder / "model.xml", compress_to_fp16=False)
+        except RuntimeError as error:
+            if "iostream" in str(error):  # which is all that it says of a full disk
+                raise OSError("OpenVINO could not finish its files. Check that the disk has room") from error
+            raise
 
     def load(self, folder: Path) -> Compiled:
         return self._compiled(library("openvino").Core().read_model(folder / "model.xml"))

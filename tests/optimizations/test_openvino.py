@@ -1,6 +1,7 @@
 """The OpenVINO plug-in, installed from its wheel."""
 
 import os
+import resource
 import sys
 from importlib.util import find_spec
 
@@ -45,7 +46,14 @@ def test_optimize_can_choose_it_and_save_it(bert_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.report.data.fastest", lambda results: results[-1])
     monkeypatch.setattr("workbench.measure.noise.NoiseMonitor.during", lambda _, rounds: rounds)
     best = wb.optimize(bert_folder, device="cpu")
-    loaded = wb.Optimized.load(best.save(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(wb.WorkbenchError, match="OpenVINO could not finish its files"):
+            best.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    loaded = wb.Optimized.load(wb.Optimized.load(best.save(tmp_path)).save(tmp_path))
     batch = loaded.processor(["the soup was cold", "thanks"], padding=True, return_tensors="pt")
     assert loaded.name == "openvino" and torch.equal(loaded.model(**batch).logits, best.model(**batch).logits)
     torch.testing.assert_close(loaded.model(**batch).logits, wb.load(bert_folder, device="cpu").model(**batch).logits)

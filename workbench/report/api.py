@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import BadArgument, WorkbenchError, explain
-from workbench.files import as_path, staged
+from workbench.errors import BadArgument, WorkbenchError
+from workbench.files import as_path, parse_json, staged
 from workbench.report import verdict, views
 from workbench.report.data import Comparison, Sweep
 from workbench.report.headline import headline
@@ -93,7 +93,7 @@ def load(path: str | os.PathLike[str]) -> Report | Curves:
 
     file = as_path(path)
     try:
-        data = json.loads(file.read_bytes())
+        data = parse_json(file.read_bytes())
     except OSError as error:
         raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
@@ -112,7 +112,7 @@ def load(path: str | os.PathLike[str]) -> Report | Curves:
         first = error.errors()[0]
         raise BadArgument(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise BadArgument(f"{path} is damaged: its results do not fit together ({explain(error)}).") from error
+        raise BadArgument(f"{path} is damaged: its results do not fit together. Save it again.") from error
     return run
 
 

@@ -2,20 +2,22 @@
 
 import hashlib
 import json
+import mmap
 import os
-import shutil
 import warnings
+import weakref
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import nn
 from transformers import AutoProcessor, PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
-from workbench.files import as_path, staged_folder
+from workbench.errors import BadArgument, Unsupported, WorkbenchError
+from workbench.files import as_path, check_folder, finish_swap, parse_json, staged_folder, writing
 from workbench.hub.reading import quiet
 from workbench.models.devices import choose_device
 from workbench.models.loading import load
@@ -42,16 +44,23 @@ class Optimized:
     verdict: str
     processor: Any = None
     _optimization: Optimization | None = field(default=None)
-    _bundle: bundle.Bundle | Path | None = None  # or the folder that this was loaded from, which may hold one
+    _bundle: bundle.Bundle | None = None
+    _loaded: "_SavedFiles | None" = None
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """All that `load` needs, with no pickle. An earlier save there is replaced once this one is whole.
 
         An ONNX winner also gets the `run.py` of `wb.onnx.bundle`.
         """
-        folder = as_path(folder)
+        check_folder(folder := as_path(folder), MANIFEST)
         with staged_folder(folder, MANIFEST, [*_PARTS, *bundle.written_in(folder)]) as draft, quiet():
-            self._write(draft)
+            try:
+                with writing(folder):
+                    self._write(draft)
+            except WorkbenchError:
+                raise
+            except Exception as error:  # a plug-in's writer may fail in any way
+                raise BadArgument(f"Cannot write {folder}. Check that its disk has room. {_said(error)}") from error
             notes = self._write_bundle(draft)
         for note in notes:
             warnings.warn(note, stacklevel=2)
@@ -59,16 +68,14 @@ class Optimized:
 
     def _write_bundle(self, folder: Path) -> tuple[str, ...]:
         """Its files are not among those that `load` checks, since they are there to be edited."""
-        if isinstance(source := self._bundle, Path):
-            names = bundle.written_in(source)
-            for name in names * (bundle.MODEL not in names):  # with a model of its own, it is of another export
-                shutil.copy(source / name, folder)
-        elif source:
+        if self._loaded:
+            self._loaded.copy_bundle(folder)
+        elif self._bundle:
             try:
-                source.write(folder)
-                return source.notes
+                self._bundle.write(folder)
+                return self._bundle.notes
             except Unsupported as error:
-                for name in source.files:
+                for name in self._bundle.files:
                     (folder / name).unlink()
                 return (f"{NO_SCRIPT} {error}",)
         return ()
@@ -76,7 +83,7 @@ class Optimized:
     def _write(self, folder: Path) -> None:
         holder, optimization = None, self._optimization
         (folder / "variant").mkdir()
-        if optimization:
+        if optimization and not self._loaded:
             optimization.save(self.model, folder / "variant")
         if optimization is None or optimization.loads_from_original:
             if not isinstance(original := revert(self.model), PreTrainedModel):
@@ -86,23 +93,26 @@ class Optimized:
             original.save_pretrained(str(folder / "original"))
         if self.processor is not None:
             self.processor.save_pretrained(folder / "processor")
+        if self._loaded:
+            self._loaded.copy_model(folder)
         self.report.save(folder / "report.json")
         about = {"format": FORMAT, "name": self.name, "verdict": self.verdict, "holder": holder}
-        about["files"] = {
-            file.relative_to(folder).as_posix(): _digest(file) for file in sorted(folder.rglob("*")) if file.is_file()
-        }
+        about["files"] = digests = {}
+        for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+            with path.open("rb") as file:
+                digests[path.relative_to(folder).as_posix()] = _digest(file)
         (folder / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> "Optimized":
         """It needs no network, and calibrates nothing. By default it runs on the device that it was measured on."""
-        about = _manifest(folder := as_path(folder))
+        saved = _SavedFiles(folder := as_path(folder))
         report = Report.load(folder / "report.json")
-        place, name = choose_device(report.device if device is None else device), about["name"]
+        place, name = choose_device(report.device if device is None else device), saved.name
 
         def original() -> nn.Module:
-            if about["holder"]:
-                kind = getattr(import_module("sentence_transformers"), about["holder"])
+            if saved.holder:
+                kind = getattr(import_module("sentence_transformers"), saved.holder)
                 return kind(str(folder / "original"), device=str(place), local_files_only=True).requires_grad_(False)
             return load(folder / "original", processor or object(), place, report.dtype).model.requires_grad_(False)
 
@@ -115,8 +125,10 @@ class Optimized:
         except WorkbenchError:
             raise
         except Exception as error:
-            raise BadArgument(f"{folder} cannot be opened, and may be damaged. {explain(error)}") from error
-        return cls(model, name, report, about["verdict"], processor, optimization, folder.absolute())
+            raise BadArgument(f"{folder} cannot be opened, and may be damaged. {_said(error)}") from error
+        if not saved.is_current():
+            raise WorkbenchError(f"{folder} was saved over while it was being loaded. Load it again.")
+        return cls(model, name, report, saved.verdict, processor, optimization, None, saved)
 
     def __repr__(self) -> str:
         return self.verdict
@@ -128,25 +140,94 @@ class Optimized:
         self.report._ipython_display_()
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    try:
-        about = json.loads((folder / MANIFEST).read_bytes())
-        if about["format"] > FORMAT:
-            raise WorkbenchError(f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench.")
-        holder = about["holder"] and KINDS[KINDS.index(about["holder"])]
-        for name, digest in about["files"].items():  # transformers would fill in a missing weight or vocabulary
-            if not (folder / name).is_file() or _digest(folder / name) != digest:
+class _SavedFiles:
+    """A saved folder, checked against its manifest. Files are held open, so they outlast a later save to the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        finish_swap(folder / MANIFEST)
+        self._folder, self._open, self._held = folder.absolute(), ExitStack(), dict[str, BinaryIO]()
+        weakref.finalize(self, self._open.close)
+        try:
+            self._manifest = (folder / MANIFEST).read_bytes()
+            about = parse_json(self._manifest)
+            if about["format"] > FORMAT:
+                raise WorkbenchError(
+                    f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench."
+                )
+            self.name, self.verdict, self._digests = str(about["name"]), str(about["verdict"]), dict(about["files"])
+            self.holder = about["holder"] and KINDS[KINDS.index(about["holder"])]
+        except OSError as error:
+            raise BadArgument(
+                f"{folder} is not a folder that optimize saved: it has no readable {MANIFEST}."
+            ) from error
+        except (ValueError, TypeError, KeyError) as error:
+            raise BadArgument(f"{folder / MANIFEST} is damaged. Copy or save the folder again.") from error
+        for name, digest in self._digests.items():  # transformers would fill in a missing weight or vocabulary
+            if not self._hold(name) or _digest(self._held[name]) != digest:
                 raise WorkbenchError(f"{folder} is damaged: {name} is missing or has changed. Copy or save it again.")
-        return {"name": str(about["name"]), "verdict": str(about["verdict"]), "holder": holder}
-    except OSError as error:
-        raise BadArgument(f"{folder} is not a folder that optimize saved: it has no readable {MANIFEST}.") from error
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise BadArgument(f"{folder / MANIFEST} is damaged ({explain(error)}).") from error
+        self._hold_bundle()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.is_current():
+            raise WorkbenchError(f"{self._folder} was saved over, and a pickle holds only its path. Use save().")
+        return _SavedFiles, (self._folder,)
+
+    def is_current(self) -> bool:
+        """Whether the folder still holds this save."""
+        with suppress(OSError):
+            return (self._folder / MANIFEST).read_bytes() == self._manifest
+        return False
+
+    def copy_model(self, draft: Path) -> None:
+        """Copy what a model may not have in memory: a variant's own files, and SentencePiece's.
+
+        The original's weights are saved from memory. They are only checked, since they may be mapped from their file.
+        """
+        for name, digest in self._digests.items():
+            is_copied = name.startswith("variant/") or name.endswith((".model", ".spm"))
+            if (is_copied or name.endswith(".safetensors")) and _digest(self._held[name]) != digest:
+                raise WorkbenchError(
+                    f"Another program wrote into {self._folder / name} after it was loaded, so that model is gone."
+                )
+            if is_copied:
+                self._copy(name, draft)
+
+    def copy_bundle(self, draft: Path) -> None:
+        if self.is_current():  # then edits to run.py since it was loaded belong to this model
+            self._hold_bundle()
+        for name in self._bundle:
+            self._copy(name, draft)
+
+    def _hold_bundle(self) -> None:
+        """A bundle with a model of its own is of another export. A damaged one does not keep the model from loading."""
+        self._bundle = list[str]()
+        with suppress(BadArgument):
+            if bundle.MODEL not in (names := bundle.written_in(self._folder)):
+                self._bundle = list(filter(self._hold, names))
+
+    def _hold(self, name: str) -> bool:
+        with suppress(OSError):
+            if (self._folder / name).is_file() and not (Path(name).is_absolute() or ".." in Path(name).parts):
+                self._held[name] = self._open.enter_context((self._folder / name).open("rb"))
+                return True
+        return False
+
+    def _copy(self, name: str, draft: Path) -> None:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes(_content(self._held[name]))
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digest(file: BinaryIO) -> str:
+    return hashlib.sha256(_content(file)).hexdigest()
+
+
+def _content(file: BinaryIO) -> mmap.mmap | bytes:
+    """It is mapped and not read, since threads and forked workers share an open file's position."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+
+
+def _said(error: Exception) -> str:
+    return " ".join(str(error).split())
 
 
 def _installed(name: str, folder: Path) -> Optimization:

@@ -1,6 +1,5 @@
 """Exported files in ONNX Runtime, on the device that was asked for, called the way their transformers models are."""
 
-import json
 import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from workbench import runtimes
 from workbench.errors import BadArgument, WorkbenchError, explain
+from workbench.files import finish_swap, parse_json
 from workbench.kernels.runtime import never_free_after_fork
 from workbench.models.devices import dtype_name
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
@@ -47,16 +47,17 @@ class Session:
 
         With `trace`, it is profiled into a file whose name starts so.
         """
+        finish_swap(path)
         if not path.is_file():
             raise BadArgument(f"{path} is not a file. Write one with wb.onnx.export().")
-        self.path, self.device = path.absolute(), device
+        self.path, self.device, self._version = path.absolute(), device, _version_of(path)
         with self._keeping_current_gpu():
             self._session = _open(path, device, brief, trace)
         metadata = self._session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
             raise BadArgument(f"{path} was not written by wb.onnx.export(). Run it with onnxruntime itself.")
         try:
-            self.about = _Metadata(json.loads(metadata[METADATA_KEY]))
+            self.about = _Metadata(parse_json(metadata[METADATA_KEY]))
             self.about.path = path
             is_newer = self.about["format"] > FORMAT
         except (ValueError, TypeError) as error:
@@ -72,6 +73,8 @@ class Session:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the path, so another process opens the same file."""
+        if self.path.is_file() and _version_of(self.path) != self._version:
+            raise WorkbenchError(f"{self.path} was written again after it was opened. A copy would run the new file.")
         return Session, (self.path, self.device)
 
     @property
@@ -127,6 +130,10 @@ class Session:
     def _keeping_current_gpu(self) -> AbstractContextManager[object]:
         """ONNX Runtime makes its own GPU the thread's current one, and leaves it so."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+
+def _version_of(path: Path) -> tuple[int, int]:
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> ort.InferenceSession:
