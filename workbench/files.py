@@ -32,9 +32,9 @@ def as_path(given: Any) -> Path:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Whatever is wrong with it is a `ValueError` that gives the cause. NaN, which marks a missing value, is None."""
+    """Whatever is wrong with it is a `ValueError` that gives the cause."""
     try:
-        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
+        return json.loads(text)
     except json.JSONDecodeError:
         raise
     except UnicodeDecodeError as error:

@@ -126,7 +126,7 @@ def test_texts_stay_as_they_were_written(saved, name, content, texts):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("two.csv", "query,passage\nwho,me\n", "It has: query, passage"),
+        ("two.csv", "query,passage\nwho,me\n", "It has in line 1: query, passage"),
         ("unquoted.csv", "text\none, two\n", "line 2 has a cell"),
         ("unquoted.csv", 'id,review\n1,"a\nb"\n2,hot,cold\n3,up,down\n', "line 4 has a cell"),
         ("stray.csv", 'text\n"a\nb"\n"Hi" she said\n', "line 4 has a quote"),
@@ -141,7 +141,16 @@ def test_texts_stay_as_they_were_written(saved, name, content, texts):
         ("splits.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several tables: train, test"),
         ("total.csv", "text,stars\ngood,5\n,5\n", "line 3 has no text"),
         ("twice.csv", "text,text\none,two\n", "two columns named 'text'"),
-        ("one.csv", "The only text\n", "no inputs below its header. If it has none, set header=False"),
+        ("one.csv", "review\n", "no inputs below its header"),
+        ("doubt.csv", "thanks\nthe soup\n", "line 1 may be a header or an input: 'thanks'. Set header=1 or"),
+        ("log.csv", "thanks\n" + "the soup\n" * 9, "may be a header or an input"),
+        ("survey.csv", "How was the soup?\nIt was cold.\n", "may be a header or an input"),
+        ("deep.json", "[" * 100_000 + "]" * 100_000, "deep.json, line 1 .* nested too deeply"),
+        ("long.jsonl", f'"a"\n{"1" * 5000}', "long.jsonl, line 2 .* thousands of digits"),
+        ("cut.parquet", FRAME.to_parquet()[:-9], r"cut.parquet cannot be read as .parquet: it is damaged[a-z, ]+\."),
+        ("a.arrow", CSV, "cannot be read as .arrow"),
+        ("a.zip", workbook(), "a.zip is a zip archive"),
+        ("files.json", '[{"a": {"bytes": "x", "path": 1}}]', "item 1 has no file"),
         ("book.xlsx", b"PK", "cannot be read as .xlsx"),
         ("cut.csv.gz", gzip.compress(CSV.encode())[:-9], "not a whole gzip file"),
         *((f"empty{suffix}", "\n\n", "no inputs") for suffix in (".txt", ".csv", ".json")),
@@ -153,7 +162,7 @@ def test_files_that_need_mending(saved, name, content, message):
         wb.read_inputs(saved(name, content))
 
 
-def test_a_header_is_shown_and_can_be_denied_or_moved(saved, bert_folder, capsys):
+def test_a_header_can_be_denied_or_moved(saved, bert_folder, capsys):
     path = saved("a.csv", "thanks, the soup;1\nthe soup was cold;0\n")
     inputs = wb.read_inputs(path, 1, label=2, header=False)
     assert (inputs, inputs.labels) == (["thanks, the soup", "the soup was cold"], LABELS)
@@ -162,11 +171,51 @@ def test_a_header_is_shown_and_can_be_denied_or_moved(saved, bert_folder, capsys
 
     command = ["compare", bert_folder, "--only", "jagged", "--inputs", str(saved("b.csv", "thanks\nthe soup, cold\n"))]
     assert main([*command, "--no-header"]) == 0 and "2 inputs" in capsys.readouterr().out
-    note = prepare(wb.load(bert_folder), saved("c.csv", "thanks\nthe soup\n"), 1, None).notes[0]
-    assert note == "Line 1 of c.csv is its header: thanks. If it has none, set header=False, or --no-header."
     assert wb.read_inputs(saved("d.csv", "Survey\nreview\nhot\n"), header=2) == ["hot"]
     with pytest.raises(ValueError, match="from 1"):
         wb.read_inputs(path, header=0)
+
+
+SENTENCES = [f"Das war Teller {number}" for number in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("The soup was cold.\nthanks\n", ["The soup was cold.", "thanks"]),
+        ("The soup was cold.\nthanks, a lot!\nbye\n", ["The soup was cold.", "thanks, a lot!", "bye"]),
+        ("thanks;1\nbye;0\n", ["thanks", "bye"]),
+        ("7,question\n8,answer\n", ["question", "answer"]),
+        ("Customer reviews\nthanks\n", ["thanks"]),
+        ("Kommentar;Sterne\ndanke;5\n", ["danke"]),
+        ("\n".join(["Kommentar", *SENTENCES]), SENTENCES),
+        (pd.Series(["thanks", "bye"]).to_csv(), ["thanks", "bye"]),
+        ("Our survey of the year 2024\n\nreview\nthanks\n", ["thanks"]),
+    ],
+)
+def test_a_first_row_is_an_input_unless_the_file_shows_it_to_be_a_header(saved, content, texts):
+    inputs = wb.read_inputs(saved("a.csv", content))
+    assert (inputs, inputs.notes) == (texts, ())
+
+
+def test_numbered_columns_need_no_header_argument(saved):
+    inputs = wb.read_inputs(saved("a.csv", "thanks,1\nbye,2\n"), 1, label=2)
+    assert (inputs, inputs.labels) == (["thanks", "bye"], ["1", "2"])
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.csv.gz"])
+def test_the_limit_is_on_the_unpacked_size(saved, monkeypatch, name):
+    frame, packed = pd.DataFrame({"text": ["word " * 20_000]}), io.BytesIO()
+    book = zipfile.ZipFile(io.BytesIO(workbook(Data=[["text"], [*frame["text"]]])))
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as file:
+        for part in book.namelist():
+            file.writestr(part, book.read(part))
+    content = {"a.xlsx": packed.getvalue(), "a.parquet": frame.to_parquet(compression="gzip")}
+    path = saved(name, content.get(name) or gzip.compress(frame.to_csv().encode()))
+    assert len(wb.read_inputs(path)) == 1 and path.stat().st_size < 50_000
+    monkeypatch.setattr("workbench.data.text_files.MOST_BYTES", 50_000)
+    with pytest.raises(ValueError, match="the limit"):
+        wb.read_inputs(path)
 
 
 def test_arrays_have_numbered_columns_and_a_likely_header_is_named(saved):

@@ -304,7 +304,7 @@ def test_every_control_has_a_label_and_tells_of_a_change(form):
 
     changes = []
     form.on_change.append(lambda: changes.append(1))
-    upload(form, {"a.csv": b"one,two\nhot,cold\n"})
+    upload(form, {"a.csv": b"title,body\nhot,cold\n"})
     assert changes
     form.device.options = ["cpu", "auto"]
     settings = [control for control in controls(form) if control.description not in ("Listen to", "Sheet")]
@@ -446,14 +446,22 @@ def test_labels_are_proposed_and_a_persons_choices_outlast_a_mended_table(form):
 def test_a_table_with_no_header(form, name):
     rows = b"The soup was cold.\t0\nthanks\t1\n"
     upload(form, {name: rows})
-    assert "⚠ 1 text" in said(form.own.summary) and form.own.columns.fields["header"].label.startswith("Line 1: The")
-    form.own.columns.fields["header"].value = 0
-    settle()
+    assert "✓ 2 texts" in said(form.own.summary) and form.own.columns.fields["header"].value == 0
     upload(form, {name: rows + b"the soup\t1\n"})
     inputs = form.arguments()["inputs"]
     assert inputs == wb.read_inputs(**inputs.origin) == ["The soup was cold.", "thanks", "the soup"]
     upload(form, {name: b"text\tlabel\n" + rows})
     assert said(form.own.summary) == f"✓ 2 texts from {name}, with labels"
+
+
+@pytest.mark.parametrize(("header", "texts"), [(0, ["thanks", "the soup"]), (1, ["the soup"])])
+def test_a_first_row_in_doubt_waits_for_a_choice(form, header, texts):
+    upload(form, {"a.csv": b"thanks\nthe soup\n"})
+    assert "✗ a.csv, line 1 may be a header or an input" in said(form.own.summary)
+    form.own.columns.fields["header"].value = header
+    settle()
+    inputs = form.arguments()["inputs"]
+    assert inputs == wb.read_inputs(**inputs.origin) == texts
 
 
 def test_many_typed_lines_get_a_file_for_the_code(form):

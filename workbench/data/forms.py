@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.audio import read_audio
-from workbench.data.grids import has_letters, key_of_name
-from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, read_image
-from workbench.data.readers import Inputs, from_table, is_stored_file, is_table, read_inputs
-from workbench.data.tables import TABLE_SUFFIXES, Table, has_roles
-from workbench.data.text_files import suffix_of
+from workbench.data.grids import LOOKED_AT, has_letters, key_of_name
+from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, holds_audio, is_media, read_image
+from workbench.data.readers import Inputs, from_table, is_stored_file, read_inputs
+from workbench.data.tables import TABLE_SUFFIXES, Table, has_roles, is_table
+from workbench.data.text_files import File, suffix_of
 from workbench.errors import BadArgument
 from workbench.tasks import Task
 
@@ -27,7 +27,6 @@ _FIRST_OF_A_PAIR = ("query", "question", "premise", "sentence1")
 _LABELS: tuple[str, ...] = ("label", "labels", "gold", "gold label", "target", "class", "ner tags", "tags", "relevance")
 _LABELS += ("answer", "answers")
 _TRANSCRIPTS = ("transcript", "transcription", "sentence", "text")
-_LOOKED_AT = 200  # rows, to propose columns by
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,11 @@ def from_lines(lines: Sequence[str], takes: str) -> Inputs:
 
 
 def table_among(files: Sequence[Path], takes: str) -> Path | None:
-    tables = [file for file in files if (suffix_of(file) in TABLE_SUFFIXES if takes in MEDIA else is_table(file))]
+    tables = [
+        file
+        for file in files
+        if suffix_of(file) in TABLE_SUFFIXES or (takes not in MEDIA and not is_media(file) and is_table(File(file)))
+    ]
     if tables[1:]:
         raise BadArgument(f"{tables[0].name} and {tables[1].name} are both tables. Upload one.")
     return tables[0] if tables else None
@@ -89,7 +92,7 @@ def _among(files: Sequence[Path], named: Sequence[Any], takes: str, chosen: Choi
     for item in named:
         if not isinstance(item, Path):
             raise BadArgument(f"The column {chosen.text!r} does not hold file names. Choose the one that does.")
-        if item.suffix.lower() not in MEDIA[takes]:
+        if item.suffix.lower() not in MEDIA[takes] and not (takes == "audio" and holds_audio(item)):
             raise BadArgument(f"This model takes {takes} ({', '.join(sorted(MEDIA[takes]))}), not {item.name}.")
         if item.name not in by_name:
             raise BadArgument(f"The table names {item.name}, which was not uploaded. Choose all the files together.")
@@ -109,7 +112,7 @@ def check_file(path: Path, takes: str) -> None:
 
 def likely_columns(table: Table, task: Task) -> Choice:
     """The wordiest columns are the texts, and one with a usual name for them has the labels."""
-    top = {name: cells[:_LOOKED_AT] for name, cells in table.columns.items()}
+    top = {name: cells[:LOOKED_AT] for name, cells in table.columns.items()}
     usual = (*_LABELS, *(_TRANSCRIPTS if task.takes == "audio" else ()))
     labels = sorted((name for name in top if key_of_name(name) in usual), key=lambda x: usual.index(key_of_name(x)))
     if task.takes in MEDIA:

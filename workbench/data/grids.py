@@ -1,60 +1,121 @@
-"""Rows of cells, from delimited text or a spreadsheet, and which of them is the header."""
+"""Delimited text as rows of cells, and which of a file's rows is its header."""
 
 import csv
-import io
 import itertools
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeAlias
 
+from workbench.data.text_files import File
 from workbench.errors import BadArgument
 
+Grid: TypeAlias = dict[int, list[str]]  # the rows that hold anything, by their number in the file, from 1
+
 TOP = 12  # rows, among which a header is looked for
+LOOKED_AT = 200  # rows, to tell what a column holds
 MOST_COLUMNS = 2**14  # as in Excel
-_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)')  # tells Excel the delimiter
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*(?=\n)')  # tells Excel the delimiter
+_USUAL_NAME = re.compile(
+    r"(?:(?:text[eo]?|sentence|review|comment|feedback|message|tweet|post|title|body|content|description|summary|word|"
+    r"line|phrase|utterance|paragraph|passage|document|context|quer(?:y|ie)|question|answer|prompt|input|source|target|"
+    r"premise|hypothesis|label|id|name|file|path|audio|image|transcript|customer|user|product)s?[ \d]*){1,4}"
+)
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The rows that hold anything, by their number in the file, from 1."""
+def split(file: File, usual: str, has_header: bool) -> tuple[Grid, str]:
+    """The rows and their delimiter. `usual` lists those that the file may have, the likeliest first."""
+    hint = _SEP_LINE.match(file.text)
+    delimiter = hint[1] if hint else _delimiter(_top_lines(file.text), usual, has_header)
+    lines = [f"{line}\n" for line in file.text[hint.end() if hint else 0 :].split("\n")]
+    csv.field_size_limit(2**31 - 1)  # or a text could have 131,072 characters at most
+    for quote in ('"', None):  # most programs that write tabs quote nothing
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+        found, line = {}, 1
+        try:
+            for cells in reader:
+                found[line], line = cells, reader.line_num + 1
+            break
+        except csv.Error as error:
+            if delimiter != "\t":
+                cause = f"line {line} has a quote that ends inside a cell, or never"
+                raise BadArgument(f"{file.path}, {cause}. Double the quotes in texts.") from error
+    for line, cells in found.items():
+        if len(cells) > MOST_COLUMNS:
+            raise BadArgument(
+                f"{file.path}, line {line} has {len(cells):,} cells. Quote texts that hold {delimiter!r}."
+            )
+        if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            raise BadArgument(f"{file.path}: a quote on line {line} spans whole rows. Double the quotes in texts.")
+    return grid_of(found.items()), delimiter
 
-    rows: dict[int, list[str]]
-    delimiter: str | None = None  # None in a spreadsheet
 
-    @property
-    def top(self) -> dict[int, list[str]]:
-        return dict(itertools.islice(self.rows.items(), TOP))
+def grid_of(rows: Iterable[tuple[int, Sequence[object]]]) -> Grid:
+    return {number: cells for number, row in rows if any(cells := [str(cell).strip() for cell in row])}
 
-    def header(self, asked: Collection[str]) -> int:
-        """The first row; or one below a title, if it has the `asked` names, or is the first to name every column."""
-        top = self.top
-        first, *lower = top
-        wanted = set(map(key_of_name, asked or ["text"]))
-        lower = [
-            number
-            for number in lower
-            if number - 1 not in top or all(len(_filled(top[above])) == 1 for above in top if above < number)
-        ]
-        may_be_title = asked or any(" " in cell for cell in top[first]) or first + 1 not in top
-        for number in (first, *(lower if may_be_title else ())):
-            if wanted <= set(map(key_of_name, top[number])):
-                return number
-        if self.first_unnamed(first) is None:
-            return first
-        named = (number for number in lower if are_names(top[number]) and number != next(reversed(self.rows)))
-        return next((number for number in named if self.first_unnamed(number) is None), first)
 
-    def first_unnamed(self, header: int) -> int | None:
-        """The first row below `header` with words in a column that it gives no name, or with cells past its last."""
-        names = self.rows[header]
-        gaps = [place for place, name in enumerate(names) if not name]
-        for number, cells in self.rows.items():
-            if number > header and (
-                any(cells[len(names) :]) or any(has_letters(cells[place]) for place in gaps if place < len(cells))
-            ):
-                return number
-        return None
+def top_of(grid: Grid) -> Grid:
+    return dict(itertools.islice(grid.items(), TOP))
+
+
+def find_header(grid: Grid, asked: Collection[str]) -> tuple[int, bool | None]:
+    """The row that may be the header, and whether it is: None if the file does not show that.
+
+    It is the first row; or one below a title, if it has the `asked` names, or is the first to name every column.
+    """
+    top = top_of(grid)
+    first, *lower = top
+    lower = [row for row in lower if row - 1 not in top or all(_filled(top[up]) == 1 for up in top if up < row)]
+    may_be_title = asked or any(" " in cell for cell in top[first]) or first + 1 not in top
+    wanted = {key_of_name(name) for name in asked or ["text"] if not name.isdecimal()}
+    for row in (first, *(lower if may_be_title else ())):
+        names = set(map(key_of_name, filter(None, top[row])))
+        is_set_apart = row > first and row - 1 not in top and all(_filled(top[up]) == 1 for up in top if up < row)
+        if (wanted and wanted <= names) or (is_set_apart and not asked and all(map(_USUAL_NAME.fullmatch, names))):
+            return row, True
+    named = (row for row in lower if _are_names(top[row]) and row != next(reversed(grid)))
+    row = next((row for row in itertools.chain([first], named) if first_unnamed(grid, row) is None), first)
+    if asked and wanted:  # then the error can list the names that there are
+        return row, True
+    return row, _is_header(top[row], list(itertools.islice((grid[low] for low in grid if low > row), LOOKED_AT)))
+
+
+def _is_header(names: list[str], below: list[list[str]]) -> bool | None:
+    """A header has a usual name, or is unlike what is below it. An input is a sentence, or is like the rest."""
+    columns = [(name, [row[x] for row in below if row[x:] and row[x]]) for x, name in enumerate(names) if name]
+    alike = {name for name, cells in columns if _shape(name) in map(_shape, cells)}
+    if [name for name, _ in columns] == list(map(str, range(len(columns)))):  # as pandas numbers them
+        return True
+    for name, cells in columns:
+        is_usual = _USUAL_NAME.fullmatch(key_of_name(name)) and not names[0].isdecimal()
+        if name not in alike and (is_usual or (cells and not _is_value(name) and all(map(_is_value, cells)))):
+            return True
+    if alike or not _are_names(names) or any(map(_is_value, names)):
+        is_a_survey = any(name[-1] in "?:" and all(cell[-1] != name[-1] for cell in cells) for name, cells in columns)
+        return None if is_a_survey and not alike else False
+    for name, cells in columns:
+        is_over_classes = columns[1:] and len(cells) >= 4 * len({*cells}) > 0
+        if is_over_classes or (name.isidentifier() and len(cells) >= 20 and all(" " in cell for cell in cells)):
+            return True
+    return None
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
+def _is_value(cell: str) -> bool:
+    """A number, a date or the name of a file, none of which names a column."""
+    return bool(re.fullmatch(r"[\W\d_]+|.+\.[a-zA-Z]\w{1,3}", cell))
+
+
+def first_unnamed(grid: Grid, header: int) -> int | None:
+    """The first row below `header` with words in a column that it gives no name, or with cells past its last."""
+    names = grid[header]
+    gaps = [place for place, name in enumerate(names) if not name]
+    for row, cells in grid.items():
+        if row > header and (any(cells[len(names) :]) or any(has_letters(cells[x]) for x in gaps if x < len(cells))):
+            return row
+    return None
 
 
 def key_of_name(name: str) -> str:
@@ -66,102 +127,44 @@ def has_letters(value: object) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def are_names(cells: Sequence[str]) -> bool:
-    """Whether a row reads as a header: a few words in each cell, and no number or sentence."""
-    return all(has_letters(cell) and len(cell.split()) <= 4 and cell[-1] not in ".!?。" for cell in cells if cell)
-
-
 def is_tabbed(text: str, with_header: bool) -> bool:
     """Whether a text file is a table: below any title, most of its first lines have tabs between cells."""
     lines = _top_lines(text)
-    titles = len(list(itertools.takewhile(lambda line: "\t" not in line.strip(), lines)))
-    rows = lines[titles:]
-    if len(rows) <= titles or sum("\t" in line.strip() for line in rows) < 0.7 * len(rows):
+    rows = list(itertools.dropwhile(lambda line: "\t" not in line.strip(), lines))
+    if 2 * len(rows) <= len(lines) or sum("\t" in line.strip() for line in rows) < 0.7 * len(rows):
         return bool(_SEP_LINE.match(text))
-    return not with_header or (len(rows) > 1 and _is_header(rows[0], "\t"))
-
-
-def parse(text: str, path: Path, usual: str, has_header: bool) -> Grid:
-    """`usual` lists the delimiters that the file may have, with the one that its suffix implies first."""
-    import pandas as pd
-
-    if hint := _SEP_LINE.match(text):
-        delimiter, text = hint[1], text[hint.end() :]
-    else:
-        delimiter = _delimiter(_top_lines(text), usual, has_header)
-    if not text.strip():
-        return Grid({}, delimiter)
-    shapes, has_quotes = _shapes(text, path, delimiter)
-    line, widest = max(shapes, key=lambda shape: shape[1])
-    if widest > MOST_COLUMNS:
-        raise BadArgument(f"{path}, line {line} has {widest:,} cells. Quote texts that hold {delimiter!r}.")
-    frame = pd.read_csv(
-        io.StringIO(text),
-        sep=delimiter,
-        names=range(widest),
-        dtype=object,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-        low_memory=False,
-        quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
-    )
-    rows = {}
-    for (line, width), cells in zip(shapes, frame.to_numpy().tolist(), strict=False):
-        if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
-            raise BadArgument(f"{path}: a quote on line {line} spans whole rows. Double the quotes in texts.")
-        if any(stripped := [cell.strip() for cell in cells[:width]]):
-            rows[line] = stripped
-    return Grid(rows, delimiter)
-
-
-def _shapes(text: str, path: Path, delimiter: str) -> tuple[list[tuple[int, int]], bool]:
-    """Each row's first line and width, and whether quotes enclose cells.
-
-    pandas tells none of these, takes no row that is wider than the first, and drops a stray quote without a word.
-    """
-    mark = re.escape(delimiter)
-    quoted = rf'(?m)(^|{mark}) *"((?:[^"]++|"")*+)"(?={mark}|$)'
-    bare = re.sub(quoted, lambda cell: cell[1] + "\0" * cell[2].count("\n"), text)  # a NUL for each line end in a cell
-    stray = re.compile(rf'(?m)(^|{mark}) *"')
-    if delimiter == "\t" and stray.search(bare):  # most programs that write tabs quote nothing
-        return [(line, row.count("\t") + 1) for line, row in enumerate(text.split("\n"), 1)], False
-    shapes, line = [], 1
-    for row in bare.split("\n"):
-        if '"' in row and stray.search(row):
-            raise BadArgument(
-                f"{path}, line {line} has a quote that ends inside a cell, or never. Double the quotes in texts."
-            )
-        shapes.append((line, row.count(delimiter) + 1))
-        line += 1 + row.count("\0")
-    return shapes, True
+    return not with_header or (len(rows) > 1 and _has_names(rows[0], "\t"))
 
 
 def _delimiter(lines: list[str], usual: str, has_header: bool) -> str:
     """The header tells it, since it holds no prose. With no header, it is one that most lines have."""
     if not has_header:
-        for space in ("(?! )", ""):
-            for mark in sorted(usual + "|", key=lambda mark: mark != "\t"):
-                if 2 * len(list(filter(re.compile(re.escape(mark) + space).search, lines))) > len(lines):
-                    return mark
+        for space, mark in itertools.product(("(?! )", ""), sorted(usual + "|", key=lambda mark: mark != "\t")):
+            if 2 * sum(bool(re.search(re.escape(mark) + space, line)) for line in lines) > len(lines):
+                return mark
         return "\x1f"  # in no text, so each line is one cell
     first = lines[0] if lines else ""
     if not re.search(r"[,;\t](?! )", first) and key_of_name(first) != "text":  # it may be a title
         for line, below in itertools.pairwise(lines):
-            if marks := [mark for mark in usual + "|" if mark in below and _is_header(line, mark)]:
+            if marks := [mark for mark in usual + "|" if mark in below and _has_names(line, mark)]:
                 return max(marks, key=line.count)
     return max(usual, key=first.count)
 
 
-def _is_header(line: str, delimiter: str) -> bool:
+def _has_names(line: str, delimiter: str) -> bool:
     cells = [cell.strip('"').rstrip() for cell in line.split(delimiter)]
     is_prose = delimiter != "\t" and any(cell.startswith(" ") for cell in cells)
-    return len(_filled(cells)) > 1 and are_names(cells) and not is_prose
+    return _filled(cells) > 1 and _are_names(cells) and not is_prose
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    """Whether a row could name columns: a few words in each cell, and no number or sentence."""
+    return all(has_letters(cell) and len(cell.split()) <= 4 and cell[-1] not in ".!?。" for cell in cells if cell)
 
 
 def _top_lines(text: str) -> list[str]:
     return [found[0] for found in itertools.islice(re.finditer(r"(?m)^[^\S\n]*+\S.*", text), TOP)]
 
 
-def _filled(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in cells if cell]
+def _filled(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 
 from workbench.data.forms import MEDIA, Choice
 from workbench.data.tables import Table, read_table
+from workbench.data.text_files import File
 from workbench.ui.parts import show, styled
 
 _ROLES = ("text", "pair", "label")
@@ -37,16 +38,16 @@ class Columns(widgets.Box):
     def read(self, path: Path) -> Table:
         """The table under the chosen sheet and header. A new file keeps those only if it starts as the last did."""
         if not (self._read and self._read[0] == self._reading(path)):
-            table = read_table(path)
+            table = read_table(file := File(path))
             if self.chosen.get("sheet") not in table.sheets:
                 self.chosen.pop("sheet", None)
             elif self.chosen["sheet"] != table.sheet:
-                table = read_table(path, sheet=self.chosen["sheet"])
+                table = read_table(file, sheet=self.chosen["sheet"])
             if (first_row := next(iter(table.top.values()), [])) != self._first_row:
                 self.chosen.pop("header", None)
             self._first_row = first_row
-            if (header := self.chosen.get("header", table.header or 0)) != (table.header or 0):
-                table = read_table(path, header=header or False, sheet=table.sheet)
+            if (header := self.chosen.get("header", table.header)) != table.header:
+                table = read_table(file, header=header or False, sheet=table.sheet)
             self._read = self._reading(path), replace(table, name=path.name)
         return self._read[1]
 
@@ -60,8 +61,8 @@ class Columns(widgets.Box):
     def offer(self, table: Table, choice: Choice, takes: str) -> None:
         rows = [(f"{table.unit.title()} {n}: {', '.join(filter(None, x))[:60]}", n) for n, x in table.top.items()]
         self._fill("sheet", [(title, title) for title in table.sheets], table.sheet)
-        self._fill("header", [("None: every row is an input", 0), *rows], table.header or 0)
-        is_bare = table.top and not table.header
+        self._fill("header", [("None: every row is an input", 0), *rows], table.header)
+        is_bare = table.header == 0
         names = [(f"{name}: {cells[0][:30]}" if is_bare else name[:60], name) for name, cells in table.columns.items()]
         self._fill("text", names, choice.text)
         for role in ("pair", "label"):

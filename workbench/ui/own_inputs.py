@@ -9,7 +9,6 @@ import ipywidgets as widgets
 
 from workbench.data import forms
 from workbench.data.forms import MEDIA, PAIR_MARK, Choice
-from workbench.data.grids import are_names
 from workbench.data.readers import Inputs, read_inputs
 from workbench.data.samples import FOLDER
 from workbench.data.tables import TABLE_SUFFIXES, Table
@@ -146,13 +145,9 @@ class OwnInputs(widgets.VBox):
                 self.summary.say("Uploading…", "muted")
             elif uploaded:
                 self.summary.say("Reading…", "muted")
-                inputs, table, _ = self._read(uploaded, self._labelled)
-                shown, clips, said = preview(inputs, self._takes), inputs, summary(inputs, self._takes, uploaded.files)
-                if table and table.header and "header" not in self.columns.chosen and not are_names([*table.columns]):
-                    doubt = f"{table.unit.title()} {table.header} is taken as the header, but it reads as an input."
-                    self.summary.say(f"⚠ {said}. {doubt} If it is one, set Header to None.", "doubt")
-                else:
-                    self.summary.say(f"✓ {said}")
+                inputs, _, _ = self._read(uploaded, self._labelled)
+                shown, clips = preview(inputs, self._takes), inputs
+                self.summary.say(f"✓ {summary(inputs, self._takes, uploaded.files)}")
             elif self._takes == "audio" and not self.source.value:
                 clips = read_inputs(FOLDER)
         except Exception as error:
