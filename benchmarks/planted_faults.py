@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,13 @@ from common import announce
 from transformers import AutoModel, AutoTokenizer, logging
 
 import workbench as wb
-from workbench.data.inputs import prepare
 from workbench.data.samples import FOLDER
 from workbench.measure.environment import exclusive
-from workbench.measure.quality import Grader
 from workbench.models.loading import Subject
 from workbench.report.data import Result
 from workbench.runs.catalog import resolve
-from workbench.runs.measurement import ObservedCalls
 from workbench.runs.model_measurement import ModelMeasurement, Original
+from workbench.runs.work import Settings, Work
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from faults import as_lossy, faults_for, in_bfloat16, int8_weights
@@ -36,23 +33,6 @@ MODELS = {
     "text": "distilbert/distilgpt2",
 }
 PRECISIONS = ("float32", "float16", "bfloat16", "lossy")
-
-
-class Untimed(ModelMeasurement):
-    def results_of(self, choices: list[Any]) -> list[Result]:
-        """Each is built, checked as in `compare`, and freed."""
-        original = self.original
-        for build in (
-            original.baseline,
-            *(partial(original.optimized, *x) for x in resolve(choices).items()),
-        ):
-            self.candidates.append(candidate := build())
-            if candidate.variant:
-                with self.guard(candidate):
-                    self._check(candidate, ObservedCalls(candidate.variant.run, self.device, self.check_cancelled))
-            self._finish_checks()
-            self.release()
-        return list(self.results()[1:])
 
 
 def load(task: str, dtype: str) -> Subject:
@@ -78,17 +58,21 @@ def inputs_for(task: str, subject: Subject, count: int) -> list[Any]:
 
 def run(task: str, precision: str, count: int) -> tuple[list[Result], list[Result]]:
     original = Original.of(subject := load(task, precision.replace("lossy", "float32")), None)
-    faults, honest = faults_for(subject), ["jagged" if task != "speech" else "bettertransformer"]
+    inputs = inputs_for(task, subject, count // 4 if subject.task.generates else count)
+    work = Work.prepare(original, inputs, Settings())
+    cut = int(0.6 * max(work.workload.lengths))
+    faults, honest = faults_for(subject, cut), ["jagged" if task != "speech" else "bettertransformer"]
     if precision == "lossy":
         faults, honest = list(map(as_lossy, faults)), [wb.lossy(int8_weights), wb.lossy(in_bfloat16)]
         honest += ["onnx:int8"] if task != "encoder" else []  # which would be traced
     with exclusive(subject.device):
-        workload = prepare(
-            subject, inputs_for(task, subject, count // 4 if subject.task.generates else count), 32, None
-        )
-        workload.batches = list(map(original.prompted, workload.batches))
-        measurement = Untimed(original, workload, Grader(subject, workload), check_cancelled=lambda: None)
-        results = measurement.results_of([*faults, *honest])
+        measurement = ModelMeasurement(work.original, work.workload, check_cancelled=lambda: None, is_timed=False)
+        measurement.start(work.original.baseline())
+        for name, build in work.original.builders(resolve([*faults, *honest]), {}).items():
+            measurement.check({name: build})
+            measurement.recheck()
+            measurement.release()
+    results = list(measurement.results()[1:])
     return results[: len(faults)], results[len(faults) :]
 
 

@@ -32,7 +32,7 @@ def slow_steps(request, monkeypatch):
     if not markers & {"slow", "hub", "cuda"}:
         monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("Mark a test that traces as slow."))
     if not markers & {"slow", "hub", "cuda", "profiled"}:
-        monkeypatch.setattr("workbench.runs.compare._profile", lambda _: ())
+        monkeypatch.setattr("workbench.runs.trial._profile", lambda _: ())
 
 
 @pytest.fixture(autouse=True, scope="module")

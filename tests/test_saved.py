@@ -99,6 +99,7 @@ def test_the_files_beside_a_generator(folder):
 @pytest.mark.parametrize("name", ["classifier", "generator"])
 def test_reports_keep_every_field(folder, name, tmp_path):
     report, saved = wb.Report.load(file := folder / f"{name}.json"), json.loads(file.read_bytes())
+    del saved["verdict"]  # which is put in words anew from the fields
     assert holds(json.loads(report.save(tmp_path / "again.json").read_bytes()), saved)
     assert "onnx" in report.save(tmp_path / "page.html").read_text(encoding="utf-8")
 

@@ -30,6 +30,11 @@ def test_a_drift_that_slows_both_sides_cancels():
     assert 1.9 < low < 2 < high < 2.1
 
 
+def test_a_speedup_is_the_ratio_of_the_two_times_that_are_shown():
+    ratio, (low, high) = speedup([300, 643, 900], [100, 319, 320])  # the median within a round would be 2.8
+    assert ratio == 643 / 319 and low < ratio < high
+
+
 @pytest.mark.parametrize(
     ("on_time", "late", "answer"),
     [

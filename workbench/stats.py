@@ -14,6 +14,7 @@ _STUDENT_95 = {3: 4.303, 4: 3.182, 5: 2.776}  # by the number of samples
 TAIL = 0.05  # the share of calls that may pass the budget
 DOUBT = 0.05  # how often a latency that sits right at the budget may get each definite answer
 RESAMPLES = 1000
+UNSEEN = 3  # among n inputs, a change that strikes 3 in n goes unseen one time in twenty
 FEWEST_TO_MEET = math.ceil(math.log(DOUBT) / math.log(1 - TAIL))
 
 
@@ -37,13 +38,16 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float] | None:
 
 
 def speedup(baseline: Sequence[float], variant: Sequence[float]) -> tuple[float | None, tuple[float, float] | None]:
-    """The median of the ratios within each round, and its interval."""
-    ratios = [before / after for before, after in zip(baseline, variant, strict=True)]
-    interval = median_interval(ratios)
-    return (
-        statistics.median(ratios) if ratios else None,
-        interval and (interval[0] / STANDING_BIAS, interval[1] * STANDING_BIAS),
-    )
+    """The ratio of the two median times, which are the ones that are shown, and its interval.
+
+    The interval is that of the ratios within each round, where a machine's drift cancels. It is widened to hold the
+    ratio of the medians, which noise can move out of it.
+    """
+    if not variant:
+        return None, None
+    ratio = statistics.median(baseline) / statistics.median(variant)
+    interval = median_interval([before / after for before, after in zip(baseline, variant, strict=True)])
+    return ratio, interval and (min(interval[0], ratio) / STANDING_BIAS, max(interval[1], ratio) * STANDING_BIAS)
 
 
 def chance_of_at_most(late: int, count: int) -> float:
@@ -52,24 +56,38 @@ def chance_of_at_most(late: int, count: int) -> float:
 
 
 def paired_bootstrap(counts: np.ndarray, statistic: Callable[[np.ndarray], float]) -> tuple[float, float]:
-    """A seeded 95% interval of a statistic of the sum of the rows. Each row holds both sides' counts for one input."""
+    """A seeded 95% interval of a statistic of the sum of the rows. Each row holds both sides' counts for one input.
+
+    It is the Bayesian bootstrap, with one more input for each end: the one that pulls hardest that way. Plain
+    resampling is too sure of a rare change. For a share of inputs, this gives Clopper and Pearson's exact interval.
+    """
     kinds, repeats = np.unique(counts, axis=0, return_counts=True)
-    draws, shares = np.random.default_rng(0), repeats / len(counts)
-    values = [
-        statistic(draws.multinomial(len(counts), shares) @ kinds) for _ in range(RESAMPLES if kinds[1:].size else 1)
-    ]
-    low, high = np.percentile(values, [2.5, 97.5])
-    return float(low), float(high)
+    total, draws = counts.sum(axis=0), np.random.default_rng(0)
+    if len(kinds) == 1:
+        return statistic(total), statistic(total)
+    pulls = [statistic(total + kind) for kind in kinds]
+    lowest, highest, lows, highs = kinds[np.argmin(pulls)], kinds[np.argmax(pulls)], [], []
+    for _ in range(RESAMPLES):
+        weights, extra = draws.gamma(repeats), draws.exponential()
+        sums, scale = weights @ kinds, len(counts) / (weights.sum() + extra)
+        lows.append(statistic(scale * (sums + extra * lowest)))
+        highs.append(statistic(scale * (sums + extra * highest)))
+    return float(np.percentile(lows, 2.5)), float(np.percentile(highs, 97.5))
+
+
+def limit_to_be_sure(count: int, interval: tuple[float, float]) -> float:
+    """The tightest limit that a drop with this interval, on so many inputs, is shown to be within."""
+    return min(1.0, max(interval[1], UNSEEN / max(1, count)))
 
 
 def inputs_to_decide(count: int, drop: float, interval: tuple[float, float], limit: float) -> int | None:
     """About how many inputs would tell which side of the limit a drop is on. None if `count` already does.
 
-    Resampling cannot show a change that no input happened to have. Among n inputs, one that strikes 3 in n goes unseen
-    one time in twenty, so it takes 3 / limit of them to be under a limit.
+    Resampling cannot show a change that no input happened to have. So it takes 3 / limit inputs to be under a limit,
+    whatever the interval says.
     """
     low, high = interval
-    fewest = math.ceil(3 / max(limit, 1e-3) - 1e-9) if drop <= limit else 0
+    fewest = math.ceil(UNSEEN / max(limit, 1e-3) - 1e-9) if drop <= limit else 0
     if count >= fewest and (low > limit or high <= limit):
         return None
     reach, gap = high - drop if drop <= limit else drop - low, max(abs(limit - drop), limit / 10, 1e-3)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from architectures import flipped, reading_words, speech_model
-from small_models import generator, word_tokenizer
+from small_models import encoder, generator, word_tokenizer
+from transformers import BertTokenizer
 
 import workbench as wb
 from workbench.cli import main
@@ -13,9 +14,11 @@ from workbench.data.readers import Inputs
 from workbench.data.samples import FOLDER
 from workbench.measure.finding import Predictions
 from workbench.measure.labels import Scorer, rows_of
+from workbench.tasks.labels import Listed, Named
 from workbench.tasks.tallies import word_errors
 
 TEXTS = wb.read_inputs(FOLDER / "texts.txt")
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "who", "it", "is", "zurich", "-", "sud"]
 
 
 def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_path, capsys):
@@ -74,9 +77,10 @@ def test_every_label_of_a_multi_label_model_counts():
 def test_right_answers_are_scored_as_right():
     def score(subject, inputs, labels, answers):
         workload = prepare(subject, inputs, 8, None)
-        return Scorer(subject.task, rows_of(subject, workload), workload, labels).score(Predictions((), answers)).total
+        workload.labels = labels
+        return Scorer(subject.task, rows_of(subject, workload), workload).score(Predictions((), answers)).total
 
-    spans = ["$3.50", "Jean-Luc", "Zürich.", "1,200"], ["$ 3. 50", "jean - luc", "zurich", "12, 00"]
+    spans = ["$3.50", "Jean-Luc", "Zürich.", "1,200"], ["3.50", "jean-luc", "Zürich", "12, 00"]
     assert score(reading_words("QuestionAnswering"), [("the", "soup")] * 4, *spans) == 0.75
     stars = reading_words("SequenceClassification", id2label={0: "1.0", 1: "2.0"})
     assert score(stars, ["thanks"] * 2, ["1", "2.0"], ["1.0", "2.0"]) == 1
@@ -84,3 +88,55 @@ def test_right_answers_are_scored_as_right():
     windows = ["LABEL_0", "LABEL_1", "LABEL_1", "LABEL_0"]
     assert score(speech_model("AudioClassification"), long_and_short, ["1", "0"], windows) == 1
     assert word_errors(["今天天气很好 ok"], ["今天天气真好 ok"]).total == pytest.approx(1 / 7)
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    """With texts on which it gives both of its classes, and those classes."""
+    subject = reading_words("SequenceClassification", id2label={0: "no", 1: "yes"}, initializer_range=0.3)
+    texts = [" ".join(text.split()[start : start + 4]) for text in TEXTS for start in (0, 2)]
+    with torch.no_grad():
+        logits = subject.model(**subject.processor(texts, padding=True, return_tensors="pt")).logits
+        subject.model.classifier.bias -= logits.mean(0)
+    return subject, texts, (logits - logits.mean(0)).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("kind", ["mostly right", "swapped", "unrelated", "all one class"])
+def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(classifier, kind):
+    subject, texts, answers = classifier
+    labels = {
+        "mostly right": [answer ^ (row % 6 == 0) for row, answer in enumerate(answers)],
+        "swapped": [1 - answer for answer in answers],
+        "unrelated": np.random.default_rng(0).integers(0, 2, len(texts)).tolist(),
+        "all one class": [1] * len(texts),
+    }[kind]
+    report, is_sound = wb.compare(subject, [wb.lossy(flipped)], Inputs(texts, list(map(str, labels)))), "right" in kind
+    quality = report["flipped"].quality
+    assert (quality.labelled, quality.metric) == ((True, "accuracy") if is_sound else (False, "same label"))
+    assert not quality.is_within and report["flipped"].score
+    assert ("no better than chance" in report.headline) == ("labels decide nothing" in report.verdict) != is_sound
+
+
+def test_a_tables_own_class_names_count_unless_the_model_knows_none_of_them(classifier):
+    subject, texts, answers = classifier
+    for names in (["yes", "no"], ["neg", "pos"]):
+        numbers = [1 - answer if "yes" in names else answer for answer in answers]
+        labels = [Named(names[number], number) for number in numbers]
+        assert wb.compare(subject, [], Inputs(texts, labels))["baseline"].score.value == 1
+    with pytest.raises(ValueError, match="'maybe' is not a label"):
+        wb.compare(subject, [], Inputs(texts[:2], [Named("yes", 0), Named("maybe", 1)]))
+
+
+def test_an_answer_is_the_best_span_of_the_passage_as_it_is_written():
+    def pointing(model):
+        def run(**batch):
+            start, end = torch.zeros(2, *batch["input_ids"].shape)
+            start[:, 1], start[:, -4], end[:, -5], end[:, -2] = 9, 5, 9, 5  # the best of each alone make no span
+            return {"start_logits": start, "end_logits": end}
+
+        return run
+
+    subject = wb.load(encoder(head="QuestionAnswering"), BertTokenizer(vocab={w: i for i, w in enumerate(VOCABULARY)}))
+    inputs = Inputs([("who", "it is Zürich-Süd")], [Listed(["Bern", "zürich-süd."])])
+    result = wb.compare(subject, [pointing], inputs)["pointing"]
+    assert result.parity.changed[0].actual == "Zürich-Süd" and result.score.value == 1

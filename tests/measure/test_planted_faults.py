@@ -42,9 +42,9 @@ GENERATING = ("speech", "translation", "free text")
 
 @pytest.fixture(autouse=True)
 def no_timing(monkeypatch):
-    monkeypatch.setattr("workbench.runs.measurement.Measurement._benchmark", lambda *_: None)
+    monkeypatch.setattr("workbench.runs.measurement.Measurement.time", lambda *_, **__: None)
     monkeypatch.setattr("workbench.measure.timing.Timer.warm_up", lambda *_: 1.0)
-    monkeypatch.setattr("workbench.runs.compare._profile", lambda _: ())
+    monkeypatch.setattr("workbench.runs.trial._profile", lambda _: ())
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def no_timing(monkeypatch):
 @pytest.mark.parametrize("task", [pytest.param(t, marks=[pytest.mark.slow] * (t in GENERATING)) for t in TASKS])
 def test_faults_fail_and_honest_variants_pass(task, precision):
     model, inputs = TASKS[task]()
-    faults, honest = faults_for(wb.load(model)), [eager_attention, "bettertransformer"]
+    faults, honest = faults_for(wb.load(model), cut=12), [eager_attention, "bettertransformer"]
     if precision == "lossy":
         faults, honest = list(map(as_lossy, faults)), [wb.lossy(int8_weights), wb.lossy(in_bfloat16)]
     # In a random model's six short texts, one changed word is 2 points. From 22 points, a lost input is excused.

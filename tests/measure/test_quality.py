@@ -1,12 +1,13 @@
 """Quality in each task's metric, and the rule that judges lossy variants by it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from architectures import build, flipped, inputs_for, reading_words
-from faults import in_bfloat16, int8_weights
+from faults import as_lossy, in_bfloat16, int8_weights, past_token
 from small_models import encoder, generator, ragged, word_tokenizer
 
 import workbench as wb
@@ -73,7 +74,65 @@ def test_bad_arguments(bad):
 def test_too_few_inputs_are_said_with_how_many_would_do():
     result = wb.compare(encoder(head="SequenceClassification"), [wb.lossy(int8_weights)], numbered(8))["int8_weights"]
     assert (result.status, result.quality.needed) == ("close", 60)
-    assert "With 8, the inputs are too few to be sure: about 60 would do" in result.reason
+    assert "With 8, the inputs are too few to be sure: about 60 would do" in result.reason and result.is_unproved
+
+
+REPEATED = {
+    "embedder": lambda: (reading_words(""), TEXTS[:14]),
+    "classifier": lambda: (reading_words("SequenceClassification"), TEXTS[:14]),
+    "tagger": lambda: (reading_words("TokenClassification", num_labels=3), TEXTS[:14]),
+    "reranker": lambda: (
+        reading_words("SequenceClassification", num_labels=1),
+        [(query, text) for query in ("thanks", "the soup") for text in TEXTS[:7]],
+    ),
+    "generator": lambda: (wb.load(generator("gpt2"), word_tokenizer()), ["$ <", "> /", "< $"]),
+}
+
+
+@pytest.mark.parametrize("task", REPEATED)
+def test_repeats_are_not_neighbours_and_add_no_certainty(task):
+    def coarse(model):
+        for name, weight in model.named_parameters():
+            if weight.ndim == 2 and "embed" not in name:
+                step = weight.abs().max() / 5
+                weight.copy_((weight / step).round() * step)
+        return model
+
+    subject, inputs = REPEATED[task]()
+    shouted = [item.upper() for item in inputs if isinstance(item, str)]  # which gives the same tokens
+    options = {"generate": {"max_new_tokens": 3}} if task == "generator" else {"sort": True}
+    once, log = (
+        wb.compare(subject, [wb.lossy(coarse)], x, **options) for x in (inputs, inputs[:1] * 9 + inputs * 2 + shouted)
+    )
+    assert replace(log["coarse"].quality, others=()) == replace(once["coarse"].quality, others=())
+    assert f"on the {len(inputs)} distinct inputs" in " ".join(log.notes) and "distinct" not in " ".join(once.notes)
+
+
+@pytest.mark.parametrize("fault", past_token(40)[:2], ids=lambda fault: fault.__name__)
+def test_harm_to_the_ends_of_a_few_long_inputs_is_not_averaged_away(fault):
+    model = encoder(head="TokenClassification", num_labels=5, initializer_range=0.1)
+    inputs = ragged(model, [8 + row % 20 for row in range(60)] + [52, 54, 56])
+    result = wb.compare(model, [as_lossy(fault)], inputs, max_drop=0.1).results[1]
+    assert result.status == "mismatch" and result.quality.is_within and "elsewhere by far less" in result.reason
+
+
+@pytest.mark.parametrize(("error", "status"), [(RuntimeError, "failed"), (NotImplementedError, "close")])
+@pytest.mark.parametrize("asked", ["logits_processor", "min_new_tokens"])
+def test_a_check_that_raises_is_never_swallowed(error, status, asked):
+    def picky(model):
+        model.transformer.h[1].mlp.c_proj.weight *= 1.3
+
+        def generate(**arguments):
+            if asked in arguments:
+                raise error("not here")
+            return type(model).generate(model, **arguments)
+
+        model.generate = generate
+        return model
+
+    model, settings = generator("gpt2"), {"max_new_tokens": 10, "suppress_tokens": [2]}
+    report = wb.compare(model, [wb.lossy(picky)], ragged(model, (4, 4, 4, 4)), generate=settings, max_drop=1)
+    assert report["picky"].status == status and f"{error.__name__}: not here" in repr(report)
 
 
 def test_the_interval_holds_the_true_drop_and_the_count_that_would_do_does():
@@ -82,6 +141,8 @@ def test_the_interval_holds_the_true_drop_and_the_count_that_would_do_does():
         return changed.mean(), paired_bootstrap(changed[:, None].astype(float), lambda sums: sums[0] / count)
 
     assert sum(low <= 0.03 <= high for low, high in (measured(400, seed)[1] for seed in range(40))) >= 35
+    one_in_sixty = paired_bootstrap(np.eye(60, 1), lambda sums: sums[0] / 60)
+    assert one_in_sixty == pytest.approx((0.0004, 0.089), abs=0.006)  # Clopper and Pearson's
     needed = inputs_to_decide(100, 0.03, (0.0, 0.07), 0.05)
     assert needed == 400 and inputs_to_decide(needed, 0.03, (0.015, 0.048), 0.05) is None
 
@@ -135,8 +196,8 @@ def test_tags_are_scored_by_word(tmp_path):
     subject.model.classifier.bias[1] += 50
     rows = [{"tokens": ["the", "soup,", "thanks"], "tags": [1, 0, 1]}, {"tokens": ["thanks"], "tags": ["b-loc"]}]
     (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    quality = wb.compare(subject, [], wb.read_inputs(file, "tokens", label="tags"))["baseline"].quality
-    assert (quality.metric, quality.labelled, quality.value) == ("entity F1", True, pytest.approx(6 / 7))
+    chance = wb.compare(subject, [], wb.read_inputs(file, "tokens", label="tags")).chance  # as it tags every word
+    assert (chance.metric, chance.value) == ("entity F1", pytest.approx(6 / 7))
     with pytest.raises(ValueError, match="2 words and 1 tags"):
         wb.compare(subject, [], Inputs(["the soup"], ["O"]))
 

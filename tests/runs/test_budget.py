@@ -13,15 +13,29 @@ TEXTS = wb.read_inputs(FOLDER / "texts.txt")
 
 
 @pytest.mark.slow
-def test_a_budget_counts_distinct_full_batches(bert_folder):
+def test_a_budget_counts_full_batches(bert_folder):
     texts = [f"{text[:40]} {word}" for text in TEXTS for word in ("soup", "ferry", "left", "cold")]
-    cases = {("meets", 64): (texts, 1e5), ("too few samples", 8): (texts[:17] * 9, 1e5), ("misses", 5): (texts, 1e-3)}
+    cases = {("meets", 64): (texts, 1e5), ("too few samples", 8): (texts[:17], 1e5), ("misses", 5): (texts, 1e-3)}
     for (answer, samples), (inputs, budget_ms) in cases.items():
         report = wb.compare(bert_folder, ["jagged"], inputs, batch_size=2, budget_ms=budget_ms, device="cpu")
         assert [(result.budget.answer, result.budget.samples) for result in report] == [(answer, samples)] * 2
         assert "Against a p95 budget" in report.verdict and answer in repr(report)
     with pytest.raises(ValueError, match="budget_ms"):
         wb.compare(bert_folder, budget_ms=0)
+
+
+@pytest.mark.parametrize(("long_ones", "answer", "p95"), [(20, "misses", 270), (0, "meets", 10)])
+def test_requests_count_as_often_as_they_come_and_there_is_one_p95(monkeypatch, long_ones, answer, p95):
+    now, model = [0.0], encoder(num_hidden_layers=1)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def spend(module, args, kwargs, output):
+        now[0] += 0.27 if kwargs["input_ids"][0, 0] == 4 else 0.01
+
+    model.register_forward_hook(spend, with_kwargs=True)
+    ids = torch.tensor([*range(5, 85), *[4] * long_ones])[:, None].repeat(1, 3)
+    result = wb.compare(model, [], {"input_ids": ids}, batch_size=1, budget_ms=70)["baseline"]
+    assert (result.budget.answer, result.budget.p95_ms, result.p95_ms) == (answer, *[pytest.approx(p95)] * 2)
 
 
 def test_a_budget_includes_tokenizing(bert_folder):
@@ -69,7 +83,7 @@ def test_inputs_that_cannot_meet_a_budget_say_so_before_the_run(count, advice):
     model, seen = encoder(num_hidden_layers=1), []
     inputs = {"input_ids": torch.randint(4, 90, (count, 6), generator=torch.Generator().manual_seed(0))}
     report = wb.compare(model, [], inputs, budget_ms=1e-6, watch=seen.append)
-    warning = next(step for step in seen if "Give 1,888 distinct inputs" in step.message)
+    warning = next(step for step in seen if "Give 1,888 inputs" in step.message)
     assert advice in warning.message and warning.message in report.notes
     assert not any(step.report for step in seen[: seen.index(warning) + 1])
     assert report["baseline"].budget.answer == "misses"

@@ -64,7 +64,7 @@ def test_one_failure_never_stops_the_others():
     assert report["<lambda> 2"].parity.max_abs == 0
 
 
-@pytest.mark.parametrize("calls_before", range(8))
+@pytest.mark.parametrize("calls_before", range(9))
 @pytest.mark.profiled
 def test_a_variant_that_exits_at_any_step_fails_alone(calls_before):
     def exits(model):
@@ -78,7 +78,7 @@ def test_a_variant_that_exits_at_any_step_fails_alone(calls_before):
     model = encoder(num_hidden_layers=1)
     _, exited, jagged = report = wb.compare(model, [exits, "jagged"], ragged(model, (5, 5)))
     assert "SystemExit: gone" in f"{exited.reason} {report.notes}" and jagged.speedup
-    assert exited.status == ("failed" if calls_before < 7 else "match")  # the last call is the profiler's
+    assert exited.status == ("failed" if calls_before < 8 else "match")  # the last call is the profiler's
 
 
 def test_variants_that_ran_one_at_a_time_are_paired_with_their_own_rounds(monkeypatch):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from small_models import generator, ragged
+from small_models import encoder, generator, ragged
 
 import workbench as wb
 from workbench.cli import main
@@ -74,10 +74,8 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
     best = wb.optimize(bert_folder, max_drop=limit)
     assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
-    assert (
-        "jagged:int8 is lossy, and would have 5.00×" in best.verdict
-        and "(max_drop=0.01) would allow it" in best.verdict
-    )
+    assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict
+    assert "On these 32 inputs, a quality limit of 10 points (max_drop=0.1) would allow it" in best.verdict
     assert [result.name for result in best.report] == ["baseline", "jagged", "onnx", "jagged:int8"]
     assert any(
         "bettertransformer was dropped early: it took 6.0 times as long as jagged" in n for n in best.report.notes
@@ -92,7 +90,7 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
 def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch, bert_folder, tmp_path, winner):
     clock[winner] = 2.0
     only(monkeypatch, winner, "jagged")
-    best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.5, goal="latency")
+    best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.8, goal="latency")
     assert best.name == winner and best.report.inputs.batch_size == 1
     assert ("so the original stays" in best.verdict) == (winner == "baseline")
     folder = best.save(tmp_path / "best")
@@ -117,6 +115,20 @@ def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
     best = wb.optimize(embedder, max_drop=1e-6)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
     assert "It did not pass" in best.verdict
+
+
+@pytest.mark.parametrize(("count", "sample", "checked"), [(900, "auto", 600), (280, "auto", 280), (900, 256, 256)])
+def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, monkeypatch, count, sample, checked):
+    clock |= {"jagged": 5.0, "jagged:int8": 2.0}
+    only(monkeypatch, *clock)
+    model = encoder(head="SequenceClassification")
+    model.classifier.bias[0] += 1  # so that no answer changes
+    ids = torch.randint(4, 90, (count, 6), generator=torch.Generator().manual_seed(0))
+    best = wb.optimize(model, {"input_ids": ids}, max_drop=0.005, sample=sample)
+    assert best.report.inputs.count == best.report["jagged:int8"].quality.count == checked
+    assert best.name == ("jagged:int8" if checked == 600 else "jagged")
+    named = ("jagged:int8 has 5.00×", "but cannot win", "about 600 would do")
+    assert all(part in best.verdict for part in named) == (checked < 600)
 
 
 def test_a_generator(clock, monkeypatch, tmp_path):

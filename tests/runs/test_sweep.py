@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -20,12 +21,27 @@ def test_rows_leave_the_padding_that_was_asked_for(size, padding):
     assert max(lengths) == 40 or size * 40 * (1 - padding) < 40 + 2 * size
 
 
-def test_parity_is_checked_at_every_point(bert_folder):
+@pytest.fixture
+def variants_are_faster(monkeypatch):
+    """A call takes 10 ms by this clock, or the less that a variant puts in the list."""
+    taken = []
+
+    def timed(call, device):
+        taken[:] = [10.0]
+        return call(), taken[-1], None
+
+    monkeypatch.setattr("workbench.measure.timing.timed", timed)
+    monkeypatch.setattr("workbench.measure.noise.LEAST_S", float("inf"))
+    return taken
+
+
+def test_parity_is_checked_at_every_point(bert_folder, variants_are_faster):
     shapes, counts = set(), []
 
     def no_mask(model):
         def run(input_ids, attention_mask):
             shapes.add((*input_ids.shape, int(attention_mask.sum())))
+            variants_are_faster.append(2.0)
             return model(input_ids)
 
         return run
@@ -37,7 +53,7 @@ def test_parity_is_checked_at_every_point(bert_folder):
     for point in curves:
         assert point["jagged"].status == "match"
         assert point["no_mask"].status == ("mismatch" if point.padding else "match")
-        assert point.winner != "no_mask" or not point.padding
+        assert point.winner == ("baseline" if point.padding else "no_mask")
         assert point["jagged"].throughput == pytest.approx(1e3 * point.batch_size / point["jagged"].latency_ms)
     assert "no_mask loses parity at 4" in curves.verdict and "✕ mismatch" in repr(curves)
 
@@ -47,6 +63,35 @@ def test_parity_is_checked_at_every_point(bert_folder):
     assert along_padding[0].y == tuple(point["no_mask"].latency_ms for point in points)
     assert along_padding[0].marker.symbol[1] == "x"
     assert sum("✕ no_mask" in cell for row in figure.data[-1].text for cell in row) == 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "flips", "status", "wins"), [(80, 8, "mismatch", 0), (80, 0, "close", 2), (9, 0, "close", 0)]
+)
+def test_quality_is_judged_once_on_the_inputs_as_compare_judges_it(
+    variants_are_faster, tmp_path, rows, flips, status, wins
+):
+    @wb.lossy
+    def rounded(model):
+        def run(**batch):
+            variants_are_faster.append(2.0)
+            is_flipped = batch["input_ids"][:, :1] >= 4 + rows - flips  # no point's rows start with such a token
+            return model(**batch).logits * torch.where(is_flipped, -1, 1.01)
+
+        return run
+
+    model, inputs = (
+        encoder(head="SequenceClassification"),
+        {"input_ids": torch.arange(4, 4 + rows)[:, None].repeat(1, 3)},
+    )
+    curves = wb.sweep(model, [rounded], inputs, batch_size=[1, 2], length=4, padding=0)
+    compared = wb.compare(model, [rounded], inputs)["rounded"]
+    assert [(p["rounded"].status, p["rounded"].quality) for p in curves] == [(status, compared.quality)] * 2
+    assert sum(point.winner == "rounded" for point in curves) == wins and ("Parity holds" in curves.verdict) == bool(
+        wins
+    )
+    assert ("about 60 would do" in curves.verdict) == (rows == 9)
+    assert wb.Curves.load(curves.save(tmp_path / "sweep.json")) == curves
 
 
 def test_stop_keeps_the_points_so_far():
@@ -102,7 +147,7 @@ def test_a_point_says_what_ran_and_a_fallback_is_not_the_variants_time():
         assert result.detoured == ("fell back" in result.ran) == bool(point.padding)
         assert result.speedup_interval and (point.winner == "baseline" or not point.padding)
     assert "reads_padding fell back to the original at 2 of 4 points" in curves.verdict
-    assert repr(curves).count("(fell back)") == 2 and repr(curves).count("×)") == 2
+    assert repr(curves).count("(fell back)") == 2 and len(re.findall(r"–[\d.]+×", repr(curves))) == 2
     along_padding = [line for line in sweep_figure.sweep_figure(curves).data if line.xaxis == "x2"]
     assert [line.x for line in along_padding] == [(0, 0.5), (0,)]
 

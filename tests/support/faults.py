@@ -64,10 +64,36 @@ def constant_answer(model):
     return _changing(model, outputs=constant)
 
 
-def faults_for(subject):
-    """Those that can happen to this model."""
+def reused_buffer(model):
+    """As with I/O binding, each call writes its answer into the buffer of its shape."""
+    buffers = {}
+    return _changing(model, outputs=lambda value: buffers.setdefault(value.shape, value.clone()).copy_(value))
+
+
+def past_token(cut):
+    """Faults that leave the first `cut` tokens of every input alone, or nearly."""
+
+    def with_tail(change):
+        return lambda value: torch.cat([value[:, :cut], change(value[:, cut:])], dim=1) if value.ndim > 2 else value
+
+    def zeroed_tail(model):
+        return _changing(model, outputs=with_tail(torch.zeros_like))
+
+    def misplaced_tail(model):
+        return _changing(model, outputs=with_tail(lambda tail: tail.roll(1, 1)))
+
+    def unread_tail(model):
+        return _changing(model, mask=lambda mask: mask * (torch.arange(mask.shape[1], device=mask.device) < cut))
+
+    return zeroed_tail, misplaced_tail, unread_tail
+
+
+def faults_for(subject, cut=None):
+    """Those that can happen to this model. `cut` is a length that a few of the inputs pass."""
     task, model = subject.task, subject.model
-    found = [zeros, missing_block, one_wrong_row, constant_answer]
+    found = [zeros, missing_block, one_wrong_row, constant_answer, reused_buffer]
+    if cut and task.takes_text and not task.generates:
+        found += past_token(cut)[2 if task.pools or len(task.outputs) > 1 else 0 :]
     found += [dropped_mask, wrong_mask] if task.takes_text else []
     found += [shifted_position] if _stack(model).positions is not None else []
     has_several = len(task.outputs) > 1 or (not task.has_head and getattr(model, "pooler", None) is not None)

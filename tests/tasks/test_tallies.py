@@ -7,6 +7,7 @@ import sacrebleu
 from sklearn import metrics
 
 from workbench.tasks import tallies
+from workbench.tasks.labels import Listed
 
 RIGHT = ["The ferry leaves at seven.", "bring a warm coat", "thanks"]
 FOUND = ["the ferry left at seven", "bring a coat", "thanks a lot"]
@@ -50,6 +51,29 @@ def test_spans():
         ["The Lisbon bridges", "at seven"], ["lisbon bridges.", "seven o'clock sharp"]
     )
     assert (exact.total, f1.total) == (0.5, pytest.approx((1 + 0.4) / 2))
+
+
+@pytest.mark.parametrize(
+    ("label", "answer", "scores"),
+    [
+        ("$5 million", "5 million", (1, 1)),
+        (Listed(["in 1990", "1990", "the year 1990"]), "1990.", (1, 1)),
+        (Listed(["red fox", "a quick fox"]), "quick brown fox", (0, 0.8)),
+        (Listed([]), "", (1, 1)),
+        (Listed([]), "fox", (0, 0)),
+        ("कुल", "कल", (0, 0)),  # a vowel sign makes another word
+        ("Zürich", "Zurich", (0, 0)),
+    ],
+)
+def test_spans_get_squads_own_scores(label, answer, scores):
+    assert tuple(tally.total for tally in tallies.exact_match_and_f1([label], [answer])) == pytest.approx(scores)
+
+
+def test_speech_is_counted_in_words_and_one_recording_has_many_rows():
+    right = " ".join(f"w{number}" for number in range(95))
+    found = tallies.word_errors([right], [right.replace("w3 ", "").replace("w50", "x y") + " z"])
+    assert (found.count, found.unit, found.total) == (95, "words", pytest.approx(4 / 95))
+    assert found.counts[:, 0].tolist() == [1, 0, 0, 0, 0, 2, 0, 0, 0, 1]
 
 
 def test_searches():

@@ -14,7 +14,7 @@ from workbench.files import as_path, check_folder
 
 if TYPE_CHECKING:
     from workbench.report.api import Curves, Report
-    from workbench.runs.compare import Progress
+    from workbench.runs.work import Progress
 
 
 def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:

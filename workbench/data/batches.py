@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,10 +40,33 @@ class Workload:
     sample: Sequence[int] = ()  # which of them are here
     clips: Sequence[Clip] = ()  # where Whisper takes whole recordings, each in a batch of its own
     is_chat: bool = False  # whether the texts are in the chat template
+    labels: Sequence[Any] | None = None  # for each input that was given
 
     def number(self, row: int) -> int:
         """A row's place among the inputs that were given."""
         return self.sample[self.owners[row] if self.owners else row] if self.sample else row
+
+    @cached_property
+    def distinct_rows(self) -> list[int]:
+        """The rows of each input that repeats no earlier one. Quality is measured on these alone.
+
+        A repeat gives the model the same tensors and has the same label, so two texts that differ only in their case or
+        past the length limit can be repeats too.
+        """
+        has_tokens = token_mask(self.batches[0]) is not None
+        keys = self.keys if self.keys and self.is_raw and not has_tokens else _row_keys(self.batches)
+        rows_of_input, firsts = defaultdict[int, list[int]](list), dict[Hashable, list[int]]()
+        for row in range(len(keys)):
+            rows_of_input[self.number(row)].append(row)
+        for number, rows in rows_of_input.items():
+            firsts.setdefault((*(keys[row] for row in rows), repr(self.labels and self.labels[number])), rows)
+        return sorted(row for rows in firsts.values() for row in rows)
+
+    def without_repeats(self) -> "Workload":
+        """The names, texts and numbers of the distinct rows. It has no batches."""
+        rows = self.distinct_rows
+        names, texts = [self.display_names[row] for row in rows], self.texts and [self.texts[row] for row in rows]
+        return Workload([], names, self.source, texts=texts, sample=list(map(self.number, rows)), labels=self.labels)
 
     def reversed_batch(self, index: int) -> "Workload":
         """One batch alone, with its rows in reverse order."""
@@ -67,6 +92,21 @@ class Workload:
 
 def key_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _row_keys(batches: Sequence[Batch]) -> list[Hashable]:
+    """A digest of each row's tensors, without their padding."""
+    keys: list[Hashable] = []
+    for batch in batches:
+        on_host = {name: value.detach().cpu() for name, value in batch.items()}
+        mask = token_mask(on_host)
+        for row in range(rows_in(batch)):
+            parts = (
+                value[row][mask[row]] if mask is not None and value.shape[:2] == mask.shape else value[row]
+                for value in on_host.values()
+            )
+            keys.append(key_of(b"".join(part.flatten().view(torch.uint8).numpy().tobytes() for part in parts)))
+    return keys
 
 
 def _trimmed(batch: Batch) -> Batch:

@@ -5,19 +5,19 @@ nearer to its own than the average one is. On real models, int8 typically gives 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from workbench.data.batches import Workload
 from workbench.measure.differences import Differences
 from workbench.measure.finding import Damage
+from workbench.measure.groups import IN_A_GROUP, OUTLIER, harmed_groups
 from workbench.measure.reference import Reference, Run
 from workbench.tasks.tensors import EMBEDDING, token_mask
 
 LOST, STANDS_OUT = 1.0, 0.6  # an input's mean error; the second is enough where it is OUTLIER times the typical one
-OUTLIER = 4
 DRIFT, DRIFT_ELSEWHERE = 0.2, 0.5  # an output's median error: of those that the task reads, and of any other
 FROM_PADDING = 0.1  # an input's error, where it is OUTLIER times that of the input alone
 EMBEDDING_STEP, LAYER_STEP = 0.15, 0.2  # the median relative error that one step adds; int8 adds 0.03 at most
@@ -33,17 +33,14 @@ class _Row(NamedTuple):
 
 
 def damage_of(
-    reference: Reference,
-    differences: Differences,
-    run: Run | None,
-    by_layer: Sequence[float],
-    number: Callable[[int], int],
+    reference: Reference, differences: Differences, run: Run, by_layer: Sequence[float], workload: Workload | None
 ) -> Damage:
     """`by_layer` has the median error after the embeddings and each layer, where the variant gives hidden states."""
     if differences.fault:
         return Damage(differences.fault)
     fault, lost, drifts, largest = "", set[int](), _steps(by_layer), 0.0
     worst, bad = list[_Row](), list[_Row]()
+    groups, number = list[tuple[float, str]](), workload.number if workload else int
     for name in differences.names:
         size, spread, own_spread = differences.sizes(name)
         if spread > 2e-3 * size and own_spread < CONSTANT * spread:
@@ -58,15 +55,21 @@ def damage_of(
         largest, typical = max(largest, worst[-1].error * unit / size), float(distances.median()) / unit
         allowed = DRIFT if name in (*reference.subject.task.outputs, EMBEDDING) else DRIFT_ELSEWHERE
         drifts.append((typical / allowed, f"{name} is typically off by {typical:.0%} of its spread between inputs"))
+        for error, where in harmed_groups(distances / unit, rows, reference.lengths, number):
+            said = f"{where}, {name} is off by {error:.0%} of its spread between inputs, and elsewhere by far less"
+            groups.append((error / IN_A_GROUP, said))
 
     # A wrong mask harms many inputs. The very worst is not the one to try, as it may be an unstable one's bad luck.
     error, name, row, unit = max(bad)
-    if run and error > FROM_PADDING and error > OUTLIER * _distance_alone(reference, run, name, row) / unit:
+    if workload and error > FROM_PADDING and error > OUTLIER * _distance_alone(reference, run, name, row) / unit:
         fault = fault or f"{name} is right for input {number(row) + 1} alone, but not with its padding and its batch"
     (error, name, row, _), more = max(worst), f", like {len(lost) - 1:,} more" * (len(lost) > 1)
     reason = f"For input {number(row) + 1}{more}, {name} is off by {error:.0%} of its spread between inputs"
     median = max(float(differences.errors(name)[0].median()) for name in differences.names)
-    return Damage(fault, len(lost) / reference.first_rows[-1], reason, *max(drifts), largest, median)
+    distinct = set(workload.distinct_rows if workload else ())  # many repeats must not make the lost inputs look few
+    share = max(len(lost) / reference.first_rows[-1], len(lost & distinct) / max(1, len(distinct)))
+    drifts += [(max(groups)[0], groups[0][1])] if groups else []  # the first that is found tells the place best
+    return Damage(fault, share, reason, *max(drifts), largest, median)
 
 
 def _steps(by_layer: Sequence[float]) -> list[tuple[float, str]]:
@@ -83,8 +86,8 @@ def _distance_alone(reference: Reference, run: Run, name: str, row: int) -> floa
         return torch.inf
     alone = {key: value[mask][None] for key, value in batch.items()}
     masks = reference.masks_of(alone)
-    with suppress(Exception):  # it may take only the shapes that it was built for
-        expected = reference.real(reference.call(reference.run_exact, alone), alone, masks)
-        actual = reference.real(reference.call(run, alone), alone, masks, list(expected))
-        return float((actual[name].values - expected[name].values).norm(dim=1).mean())
-    return torch.inf
+    expected = reference.real(reference.call(reference.run_exact, alone), alone, masks)
+    actual = reference.real(reference.call(run, alone), alone, masks, list(expected))
+    if name not in actual or actual[name].shape != expected[name].shape:
+        return torch.inf
+    return float((actual[name].values - expected[name].values).norm(dim=1).mean())

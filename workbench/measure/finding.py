@@ -1,20 +1,31 @@
 """What checking one variant finds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from workbench.errors import BadArgument, Unsupported, explain
 from workbench.report.data import Generated, Parity, Recording, Status
 from workbench.tasks.tallies import Tally
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """What a model's quality is measured from."""
+    """What a model's quality is measured from. An input that repeats an earlier one has no row here."""
 
     tallies: Sequence[Tally] = ()  # against the original, unless the task's metric is one of the answers
     answers: list[str] | None = None  # for each row, in words
     values: Any = None  # for each row: an embedding, a score or tags
+
+    def of_rows(self, rows: list[int]) -> "Predictions":
+        """The answers and values of these rows, in this order."""
+        values = self.values
+        if values is not None:
+            values = values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+        return Predictions(answers=self.answers and [self.answers[row] for row in rows], values=values)
 
 
 @dataclass(frozen=True)
@@ -46,3 +57,16 @@ class Finding:
     @classmethod
     def of_fault(cls, fault: str) -> "Finding":
         return cls("mismatch", f"{fault}.", Parity(), Damage(fault))
+
+
+@contextmanager
+def unless_declined(skipped: dict[str, str] | None = None, what: str = "") -> Iterator[None]:
+    """Around a call with an argument that a variant need not take. Any other error is the variant's failure.
+
+    If it declines, `skipped[what]` gets a sentence that says so, for its result.
+    """
+    try:
+        yield
+    except (TypeError, NotImplementedError, BadArgument, Unsupported) as error:
+        if skipped is not None:
+            skipped.setdefault(what, f"{what}, since it refused that call ({explain(error).rstrip('.')}).")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,21 +86,20 @@ class Walk:
 def finish_walks(generate: Callable[..., Any], decoding: Decoding, walks: list[Walk], device: torch.device) -> None:
     """A variant gives only tokens. So each time that it leaves a sequence, it starts again from the next step.
 
-    One that leaves it all the time, or that takes no other prompt, is counted on the steps that were seen.
+    One that leaves it all the time is counted on the steps that were seen.
     """
-    with suppress(Exception):
-        for _ in range(MOST_RESTARTS):
-            if not (walks := [w for w in walks if w.done < len(w.top)]):
-                return
-            prompts = [torch.tensor(w.prompt + w.sequence[: w.done], device=device) for w in walks]
-            ids = pad_sequence(prompts, True, decoding.pad_token, "left")
-            mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, "left")
-            most = min(max(len(w.top) - w.done for w in walks), (decoding.positions or 2**31) - ids.shape[1])
-            least = min(most, max(0, decoding.settings.get("min_new_tokens", 0) - min(w.done for w in walks)))
-            batch = {"input_ids": ids, "attention_mask": mask}
-            output = sequences_in(generate(batch, **GREEDY, max_new_tokens=most, min_new_tokens=least))
-            for walk, tokens in zip(walks, output[:, ids.shape[1] :].tolist(), strict=True):
-                walk.advance(tokens)
+    for _ in range(MOST_RESTARTS):
+        if not (walks := [w for w in walks if w.done < len(w.top)]):
+            return
+        prompts = [torch.tensor(w.prompt + w.sequence[: w.done], device=device) for w in walks]
+        ids = pad_sequence(prompts, True, decoding.pad_token, "left")
+        mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, "left")
+        most = min(max(len(w.top) - w.done for w in walks), (decoding.positions or 2**31) - ids.shape[1])
+        least = min(most, max(0, decoding.settings.get("min_new_tokens", 0) - min(w.done for w in walks)))
+        batch = {"input_ids": ids, "attention_mask": mask}
+        output = sequences_in(generate(batch, **GREEDY, max_new_tokens=most, min_new_tokens=least))
+        for walk, tokens in zip(walks, output[:, ids.shape[1] :].tolist(), strict=True):
+            walk.advance(tokens)
 
 
 def sequences_in(output: Any) -> Any:

@@ -3,7 +3,10 @@
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from workbench.data.batches import Workload
 from workbench.data.readers import Inputs
@@ -14,27 +17,42 @@ from workbench.tasks.base import Answers, Rows, Task
 from workbench.tasks.definitions import relevance
 from workbench.tasks.tallies import Tally
 
+SHUFFLES = 5
 
-def rows_of(subject: Subject, workload: Workload, has_labels: bool = False) -> Rows:
-    count = len(workload.display_names)
-    return Rows(subject.name, subject.model.config, subject.tokenizer, count, workload.texts, has_labels)
+
+def rows_of(subject: Subject, workload: Workload) -> Rows:
+    distinct = workload.without_repeats()
+    count, has_labels = len(distinct.display_names), workload.labels is not None
+    return Rows(subject.name, subject.model.config, subject.tokenizer, count, distinct.texts, has_labels)
 
 
 class Scorer:
-    """Finds nothing until every row has been run."""
+    """For a workload with labels and no repeats. It finds nothing until every row has been run."""
 
-    def __init__(self, task: Task, rows: Rows, workload: Workload, labels: Sequence[Any]) -> None:
-        check_count(labels, workload.given)
+    def __init__(self, task: Task, rows: Rows, workload: Workload) -> None:
+        assert workload.labels is not None
         self._task, self._rows, self._windows = task, rows, defaultdict[int, list[int]](list)
         for row in range(rows.count):  # a long clip was split into rows
             self._windows[workload.number(row)].append(row)
-        self.labels = task.read_labels([labels[number] for number in self._windows], rows)
+        self.labels = task.read_labels([workload.labels[number] for number in self._windows], rows)
 
     def tallies(self, found: Predictions) -> list[Tally]:
         answers = self._by_input(found)
         if not (answers or (found.values is not None and len(found.values) == self._rows.count)):
             return []
         return self._task.labelled_quality(self.labels, answers, found.values, self._rows)
+
+    def by_chance(self, found: Predictions) -> Tally:
+        """The first metric when each input gets another's answer, averaged over a few shuffles.
+
+        A single input has no other, and gets an empty answer.
+        """
+        count, draws, tallies = self._rows.count, np.random.default_rng(0), []
+        for _ in range(SHUFFLES):
+            order = draws.permutation(count)
+            others = np.roll(order, 1)[order.argsort()].tolist()  # no row keeps its own
+            tallies.append(self.tallies(found.of_rows(others) if count > 1 else replace(found, answers=[""]))[0])
+        return replace(tallies[0], counts=np.mean([tally.counts for tally in tallies], axis=0))
 
     def score(self, found: Predictions) -> Tally | None:
         return self._task.score(self.labels, answers) if (answers := self._by_input(found)) else None
@@ -56,7 +74,6 @@ def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) ->
     A row is a query whose label is a text to find, or a query and a text whose label is its relevance. Past `most`
     texts in all, a seeded sample of the queries is taken, each with all of its texts.
     """
-    check_count(labels, len(inputs))
     relevant: dict[str, dict[str, float]] = defaultdict(dict)
     for item, label in zip(inputs, labels, strict=True):
         if not (isinstance(item, tuple) or any(map(str.isalpha, label))):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.data.batches import copied
+from workbench.errors import explain
 from workbench.measure.differences import finite, relative_errors, tolerance_for
 from workbench.measure.reference import Reference
 from workbench.report.data import HeatMap, Parity
@@ -43,7 +44,13 @@ def with_layers(
             tokens = token_mask(batch)
             kept = list(dict.fromkeys([*places, places[0] if tokens is None else int(tokens.sum(dim=1).argmax())]))
             batch, places = {name: value[kept] for name, value in batch.items()}, list(range(len(places)))
-        if not (found := _look_inside(reference, batch, hidden_states)):
+        expected = reference.call(hidden_states_of(reference.exact), reference.in_float32(batch))
+        try:
+            actual = expected and reference.call(hidden_states, copied(batch))
+        except Exception as error:  # a user's function need not take output_hidden_states, and may fail in any way
+            said = f"Its layers were not compared, since asking for them raised {explain(error).rstrip('.')}."
+            return replace(parity, skipped=(said,)), []
+        if not (found := expected and _look_inside(reference, batch, expected, actual)):
             break
         errors, limits, mask = found
         if not maps:
@@ -58,21 +65,13 @@ def with_layers(
 
 
 def _look_inside(
-    reference: Reference, batch: Batch, hidden_states: HiddenStates
+    reference: Reference, batch: Batch, expected: Sequence[Tensor], actual: Sequence[Tensor] | None
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The errors after each layer, their tolerances, and the mask of the positions that they are for."""
-    subject, expected = (
-        reference.subject,
-        reference.call(hidden_states_of(reference.exact), reference.in_float32(batch)),
-    )
-    if not expected:
-        return None
+    subject = reference.subject
     everywhere = torch.ones(expected[0].shape[:2], dtype=torch.bool, device=expected[0].device)
     mask = next((mask for mask in reference.masks_of(batch) if mask.shape == everywhere.shape), everywhere)
-    try:
-        errors = own = _errors(expected, reference.call(hidden_states, copied(batch)), mask)
-    except Exception:  # a user's model need not take output_hidden_states; its status does not rest on this
-        return None
+    errors = own = _errors(expected, actual, mask)
     if errors is None or not errors.numel():
         return None
     if reference.is_half:

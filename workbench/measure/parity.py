@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from workbench.data.batches import Workload
+from workbench.data.batches import Workload, rows_in
 from workbench.measure.damage import damage_of
 from workbench.measure.differences import HALF_FACTOR, Differences, finite
 from workbench.measure.finding import Finding, Predictions
@@ -30,15 +30,10 @@ class ParityChecker:
     """
 
     def __init__(
-        self,
-        subject: Subject,
-        batches: Sequence[Batch],
-        baseline: Run,
-        workload: Workload | None = None,
-        has_labels: bool = False,
+        self, subject: Subject, batches: Sequence[Batch], baseline: Run, workload: Workload | None = None
     ) -> None:
         self.subject, self.batches, self.workload = subject, batches, workload
-        self.rows = workload and rows_of(subject, workload, has_labels)
+        self.rows = workload and rows_of(subject, workload)
         self._baseline = _Answers(self)
         self.reference = Reference(subject, batches, baseline, self._baseline.add)
 
@@ -108,7 +103,7 @@ class ParityAccumulator:
             inspected = {row: number(row) for row, _ in rows[:HEAT_MAPS]}
             parity, by_layer = with_layers(parity, reference, self._hidden_states, inspected, excess == math.inf)
         status, reason = self._status(deciding if excess else largest, number(deciding.row), excess, parity)
-        damage = damage_of(reference, differences, self._run if workload else None, by_layer, number)
+        damage = damage_of(reference, differences, self._run, by_layer, workload)
         return Finding(status, reason, parity, damage, self._answers.predictions())
 
     def _status(self, worst: Worst, number: int, excess: float, parity: Parity) -> tuple[Status, str]:
@@ -148,12 +143,25 @@ class _Answers:
         self._task, self._rows, self._batches = checker.subject.task, checker.rows, checker.batches
         self.metric: Metric | None = self._task.metric(self._rows) if self._rows else None
         self.so_far: list[str] | None = [] if self._rows else None
+        counts = list(map(rows_in, self._batches))
+        distinct = torch.tensor(checker.workload.distinct_rows if checker.workload else [], dtype=torch.long)
+        self._is_distinct = torch.isin(torch.arange(sum(counts)), distinct).split(counts)
 
     def add(self, index: int, expected: Outputs, actual: Outputs) -> None:
+        """Repeats are left out."""
+        batch, kept = self._batches[index], self._is_distinct[index]
+        if not (self._rows and kept.any()):
+            return
+        if not kept.all():
+            batch = {name: value[kept.to(value.device)] for name, value in batch.items()}
+            expected, actual = ({name: x.of_rows(kept) for name, x in side.items()} for side in (expected, actual))
         if self.metric:
             self.metric.update(expected, actual)
-        if self._rows and self.so_far is not None:
-            more = self._task.decode(actual, self._batches[index], self._rows.config, self._rows.tokenizer)
+        if self.so_far is not None:
+            rows, first = self._rows, len(self.so_far)
+            more = self._task.decode(
+                actual, batch, rows.config, rows.tokenizer, rows.inputs[first : first + rows_in(batch)]
+            )
             if more is None:
                 self.so_far = None
             else:

@@ -40,6 +40,8 @@ class Reference:
         self.exact = moved(subject.model, subject.device, torch.float32) if self.is_half else subject.model
         self.first_rows = [0, *itertools.accumulate(rows_in(batch) for batch in batches)]
         self._masks = [self.masks_of(batch) for batch in batches]
+        pairs = zip(self._masks, batches, strict=True)
+        self.lengths = torch.cat([masks[0].sum(dim=1).cpu() if masks else torch.ones(rows_in(b)) for masks, b in pairs])
         self._own, self._seen = Differences(), 0
         self._held: dict[int, Outputs] = {}
         self._advice: dict[int, str] = {}

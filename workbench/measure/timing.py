@@ -97,22 +97,10 @@ def benchmark(
     budget_s = BUDGET_S if budget_s is None else budget_s
     order, start = random.Random(0), time.perf_counter()
     for done in range(1, MOST_ROUNDS + 1):
-        running, samples = [timer for timer in timers if timer.error is None], {}
-        gc.collect(1)  # so that one call's garbage is not collected on another's clock
-        for timer in order.sample(running, len(running)):
-            try:
-                samples[timer] = timer.sample(device, check_cancelled)
-            except (Exception, SystemExit) as error:
-                timer.error = released(error)
+        _take_round(timers, order, device, check_cancelled)
         if timers[0].error:
             yield 1.0
             return
-        for timer, (wall, events) in samples.items():
-            timer.calls_ms += wall if timer.weights is None else []
-            timer.wall_ms.append(timer.per_batch(wall))
-            timer.baseline_ms.append(statistics.fmean(samples[timers[0]][0]))
-            timer.device_ms += [timer.per_batch(events)] if events else []
-
         spent = (time.perf_counter() - start) / budget_s if budget_s else 1.0
         intervals = [speedup(timer.baseline_ms, timer.wall_ms)[1] for timer in timers[1:] if timer.error is None]
         settled = done >= (ENOUGH_ROUNDS if intervals else FEWEST_ROUNDS) and all(
@@ -122,3 +110,53 @@ def benchmark(
         yield share
         if share == 1.0:
             return
+
+
+def race(
+    timers: Sequence[Timer], device: torch.device, budget_s: float, check_cancelled: Callable[[], None] = lambda: None
+) -> Iterator[float]:
+    """After a benchmark, go on without the losers until the fastest timer is known or time is up.
+
+    The first timer, which is the baseline, takes every round. Yields the share of the time that is spent.
+    """
+    baseline, order, start = timers[0], random.Random(1), time.perf_counter()
+    for _ in range(MOST_ROUNDS):
+        if baseline.error or not (racing := undecided(timers)) or time.perf_counter() - start >= budget_s:
+            return
+        _take_round([baseline, *racing], order, device, check_cancelled)
+        yield min(1.0, (time.perf_counter() - start) / budget_s)
+
+
+def undecided(timers: Sequence[Timer]) -> list[Timer]:
+    """The leader, and those that may yet prove clearly faster than it. Empty if there are none of those.
+
+    The leader is the fastest that surely beats the first timer, or else that one, which is never listed. A timer that
+    has missed a round is out.
+    """
+    baseline = timers[0]
+    racing = [timer for timer in timers[1:] if not timer.error and len(timer.wall_ms) == len(baseline.wall_ms)]
+
+    def interval(before: Timer, after: Timer) -> tuple[float, float]:
+        return speedup(before.wall_ms, after.wall_ms)[1] or (0.0, math.inf)
+
+    winning = [timer for timer in racing if interval(baseline, timer)[0] > 1]
+    leader = min(winning, key=lambda timer: statistics.median(timer.wall_ms), default=baseline)
+    rivals = [timer for timer in racing if timer is not leader and interval(leader, timer)[1] > TIGHT]
+    return rivals + [leader] * (bool(rivals) and leader is not baseline)
+
+
+def _take_round(
+    timers: Sequence[Timer], order: random.Random, device: torch.device, check_cancelled: Callable[[], None]
+) -> None:
+    running, samples = [timer for timer in timers if timer.error is None], {}
+    gc.collect(1)  # so that one call's garbage is not collected on another's clock
+    for timer in order.sample(running, len(running)):
+        try:
+            samples[timer] = timer.sample(device, check_cancelled)
+        except (Exception, SystemExit) as error:
+            timer.error = released(error)
+    for timer, (wall, events) in samples.items() if timers[0].error is None else ():
+        timer.calls_ms += wall if timer.weights is None else []
+        timer.wall_ms.append(timer.per_batch(wall))
+        timer.baseline_ms.append(statistics.fmean(samples[timers[0]][0]))
+        timer.device_ms += [timer.per_batch(events)] if events else []

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel
 
 from workbench.data.batches import Workload, place, rows_in
 from workbench.measure import ties
-from workbench.measure.finding import Damage, Finding, Predictions
+from workbench.measure.finding import Damage, Finding, Predictions, unless_declined
 from workbench.measure.forcing import Steps, Walk, finish_walks, follow, sequences_in
 from workbench.measure.reference import Run, stable_dtype
 from workbench.models.copies import moved
@@ -52,6 +51,7 @@ class TokenChecker:
         self._returned, self._beams = decoding.settings["num_return_sequences"], decoding.settings["num_beams"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
         self.stable_dtype: str | None = None  # set once this one turns out too unstable to judge by
+        self._skipped: dict[str, str] = {}  # the checks that the latest variant would not take
         self._without_bans: list[str | None] = [None] * len(self._expected)
         if free := decoding.without_bans(subject.model):
             outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
@@ -77,7 +77,7 @@ class TokenChecker:
 
     def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
         """`generate` is `run` with other settings, through which a variant is measured step by step."""
-        actual = []
+        actual, self._skipped = [], {}
         for batch in self._workload.batches:
             output, count = sequences_in(run(batch)), rows_in(batch) * self._returned
             if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count:
@@ -94,8 +94,9 @@ class TokenChecker:
             sides = self._text(want), self._text(got)
             texts.append(TextPair(label, *sides, want == got, explanation, found, self._without_bans[index]))
 
-        parity = parity_of(texts, "sequences")
-        rest = parity, self._damage(differences), self._predictions(actual, generate), *self._counted(actual)
+        predictions = self._predictions(actual, generate)
+        parity = replace(parity_of(texts, "sequences"), skipped=tuple(self._skipped.values()))
+        rest = parity, self._damage(differences), predictions, *self._counted(actual)
         if not differences:
             return Finding("match", "Every token is the original's.", *rest)
         if not faults:
@@ -150,7 +151,7 @@ class TokenChecker:
             self.stable_dtype = stable_dtype(self._subject, is_stable)
 
     def _add_scores(self, differences: list[_Difference], variant_steps: Callable[[], Any]) -> None:
-        with suppress(Exception):  # a variant need not take logits processors
+        with unless_declined(self._skipped, "It is judged by its tokens and not by their scores"):
             for difference, (exact, own) in zip(differences, variant_steps(), strict=True):
                 difference.error = ties.score_error(exact, own)
                 shortfall = own.shortfall(self._decoding.kept_at_each_step).nan_to_num(posinf=0.0)
@@ -215,7 +216,7 @@ class TokenChecker:
 
     def _predictions(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Predictions:
         tallies = [self._same_top(actual, generate)] if self._subject.task.continues_prompt else []
-        return Predictions(tallies, list(map(self._text, actual[:: self._returned])))
+        return Predictions(tallies, [self._text(actual[row * self._returned]) for row in self._workload.distinct_rows])
 
     def _same_top(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Tally:
         """At how many steps of the original's own sequences the variant has the original's best token."""
@@ -230,9 +231,10 @@ class TokenChecker:
             for walk, index in zip(walks, indices, strict=True) if self._beams == 1 else ():
                 walk.advance(actual[index])
             if generate:
-                finish_walks(generate, self._decoding, walks, model.device)
+                with unless_declined(self._skipped, "Its top tokens are counted only until its text first differs"):
+                    finish_walks(generate, self._decoding, walks, model.device)
             counts[indices] = [(walk.agreed, max(1, walk.done)) for walk in walks]
-        by_input = counts.reshape(-1, self._returned, 2).sum(axis=1)
+        by_input = counts.reshape(-1, self._returned, 2).sum(axis=1)[self._workload.distinct_rows]
         return Tally("same top token", by_input, max_drop=0.1)
 
     def _counted(self, sequences: list[list[int]]) -> tuple[Generated, list[int]]:

@@ -47,7 +47,7 @@ class TranscriptChecker:
 
     @cached_property
     def baseline(self) -> Predictions:
-        return Predictions(answers=[transcript.text for transcript in self._expected])
+        return Predictions(answers=[self._expected[row].text for row in self._workload.distinct_rows])
 
     @property
     def own(self) -> Finding:
@@ -121,7 +121,7 @@ class TranscriptChecker:
             faults[0] if faults else ties if differing else "Every token and timestamp is the original's.",
             parity_of(texts, "recordings"),
             _summed([finding.damage for finding in differing.values()], heard),
-            Predictions(answers=[transcript.text for transcript in actual]),
+            Predictions(answers=[actual[row].text for row in self._workload.distinct_rows]),
             Generated(len(actual), sum(counts), empty, cut_off),
             tuple(counts),
             self._recordings(actual),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from workbench.data.batches import copied
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
 from workbench.measure.environment import exclusive, restore, settings
 from workbench.models.copies import shared_copy
@@ -21,6 +22,7 @@ from workbench.models.loading import Subject
 from workbench.optimizations.base import Calibration, Optimization, Support, Variant
 from workbench.optimizations.packed.conversion import variant_of
 from workbench.tasks import Task
+from workbench.tasks.tensors import named
 
 GROUP = "workbench.optimizations"
 
@@ -198,7 +200,10 @@ class Compile(Optimization):
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         mode = _mode(subject)
         model = torch.compile(shared_copy(subject.model), mode=mode)
-        return Variant(lambda batch: model(**batch), lambda: f"torch.compile, in its {mode} mode.", recompiles=True)
+        if mode == "default":
+            return Variant(lambda batch: model(**batch), lambda: "torch.compile, in its default mode.", recompiles=True)
+        ran = f"torch.compile, in its {mode} mode. Its outputs are copied, since its next call overwrites them."
+        return Variant(lambda batch: copied(named(model(**batch))), lambda: ran, recompiles=True)
 
 
 def _mode(subject: Subject) -> str:

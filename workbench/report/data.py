@@ -129,6 +129,7 @@ class Parity:
     int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what rounding each product alone adds to the output
     searches: tuple[ChangedSearch, ...] = ()  # of an embedder or a reranker, the most changed first
     entities: tuple[TaggedText, ...] = ()  # of a token classifier, the changed first
+    skipped: tuple[str, ...] = ()  # a sentence on each further check that the variant would not take
 
     @property
     def heat_maps(self) -> tuple[HeatMap, ...]:
@@ -157,13 +158,22 @@ class Quality:
     unit: str = "inputs"
     labelled: bool = False
     max_drop: float | None = None  # the limit, where one decided the status
-    needed: int | None = None  # where `count` is too few to tell which side of that it is on, about how many would do
+    needed: int | None = None  # if `count` cannot tell which side of that it is on, how many could; `count` if none
     others: tuple["Quality", ...] = ()  # the task's further metrics, which decide nothing
 
     @property
     def is_within(self) -> bool:
         """A drop that equals the limit is, however the two were rounded."""
         return self.max_drop is None or self.drop <= self.max_drop + 1e-9
+
+
+@dataclass(frozen=True)
+class Chance:
+    """The original does no better on a user's labels than its answers would in a shuffled order."""
+
+    metric: str
+    value: float  # the original's
+    shuffled: float
 
 
 @dataclass(frozen=True)
@@ -196,6 +206,7 @@ class Bulk:
 
     speedup: float
     interval: tuple[float, float] | None
+    latency_ms: float | None = None  # the variant's, for one sorted batch
 
 
 @dataclass(frozen=True)
@@ -266,6 +277,11 @@ class Result:
     def kept_parity(self) -> bool:
         return self.status in ("match", "close")
 
+    @property
+    def is_unproved(self) -> bool:
+        """Whether it is lossy and passed, on too few inputs to show that it is within the limit. It cannot win then."""
+        return self.kept_parity and bool(self.quality and self.quality.needed)
+
 
 @dataclass(frozen=True)
 class InputSummary:
@@ -313,6 +329,7 @@ class Comparison:
     stable_dtype: str | None = None  # where the original is too unstable in `dtype` to judge by, one that is not
     fingerprint: dict[str, str] | None = None  # equal for two runs of the same work
     objective: Objective | None = None  # if `optimize` made it
+    chance: Chance | None = None  # if so, the labels decide nothing
     stopped: bool = False
 
     def __getitem__(self, name: str) -> Result:
@@ -393,6 +410,8 @@ class Sweep:
     versions: dict[str, str] | None = None
     fingerprint: dict[str, str] | None = None
     stopped: bool = False
+    judged: tuple[Result, ...] = ()  # each lossy variant on the inputs themselves, which decide its quality
+    chance: Chance | None = None
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self.points)
@@ -418,7 +437,7 @@ def direction(result: Result) -> int | None:
 
 
 def fastest(results: Sequence[Result]) -> Result | None:
-    faster = [result for result in results if result.kept_parity and direction(result) == 1]
+    faster = [result for result in results if result.kept_parity and not result.is_unproved and direction(result) == 1]
     return max(faster, key=lambda result: result.speedup or 0, default=None)
 
 

@@ -184,7 +184,10 @@ def _label(result: Result, brief: bool = False) -> str:
 def _after_time(result: Result, brief: bool) -> str:
     """A brief one leaves the interval to the table."""
     speed = "" if result.name == BASELINE else verdict.speed(result)
-    speed = speed.partition(" (")[0].replace(verdict.NO_DIFFERENCE, "about 1×") if brief else speed
+    if brief:
+        speed = speed.partition(" (")[0].replace(
+            verdict.NO_DIFFERENCE, f"{result.speedup or 1:.2f}×, {verdict.IN_NOISE}"
+        )
     return "".join(f" · {part}" for part in (speed, status(result) * (result.status != "match")) if part)
 
 

@@ -14,6 +14,8 @@ class Headline(NamedTuple):
 
 def headline(run: Comparison | Sweep) -> Headline:
     text, tone = _of_sweep(run) if isinstance(run, Sweep) else _of_report(run)
+    if run.chance:
+        text, tone = f"{text}; the labels were not used, as the original is no better than chance on them", "plain"
     if run.complete:
         return Headline(text, tone)
     progress = f" at {len(run)} of {len(run.planned)} points" if isinstance(run, Sweep) else ""
@@ -34,6 +36,9 @@ def _of_report(report: Comparison) -> Headline:
     if not report.complete and all(direction(result) is None for result in variants):
         return Headline("Too few timing rounds to tell")
     if faster := [result for result in variants if direction(result) == 1]:
+        if unproved := [result for result in faster if result.is_unproved and report.allows(result)]:
+            best = max(unproved, key=lambda result: result.speedup or 0)
+            return Headline(f"{best.name} is {_times(best.speedup or 1)} as fast, but too few inputs show its quality")
         is_barred = any(result.kept_parity for result in faster)
         return Headline("Nothing lossless is faster" if is_barred else "What is faster changes the answers too much")
     if kept or report.objective:
@@ -56,7 +61,7 @@ def _in_bulk(best: Result) -> str:
 
 def _answers(best: Result) -> str:
     if best.lossy and best.quality:
-        return f"{'probably ' * bool(best.quality.needed)}within the quality limit"
+        return "within the quality limit"
     return f"with {'nearly ' * (best.status != 'match')}the same answers"
 
 
@@ -68,7 +73,7 @@ def _of_sweep(curves: Sweep) -> Headline:
     if not wins:
         if not any(point.winner and point.results[1:] for point in curves):
             return Headline("No point has a ranking", "bad")
-        return Headline("Nothing that keeps the answers is measurably faster")
+        return Headline("Nothing that is shown to keep the answers is measurably faster")
     ((name, count),) = wins.most_common(1)
     gains = [point[name].speedup or 1 for point in curves if name and point.winner == name]
     span = " to ".join(dict.fromkeys(map(_times, (min(gains), max(gains)))))

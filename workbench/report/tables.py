@@ -40,7 +40,7 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
         Cell("On the GPU"): lambda r: Cell(duration(r.device_ms)),
         p95: _budget if report.budget_ms else lambda r: Cell(duration(r.p95_ms)),
         Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.speedup, r.speedup_interval),
-        Cell("Sorted", "for bulk"): lambda r: _ratio(r.bulk.speedup, r.bulk.interval) if r.bulk else Cell(),
+        Cell("Sorted", "for bulk"): _bulk,
         Cell("New tokens/s"): lambda r: Cell("" if r.tokens_per_s is None else number(r.tokens_per_s)),
         Cell("First token"): lambda r: Cell(duration(r.first_token_ms)),
         Cell("Quality", own.metric if own else ""): _quality,
@@ -54,7 +54,9 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
 def table_key(report: Comparison) -> str:
     times = "Per batch is the median of the rounds."
     if report.budget_ms:
-        return f"{times} The p95 is the budget's: each distinct batch once, from raw inputs, so with tokenizing."
+        return (
+            f"{times} The p95 is the budget's: the inputs as often as they come, from raw inputs, so with tokenizing."
+        )
     return f"{times} The p95 is of single calls, on batches of every length. Ranges are 95% intervals."
 
 
@@ -68,7 +70,7 @@ def evidence(result: Result) -> str:
     others = result.quality.others if result.quality else ()
     measures += [f"{found.metric} {verdict.percent(found.value)}" for found in others]
     agreed = [f"{capital(text)}." for text in measures if text[1:] not in result.reason]
-    return " ".join(filter(None, (result.reason, *agreed)))
+    return " ".join(filter(None, (result.reason, *agreed, *result.parity.skipped)))
 
 
 def costs(result: Result) -> str:
@@ -100,7 +102,17 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
         return Cell("" if median is None else f"about {median:.2f}×")
     low, high = interval
     digits = 2 if low < 10 else 1
-    return Cell("about 1×" if low <= 1 <= high else f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×")
+    return Cell(
+        f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×" + f", {verdict.IN_NOISE}" * (low <= 1 <= high)
+    )
+
+
+def _bulk(result: Result) -> Cell:
+    """Its time stands beside it, to hold against the sorted baseline's."""
+    if not (bulk := result.bulk):
+        return Cell()
+    ratio = _ratio(bulk.speedup, bulk.interval)
+    return Cell(ratio.value, ", ".join(filter(None, (duration(bulk.latency_ms), ratio.detail))))
 
 
 def _quality(result: Result) -> Cell:

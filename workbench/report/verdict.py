@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from workbench.report.data import BASELINE, Comparison, Objective, Point, Quality, Result, Sweep, direction
-from workbench.stats import FEWEST_TO_MEET, speedup
+from workbench.report.data import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
+from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure, speedup
 from workbench.units import counted
 
 NO_DIFFERENCE = "no measurable difference"
+IN_NOISE = "within the noise"
 NOISY = "The run was noisy"
 UNRELIABLE = "The ranking is unreliable, so no winner is named: other processes starved this run's threads"
 LITTLE_PADDING = 0.2
@@ -66,7 +67,36 @@ def quality_against_limit(quality: Quality) -> str:
 def too_few(quality: Quality) -> str:
     if quality.needed is None:
         return ""
+    if quality.needed <= quality.count:
+        return "That is too near the limit to be sure, and more inputs would not tell."
     return f"With {quality.count:,}, the {quality.unit} are too few to be sure: about {quality.needed:,} would do."
+
+
+def at_chance(chance: Chance | None) -> list[str]:
+    if chance is None:
+        return []
+    return [
+        f"The labels decide nothing: the original's {chance.metric} on them is {percent(chance.value)}, which is not "
+        f"surely better than the {percent(chance.shuffled)} of its answers in a shuffled order. Check that they are "
+        "the right ones, and enough. Quality is judged against the original's answers instead."
+    ]
+
+
+def unproved(results: Iterable[Result]) -> list[str]:
+    """For each of these that passed on too few inputs, why it cannot win and what would decide."""
+    sentences = []
+    for result in results:
+        if result.is_unproved and (quality := result.quality):
+            gain = f"{speed(result)} the original's speed and " * bool(result.speedup)
+            sentences.append(
+                f"{result.name} has {gain}{_loss(quality)}, but cannot win, as it is not shown to be within the limit "
+                f"of {100 * (quality.max_drop or 0):g}. {too_few(quality)}"
+            )
+    return sentences
+
+
+def _loss(quality: Quality) -> str:
+    return f"a loss of {points(quality.drop)} points in {quality.metric}"
 
 
 def of_report(report: Comparison) -> str:
@@ -77,7 +107,12 @@ def findings(report: Comparison) -> list[str]:
     """The verdict, sentence by sentence."""
     objective, is_over = report.objective, report.complete or report.stopped
     sentences = _of_choice(report, objective) if objective and is_over else _of_comparison(report)
-    sentences += _caveats(report) + _budget(report) + ([NOISY] if report.noisy and not report.starved else [])
+    sentences += (
+        at_chance(report.chance)
+        + _caveats(report)
+        + _budget(report)
+        + ([NOISY] if report.noisy and not report.starved else [])
+    )
     if not (report.complete or (objective and is_over)):
         sentences[0] = f"So far: {sentences[0]}"
     return [f"{sentence.removesuffix('.')}." for sentence in sentences if sentence]
@@ -86,7 +121,7 @@ def findings(report: Comparison) -> list[str]:
 def _of_comparison(report: Comparison) -> list[str]:
     variants, best = report.results[1:], report.winner
     kept = [result for result in variants if result.kept_parity]
-    timed = [result for result in kept if direction(result) is not None and report.allows(result)]
+    timed = [result for result in kept if direction(result) is not None and _could_win(report, result)]
     where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
 
     if report.starved:
@@ -103,14 +138,14 @@ def _of_comparison(report: Comparison) -> list[str]:
             f"Nothing measurably helps {where}: {'; '.join(clauses)}",
             *_why(report, level),
         ]
-    elif kept:
+    elif kept and not any(result.is_unproved for result in kept):
         sentences = [f"{_names(kept, 'keeps', 'keep')} parity, with too few timing rounds to tell the speed"]
     else:
         sentences = []
 
     if barred := [result for result in kept if not report.allows(result)]:
         sentences.append(f"{_names(barred, 'is', 'are')} lossy, and no loss is allowed")
-    sentences += _unsure_gains(report) + _fallbacks(kept)
+    sentences += unproved(filter(report.allows, kept)) + _unsure_gains(report) + _fallbacks(kept)
     wrong = [result for result in variants if result.status == "mismatch"]
     if costly := [result for result in wrong if result.quality and not result.quality.is_within]:
         unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
@@ -130,25 +165,32 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
         cause = "The run was stopped early" if report.stopped else "Other processes starved the run"
         return [f"{cause}, so the original stays"]
     best, work = report.winner, WORK[objective.goal]
-    said = [f"Nothing{' lossless' * (not objective.max_drop)} was surely faster on {work}, so the original stays"]
+    kind = "that is shown to keep the quality" if objective.max_drop else "lossless"
+    said = [f"Nothing {kind} was surely faster on {work}, so the original stays"]
     if best:
         said = [f"{best.name} has {speed(best)} the original's speed on {work}"]
         if best.lossy and best.quality:
-            said += [f"It has {quality_against_limit(best.quality)}", too_few(best.quality)]
+            said.append(f"It has {quality_against_limit(best.quality)}")
         else:
             said.append("Its answers are the original's" if best.status == "match" else best.reason)
         said += _fallbacks([best])
     lossy = [r for r in report if r.name in objective.lossy and r.speedup and r.quality and r is not best]
     gains = [r for r in lossy if (r.speedup_interval or (0, 0))[0] > ((best and best.speedup) or 1)]
     gains = [r for r in gains if r.kept_parity] or gains
-    if rival := max(gains, key=lambda result: result.speedup or 0, default=None):
-        assert rival.quality
-        loss = f"{points(rival.quality.drop)} points in {rival.quality.metric}"
-        enough = max(1, math.ceil(100 * rival.quality.drop - 1e-7))
-        said.append(f"{rival.name} is lossy, and would have {speed(rival)}, for a loss of {loss}")
-        allowing = f"A quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g}) would allow it"
-        said += [too_few(rival.quality), allowing if rival.kept_parity else "It did not pass: its result says why"]
+    rival = max(gains, key=lambda result: result.speedup or 0, default=None)
+    if rival and rival.is_unproved and objective.max_drop:
+        said += unproved([rival])
+    elif rival and (quality := rival.quality):
+        said.append(f"{rival.name} is lossy, and would have {speed(rival)}, for {_loss(quality)}")
+        enough = max(1, math.ceil(100 * limit_to_be_sure(quality.count, quality.interval) - 1e-7))
+        limit = f"a quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g})"
+        allowing = f"On these {quality.count:,} {quality.unit}, {limit} would allow it"
+        said.append(allowing if rival.kept_parity else "It did not pass: its result says why")
     return said + _unsure_gains(report)
+
+
+def _could_win(report: Comparison, result: Result) -> bool:
+    return result.kept_parity and report.allows(result) and not result.is_unproved
 
 
 def _unsure_gains(report: Comparison) -> list[str]:
@@ -178,6 +220,8 @@ def passed_over(point: Point) -> list[str]:
     def why(result: Result) -> str:
         if result.detoured:
             return "fell back to the original"
+        if result.is_unproved:
+            return "is not shown to be within the quality limit"
         return "is lower only within the noise" if result.kept_parity else "is faster, but loses parity"
 
     return [f"{r.name} {why(r)}" for r in point if point.winner and _is_lower(r, point[point.winner])]
@@ -202,14 +246,21 @@ def of_sweep(curves: Sweep) -> str:
         lead = f"{'Stopped' if curves.stopped else 'So far,'} with {total} of {len(curves.planned)} points measured:"
         among, where = "them", "each of them"
     clauses = [f"{what} at {n} of {among}" for what, n in counts.items() if n]
-    held = f" Parity holds at {where}." if results and not (faults or failures) else ""
-    return f"{lead} {'; '.join(clauses)}.{held}"
+    held = f" Parity holds at {where}." * bool(
+        results and not (faults or failures or any(r.is_unproved for r in results))
+    )
+    judged = [
+        f"On the inputs themselves, {r.name} did not pass. {r.reason}" for r in curves.judged if not r.kept_parity
+    ]
+    return " ".join(
+        [f"{lead} {'; '.join(clauses)}.{held}", *judged, *unproved(curves.judged), *at_chance(curves.chance)]
+    )
 
 
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:
     quality, alone, sentences = best.quality, report.sorted_baseline, _serving_and_bulk(report, best)
     if quality and best.lossy:
-        sentences += filter(None, [f"It has {quality_against_limit(quality)}", too_few(quality).removesuffix(".")])
+        sentences.append(f"It has {quality_against_limit(quality)}")
     if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
         sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
     if calls := repaid_after(report.results[0], best):
@@ -237,7 +288,7 @@ def _serving_and_bulk(report: Comparison, best: Result) -> list[str]:
         return []
     serving = f"That is on batches as they come, at {report.inputs.padding:.0%} padding, which fits serving"
     bulk = f"For bulk work, with both sides sorted by length, it is {ratio(best.bulk.speedup, *best.bulk.interval)}"
-    gains = {result.name: result.bulk for result in report if result.kept_parity and result.bulk}
+    gains = {result.name: result.bulk for result in report if _could_win(report, result) and result.bulk}
     name = max(gains, key=lambda name: gains[name].speedup)
     if name != best.name and (interval := gains[name].interval) and interval[0] > 1:
         bulk += f", and {name} has {ratio(gains[name].speedup, *interval)}"
@@ -261,11 +312,14 @@ def _caveats(report: Comparison) -> list[str]:
 
 def _ties(report: Comparison, result: Result, best: Result) -> bool:
     """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
-    if not (result.kept_parity and direction(result) == 1 and result.speedup_interval and best.speedup_interval):
+    if not (
+        _could_win(report, result) and direction(result) == 1 and result.speedup_interval and best.speedup_interval
+    ):
         return False
     if not report.interleaved:
         return result.speedup_interval[1] >= best.speedup_interval[0]
-    paired = len(result.rounds_ms) == len(best.rounds_ms) and speedup(result.rounds_ms, best.rounds_ms)[1]
+    shared = min(len(result.rounds_ms), len(best.rounds_ms))
+    paired = speedup(result.rounds_ms[:shared], best.rounds_ms[:shared])[1]
     return bool(paired and paired[0] <= 1)
 
 
@@ -294,7 +348,7 @@ def _budget(report: Comparison) -> list[str]:
     if unsure := [(result, budget) for result, budget in held if budget.answer == "too few samples"]:
         count, who = unsure[0][1].samples, _names([result for result, _ in unsure], "has", "have")
         need = f"meeting it takes {FEWEST_TO_MEET}" if count < FEWEST_TO_MEET else "the p95 is close to it"
-        clauses.append(f"{who} too few samples ({count} distinct full batches, and {need})")
+        clauses.append(f"{who} too few samples ({count} batches, and {need})")
     return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"]
 
 

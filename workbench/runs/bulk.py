@@ -67,9 +67,10 @@ class BulkTimes:
         return tuple(replace(result, bulk=self._gain(result.name)) for result in results)
 
     def _gain(self, name: str) -> Bulk | None:
-        times = [floor.timer.wall_ms for floor in self._pairs.get(name, ()) if floor.timer and floor.timer.wall_ms]
+        floors = self._pairs.get(name, ())
+        times = [floor.timer.wall_ms for floor in floors if floor.timer and floor.timer.wall_ms]
         if len(times) < 2:
             return None
-        ratio, interval = speedup(*times)
+        (ratio, interval), baseline = speedup(*times), self.baseline()
         assert ratio
-        return Bulk(ratio, interval)
+        return Bulk(ratio, interval, baseline.latency_ms / ratio if baseline and baseline.latency_ms else None)

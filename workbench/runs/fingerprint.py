@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,9 +14,7 @@ from workbench.models.loading import Subject
 SAMPLED = 4096  # values of each weight, evenly spaced: any training changes those too
 
 
-def fingerprint(
-    subject: Subject, workload: Workload, labels: Sequence[Any] | None, settings: Mapping[str, Any]
-) -> dict[str, str]:
+def fingerprint(subject: Subject, workload: Workload, settings: Mapping[str, Any]) -> dict[str, str]:
     """Each part by the name that an error would give it. Weights go without their names, which versions change."""
     weights = [weight for name, weight in subject.model.named_parameters() if name not in subject.missing_weights]
     samples = (weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED) | 1] for weight in weights)
@@ -32,7 +30,7 @@ def fingerprint(
         },
         "model": _digest([subject.model.config.model_type, subject.task.name, str(subject.sentences.pooling), parts]),
         "inputs": _digest([workload.keys[row] for row in rows]),
-        "labels": _digest(labels and [labels[workload.number(row)] for row in rows]),
+        "labels": _digest(workload.labels and [workload.labels[workload.number(row)] for row in rows]),
     }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,12 +19,14 @@ from workbench.errors import BadArgument, Unsupported, explain
 from workbench.measure import environment
 from workbench.measure.noise import Noise, NoiseMonitor
 from workbench.measure.reference import Run
-from workbench.measure.timing import Timer, benchmark, timed
+from workbench.measure.timing import Timer, benchmark, race, timed, undecided
 from workbench.optimizations.base import Variant, describe_fallbacks
 from workbench.report.data import Result
 from workbench.stats import median_interval, speedup
 from workbench.tasks import Batch
 
+Builders: TypeAlias = Mapping[str, Callable[[], "Candidate"]]
+CheckCancelled: TypeAlias = Callable[[], None]
 WARM_MS = 1000  # on a CPU, the calls that checked parity are warm-up enough if each took longer than this
 
 
@@ -32,7 +34,7 @@ class Cancelled(BaseException):
     """Not an Exception, so that nothing takes it for a variant's failure."""
 
 
-def cancel_checker(stop: threading.Event | None) -> Callable[[], None]:
+def cancel_checker(stop: threading.Event | None) -> CheckCancelled:
     """A function to call between measurements, which raises `Cancelled` once `stop` is set."""
     if not (stop is None or hasattr(stop, "is_set")):
         raise BadArgument(f"stop must be a threading.Event, not {stop!r}.")
@@ -53,6 +55,7 @@ class Candidate:
     timer: Timer | None = None
     earlier_fallbacks: Counter[str] = field(default_factory=Counter)  # as at a sweep's other points
     is_lossy: bool = False  # whether its variant gives up precision
+    requests_ms: list[float] = field(default_factory=list)  # from raw inputs to outputs, where a budget is checked
 
     @classmethod
     def build(cls, name: str, make: Callable[[], Variant]) -> "Candidate":
@@ -62,6 +65,10 @@ class Candidate:
             candidate.update(conversion_s=time.perf_counter() - start, file=candidate.variant.file)
             candidate.is_lossy = candidate.variant.lossy
         return candidate
+
+    def anew(self) -> "Candidate":
+        """The same variant, to be measured on other batches."""
+        return Candidate(self.result, self.variant, is_lossy=self.is_lossy)
 
     def update(self, **fields: Any) -> None:
         self.result = replace(self.result, **fields)
@@ -90,15 +97,16 @@ class Floor(Candidate):
 class Measurement(ABC):
     """A baseline and its variants on the same batches. A subclass says how their outputs are checked.
 
-    `on_step` is told what comes next, and the share of `run` that is done. Whenever it is called, and after
+    The steps are `start`, `check`, `time` and `recheck`. `on_step` is told what comes next, and the share that is done.
+    Whenever it is called, and after
     `Cancelled`, the results, the noise and the notes hold all that has been measured.
     """
 
     device: torch.device
     batches: Sequence[Batch]
-    check_cancelled: Callable[[], None]
+    check_cancelled: CheckCancelled
     on_step: Callable[[str, float], None] = lambda *_: None
-    seconds: float | None = None  # the most to spend on rounds
+    is_timed: bool = True  # if not, it only checks
     burst: int = 1  # calls that are timed as one
 
     def __post_init__(self) -> None:
@@ -112,18 +120,36 @@ class Measurement(ABC):
         self.candidates.append(baseline)
         self._admit(baseline)
 
-    def run(
-        self, builders: Mapping[str, Callable[[], Candidate]], floors: Callable[[], Sequence[Floor]] = tuple
-    ) -> None:
-        """Measure these variants beside the baseline. `floors` is asked once they are checked."""
+    def check(self, builders: Builders) -> None:
+        """Build these variants, check them against the baseline, and warm them up."""
         for index, (name, build) in enumerate(builders.items()):
             self.on_step(f"Building and checking {name}", 0.3 * index / len(builders))
             self.check_cancelled()
             self._admit(candidate := build())
             self.candidates.append(candidate)
         self._finish_checks()
+
+    def time(self, seconds: float | None = None, floors: Sequence[Floor] = ()) -> None:
+        """Time every variant and floor beside the baseline, in rounds that take about `seconds` at most."""
         self.on_step("Timing", 0.4)
-        self._benchmark(floors())
+        for floor in floors:
+            with floor.failing_alone():
+                assert floor.timer
+                floor.timer.burst = self.burst
+                floor.update(latency_ms=floor.timer.warm_up(self.device, self.check_cancelled))
+            self.floors.append(floor)
+        timers = {c: c.timer for c in (*self.candidates, *self.floors) if c.timer and c.timer.calls}
+        self._take(benchmark(list(timers.values()), self.device, seconds, self.check_cancelled), timers, "Timing")
+
+    def race(self, candidates: Sequence[Candidate], seconds: float) -> bool:
+        """After `time`, go on with those of these variants that may be the fastest. Returns whether that is known."""
+        timers = {c: c.timer for c in (self.candidates[0], *candidates) if c.timer}
+        self._take(
+            race(list(timers.values()), self.device, seconds, self.check_cancelled), timers, "Timing the fastest"
+        )
+        return not undecided(list(timers.values()))
+
+    def recheck(self) -> None:
         self.on_step("Checking once more", 1.0)
         self._recheck([candidate for candidate in self.running if candidate.result.kept_parity])
 
@@ -179,6 +205,8 @@ class Measurement(ABC):
             candidate.earlier_fallbacks = variant.fallbacks()
             self._check(candidate, calls := ObservedCalls(variant.run, self.device, self.check_cancelled))
             self.note_what_ran(candidate)
+            if not self.is_timed:
+                return
             timer = Timer([partial(variant.run, copied(self.batches[i])) for i in self.timed_batches], self.burst)
             is_warm = self.device.type == "cpu" and min(calls.times) > WARM_MS
             estimate = statistics.mean(calls.times) if is_warm else timer.warm_up(self.device, self.check_cancelled)
@@ -186,37 +214,33 @@ class Measurement(ABC):
             candidate.update(first_call_ms=calls.times[0], latency_ms=estimate, peak_bytes=peak)
             candidate.timer = timer
 
-    def _benchmark(self, floors: Sequence[Floor]) -> None:
-        for floor in floors:
-            with floor.failing_alone():
-                assert floor.timer
-                floor.timer.burst = self.burst
-                floor.update(latency_ms=floor.timer.warm_up(self.device, self.check_cancelled))
-            self.floors.append(floor)
-        timers = {c: c.timer for c in (*self.candidates, *self.floors) if c.timer and c.timer.calls}
-        rounds = benchmark(list(timers.values()), self.device, self.seconds, self.check_cancelled)
+    def _take(self, rounds: Iterator[float], timers: Mapping[Candidate, Timer], what: str) -> None:
         for number, share in enumerate(self._monitor.during(rounds), 1):
             for candidate, timer in timers.items():
                 with self.guard(candidate, "While it was being measured: "):
                     if candidate.timer and timer.error:
                         raise timer.error
                     self.note_what_ran(candidate)
-            self.on_step(f"Timing: round {number} done", 0.4 + 0.6 * share)
+            self.on_step(f"{what}: round {number} done", 0.4 + 0.6 * share)
 
     def _with_times(self, candidate: Candidate) -> Result:
         if not ((timer := candidate.timer) and timer.wall_ms):
             return candidate.result
-        is_baseline = candidate is self.candidates[0]
-        ratio, interval = (1.0, (1.0, 1.0)) if is_baseline else speedup(timer.baseline_ms, timer.wall_ms)
-        latency = statistics.median(timer.wall_ms)
-        p50, p95 = np.percentile(timer.calls_ms, [50, 95]).tolist() if timer.calls_ms else (None, None)
+        baseline = self.candidates[0].timer
+        assert baseline
+        ratio, interval = (1.0, (1.0, 1.0)) if timer is baseline else speedup(timer.baseline_ms, timer.wall_ms)
+        # A variant that took only some of the rounds is shown as it would be at the baseline's pace over all of them.
+        pace = statistics.median(baseline.wall_ms) / statistics.median(timer.baseline_ms)
+        latency, span = pace * statistics.median(timer.wall_ms), median_interval([pace * ms for ms in timer.wall_ms])
+        calls = candidate.requests_ms or timer.calls_ms
+        p50, p95 = np.percentile(calls, [50, 95]).tolist() if calls else (None, None)
         rows = [rows_in(batch) for index in self.timed_batches if (batch := self.batches[index])]
         return replace(
             candidate.result,
             speedup=ratio,
             speedup_interval=interval,
             latency_ms=latency,
-            latency_interval_ms=median_interval(timer.wall_ms),
+            latency_interval_ms=span,
             device_ms=statistics.median(timer.device_ms) if timer.device_ms else None,
             rounds_ms=tuple(timer.wall_ms),
             p50_ms=p50,
@@ -228,7 +252,7 @@ class Measurement(ABC):
 class ObservedCalls:
     """The calls that check parity, with their times, and on CUDA the most memory that one took."""
 
-    def __init__(self, run: Run, device: torch.device, check_cancelled: Callable[[], None]) -> None:
+    def __init__(self, run: Run, device: torch.device, check_cancelled: CheckCancelled) -> None:
         self._run, self._device, self._check_cancelled = run, device, check_cancelled
         self.times: list[float] = []
         self.peak_bytes = 0

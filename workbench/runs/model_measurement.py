@@ -3,19 +3,21 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain, wording
 from workbench.hub.reading import quiet
 from workbench.measure import front_door
-from workbench.measure.finding import Finding
+from workbench.measure.finding import Finding, unless_declined
 from workbench.measure.forcing import sequences_in
 from workbench.measure.parity import ParityAccumulator, ParityChecker
 from workbench.measure.quality import Grader
@@ -28,10 +30,11 @@ from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
+from workbench.report import verdict
 from workbench.report.data import BASELINE, Parity, Quality, Result
 from workbench.runs import snippets
-from workbench.runs.measurement import Candidate, Measurement, ObservedCalls
-from workbench.tasks import Batch
+from workbench.runs.measurement import Builders, Candidate, Measurement, ObservedCalls
+from workbench.tasks.tensors import Batch, named
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
@@ -85,10 +88,13 @@ class Original:
             candidate.update(code=snippets.applying(optimization, subject, decoding))
         return candidate
 
-    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> Checker:
+    def builders(self, chosen: Mapping[str, Optimization], refusals: Mapping[str, str]) -> Builders:
+        return {name: partial(self.optimized, name, each, refusals.get(name)) for name, each in chosen.items()}
+
+    def checker(self, workload: Workload, baseline: Run) -> Checker:
         if self.decoding:
             return TokenChecker(self.subject, workload, baseline, self.decoding)
-        return ParityChecker(self.subject, workload.batches, baseline, workload, has_labels)
+        return ParityChecker(self.subject, workload.batches, baseline, workload)
 
 
 class ModelMeasurement(Measurement):
@@ -98,12 +104,13 @@ class ModelMeasurement(Measurement):
         self,
         original: Original,
         workload: Workload,
-        grader: Grader,
+        max_drop: float | None = None,
         on_first_calls: Callable[[float, Batch], None] = lambda *_: None,
         **options: Any,
     ) -> None:
         super().__init__(original.subject.device, workload.batches, **options)
-        self.original, self.workload, self._grader, self._on_first_calls = original, workload, grader, on_first_calls
+        self.original, self.workload, self._on_first_calls = original, workload, on_first_calls
+        self.grader = Grader(original.subject, workload, max_drop)
         self._worst: dict[Candidate, float] = {}  # the size of each one's worst error
         self._new_tokens: dict[Candidate, Sequence[int]] = {}  # in each batch
         self._checker: Checker | None = None
@@ -112,7 +119,7 @@ class ModelMeasurement(Measurement):
     @property
     def notes(self) -> list[str]:
         notes, total, checker = self.unstable_notes, len(self.batches), self._checker
-        rows = self._grader.rows
+        rows = self.grader.rows
         if rows.has_labels and checker and checker.baseline.answers is None and not rows.tokenizer:
             notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
         notes += self.generation_notes
@@ -148,8 +155,8 @@ class ModelMeasurement(Measurement):
             advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
             raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
 
-    def run(self, *arguments: Any) -> None:
-        super().run(*arguments)
+    def recheck(self) -> None:
+        super().recheck()
         if self.original.decoding:
             self._time_first_tokens()
 
@@ -164,7 +171,7 @@ class ModelMeasurement(Measurement):
                 if not (candidate.variant and candidate.variant.generate) or sum(samples) > FIRST_TOKEN_MS:
                     continue
                 call = partial(candidate.variant.generate, copied(batch), max_new_tokens=1, min_new_tokens=0)
-                with suppress(Exception), quiet():  # a user's generate() need not take a limit, and then has no figure
+                with self.guard(candidate), unless_declined(), quiet():  # then it has no such figure
                     output, ms, _ = timed(call, self.device)
                     samples += [ms] * (sequences_in(output).shape[1] == length)
                     candidate.update(first_token_ms=statistics.median(samples) if samples else None)
@@ -197,7 +204,7 @@ class ModelMeasurement(Measurement):
                 self._on_first_calls(run.times[-1], batch)
             return output
 
-        self._checker = self.original.checker(self.workload, baseline, self._grader.rows.has_labels)
+        self._checker = self.original.checker(self.workload, baseline)
         self._score_baseline()
         if (fitting := max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(run.times)))) < count:
             self.timed_batches = ((np.arange(fitting) + 0.5) * count / fitting).astype(int).tolist()
@@ -223,8 +230,8 @@ class ModelMeasurement(Measurement):
 
     def _score_baseline(self) -> None:
         assert self._checker
-        grader = self._grader
-        found = grader.baseline = self._checker.baseline
+        grader, found = self.grader, self._checker.baseline
+        grader.set_baseline(found)
         quality = grader.quality(found)
         self.candidates[0].update(quality=_without_limit(quality), score=grader.score(found))
         if not isinstance(self._checker, ParityChecker):
@@ -236,20 +243,30 @@ class ModelMeasurement(Measurement):
 
     def _record(self, candidate: Candidate, finding: Finding) -> None:
         assert candidate.variant
-        variant, grader, found = candidate.variant, self._grader, finding.predictions
+        variant, grader, found = candidate.variant, self.grader, finding.predictions
         parity = replace(finding.parity, kept_in_float=variant.kept_in_float, int8_errors=variant.int8_errors)
-        parity = grader.with_changes(parity, found)
-        quality, status, reason = grader.quality(found), finding.status, finding.reason
-        if is_lossy := variant.lossy and status != "match":
-            status, reason = grader.judge_lossy(finding, quality)
-        elif status == "mismatch" and variant.to_declare_lossy and grader.judge_lossy(finding, quality)[0] == "close":
-            reason += (
-                f" Its quality is within the limit: if it gives up precision on purpose, {variant.to_declare_lossy}."
-            )
         self._worst[candidate] = finding.damage.worst
-        candidate.update(status=status, reason=reason, parity=parity, lossy=is_lossy)
+        candidate.update(parity=grader.with_changes(parity, found), score=grader.score(found))
         self._record_generated(candidate, finding)
-        candidate.update(quality=quality if is_lossy else _without_limit(quality), score=grader.score(found))
+        self._judge(candidate, finding)
+
+    def _judge(self, candidate: Candidate, finding: Finding) -> None:
+        """Give a candidate its status and its quality."""
+        assert candidate.variant
+        variant, status, reason = candidate.variant, finding.status, finding.reason
+        quality = self.grader.quality(finding.predictions)
+        as_lossy = self.grader.judge_lossy(finding.damage, quality)
+        # A lossy generator can give the same tokens on a few inputs by luck, so its quality must still be shown.
+        is_lossy = variant.lossy and (status != "match" or self.original.decoding is not None)
+        if is_lossy and status == "match":
+            reason = f"{reason} {verdict.too_few(quality) if quality else ''}".strip()
+        elif is_lossy:
+            status, reason = as_lossy
+        elif status == "mismatch" and variant.to_declare_lossy and as_lossy[0] == "close":
+            advice = f"if it gives up precision on purpose, {variant.to_declare_lossy}"
+            reason += f" Its quality is within the limit: {advice}."
+        quality = quality if is_lossy else _without_limit(quality)
+        candidate.update(status=status, reason=reason, lossy=is_lossy, quality=quality)
 
     def _recheck(self, candidates: list[Candidate]) -> None:
         """Run the smallest timed batch with its rows reversed: the shape is the same, and the contents are not."""
@@ -263,12 +280,17 @@ class ModelMeasurement(Measurement):
             checker = self.original.checker(self.workload.reversed_batch(index), baseline)
         for candidate, run in runs.items():
             with self.guard(candidate):
-                finding = checker.check(ObservedCalls(run, self.device, self.check_cancelled))
+                calls = _Overwrites(ObservedCalls(run, self.device, self.check_cancelled))
+                finding, reason = checker.check(calls), ""
                 if finding.status == "mismatch" and not self._is_no_worse(finding, candidate):
                     reason = (
                         f"It was right at first, but not on a batch in reverse order after the timing: {finding.reason}"
                     )
-                    candidate.update(status="mismatch", reason=reason, parity=finding.parity, score=None, quality=None)
+                    candidate.update(parity=finding.parity)
+                elif name := calls.overwritten():
+                    reason = f"The next call overwrites the {name} that it returned. Return a copy of that buffer."
+                if reason:
+                    candidate.update(status="mismatch", reason=reason, score=None, quality=None)
 
     def _is_no_worse(self, finding: Finding, candidate: Candidate) -> bool:
         """One batch is too few inputs to judge quality by, or to set a tolerance in half precision."""
@@ -277,6 +299,29 @@ class ModelMeasurement(Measurement):
             self.original.decoding or self.original.subject.dtype.itemsize >= 4
         )
         return not (is_strict or finding.damage.fault) and finding.damage.worst <= GROWTH * self._worst[candidate]
+
+
+class _Overwrites:
+    """Passes calls on, and keeps the first one's outputs, as a caller who collects answers would."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._held = run, dict[str, tuple[Tensor, Tensor]]()
+
+    def __call__(self, batch: Batch) -> Any:
+        output = self._run(batch)
+        if not self._held:
+            self._batch, self._held = batch, {name: (value, value.clone()) for name, value in named(output).items()}
+        return output
+
+    def overwritten(self) -> str | None:
+        """The first of those outputs that has changed, after a call with the same shape and other values."""
+        if self._held:
+            name, value = next(iter(self._batch.items()))
+            self._run(self._batch | {name: value.roll(1, -1)})
+        return next(
+            (name for name, (now, then) in self._held.items() if not torch.equal(now.nan_to_num(), then.nan_to_num())),
+            None,
+        )
 
 
 def _without_limit(quality: Quality | None) -> Quality | None:

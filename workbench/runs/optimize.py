@@ -1,8 +1,9 @@
-"""`optimize`: one comparison of all that can pay on this machine, and the model that wins it."""
+"""`optimize`: a search among all that can pay on this machine, and the model that wins it."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +12,25 @@ from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, checked_sample, listed
 from workbench.errors import BadArgument, WorkbenchError, check_watch, flag, optional_count, optional_share
-from workbench.measure.environment import exclusive
 from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.generation import decoding_for
-from workbench.models.loading import ModelLike, config_of
+from workbench.models.loading import ModelLike, Subject, config_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
 from workbench.optimizations.onnx import bundle
 from workbench.optimizations.onnx.export import is_traced
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion
-from workbench.report.data import BASELINE, Objective
+from workbench.report.data import BASELINE
 from workbench.runs import catalog
-from workbench.runs.compare import Outcome, Progress, Settings, run_comparison
-from workbench.runs.memory import Cached, placement
+from workbench.runs.measurement import cancel_checker
+from workbench.runs.memory import Cached, placement, plan_memory, run_on_model
 from workbench.runs.optimized import NO_SCRIPT, Optimized
+from workbench.runs.search import Search
+from workbench.runs.work import Progress, Settings, warn_of_long_runs
 
 GOALS = ("throughput", "latency")
-USUAL_TEXTS, USUAL_OTHERS = 256, 32  # inputs to check; the second for audio, images and generation
 BULK_ROWS = 32
 
 
@@ -53,6 +54,7 @@ def optimize(
 
     `max_drop` is the fall in the task's metric, from 0 to 1, that it may cost. With None or 0, it is lossless.
     `goal` is "throughput", for batches sorted by length, or "latency", for one input at a time.
+    `sample` is how many inputs to check. With "auto", more are checked until a lossy variant's quality is decided.
     The other arguments are `compare`'s.
     """
     if goal not in GOALS:
@@ -63,40 +65,38 @@ def optimize(
         model, cache = model
     said = [adapters.NOTE] if isinstance(model, nn.Module) and adapters.is_adapted(model) else []
     model = adapters.merged(model)
-    max_drop, (_, task) = optional_share("max_drop", max_drop), config_of(model)
-    if checked_sample(sample) == "auto":
-        sample = USUAL_TEXTS if task.takes_text and not task.generates else USUAL_OTHERS
-    is_bulk, length, threads = (
-        goal == "throughput",
-        optional_count("max_length", max_length),
-        optional_count("threads", threads),
+    settings = Settings(
+        batch_size=BULK_ROWS if goal == "throughput" else 1,
+        max_length=optional_count("max_length", max_length),
+        generate=generate,
+        threads=optional_count("threads", threads),
+        sample=checked_sample(sample),
+        max_drop=optional_share("max_drop", max_drop) or None,
+        sort=goal == "throughput",
+        chat_template=flag("chat_template", chat_template),
     )
-    settings = Settings(BULK_ROWS if is_bulk else 1, length, generate, threads, None, sample, max_drop or None, is_bulk)
-    settings = replace(settings, chat_template=flag("chat_template", chat_template))
     chosen, notes = _candidates(model, device, dtype)
-    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read twice
-    objective = Objective(goal, max_drop or None)
-    given: Any = Cached(model, cache) if cache else model
-    outcome = run_comparison(given, chosen, inputs, settings, device, dtype, watch, stop, objective)
+    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read again
+    search = Search(chosen, inputs, settings, goal, watch or warn_of_long_runs, cancel_checker(stop))
+    search.watch(Progress("Loading the model", 0.0, None))
+    given, plan = Cached(model, cache) if cache else model, partial(plan_memory, chosen=chosen)
+    report, subject, made = run_on_model(given, device, dtype, settings.threads, plan, search)
 
-    best = outcome.report.winner
-    report = replace(outcome.report, notes=(*said, *outcome.report.notes, *notes))
-    with exclusive(outcome.subject.device, threads):
-        made = outcome.models[best.name]() if best else outcome.subject.model
+    report = replace(report, notes=(*said, *report.notes, *notes))
     if isinstance(made, nn.Module):  # or a call outside `torch.no_grad()` would fall back
         made.requires_grad_(False)
     if isinstance(model, nn.Module) and _is_holder(model):
         made = shared_copy(model, {id(model_in(model)): made})
-    name = best.name if best else BASELINE
-    script = _bundle_for(outcome, settings, made.provider) if isinstance(chosen.get(name), Onnx) else None
-    return Optimized(made, name, report, report.verdict, outcome.subject.processor, chosen.get(name), script)
+    name = report.winner.name if report.winner else BASELINE
+    settings = replace(settings, generate=report.generate)
+    script = _bundle_for(subject, settings, made.provider) if isinstance(chosen.get(name), Onnx) else None
+    return Optimized(made, name, report, report.verdict, subject.processor, chosen.get(name), script)
 
 
-def _bundle_for(outcome: Outcome, settings: Settings, provider: str) -> bundle.Bundle:
+def _bundle_for(subject: Subject, settings: Settings, provider: str) -> bundle.Bundle:
     """Planned now, so that the result need not keep the original's weights."""
-    subject, model = outcome.subject, f"variant/{bundle.MODEL}"
     try:
-        decoding = decoding_for(subject, outcome.report.generate)
+        decoding, model = decoding_for(subject, settings.generate), f"variant/{bundle.MODEL}"
         return bundle.plan(subject, decoding, settings.max_length, settings.chat_template, model, provider)
     except WorkbenchError as error:
         return bundle.Bundle({}, notes=(f"{NO_SCRIPT} {error}",))

@@ -61,7 +61,7 @@ class OnRecordings(Original):
     def optimized(self, name: str, optimization: Optimization, refusal: str | None = None) -> Candidate:
         return self._transcribing(super().optimized(name, optimization, refusal))
 
-    def checker(self, workload: Workload, baseline: Run, has_labels: bool = False) -> TranscriptChecker:
+    def checker(self, workload: Workload, baseline: Run) -> TranscriptChecker:
         return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips, self._without_bans)
 
     @cached_property

@@ -1,14 +1,13 @@
 """Dropping clear losers from a comparison after a few calls, before their checks and rounds cost any time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from workbench.data.batches import copied
 from workbench.measure.environment import free_memory
 from workbench.measure.timing import timed
-from workbench.runs.measurement import Candidate, Measurement
+from workbench.runs.measurement import Builders, Candidate, Measurement
 
-Builders = Mapping[str, Callable[[], Candidate]]
 CLEARLY_SLOWER = 1.3  # times the fastest lossless variant's time
 SURELY_SLOWER = 1.15  # in one more pass, which is noisier than the best of several
 BATCHES, FEWEST_PASSES, LEAST_MS = 3, 2, 300.0

@@ -28,30 +28,27 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
     return _joined(*lines, f"# Call {call} as before, under torch.no_grad(); subject.processor makes the batch.")
 
 
-def repeating(
-    subject: Subject,
-    chosen: Mapping[str, Optimization],
-    inputs: Any,
-    settings: Mapping[str, Any],
-    is_search: bool = False,
-) -> str:
-    """A call of `compare`; or for a search, of `optimize`, which chooses its own variants and batches."""
-    arguments = [subject.in_code]
-    if is_search:
-        goal = "throughput" if settings["sort"] else "latency"
-        settings = {**settings, "goal": goal, "batch_size": None, "sort": None}
-    else:
-        arguments.append(f"[{', '.join(optimization.reference for optimization in chosen.values())}]")
+def comparing(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
+    variants = f"[{', '.join(optimization.reference for optimization in chosen.values())}]"
+    call = _call("compare", subject, inputs, settings, variants)
+    return _joined("import workbench as wb", "", f"report = {call}", "print(report)")
+
+
+def optimizing(subject: Subject, goal: str, inputs: Any, settings: Mapping[str, Any]) -> str:
+    """`optimize` chooses its own variants and batches."""
+    call = _call("optimize", subject, inputs, {**settings, "goal": goal, "batch_size": None, "sort": None})
+    return _joined("import workbench as wb", "", f"best = {call}", "print(best.verdict)")
+
+
+def _call(function: str, subject: Subject, inputs: Any, settings: Mapping[str, Any], *after_model: str) -> str:
+    arguments = [subject.in_code, *after_model]
     arguments += [] if inputs is None else [f"inputs={_inputs(inputs)}"]
     arguments += [
         f"{name}={value!r}"
         for name, value in settings.items()
         if value not in (None, "auto") and value is not (name == "chat_template")  # a flag at its default
     ]
-    name, call = ("best", "optimize") if is_search else ("report", "compare")
-    lines = [f"    {line}," for line in (*arguments, _placement(subject))]
-    shown = "best.verdict" if is_search else "report"
-    return _joined("import workbench as wb", "", f"{name} = wb.{call}(", *lines, ")", f"print({shown})")
+    return "\n".join([f"wb.{function}(", *(f"    {line}," for line in (*arguments, _placement(subject))), ")"])
 
 
 def can_spell(inputs: Any) -> bool:

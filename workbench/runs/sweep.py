@@ -2,32 +2,32 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
-from workbench.data.batches import Workload, padding_share
-from workbench.data.inputs import prepare, sample_size
+from workbench.data.batches import Workload, padding_share, rows_in
+from workbench.data.inputs import listed, prepare, sample_size
 from workbench.data.preprocessing import longest_input
 from workbench.data.shaping import Shaper
 from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, named, optional_count, optional_share
 from workbench.measure import environment, timing
-from workbench.measure.quality import Grader
+from workbench.measure.finding import Finding
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import ModelLike, Subject
 from workbench.report.api import Curves
-from workbench.report.data import BASELINE, Point, Result, Shape
+from workbench.report.data import BASELINE, Point, Result, Shape, result_named
 from workbench.runs.catalog import Choice, resolve
 from workbench.runs.fingerprint import fingerprint
-from workbench.runs.measurement import Cancelled, Candidate, cancel_checker
+from workbench.runs.measurement import Cancelled, Candidate, CheckCancelled, cancel_checker
 from workbench.runs.memory import MemoryPlan, plan_memory, run_on_model
 from workbench.runs.model_measurement import ModelMeasurement, Original
+from workbench.runs.work import Settings, Work
 from workbench.tasks import Batch
 
 BATCH_SIZES, LENGTHS, PADDINGS = (1, 4, 16), (32, 128), (0.0, 0.35, 0.7)
@@ -56,12 +56,13 @@ def sweep(
     `length` is a batch's width in tokens, and `padding` the share of its positions that are padding. Batches are cut
     from the tokens of `inputs`. With no axis given, all three have a few values; otherwise one that is left out has
     one. Images and audio vary in batch size only. `watch` gets the curves so far after each point, and `stop` keeps
-    the finished points.
+    the finished points. A lossy variant's quality is judged once, on `inputs` themselves, as `compare` judges it.
     """
     chosen = resolve(optimizations)
     threads, check_cancelled = optional_count("threads", threads), cancel_checker(stop)
     max_drop = optional_share("max_drop", max_drop)
     check_watch(watch)
+    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read again
     axes = {
         "batch_size": _axis("batch_size", batch_size),
         "length": _axis("length", length),
@@ -84,7 +85,7 @@ def sweep(
         curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=notes, complete=False)
         asked = {"generate": original.decoding.asked or None if original.decoding else None}
         curves = replace(curves, created=environment.now(), source=workload.source, versions=environment.versions())
-        curves = replace(curves, fingerprint=fingerprint(subject, workload, None, asked))
+        curves = replace(curves, fingerprint=fingerprint(subject, workload, asked))
         with suppress(Cancelled):
             built = []
             for name, optimization in chosen.items():
@@ -94,10 +95,20 @@ def sweep(
                     how = "is unsupported" if candidate.result.status == "unsupported" else "is left out"
                     curves = replace(curves, notes=(*curves.notes, f"{name} {how}. {candidate.result.reason}"))
                     curves = replace(curves, failed=(*curves.failed, *[name] * (candidate.result.status == "failed")))
-            for shape in shapes:
-                point = _measure(
-                    original, built, shape, original.prompted(shaper.batch(*shape)), max_drop, check_cancelled
+            judged = None
+            if lossy := {each.result.name: each for each in built if each.is_lossy}:
+                work = Work.prepare(original, inputs, Settings(generate=generate, max_drop=max_drop))
+                builders = work.original.builders({name: chosen[name] for name in lossy}, {})
+                judged = ModelMeasurement(
+                    work.original, work.workload, max_drop, check_cancelled=check_cancelled, is_timed=False
                 )
+                judged.start(work.original.baseline())
+                judged.check(builders if work.workload.clips else {name: each.anew for name, each in lossy.items()})
+                judged.release()
+                curves = replace(curves, judged=tuple(map(_brief, judged.results()[1:])), chance=judged.grader.chance)
+            for shape in shapes:
+                batch = original.prompted(shaper.batch(*shape))
+                point = _measure(_PointMeasurement(original, batch, judged, check_cancelled), built, shape)
                 curves = replace(curves, points=(*curves.points, point))
                 if watch:
                     watch(curves)
@@ -107,29 +118,55 @@ def sweep(
     return run_on_model(model, device, dtype, threads, plan, run)
 
 
-def _measure(
-    original: Original,
-    built: list[Candidate],
-    shape: Shape,
-    batch: Batch,
-    max_drop: float | None,
-    check_cancelled: Callable[[], None],
-) -> Point:
-    """A point keeps no heat maps, texts or searches."""
-    workload, padding = Workload([batch], [f"row {row + 1}" for row in range(shape[0])], ""), padding_share([batch])
-    seconds = timing.BUDGET_S * POINT_SHARE
-    grader = Grader(original.subject, workload, max_drop=max_drop)
-    measurement = ModelMeasurement(original, workload, grader, check_cancelled=check_cancelled, seconds=seconds)
-    builders: dict[str, Callable[[], Candidate]] = {
-        c.result.name: partial(Candidate, c.result, replace(c.variant, hidden_states=None)) for c in built if c.variant
+class _PointMeasurement(ModelMeasurement):
+    """One batch of cut-up texts cannot tell a lossy variant's quality, so that is taken from the `judged` inputs.
+
+    The variant must still show no fault at this batch's shape.
+    """
+
+    def __init__(
+        self, original: Original, batch: Batch, judged: ModelMeasurement | None, check_cancelled: CheckCancelled
+    ) -> None:
+        workload = Workload([batch], [f"row {row + 1}" for row in range(rows_in(batch))], "")
+        super().__init__(original, workload, check_cancelled=check_cancelled)
+        self._judged = judged
+
+    def _judge(self, candidate: Candidate, finding: Finding) -> None:
+        if not (self._judged and candidate.is_lossy):
+            super()._judge(candidate, finding)
+            return
+        overall = result_named(self._judged.results(), candidate.result.name)
+        status, reason = overall.status, overall.reason
+        if overall.kept_parity and finding.status != "match":
+            status, reason = self._judged.grader.judge_lossy(finding.damage, overall.quality)
+        candidate.update(status=status, reason=reason, lossy=True, quality=overall.quality)
+
+
+def _brief(result: Result) -> Result:
+    """A sweep keeps no heat maps, texts or searches."""
+    left_out: dict[str, Any] = {
+        "texts": None,
+        "searches": (),
+        "int8_errors": (),
+        "heat_map": None,
+        "later_heat_maps": (),
+    }
+    return replace(result, parity=replace(result.parity, **left_out), recordings=())
+
+
+def _measure(measurement: ModelMeasurement, built: list[Candidate], shape: Shape) -> Point:
+    padding = padding_share(measurement.batches)
+    builders = {
+        c.result.name: replace(c, variant=replace(c.variant, hidden_states=None)).anew for c in built if c.variant
     }
     try:
-        measurement.start(original.baseline())
-        measurement.run(builders)
+        measurement.start(measurement.original.baseline())
+        measurement.check(builders)
+        measurement.time(timing.BUDGET_S * POINT_SHARE)
+        measurement.recheck()
     except BadArgument as error:  # the untouched model fails, as when this batch does not fit
         return Point(*shape, padding, (Result(BASELINE, "failed", explain(environment.released(error))),))
-    left_out: dict[str, Any] = {"texts": None, "searches": (), "int8_errors": ()}
-    results = tuple(replace(r, parity=replace(r.parity, **left_out)) for r in measurement.results())
+    results = tuple(map(_brief, measurement.results()))
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
     notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
     return Point(

@@ -17,7 +17,7 @@ Answers: TypeAlias = Sequence[Sequence[str]]  # for each input, one for each win
 
 @dataclass(frozen=True)
 class Rows:
-    """What a task's metric may know of a run."""
+    """What a task's metric may know of a run. An input that repeats an earlier one has no row here."""
 
     model: str
     config: PreTrainedConfig
@@ -76,8 +76,13 @@ class Task:
         """How alike two models' outputs are. Generated tokens are compared as they are."""
         return metrics.Cosine()
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
-        """Each row's answer in words. None where the answer is a vector, or needs a tokenizer that is not there."""
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
+        """Each row's answer in words. `inputs` has their texts or pairs, where those are known.
+
+        None where the answer is a vector, or needs a tokenizer that is not there.
+        """
         return None
 
     def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:

@@ -17,24 +17,27 @@ from transformers.models.auto import modeling_auto as auto
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
 from workbench.tasks.base import Answers, Rows, Search, Task
+from workbench.tasks.labels import Listed, Named
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs, token_mask
+
+LONGEST_ANSWER = 30  # tokens, as in the SQuAD recipes of BERT and transformers
 
 
 class FeatureExtraction(Task):
     outputs, has_head = ("last_hidden_state",), False
 
     def metric(self, rows: Rows) -> metrics.Metric:
-        return metrics.Retrieval(_neighbour_step(rows))
+        return metrics.Retrieval(_searched_rows(rows))
 
     def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:
         """Each input looks for its neighbours; or with labels, each query searches the texts."""
-        step, kept = _neighbour_step(rows), np.arange(len(predictions))
+        in_run, kept = _searched_rows(rows), np.arange(len(predictions))
         is_text = np.array([not labels or isinstance(labels[row], str) for row in kept])
         queries = kept[~is_text] if labels else kept[:: math.ceil(len(kept) / metrics.MOST_QUERIES)]
         among = ((int(query), kept[is_text & (kept != query)]) for query in queries)
         return [
-            Search(step * query, step * others, (predictions @ predictions[query])[others])
+            Search(int(in_run[query]), in_run[others], (predictions @ predictions[query])[others])
             for query, others in among
             if len(others) > 1
         ]
@@ -71,11 +74,13 @@ class Classification(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same label", "inputs")
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
-        rows, names = _classes(config, outputs).tolist(), config.id2label
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
+        classes, names = _classes(config, outputs).tolist(), config.id2label
         if _is_multi_label(config):
-            return [", ".join(names[label] for label, has in enumerate(row) if has) for row in rows]
-        return [names[label] for (label,) in rows]
+            return [", ".join(names[label] for label, has in enumerate(row) if has) for row in classes]
+        return [names[label] for (label,) in classes]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
         if _is_multi_label(rows.config):
@@ -105,7 +110,9 @@ class Reranking(Classification):
         by_query = [Search(found[0], np.array(found), predictions[found], is_of_pairs=True) for found in groups]
         return by_query or [Search(None, np.arange(len(predictions)), predictions)]
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
         return [str(int(score > 0)) for score in outputs["logits"].values[:, 0].tolist()]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
@@ -131,13 +138,15 @@ class TokenClassification(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameEntities(_tags(rows.config))
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
-        if (rows := _real_ids(batch, tokenizer)) is None:
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
+        if (ids := _real_ids(batch, tokenizer)) is None:
             return None
         found, tags = [logits.argmax(dim=1).tolist() for logits in outputs["logits"].by_row()], _tags(config)
         return [
             ", ".join(f"{tokenizer.decode([i])}: {tags[tag]}" for i, tag in zip(*row, strict=True) if tags[tag] != "O")
-            for row in zip(rows, found, strict=True)
+            for row in zip(ids, found, strict=True)
         ]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
@@ -146,15 +155,17 @@ class TokenClassification(Task):
             raise BadArgument("Tags are scored only on single texts, with a tokenizer that tells its tokens' offsets.")
         names, found = rows.config.id2label, []
         tags = dict(zip(names.values(), _tags(rows.config).values(), strict=True))
-        for text, label in zip(rows.inputs, labels, strict=True):
-            starts, given = [word.start() for word in re.finditer(r"\S+", text)], label.split()
+        by_word = [label.parts if isinstance(label, Listed) else label.split() for label in labels]
+        in_model = iter(_class_names([tag for given in by_word for tag in given], {-1: "O", **names}, rows.model))
+        for text, given in zip(rows.inputs, by_word, strict=True):
+            starts = [word.start() for word in re.finditer(r"\S+", text)]
             if len(starts) != len(given):
                 raise BadArgument(
                     f"{text!r:.80} has {len(starts)} words and {len(given)} tags. Give one tag for each word, with "
                     "spaces between the words and between the tags."
                 )
             places = map(rows.tokenizer(text, verbose=False).char_to_token, starts)
-            named = [tags.get(name, "O") for name in _class_names(given, {-1: "O", **names}, rows.model)]
+            named = [tags.get(next(in_model), "O") for _ in given]
             found.append([(place, tag) for place, tag in zip(places, named, strict=True) if place is not None])
         return found
 
@@ -180,11 +191,13 @@ class QuestionAnswering(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(self._spans, "same span", "inputs")
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
-        if (rows := _real_ids(batch, tokenizer)) is None:
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
+        if (ids := _real_ids(batch, tokenizer)) is None:
             return None
-        spans = zip(rows, self._spans(outputs).tolist(), strict=True)
-        return [tokenizer.decode(ids[start : end + 1], skip_special_tokens=True) for ids, (start, end) in spans]
+        logits = ([row.flatten() for row in outputs[name].by_row()] for name in self.outputs)
+        return list(map(partial(_answer_text, tokenizer), inputs or [None] * len(ids), ids, *logits))
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
         return list(labels)
@@ -214,7 +227,9 @@ class SpeechCTC(Speech):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same letter", "frames")
 
-    def decode(self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any) -> list[str] | None:
+    def decode(
+        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
+    ) -> list[str] | None:
         if not hasattr(tokenizer, "decode"):
             return None
         return [tokenizer.decode(frames.argmax(dim=1).tolist()) for frames in outputs["logits"].by_row()]
@@ -262,8 +277,10 @@ TASKS: dict[str, list[tuple[Task, Mapping[str, Any]]]] = {
 }
 
 
-def _neighbour_step(rows: Rows) -> int:
-    return 1 if rows.has_labels else math.ceil(rows.count / metrics.MOST_NEIGHBOURS)
+def _searched_rows(rows: Rows) -> np.ndarray:
+    """The rows whose embeddings are kept to search among: all that labels refer to, or else evenly spaced ones."""
+    count = rows.count if rows.has_labels else min(rows.count, metrics.MOST_NEIGHBOURS)
+    return np.arange(count) * rows.count // count
 
 
 def _is_multi_label(config: PreTrainedConfig) -> bool:
@@ -277,16 +294,40 @@ def _classes(config: PreTrainedConfig, outputs: Outputs) -> Tensor:
 
 
 def _class_names(labels: Sequence[str], names: Mapping[int, str], model: str) -> list[str]:
-    """A class may be given by its number, or by its name in any case."""
+    """A class may be given by its number, or by its name in any case.
+
+    Where a table names its own numbers, its names count. Its numbers do only if the model knows none of those names, as
+    when the model's are LABEL_0 and LABEL_1.
+    """
 
     def key(label: str) -> str:
         return label.casefold().removesuffix(".0")
 
     known = {str(number): name for number, name in names.items()} | {key(name): name for name in names.values()}
+    if not any(key(label) in known for label in labels if isinstance(label, Named) and label != "O"):
+        labels = [str(label.number) if isinstance(label, Named) else label for label in labels]
     if unknown := [label for label in labels if key(label) not in known]:
         choices = ", ".join(list(names.values())[:12])
         raise BadArgument(f"{unknown[0]!r} is not a label of {model}. Use {choices}, or their numbers.")
     return [known[key(label)] for label in labels]
+
+
+def _answer_text(tokenizer: Any, pair: Any, ids: list[int], start_logits: Tensor, end_logits: Tensor) -> str:
+    """The best span of the passage, as it is written there. It is empty if the model prefers to give no answer.
+
+    Without the passage, or a tokenizer that tells its tokens' offsets, the best span of any tokens is decoded.
+    """
+    tokens: Any = {}
+    if isinstance(pair, tuple) and getattr(tokenizer, "is_fast", False):
+        tokens = tokenizer(*pair, truncation=True, max_length=len(ids), return_offsets_mapping=True)
+    has_offsets = tokens.get("input_ids") == ids
+    allowed = torch.tensor([part == 1 for part in tokens.sequence_ids()] if has_offsets else [True] * len(ids))
+    spans = (allowed[:, None] & allowed).triu().tril(LONGEST_ANSWER - 1)
+    spans[:1, :1] = True  # pointing at the first token is how a model says that there is no answer
+    start, end = divmod(int((start_logits[:, None] + end_logits).where(spans, -math.inf).argmax()), len(ids))
+    if not has_offsets:
+        return tokenizer.decode(ids[start : end + 1], skip_special_tokens=True)
+    return pair[1][tokens["offset_mapping"][start][0] : tokens["offset_mapping"][end][1]].strip() if end else ""
 
 
 def _real_ids(batch: Batch, tokenizer: Any) -> list[list[int]] | None:

@@ -112,19 +112,20 @@ class Cosine(Metric):
 
 
 class Retrieval(Cosine):
-    """Each input also looks for its nearest neighbours among the others. Only every `step`th one is kept for that."""
+    """Each of the inputs in `rows` also looks for its nearest neighbours among the others there."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, rows: np.ndarray) -> None:
         super().__init__()
-        self._step, self._kept = step, (RowBuffer(), RowBuffer())
+        self._rows, self._kept = rows, (RowBuffer(), RowBuffer())
 
     def _add(self, want: Tensor, got: Tensor) -> None:
+        is_kept = torch.from_numpy(np.isin(self.count + np.arange(len(want)), self._rows))
         for buffer, embeddings in zip(self._kept, (want, got), strict=True):
-            buffer.add(embeddings[-self.count % self._step :: self._step])
+            buffer.add(embeddings[is_kept])
         super()._add(want, got)
 
     def _searches(self, most: int) -> list[tuple[Tensor, Tensor]]:
-        if self.count < 3:
+        if np.searchsorted(self._rows, self.count) < 3:
             return []
         want, got = (F.normalize(buffer.read()) for buffer in self._kept)
         rows = torch.arange(len(want))
@@ -139,7 +140,7 @@ class Retrieval(Cosine):
             return super().tallies()
         top = min(TOP, len(searches[0][0]) // 2)
         overlaps = [_overlap(want, got, top) for want, got in searches]
-        return [mean(f"top-{top} overlap", overlaps, max_drop=0.1), *super().tallies()]
+        return [mean(f"top-{top} overlap", overlaps, max_drop=0.1, most=MOST_NEIGHBOURS), *super().tallies()]
 
     def predictions(self) -> np.ndarray:
         return F.normalize(self._kept[1].read()).numpy()

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-import unicodedata
+import string
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 import regex
 
+from workbench.tasks.labels import Listed
+
 TOP = 10
+WORDS_AT_ONCE = 10  # that are resampled together, since word errors come in runs
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 _TAG = re.compile(r"(?:([BIESLU])[-_])?(.*)", re.DOTALL)
 
@@ -29,6 +32,12 @@ class Tally:
     unit: str = "inputs"
     lower_is_better: bool = False
     max_drop: float = 0.05  # the default limit against the original; a metric that any rounding moves has a wider one
+    most: int | None = None  # the most units that it takes, however many inputs there are
+
+    @property
+    def count(self) -> int:
+        """How many of its units it rests on."""
+        return int(self.counts[:, 1].sum() if self.unit == "words" else self.counts.any(axis=1).sum())
 
     @property
     def total(self) -> float:
@@ -70,23 +79,20 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
 
 
 def exact_match_and_f1(labels: Sequence[str], answers: Sequence[str]) -> list[Tally]:
-    """As in SQuAD: without case, punctuation or articles, and F1 over the words."""
-    pairs = [(_span_words(label), _span_words(answer)) for label, answer in zip(labels, answers, strict=True)]
-    spelled = zip(map(_unspaced, labels), map(_unspaced, answers), strict=True)
-    exact = [right == found or a == b for (right, found), (a, b) in zip(pairs, spelled, strict=True)]
-    f1 = [1.0 if same else _share(np.array(_overlap(*pair))) for same, pair in zip(exact, pairs, strict=True)]
+    """SQuAD's own scores. Each input gets the best over its right answers, and one that has none must get no answer."""
+    exact, f1 = [], []
+    for label, answer in zip(labels, answers, strict=True):
+        found, texts = _squad_words(answer), label.parts if isinstance(label, Listed) else [label]
+        right = [words for words in map(_squad_words, texts) if words] or [[]]
+        exact.append(found in right)
+        f1.append(max(_share(np.array(_overlap(words, found))) for words in right))
     return [mean("exact match", exact), mean("F1", f1)]
 
 
-def _unspaced(text: str) -> str:
-    """Decoding puts spaces around punctuation."""
-    joined = regex.sub(r"[\s\p{Mn}]", "", unicodedata.normalize("NFKD", text.casefold()))
-    return regex.sub(r"^\p{P}+|\p{P}+$", "", joined)
-
-
-def _span_words(text: str) -> list[str]:
-    words = regex.sub(r"[\p{Mn}\p{P}]", "", unicodedata.normalize("NFKD", text.casefold()))
-    return [word for word in _words(words) if word not in ("a", "an", "the")]
+def _squad_words(text: str) -> list[str]:
+    """Without case, ASCII punctuation and English articles. Accents and every other script's marks stay."""
+    plain = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", plain).split()
 
 
 def _overlap(right: Collection[Hashable], found: Collection[Hashable]) -> tuple[int, int]:
@@ -95,19 +101,31 @@ def _overlap(right: Collection[Hashable], found: Collection[Hashable]) -> tuple[
 
 
 def word_errors(right: Sequence[str], found: Sequence[str]) -> Tally:
-    """Case and punctuation are ignored."""
+    """Case and punctuation are ignored. A row is a run of the right text's words, so one long recording has many."""
 
-    def count(expected: list[str], actual: list[str]) -> tuple[int, int]:
-        if expected == actual or not expected:
-            return len(actual) * (not expected), len(expected)
-        import jiwer
-
-        edits = jiwer.process_words(" ".join(expected), " ".join(actual))
-        return edits.substitutions + edits.deletions + edits.insertions, len(expected)
+    def count(expected: list[str], actual: list[str]) -> np.ndarray:
+        errors = _errors_at_each_word(expected, actual) if expected else np.array([len(actual)])
+        runs = np.arange(0, len(errors), WORDS_AT_ONCE)
+        return np.stack([np.add.reduceat(errors, runs), np.diff(runs, append=len(expected))], axis=1)
 
     sides = ([_words(regex.sub(r"\p{P}", "", text.lower())) for text in side] for side in (right, found))
-    counts = np.array(list(map(count, *sides)), float).reshape(-1, 2)
-    return Tally("word error rate", counts, lambda sums: sums[0] / max(sums[1], 1), lower_is_better=True)
+    counts = np.vstack([np.zeros((0, 2)), *map(count, *sides)])
+    return Tally("word error rate", counts, lambda sums: sums[0] / max(sums[1], 1), "words", lower_is_better=True)
+
+
+def _errors_at_each_word(expected: list[str], actual: list[str]) -> np.ndarray:
+    """Inserted words count at the word that follows them, or at the last."""
+    errors = np.zeros(len(expected))
+    if expected == actual:
+        return errors
+    import jiwer
+
+    for edit in jiwer.process_words(" ".join(expected), " ".join(actual)).alignments[0]:
+        if edit.type == "insert":
+            errors[min(edit.ref_start_idx, len(errors) - 1)] += edit.hyp_end_idx - edit.hyp_start_idx
+        elif edit.type != "equal":
+            errors[edit.ref_start_idx : edit.ref_end_idx] += 1
+    return errors
 
 
 def _words(text: str) -> list[str]:

@@ -24,6 +24,13 @@ class Vectors:
     def by_row(self) -> Sequence[Tensor]:
         return self.values.split(torch.bincount(self.rows, minlength=self.shape[0]).tolist())
 
+    def of_rows(self, kept: Tensor) -> "Vectors":
+        """The output as it would be if the batch had only the rows at which `kept` is true."""
+        if self.shape[0] != len(kept):  # such as a table that is the same for every batch
+            return self
+        chosen = kept[self.rows]
+        return Vectors((int(kept.sum()), *self.shape[1:]), self.values[chosen], kept.cumsum(0)[self.rows[chosen]] - 1)
+
 
 Outputs: TypeAlias = dict[str, Vectors]
 

@@ -6,7 +6,8 @@ from functools import partial
 import ipywidgets as widgets
 
 from workbench.report.api import Report
-from workbench.runs.compare import Progress, compare
+from workbench.runs.compare import compare
+from workbench.runs.work import Progress
 from workbench.ui.parts import show
 from workbench.ui.results import Results
 from workbench.ui.tab import ModelTab, Shared

@@ -55,7 +55,7 @@ def compare_operator(
             raise BadArgument(reason)
         watch("Computing the reference", 0.0, None)
         operator = OPERATORS[workload.operator](data := Data(workload))
-        measurement = _OperatorMeasurement(data, operator, check_cancelled=check_cancelled, seconds=budget_s)
+        measurement = _OperatorMeasurement(data, operator, check_cancelled=check_cancelled)
         measurement.on_step = lambda message, share: watch(message, share, report())
         least_bytes = (operator.values_read + measurement.expected.numel()) * workload.dtype.itemsize
         source = torch.ones(-(-least_bytes // 8), device=device, dtype=torch.float32)
@@ -63,10 +63,9 @@ def compare_operator(
         peers = [name for name in operator.implementations if name != OURS]
         with suppress(Cancelled):
             measurement.start(Candidate(Result(OURS, "match", ""), build(OURS)))
-            measurement.run(
-                {name: partial(Candidate.build, name, partial(build, name)) for name in peers},
-                lambda: [Floor(Result(name, "match", ""), [call]) for name, call in calls.items()],
-            )
+            measurement.check({name: partial(Candidate.build, name, partial(build, name)) for name in peers})
+            measurement.time(budget_s, [Floor(Result(name, "match", ""), [call]) for name, call in calls.items()])
+            measurement.recheck()
             return report(complete=True)
         return report()
 

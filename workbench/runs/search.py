@@ -1,0 +1,113 @@
+"""The steps of `optimize`: drop clear losers, check until quality is decided, and time until the race is."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from workbench.measure import timing
+from workbench.models.loading import Subject
+from workbench.optimizations.base import Optimization
+from workbench.report.api import Report
+from workbench.report.data import Objective
+from workbench.runs import snippets
+from workbench.runs.measurement import Builders, Cancelled, CheckCancelled
+from workbench.runs.memory import MemoryPlan
+from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, Original
+from workbench.runs.screening import CLEARLY_SLOWER, screen
+from workbench.runs.trial import Trial
+from workbench.runs.work import Settings, Watch, Work
+
+FIRST_TEXTS, FIRST_OTHERS = 256, 32  # inputs in the first sample; the second is for audio, images and generation
+LEAST_GROWTH, MOST_GROWTH = 2, 8  # of the sample. Each look is one more chance of a lucky answer, so there are few.
+MOST_CHECKING_S = 300  # that checking one larger sample may be expected to take
+ROUNDS_SHARE, RACE_SHARE = 0.4, 2  # of a comparison's time: for rounds of all variants, then of those still in the race
+
+
+@dataclass(frozen=True)
+class Search:
+    chosen: Mapping[str, Optimization]
+    inputs: Any
+    settings: Settings
+    goal: str
+    watch: Watch
+    check_cancelled: CheckCancelled
+
+    def __call__(self, subject: Subject, plan: MemoryPlan) -> tuple[Report, Subject, Any]:
+        """The report, the original, and the model that won."""
+        original, sample = Original.of(subject, self.settings.generate), self.settings.sample
+        first = FIRST_TEXTS if subject.task.takes_text and not subject.task.generates else FIRST_OTHERS
+        trial, dropped = self._trial(original, first if sample == "auto" else sample, plan), list[str]()
+        builders = trial.builders
+        try:
+            trial.start()
+            if not plan.one_at_a_time:
+                trial.builders, dropped = screen(trial.measurement, builders, partial(trial.tell, fraction=0.1))
+            while larger := self._measure(trial):
+                trial.tell(f"Checking {larger:,} inputs, since fewer cannot show whether the quality is kept", 0.1)
+                trial = self._trial(original, larger, plan, earlier=trial)
+                trial.start()
+        except Cancelled:
+            report = trial.stopped()
+        else:
+            report = trial.finished()
+        report, model = replace(report, notes=(*report.notes, *dropped)), original.subject.model
+        if best := report.winner:
+            held = next(each for each in trial.measurement.candidates if each.result.name == best.name)
+            variant = held.variant or builders[best.name]().variant  # it may have been freed to save memory
+            model = variant and variant.model
+        return report, original.subject, model
+
+    def _trial(self, original: Original, sample: Any, plan: MemoryPlan, earlier: Trial | None = None) -> Trial:
+        """After an `earlier` trial, it takes the same variants, and does not build again those that are still held."""
+        work = Work.prepare(original, self.inputs, settings := replace(self.settings, sample=sample))
+        # A few inputs go into smaller batches, so that sorting removes their padding, as it would a large job's.
+        if (size := max(4, len(work.workload.sample) // FEWEST_TIMED_BATCHES)) < work.settings.batch_size:
+            work = Work.prepare(original, self.inputs, replace(settings, batch_size=size))
+        builders: Builders = work.original.builders(self.chosen, plan.refused)
+        if earlier:
+            held = {} if work.workload.clips else {c.result.name: c.anew for c in earlier.measurement.running}
+            builders = {name: held.get(name, builders[name]) for name in earlier.builders}
+        code = snippets.optimizing(
+            original.subject, self.goal, self.inputs, work.asked | {"sample": self.settings.sample}
+        )
+        objective = Objective(self.goal, self.settings.max_drop)
+        return Trial(work, builders, plan, self.watch, self.check_cancelled, code, objective)
+
+    def _measure(self, trial: Trial) -> int | None:
+        """It ends early, with the size of a larger sample, if this one leaves a variant's quality in doubt."""
+        measurement, is_lossless = trial.measurement, not self.settings.max_drop
+        for group in trial.groups():
+            measurement.check(group)
+            if not is_lossless and self.settings.sample == "auto" and (larger := _larger_sample(trial)):
+                return larger
+            measurement.time(ROUNDS_SHARE * timing.BUDGET_S)
+            passed = [each for each in measurement.running[1:] if each.result.kept_parity]
+            allowed = [each for each in passed if not (each.result.is_unproved or (each.is_lossy and is_lossless))]
+            if not measurement.race(allowed, seconds := RACE_SHARE * timing.BUDGET_S) and seconds:
+                trial.notes.append(f"{seconds:.0f} s of further rounds did not tell the fastest variants apart.")
+            measurement.recheck()
+            trial.profile()
+        return None
+
+
+def _larger_sample(trial: Trial) -> int | None:
+    """None if no variant that could win is in doubt, or if more inputs cannot be had or would take too long."""
+    workload, results = trial.measurement.workload, [candidate.result for candidate in trial.measurement.running]
+    best_ms = min(result.latency_ms or math.inf for result in results if result.kept_parity and not result.is_unproved)
+    growths = [
+        quality.needed / max(1, quality.count)
+        for result in results
+        if (quality := result.quality) and quality.needed and quality.needed > quality.count
+        if (result.kept_parity or not quality.is_within) and (result.latency_ms or 0) < CLEARLY_SLOWER * best_ms
+    ]
+    size, seconds = (
+        len(workload.sample),
+        sum(result.latency_ms or 0 for result in results) * len(workload.batches) / 1e3,
+    )
+    if not growths or size == workload.given:
+        return None
+    growth = min(max(LEAST_GROWTH, min(growths)), MOST_GROWTH, MOST_CHECKING_S / seconds)
+    larger = min(workload.given, math.ceil(size * growth))
+    return larger if larger == workload.given or growth >= LEAST_GROWTH else None

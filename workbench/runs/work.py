@@ -1,0 +1,85 @@
+"""What a run is asked to do: its settings, and the original model with the batches that it will take."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from workbench.data.batches import Workload, padding_share
+from workbench.data.inputs import MOST_INPUTS, Sample, prepare, sample_size
+from workbench.measure.labels import as_searches, check_count
+from workbench.report.api import Report
+from workbench.runs.model_measurement import Original
+from workbench.runs.recordings import OnRecordings, wants_whole_recordings
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`is_estimate` marks a warning before the long part of a run: of its time, or of a budget that it cannot meet."""
+
+    message: str
+    fraction: float
+    report: Report | None
+    is_estimate: bool = False
+
+
+Watch = Callable[[Progress], None]
+
+
+def warn_of_long_runs(progress: Progress) -> None:
+    """What a run does with its progress when nobody watches it."""
+    if progress.is_estimate:
+        print(f"workbench: {progress.message}", file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """These are `compare`'s arguments of the same names."""
+
+    batch_size: int = 32
+    max_length: int | None = None
+    generate: Mapping[str, Any] | None = None
+    threads: int | None = None
+    budget_ms: float | None = None
+    sample: Sample = "auto"
+    max_drop: float | None = None
+    sort: bool = False
+    chat_template: bool = True
+
+
+@dataclass(frozen=True)
+class Work:
+    original: Original
+    workload: Workload
+    settings: Settings
+
+    @classmethod
+    def prepare(cls, original: Original, inputs: Any, settings: Settings) -> "Work":
+        subject, new_tokens = original.subject, original.decoding.new_tokens if original.decoding else 0
+        most = sample_size(settings.sample, subject.task, 100 * settings.batch_size if settings.budget_ms else 0)
+        labels, notes = getattr(inputs, "labels", None) if isinstance(inputs, list) else None, []
+        if labels is not None:
+            check_count(labels, len(inputs))
+        if labels is not None and subject.task.retrieves:
+            inputs, labels, note = as_searches(subject.name, inputs, labels, most)
+            most, notes = MOST_INPUTS, [note]
+        form = settings.sort, settings.chat_template, wants_whole_recordings(original)
+        workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most, *form)
+        workload.labels = labels
+        if workload.clips:
+            original, settings = OnRecordings.hearing(original, workload.clips), replace(settings, batch_size=1)
+        workload.batches = list(map(original.prompted, workload.batches))
+        if settings.sort and len(workload.batches) == 1 and padding_share(workload.batches):
+            notes.append(
+                "The inputs fit in one batch, so sorting removed no padding. Give more, or a smaller batch size."
+            )
+        if (distinct := len(set(workload.without_repeats().sample))) < len(workload.sample):
+            notes.append(f"Quality is measured on the {distinct:,} distinct inputs. Repeats count only for the times.")
+        workload.notes += notes
+        return cls(original, workload, settings)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The settings as a report records them."""
+        decoding = self.original.decoding
+        return vars(self.settings) | {"generate": decoding.asked or None if decoding else None}
