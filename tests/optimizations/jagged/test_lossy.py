@@ -148,6 +148,7 @@ def test_a_fault_far_under_the_size_of_the_output_is_refused(monkeypatch):
         int8(encoder(initializer_range=0.1))
 
 
+@pytest.mark.slow
 def test_the_printed_code_gives_the_model_that_was_measured():
     subject, namespace = reading_words(""), {}
     made = LossyJagged("int8").build(subject, None, lambda: calibration_batches(subject)).model

@@ -21,7 +21,8 @@ def windows(tokens: Encoding, sequence: int) -> Iterator[tuple[list[int], dict[s
     room = (CONFIG["window"] or len(ids)) - len(before) - len(after)
     if room < min(len(places), (CONFIG["window"] or 0) // 4):
         raise ValueError(f"The question leaves too few of the model's {CONFIG['window']} tokens for the passage.")
-    for start in [*range(0, len(places) - room, room - room // 4), max(0, len(places) - room)]:
+    overlap = room // 4  # as `stride` in transformers' pipelines
+    for start in range(0, max(1, len(places) - overlap), room - overlap):
         taken = [*before, *(own := places[start : start + room]), *after]
         outputs = run_on_tokens([ids[place] for place in taken], [types[place] for place in taken])
         yield own, {name: value[len(before) : len(before) + len(own)] for name, value in outputs.items()}
