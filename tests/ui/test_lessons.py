@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 
 from workbench.cli import main
+from workbench.hub.listing import listed_files
 from workbench.ui.notebooks import files_of
 from workbench.units import size_text
 
@@ -98,7 +99,9 @@ def kernel(tmp_path_factory):
             (link := cache / source.relative_to(constants.HF_HUB_CACHE)).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(source)
         repository = f"models--{model.replace('/', '--')}"
-        (cache / repository / "refs").symlink_to(Path(constants.HF_HUB_CACHE, repository, "refs"))
+        assert listed_files(model)
+        for records in ("refs", ".workbench"):
+            (cache / repository / records).symlink_to(Path(constants.HF_HUB_CACHE, repository, records))
     manager = AsyncKernelManager()
     offline = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
     run_sync(manager.start_kernel)(cwd=tmp_path_factory.mktemp("class"), env=offline)
@@ -158,13 +161,13 @@ def test_fetch_says_the_size_first_downloads_once_and_then_works_offline(needs, 
     def cached():
         return list(tmp_path.glob("cache/*/snapshots/*/*.*"))
 
-    needs(["vocab.txt"], ["vocab.txt", "tokenizer.json"])
+    needs(["vocab.txt"], ["vocab.txt", "config.json"])
     assert main(["fetch", "--dry-run"]) == 0
     foretold = capsys.readouterr().out
     assert not cached()
     assert main(["fetch"]) == 0
     assert capsys.readouterr().out.startswith(foretold)
-    assert {file.name for file in cached()} == {"vocab.txt", "tokenizer.json"}
+    assert {file.name for file in cached()} == {"vocab.txt", "config.json"}
     size = size_text(sum(file.stat().st_size for file in cached()))
     assert f"{size} in all, of which {size} to download" in foretold
 

@@ -68,7 +68,6 @@ class Check(NamedTuple):
     """All empty where nothing is read: a model that takes tensors is its own front door."""
 
     door: str = ""
-    difference: str = ""
     notes: list[str] = []  # noqa: RUF012
 
 

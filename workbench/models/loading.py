@@ -62,7 +62,6 @@ class Subject:
     notes: tuple[str, ...] = ()  # what a reader of the results should know about how it was loaded
     sentences: Sentences = field(default_factory=Sentences)
     origin: str | None = None  # the Hub id or folder that gives this very model again, if it came from one
-    missing_weights: frozenset[str] = frozenset()  # those that the checkpoint lacks, and so are random
     processor_is_given: bool = False  # by the user, in place of the model's own
     is_trusted: bool = False  # whether the user let its checkpoint's own code run
 

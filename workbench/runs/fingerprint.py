@@ -16,7 +16,7 @@ SAMPLED = 4096  # values of each weight, evenly spaced: any training changes tho
 
 def fingerprint(subject: Subject, workload: Workload, settings: Mapping[str, Any]) -> dict[str, str]:
     """Each part by the name that an error would give it. Weights go without their names, which versions change."""
-    weights = [weight for name, weight in subject.model.named_parameters() if name not in subject.missing_weights]
+    weights = list(subject.model.parameters())
     samples = (weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED) | 1] for weight in weights)
     parts = sorted(hashlib.sha256(sample.to("cpu", torch.float32).numpy().tobytes()).hexdigest() for sample in samples)
     rows = sorted(range(len(workload.keys)), key=workload.number)

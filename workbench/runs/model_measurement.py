@@ -61,8 +61,7 @@ class Original:
             notes.append(f"Parity covers the final embedding: {pooling}.")
         decoding = decoding_for(subject, generate)
         notes = [*subject.notes, *notes, *(decoding.notes if decoding else ())]
-        checked = front_door.check(subject, decoding)
-        notes = checked.notes + notes if checked.difference else notes + checked.notes
+        notes += front_door.check(subject, decoding).notes
         return cls(replace(subject, notes=tuple(notes)), decoding)
 
     def prompted(self, batch: Batch) -> Batch:

@@ -11,6 +11,7 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
 from workbench.errors import WorkbenchError, explain
 from workbench.files import staged
+from workbench.hub.listing import listed_files
 from workbench.units import size_text
 
 NOTEBOOK = "workbench.ipynb"
@@ -63,6 +64,11 @@ def fetch(dry_run: bool = False) -> None:
     for model, file in missing:
         with _asking_for(model, file):
             hf_hub_download(model, file)
+    for model in models:
+        if listed_files(model) is None:  # the cache keeps the list, which tells offline that other files do not exist
+            raise WorkbenchError(
+                f"The Hub did not list the files of {model}. Connect, and run `workbench fetch` again."
+            )
     print(f"The models are in {constants.HF_HUB_CACHE}. With no network, set HF_HUB_OFFLINE=1 before `workbench lab`.")
 
 

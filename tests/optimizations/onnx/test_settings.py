@@ -146,10 +146,9 @@ def test_a_call_turns_a_setting_off_or_says_that_it_cannot(tmp_path):
     runner, batch = exported(model, tmp_path), ragged(model)
     found = runner.generate(**batch, repetition_penalty=None, num_beams=None).tolist()
     assert found == model.generate(**batch, repetition_penalty=None).tolist() != runner.generate(**batch).tolist()
-    with pytest.warns(UserWarning, match="suppress_tokens still hold") as said:
+    with pytest.raises(ValueError, match="cannot remove the file's own suppress_tokens") as said:
         runner.generate(**batch, suppress_tokens=[])
-    assert said[0].filename == __file__
-    again = exported(model, tmp_path, generate=advised(str(said[0].message)))
+    again = exported(model, tmp_path, generate=advised(str(said.value)))
     assert "suppress_tokens" not in again.session.about["settings"]
     del again.session.about["settings"]["length_penalty"]
     assert "damaged: it lacks 'length_penalty'" in refusal(again.generate, **batch)

@@ -1,7 +1,6 @@
 """Each of `generate()`'s settings: an input of the file, baked into it, without effect on it, or refused by name."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,7 +77,7 @@ def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs
     given |= {name: off for name, off in _OFF.items() if name in baked and given.get(name, off) is None}
     for name in (name for name in BANS if baked.get(name) and not given.get(name, True)):
         advice = f"To turn them off, export with generate={{{name!r}: None}}."
-        warnings.warn(f"The file's own {name} still hold, since a call only adds to them. {advice}", stacklevel=5)
+        raise BadArgument(f"A call cannot remove the file's own {name}, and only adds to them. {advice}")
     fixed = _BAKED - inputs.keys()
     free = (_PER_CALL | _BAKED | (_FOR_WHISPER if is_whisper else set())) - fixed
     is_greedy = (given.get("num_beams") or baked["num_beams"]) == 1
