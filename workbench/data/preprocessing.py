@@ -17,6 +17,7 @@ from workbench.data import chat
 from workbench.data.audio import read_audio, read_blocks
 from workbench.data.batches import RECORDING, Clip, Workload, key_of
 from workbench.data.media_files import read_image
+from workbench.data.windows import windows_of
 from workbench.errors import BadArgument, wording
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
@@ -169,14 +170,14 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, sou
     workload, windows, owners = Workload([], [], source), [], []
     for owner, (number, item) in enumerate(by_number.items()):
         wave = read_audio(item, rate, label := _clip_name(number, item), note=workload.notes.append)
-        for start in range(0, len(wave), window):
-            piece, least = wave[start : start + window], rate // 10  # a convolution needs some samples
+        for start, end in windows_of(wave, window, at_pauses=subject.task.writes_text):
+            piece, least = wave[start:end], rate // 10  # a convolution needs some samples
             windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)
             owners.append(owner)
             workload.display_names.append(label if len(wave) <= window else f"{label} from {start // rate} s")
     if len(windows) > len(by_number):
-        loss = " A word that lies across a cut may be lost, on both sides alike." * subject.task.writes_text
-        workload.notes.append(f"Audio over {window // rate} s was split, giving {len(windows)} windows in all.{loss}")
+        where = " at pauses" * subject.task.writes_text
+        workload.notes.append(f"Audio over {window // rate} s was split{where}, giving {len(windows)} windows in all.")
     workload.owners, workload.keys = owners, [key_of(piece.tobytes()) for piece in windows]
     workload.lengths = list(map(len, windows))
     options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})

@@ -145,7 +145,7 @@ def test_what_can_drop_speech_says_so(subject, runner):
     tensors, timestamps = {"input_features": features[:1]}, {"return_timestamps": True}
     assert "speech may be missing on both sides" in repr(wb.compare(subject, [], tensors, generate=timestamps))
     fixed = wb.compare(subject, [], wave, generate={"return_timestamps": False})
-    assert fixed.inputs.count == 5 and "across a cut may be lost" in repr(fixed)
+    assert fixed.inputs.count == 5 and "split at pauses" in repr(fixed)
 
 
 @pytest.mark.parametrize(
