@@ -172,8 +172,7 @@ def test_bad_arguments(runner, arguments, message):
 
 
 def test_only_whisper_transcribes(tmp_path):
-    with pytest.raises(ValueError, match="Only Whisper"):
-        wb.onnx.load(wb.onnx.export(generator("gpt2"), tmp_path / "model.onnx"), "cpu").transcribe(sound(1))
+    assert not hasattr(wb.onnx.load(wb.onnx.export(generator("gpt2"), tmp_path / "model.onnx"), "cpu"), "transcribe")
 
 
 @pytest.mark.slow
@@ -214,8 +213,11 @@ def test_a_whole_recording_is_shown_without_its_bans(subject):
 
 @pytest.mark.slow
 def test_every_variant_hears_a_full_window_again_in_halves(subject, runner):
-    assert any(window.size < 100 for window in runner.transcribe(sound(2.3), max_length=5).windows[:-1])
-    report = wb.compare(subject, ["onnx", "bettertransformer"], [sound(2.3)], generate={"max_length": 5})
+    timestamps = range(subject.model.generation_config.no_timestamps_token_id + 2, subject.model.config.vocab_size)
+    unending = {"suppress_tokens": [*subject.model.generation_config.suppress_tokens, *timestamps], "min_length": 40}
+    with pytest.warns(UserWarning, match="reached the length limit"):
+        assert runner.transcribe(sound(1), **unending).windows[0].size == 100 // 8
+    report = wb.compare(subject, ["onnx", "bettertransformer"], [sound(1.02)], generate=unending)
     assert [result.status for result in report] == ["match"] * 3, repr(report)
 
 

@@ -42,6 +42,7 @@ from workbench.optimizations.onnx.graph import Graph
 from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
+from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.optimizations.onnx.whisper import SPEECH_FEATURES
 from workbench.optimizations.packed.conversion import original_of
 from workbench.optimizations.quantization import Plan
@@ -258,7 +259,9 @@ def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path
     session = Session(path, device, brief, trace)
     if session.precision == "int8" and device.type == "cuda":
         raise Unsupported(_INT8_ON_CUDA)
-    return Generator(session) if session.is_search else Encoder(session)
+    if not session.is_search:
+        return Encoder(session)
+    return Generator(session) if "input_ids" in session.inputs else Transcriber(session)
 
 
 def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:

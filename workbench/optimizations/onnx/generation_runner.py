@@ -11,16 +11,15 @@ from workbench.errors import BadArgument
 from workbench.models.bans import BAN_SETTINGS, Bans, bans_for
 from workbench.models.generation import as_list, check_search, length_limit, with_start
 from workbench.models.loading import GIVE_A_TOKENIZER
-from workbench.models.whisper import HOP, WhisperTokens
 from workbench.optimizations.onnx.logits_processors import right_aligned
+from workbench.optimizations.onnx.runners import Runner
 from workbench.optimizations.onnx.search import UNSET
 from workbench.optimizations.onnx.settings import BANS, SEARCH_INPUTS, call_settings
-from workbench.optimizations.onnx.transcription import Transcriber
 
 _MASKS = ("vocab_mask", "prefix_vocab_mask")
 
 
-class Generator(Transcriber):
+class Generator(Runner):
     _last_bans: tuple[object, Bans] = None, Bans([], [], [])
 
     def generate(self, inputs: Any = None, **arguments: Any) -> Any:
@@ -34,16 +33,7 @@ class Generator(Transcriber):
         in_config = getattr(arguments.get("generation_config"), "return_dict_in_generate", False)
         as_dict = arguments.get("return_dict_in_generate", in_config)
         sequences, scores = self._search(self._with_unset(inputs, arguments))
-        self._warn_of_unheard_speech(sequences)
         return ModelOutput(sequences=sequences, sequences_scores=scores) if as_dict else sequences
-
-    def detect_language(self, inputs: Any) -> Tensor:
-        """(batch,): the token of each row's language, for Whisper. It costs a run of the encoder."""
-        prompt = self._whisper.prompt(self._about["settings"]) if self._is_whisper else []
-        if None not in prompt:
-            raise BadArgument("This file does not detect the language. Give language, such as 'fr'.")
-        brief = {"max_new_tokens": 1, "min_new_tokens": 0, "num_beams": 1, "num_return_sequences": 1}
-        return self.exchange(**self._named(inputs, brief))[1]["sequences"][:, 0, prompt.index(None)].long()
 
     def exchange(self, **arguments: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The file's own inputs and outputs for a call of `generate`, for those who call it from another language."""
@@ -75,8 +65,7 @@ class Generator(Transcriber):
         masks = {name: self._tensor(name, value) for name in _MASKS if (value := given.pop(name, None)) is not None}
         changes = call_settings(given, self._about, self.inputs)
         bans = {name: changes.pop(name) for name in BANS if name in changes}
-        settings, is_whisper = self._settings(changes), self._is_whisper
-        feeds = self._audio_feeds(source) if is_whisper else self._text_feeds(source, mask)
+        settings, feeds = self._settings(changes), self._source_feeds(source, mask)
         source = next(iter(feeds.values()))
 
         if "decoder_input_ids" not in self.inputs:
@@ -85,21 +74,14 @@ class Generator(Transcriber):
             if not feeds["attention_mask"][:, -1].all():
                 raise BadArgument("A prompt ends in padding. Pad on the left: tokenizer.padding_side = 'left'.")
             prompt_length = source.shape[1]
-        elif is_whisper and prompt is None and None in (own := self._own_prompt(settings)):
-            prompt_length = len(own)
         else:
-            if prompt is not None and changes.get("prompt_ids"):
-                raise BadArgument(
-                    "decoder_input_ids is the whole prompt. Put prompt_ids at its start, or give one only."
-                )
-            feeds["decoder_input_ids"] = self._decoder_prompt(prompt, source, settings)
-            prompt_length = feeds["decoder_input_ids"].shape[1]
+            prompt_feeds, prompt_length = self._prompt_feeds(prompt, source, settings, changes)
+            feeds |= prompt_feeds
 
         least = prompt_length + settings["min_new_tokens"] if "min_new_tokens" in settings else settings["min_length"]
         numbers = {"max_length": length_limit(settings, prompt_length, self._about["positions"]), "min_length": least}
         self.session.check_cache(prompt_length + settings["num_beams"] * (numbers["max_length"] - prompt_length))
         numbers |= {name: settings[name] for name in SEARCH_INPUTS}
-        numbers |= {"logits_processor": bool(settings.get("return_timestamps"))} if is_whisper else {}
         if "forced_bos_token_id" in changes:
             forced = changes["forced_bos_token_id"]
             numbers["forced_bos_token_id"] = (
@@ -119,56 +101,28 @@ class Generator(Transcriber):
         check_search(settings := settings | changes)
         return settings
 
-    @property
-    def _is_whisper(self) -> bool:
-        return "input_ids" not in self.inputs
+    def _source_feeds(self, source: Any, mask: Any) -> dict[str, Tensor]:
+        return self._text_feeds(source, mask)
 
-    @cached_property
-    def _whisper(self) -> WhisperTokens:
-        return WhisperTokens(**self._about["whisper"])
+    def _prompt_feeds(
+        self, given: Any, source: Tensor, settings: dict[str, Any], changes: dict[str, Any]
+    ) -> tuple[dict[str, Tensor], int]:
+        """For a file with an encoder: the inputs that set the decoder's prompt, and the prompt's length."""
+        start = settings.get("decoder_start_token_id", self._about["start"])
+        if given is None:
+            prompt = self._prompt_rows("decoder_start_token_id", [[token] for token in as_list(start)], len(source))
+        else:
+            prompt = with_start(self._prompt_rows("decoder_input_ids", given, len(source)), start)
+        return {"decoder_input_ids": prompt}, prompt.shape[1]
 
-    def _whisper_prompts(self, settings: dict[str, Any]) -> list[list[int | None]]:
-        """One for all rows, or one for each, where each has its language."""
-        tokens, forced = self._whisper, settings.get("forced_decoder_ids")
-        tokens = tokens if forced == self._about["settings"].get("forced_decoder_ids") else tokens.forcing(forced or ())
-        return [tokens.prompt(settings | {"language": each}) for each in as_list(settings.get("language")) or [None]]
-
-    def _own_prompt(self, settings: dict[str, Any]) -> list[int | None]:
-        """The prompt that the file makes when it is given none, if that is the one for these settings. Else empty."""
-        own = self._whisper.prompt(self._about["settings"] | {"return_timestamps": settings.get("return_timestamps")})
-        return own if self._whisper_prompts(settings) == [own] else []
-
-    def _decoder_prompt(self, given: Any, source: Tensor, settings: dict[str, Any]) -> Tensor:
-        name, batch = "decoder_input_ids", len(source)
-        start = None if self._is_whisper else settings.get("decoder_start_token_id", self._about["start"])
-        if given is None and start is not None:
-            name, given = "decoder_start_token_id", [[token] for token in as_list(start)]
-        elif given is None:
-            name, given = "prompt_ids", self._whisper_prompts(settings)
-            if given[1:] and (len(given) != batch or None in settings["language"]):
-                raise BadArgument(f"language must be one language, or a list with one for each of {batch} inputs.")
-            if None in given[0]:
-                detected = self.detect_language(source).tolist()
-                given = [[language if token is None else token for token in given[0]] for language in detected]
+    def _prompt_rows(self, name: str, given: Any, batch: int) -> Tensor:
+        """One row serves every input, unless it was given as decoder_input_ids."""
         prompt = self._checked_ids(name, given)
         if name != "decoder_input_ids" and len(prompt) == 1:
             prompt = prompt.expand(batch, -1)
         if len(prompt) != batch:
             raise BadArgument(f"{name} needs one row for each of {batch} inputs, not {len(prompt)}.")
-        return with_start(prompt, start) if name == "decoder_input_ids" and start is not None else prompt
-
-    def _audio_feeds(self, source: Any) -> dict[str, Tensor]:
-        values, (mels, frames) = self._tensor("The audio", source), self._about["features"]
-        if "waveform" in self.inputs:
-            fits, wanted = values.ndim == 2 and values.shape[1] <= frames * HOP, f"samples up to {frames * HOP:,}"
-        else:
-            fits, wanted = values.shape[1:] == (mels, frames), f"{mels}, {frames}"
-        name = next(iter(self.inputs))
-        if not fits or not values.numel():
-            raise BadArgument(
-                f"{name} must be (batch, {wanted}), not {tuple(values.shape)}. Split longer audio, or call transcribe."
-            )
-        return {name: values}
+        return prompt
 
     def _ban_feeds(self, given: dict[str, Any], batch: int, starts_forced: bool) -> dict[str, Any]:
         vocabulary, feeds = self._about["vocabulary"], dict[str, Any]()

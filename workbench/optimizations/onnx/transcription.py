@@ -1,26 +1,37 @@
-"""`transcribe`, for the runner of an exported Whisper."""
+"""The runner of an exported Whisper: a generator that takes audio, builds Whisper's prompt, and transcribes."""
 
 import warnings
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.data import long_form
 from workbench.data.transcripts import Transcript, long_form_config, transcript_of
 from workbench.errors import BadArgument
-from workbench.models.generation import check_search, plain_settings
-from workbench.models.whisper import WhisperTokens
-from workbench.optimizations.onnx.runners import Runner
+from workbench.models.generation import as_list, check_search, plain_settings
+from workbench.models.whisper import HOP, WhisperTokens
+from workbench.optimizations.onnx.generation_runner import Generator
 
 _FIXED = {"return_timestamps": True, "num_return_sequences": 1, "return_dict_in_generate": False}
 _PER_WINDOW = ("inputs", "input_features", "waveform", "decoder_input_ids")
 
 
-class Transcriber(Runner, ABC):
-    @abstractmethod
-    def generate(self, inputs: Any = None, **arguments: Any) -> Any: ...
+class Transcriber(Generator):
+    def generate(self, inputs: Any = None, **arguments: Any) -> Any:
+        """`Generator.generate` on one window of each input. It also takes Whisper's settings, such as `language`."""
+        found = super().generate(inputs, **arguments)
+        self._warn_of_unheard_speech(getattr(found, "sequences", found))
+        return found
+
+    def detect_language(self, inputs: Any) -> Tensor:
+        """(batch,): the token of each row's language. It costs a run of the encoder."""
+        prompt = self._whisper.prompt(self._about["settings"])
+        if None not in prompt:
+            raise BadArgument("This file does not detect the language. Give language, such as 'fr'.")
+        brief = {"max_new_tokens": 1, "min_new_tokens": 0, "num_beams": 1, "num_return_sequences": 1}
+        return self.exchange(**self._named(inputs, brief))[1]["sequences"][:, 0, prompt.index(None)].long()
 
     def transcribe(
         self,
@@ -42,8 +53,6 @@ class Transcriber(Runner, ABC):
 
     def transcribe_quietly(self, audio: Any, prompt: str | None = None, **settings: Any) -> Transcript:
         """`transcribe`, with its warnings left in the transcript's `notes`."""
-        if "whisper" not in self._about:
-            raise BadArgument(f"Only Whisper transcribes, and this file is {self._about['model_type']}. Call generate.")
         given = {name: value for name, value in settings.items() if value is not None}
         refused = [name for name, value in _FIXED.items() if given.get(name, value) != value]
         if refused := refused + [name for name in _PER_WINDOW if name in given]:
@@ -74,16 +83,63 @@ class Transcriber(Runner, ABC):
         settings = about["settings"] | ({"max_new_tokens": None} if "max_length" in changes else {}) | changes
         mels, frames = about["features"]
         sizes = mels, frames, about["positions"], about["end_tokens"][0]
-        tokens = WhisperTokens(**about["whisper"])
-        return long_form_config(tokens, settings, self._text_tokenizer, *sizes, "waveform" in self.inputs)
+        return long_form_config(self._whisper, settings, self._text_tokenizer, *sizes, "waveform" in self.inputs)
 
-    @abstractmethod
-    def _search(self, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """`generate`'s sequences and their scores."""
+    def _source_feeds(self, source: Any, mask: Any) -> dict[str, Tensor]:
+        values, (mels, frames) = self._tensor("The audio", source), self._about["features"]
+        if "waveform" in self.inputs:
+            fits, wanted = values.ndim == 2 and values.shape[1] <= frames * HOP, f"samples up to {frames * HOP:,}"
+        else:
+            fits, wanted = values.shape[1:] == (mels, frames), f"{mels}, {frames}"
+        name = next(iter(self.inputs))
+        if not fits or not values.numel():
+            raise BadArgument(
+                f"{name} must be (batch, {wanted}), not {tuple(values.shape)}. Split longer audio, or call transcribe."
+            )
+        return {name: values}
+
+    def _prompt_feeds(
+        self, given: Any, source: Tensor, settings: dict[str, Any], changes: dict[str, Any]
+    ) -> tuple[dict[str, Tensor], int]:
+        feeds = {"logits_processor": torch.tensor([bool(settings.get("return_timestamps"))])}
+        if given is not None:
+            if changes.get("prompt_ids"):
+                raise BadArgument(
+                    "decoder_input_ids is the whole prompt. Put prompt_ids at its start, or give one only."
+                )
+            prompt = self._prompt_rows("decoder_input_ids", given, len(source))
+        elif None in (own := self._own_prompt(settings)):
+            return feeds, len(own)
+        else:
+            rows = self._whisper_prompts(settings)
+            if rows[1:] and (len(rows) != len(source) or None in settings["language"]):
+                raise BadArgument(
+                    f"language must be one language, or a list with one for each of {len(source)} inputs."
+                )
+            if None in rows[0]:
+                detected = self.detect_language(source).tolist()
+                rows = [[language if token is None else token for token in rows[0]] for language in detected]
+            prompt = self._prompt_rows("prompt_ids", rows, len(source))
+        return {"decoder_input_ids": prompt, **feeds}, prompt.shape[1]
+
+    @cached_property
+    def _whisper(self) -> WhisperTokens:
+        return WhisperTokens(**self._about["whisper"])
+
+    def _whisper_prompts(self, settings: dict[str, Any]) -> list[list[int | None]]:
+        """One for all rows, or one for each, where each has its language."""
+        tokens, forced = self._whisper, settings.get("forced_decoder_ids")
+        tokens = tokens if forced == self._about["settings"].get("forced_decoder_ids") else tokens.forcing(forced or ())
+        return [tokens.prompt(settings | {"language": each}) for each in as_list(settings.get("language")) or [None]]
+
+    def _own_prompt(self, settings: dict[str, Any]) -> list[int | None]:
+        """The prompt that the file makes when it is given none, if that is the one for these settings. Else empty."""
+        own = self._whisper.prompt(self._about["settings"] | {"return_timestamps": settings.get("return_timestamps")})
+        return own if self._whisper_prompts(settings) == [own] else []
 
     def _warn_of_unheard_speech(self, sequences: Tensor) -> None:
         """With timestamps, Whisper may stop in the middle of a window, and count on being called again from there."""
-        if (no_timestamps := self._about.get("whisper", {}).get("no_timestamps")) is None:
+        if (no_timestamps := self._whisper.no_timestamps) is None:
             return
         is_timed = (sequences > no_timestamps).any(dim=1) & (sequences != no_timestamps).all(dim=1)
         for row in sequences[is_timed].tolist():
