@@ -40,7 +40,7 @@ class Config:
     max_new_tokens: int | None
     waveform: bool = False  # whether the model takes samples, and makes its own features
     length_penalty: float = 1.0
-    no_speech: int | None = None  # the token, if the vocabulary has it
+    no_speech: int | None = None  # the token, if its probability can be found
     languages: Mapping[str, int] = field(default_factory=dict)  # an English-only checkpoint has its start token as "en"
 
     @property
@@ -96,7 +96,7 @@ def transcribe(decoder: Decoder, config: Config) -> Iterator[Window]:
         cut_off = not ended and advance is None
 
         is_doubtful = logprob < LOGPROB_THRESHOLD or _repeats(decoder.text(words))
-        if is_doubtful and _has_no_speech(decoder.after_start(seek, size), config):
+        if is_doubtful and _has_no_speech(decoder, config, seek, size):
             # Speech that starts near the window's end is easily missed, so the last sixth is heard again.
             seek, halvings = seek + (size if seek + size == decoder.frames else size - size // 6), 0
             continue
@@ -110,7 +110,7 @@ def transcribe(decoder: Decoder, config: Config) -> Iterator[Window]:
         following = seek + (advance or size)
         if None in start and following < decoder.frames:  # the first window with speech sets the others' language
             is_speech = is_doubtful or len(words) >= _SENTENCE
-            if is_speech or not _has_no_speech(decoder.after_start(seek, size), config):
+            if is_speech or not _has_no_speech(decoder, config, seek, size):
                 start = list(prompt[len(config.prompt_ids) :])
         seek, halvings = following, 0
 
@@ -120,13 +120,15 @@ def _repeats(text: str) -> bool:
     return len(text.encode()) / len(zlib.compress(text.encode())) > COMPRESSION_RATIO_THRESHOLD
 
 
-def _has_no_speech(after_start: Mapping[int, float], config: Config) -> bool:
+def _has_no_speech(decoder: Decoder, config: Config, seek: int, size: int) -> bool:
     """The search bans the no-speech token, so its probability is what the likeliest other tokens leave over.
 
     That holds if the tokens past those count for nothing, as they do unless a model is untrained or broken.
     """
-    others = [math.exp(logprob) for token, logprob in after_start.items() if token != config.no_speech]
-    return config.no_speech is not None and min(others) < max(others) / 100 and 1 - sum(others) > NO_SPEECH_THRESHOLD
+    if config.no_speech is None:
+        return False
+    others = [math.exp(value) for token, value in decoder.after_start(seek, size).items() if token != config.no_speech]
+    return min(others) < max(others) / 100 and 1 - sum(others) > NO_SPEECH_THRESHOLD
 
 
 def language_of(windows: Sequence[Window], config: Config) -> str | None:

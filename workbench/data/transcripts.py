@@ -47,6 +47,9 @@ def long_form_config(
     """From a checkpoint's special tokens, its generation settings and its `tokenizers.Tokenizer`."""
     start = tokens.prompt({**settings, "prompt_ids": [], "return_timestamps": True})
     assert tokens.no_timestamps is not None
+    # The probability of a token that is banned would count towards that of no speech.
+    banned = {*settings.get("suppress_tokens", ()), *settings.get("begin_suppress_tokens", ())}
+    is_unknown = banned.intersection(tokens.languages.values() or [tokens.no_timestamps])
     return Config(
         mels,
         frames,
@@ -59,7 +62,7 @@ def long_form_config(
         max_new_tokens=settings.get("max_new_tokens"),
         waveform=waveform,
         length_penalty=settings["length_penalty"],
-        no_speech=no_speech_token(tokenizer),
+        no_speech=None if is_unknown else no_speech_token(tokenizer),
         languages={"en": tokens.start} if tokens.english_only else tokens.languages,
     )
 

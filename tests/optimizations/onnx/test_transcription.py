@@ -212,6 +212,7 @@ def test_a_whole_recording_is_shown_without_its_bans(subject):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_every_variant_hears_a_full_window_again_in_halves(subject, runner):
     timestamps = range(subject.model.generation_config.no_timestamps_token_id + 2, subject.model.config.vocab_size)
     unending = {"suppress_tokens": [*subject.model.generation_config.suppress_tokens, *timestamps], "min_length": 40}
@@ -250,5 +251,8 @@ def test_whisper_tiny_writes_nothing_for_a_hum_or_silence(tiny):
     transcript = runner.transcribe(wave)
     assert (transcript.text, transcript.language) == (runner.transcribe(speech("rain")).text, "en")
     assert (runner.transcribe(hum[:48000] * 0).text, runner.transcribe(hum[:48000] * 0).language) == ("", None)
+    mumbled, no_languages = speech("rain")[:12000], np.ones(subject.model.config.vocab_size, int)
+    no_languages[list(subject.model.generation_config.lang_to_id.values())] = 0
+    assert runner.transcribe(mumbled, "en", vocab_mask=no_languages) == runner.transcribe(mumbled, "en")
     report = wb.compare(subject, ["onnx"], [wave], generate={"max_new_tokens": 60})
     assert report["onnx"].status == "match" and report["onnx"].parity.texts[0].expected == transcript.text

@@ -65,8 +65,10 @@ class Transcriber(Generator):
         ours = {name: given.pop(name) for name in ("prompt_ids", "max_length", "max_new_tokens") if name in given}
         config = self._long_form_config(given | ours)
 
-        def search(**inputs: Any) -> tuple[Tensor, Tensor]:
-            return self._search(self._named(None, given | {"prompt_ids": []} | inputs))
+        def search(return_timestamps: bool = True, **inputs: Any) -> tuple[Tensor, Tensor]:
+            """The test for speech has no timestamps, and none of this call's bans."""
+            settings = given if return_timestamps else {"return_timestamps": False}
+            return self._search(self._named(None, settings | {"prompt_ids": []} | inputs))
 
         decoder = long_form.ExportedDecoder(audio, config, search, tokenizer.decode)
         windows = list(long_form.transcribe(decoder, config))
