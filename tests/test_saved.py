@@ -15,25 +15,59 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
-from saved_files import CONVERTED, SAVED, converted_models, torchtext_encoder
+from released_files import WINNERS, folder_of, logits, printed_by_bundle
+from saved_files import CONVERTED, SAVED, TEXTS, converted_models, torchtext_encoder
 from small_models import encoder, ragged, word_tokenizer
+from small_speech import sound
 
 import workbench as wb
+from workbench.kernels.encoder import x86
+
+# The stored logits differ by 0.1 from one text to the next, and int8 rounds them by 0.005, differently on each CPU.
+FLOAT_ERROR, INT8_ERROR = 1e-4, 0.02
+RUNS = ["labels", "searches", "entities", "generator", "recordings", "stopped", "sweep", "stopped_sweep"]
+
+
+def extracted(name, folder):
+    with zipfile.ZipFile(SAVED / name) as archive:
+        archive.extractall(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with zipfile.ZipFile(SAVED / "format_1.zip") as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("saved"))
-    return folder
+    return extracted("format_1.zip", tmp_path_factory.mktemp("saved"))
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return extracted("release_0.1.0.zip", tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="module")
+def answers(released):
+    return json.loads((released / "answers.json").read_bytes())
+
+
+@pytest.fixture(params=["this CPU", "no VNNI"])
+def any_x86(request, monkeypatch):
+    """The int8 files were written on a CPU with VNNI."""
+    if not x86.host():
+        pytest.skip("jagged:int8 needs x86")
+    if request.param == "no VNNI":
+        monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
 
 
 @pytest.fixture
 def pickled(folder):
     """The folder, for the files that hold transformers' own classes."""
-    if Version(transformers.__version__) < Version(writer := torch.load(folder / "calls.pth")["transformers"]):
-        pytest.skip(f"an older transformers does not read the pickles of {writer}")
+    skip_if_older_than(torch.load(folder / "calls.pth")["transformers"])
     return folder
+
+
+def skip_if_older_than(writer):
+    if Version(transformers.__version__) < Version(writer):
+        pytest.skip(f"an older transformers does not read the pickles of {writer}")
 
 
 def assert_answers_as_it_did(run, file):
@@ -44,13 +78,30 @@ def assert_answers_as_it_did(run, file):
     )
 
 
-def holds(whole, part):
-    """Whether `whole` has all of `part`, and perhaps more fields."""
-    if isinstance(part, dict):
-        return all(holds(whole[name], value) for name, value in part.items())
-    if isinstance(part, list):
-        return all(holds(*pair) for pair in zip(whole, part, strict=True))
-    return whole == part
+def assert_within(error, actual, expected):
+    torch.testing.assert_close(torch.as_tensor(actual), torch.tensor(expected), atol=error, rtol=0)
+
+
+def assert_holds(loaded, stored, path="run"):
+    """Each stored field is an attribute of that name and value."""
+    if isinstance(stored, dict):
+        for name, value in stored.items():
+            assert_holds(loaded[name] if isinstance(loaded, dict) else getattr(loaded, name), value, f"{path}.{name}")
+    elif isinstance(stored, list):
+        for index, pair in enumerate(zip(loaded, stored, strict=True)):
+            assert_holds(*pair, f"{path}[{index}]")
+    else:
+        assert loaded == stored, path
+
+
+def assert_keeps_every_field(file, scratch):
+    """As it is loaded, and after it is saved in today's format and loaded again."""
+    stored = json.loads(file.read_bytes())
+    del stored["format"], stored["verdict"]  # the verdict is put in words anew from the fields
+    run = (wb.Curves if "points" in stored else wb.Report).load(file)
+    assert_holds(run, stored)
+    assert asdict(run.load(run.save(scratch / "again.json"))) == asdict(run)
+    return run
 
 
 @pytest.mark.filterwarnings("error:(jagged|bettertransformer)")
@@ -98,10 +149,75 @@ def test_the_files_beside_a_generator(folder):
 
 @pytest.mark.parametrize("name", ["classifier", "generator"])
 def test_reports_keep_every_field(folder, name, tmp_path):
-    report, saved = wb.Report.load(file := folder / f"{name}.json"), json.loads(file.read_bytes())
-    del saved["verdict"]  # which is put in words anew from the fields
-    assert holds(json.loads(report.save(tmp_path / "again.json").read_bytes()), saved)
+    report = assert_keeps_every_field(folder / f"{name}.json", tmp_path)
     assert "onnx" in report.save(tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_runs_that_set_every_optional_field(released, name, tmp_path):
+    run = assert_keeps_every_field(released / f"{name}.json", tmp_path)
+    assert run.variants and all(variant in repr(run) and variant in run._repr_html_() for variant in run.variants)
+
+
+def optimized(folder, winner, scratch):
+    best = wb.Optimized.load(folder)
+    assert (best.name, best.verdict) == (winner, json.loads((folder / "optimized.json").read_bytes())["verdict"])
+    assert assert_keeps_every_field(folder / "report.json", scratch).objective.max_drop == 0.9
+    return best
+
+
+@pytest.mark.filterwarnings("error:(jagged|bettertransformer)")
+@pytest.mark.parametrize("winner", [winner for winner in WINNERS if winner != "jagged:int8"])
+def test_optimize_folders(released, answers, winner, tmp_path):
+    best = optimized(released / folder_of(winner), winner, tmp_path)
+    error = INT8_ERROR if winner == "onnx:int8" else FLOAT_ERROR
+    for each in (best, wb.Optimized.load(best.save(tmp_path / "again"))):
+        assert_within(error, logits(each.model, each.processor), answers[folder_of(winner)])
+    if winner.startswith("onnx"):
+        assert best.model.precision == ("int8" if winner == "onnx:int8" else "fp32")
+        assert (tmp_path / "again/run.py").exists()
+    else:
+        ran = wb.jagged.describe(best.model)
+        assert (bool(ran), "fused encoder layer" in ran) == (winner != "baseline", winner == "bettertransformer")
+
+
+@pytest.mark.filterwarnings("error:jagged")
+def test_an_int8_folder(released, answers, any_x86, tmp_path):
+    best = optimized(released / "best-jagged-int8", "jagged:int8", tmp_path)
+    for each in (best, wb.Optimized.load(best.save(tmp_path / "again"))):
+        assert_within(INT8_ERROR, logits(each.model, each.processor), answers["best-jagged-int8"])
+        assert "int8" in wb.jagged.describe(each.model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:jagged")
+def test_a_sentence_transformers_folder(released, answers, any_x86, tmp_path):
+    model = optimized(released / "best-sentences", "jagged:int8", tmp_path).model
+    assert_within(2 * INT8_ERROR, model.encode(TEXTS), answers["best-sentences"])
+    assert "int8" in wb.jagged.describe(model)
+
+
+@pytest.mark.slow
+def test_a_folders_script_runs_after_it_is_saved_again(released, answers, tmp_path):
+    printed = printed_by_bundle(wb.Optimized.load(released / "best-onnx").save(tmp_path))
+    assert [line["scores"] for line in printed] == [pytest.approx(x["scores"], abs=1e-5) for x in answers["run.py"]]
+
+
+@pytest.mark.filterwarnings("error:jagged")
+def test_an_int8_pickle(released, answers, any_x86):
+    skip_if_older_than(answers["transformers"])
+    model = torch.load(released / "int8.pkl", weights_only=False)
+    for again in (model, pickle.loads(pickle.dumps(model))):
+        assert_within(INT8_ERROR, logits(again, word_tokenizer()), answers["int8.pkl"])
+        assert "int8" in wb.jagged.describe(again)
+
+
+def test_an_int8_file_and_a_whisper_that_transcribes(released, answers):
+    runner = wb.onnx.load(released / "int8.onnx")
+    assert runner.precision == "int8"
+    assert_within(INT8_ERROR, logits(runner, word_tokenizer()), answers["int8.onnx"])
+    transcript = wb.onnx.load(released / "whisper.onnx", "cpu").transcribe(sound(2.3))
+    assert [[each.start, each.end, each.text] for each in transcript.segments] == answers["whisper.onnx"]
 
 
 def test_pickled_results(folder):
