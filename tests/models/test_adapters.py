@@ -11,6 +11,7 @@ from small_models import encoder, features, generator, ragged, whisper, word_tok
 from transformers import AutoModelForSequenceClassification
 
 import workbench as wb
+from workbench.variants import DEFAULT
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The adapter is merged", "error:.*falling back")]
@@ -42,7 +43,7 @@ def test_what_check_promises_then_happens(classifier, source, tmp_path):
     model, given = classifier[0], classifier[source]
     batch, before = ragged(model), {name: weight.clone() for name, weight in model.state_dict().items()}
     want, subject = model(**batch).logits, wb.load(given, device="cpu")
-    assert all(wb.check(given).values()) and len(subject.notes) == 1 and "merged" in subject.notes[0]
+    assert all(map(wb.check(given).get, DEFAULT)) and len(subject.notes) == 1 and "merged" in subject.notes[0]
     torch.testing.assert_close(wb.onnx.load(wb.onnx.export(given, tmp_path / "m.onnx"), "cpu")(**batch).logits, want)
     for convert in (wb.jagged.substitute, wb.bettertransformer.BetterTransformer.transform):
         torch.testing.assert_close(convert(subject.model if source else model)(**batch).logits, want)

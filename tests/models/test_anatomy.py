@@ -35,7 +35,7 @@ def test_a_new_column_starts_refused_by_every_back_end(monkeypatch):
         with monkeypatch.context() as patch:
             edit_row(patch, kind, side, lambda paths: WithSinks(**vars(paths), sinks="attention.sinks"))
             model = generator(kind) if kind == "bart" else build(kind)
-            refused = {name for name, support in wb.check(model).items() if "the feature sinks" in support.reason}
+            refused = {name.partition(":")[0] for name, x in wb.check(model).items() if "the feature sinks" in x.reason}
             converts = {"bettertransformer", "jagged"} if side == "encoder" else set()  # they leave a decoder alone
             assert refused == converts | ({"onnx"} if kind == "bart" else set())
             if kind == "roberta":

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from small_models import encoder, generator
 
 import workbench as wb
+from workbench.variants import VARIANTS
 
 
 def test_auto_is_float32_on_a_cpu_but_a_loaded_model_keeps_its_own(tmp_path):
@@ -21,7 +22,8 @@ def test_auto_is_float32_on_a_cpu_but_a_loaded_model_keeps_its_own(tmp_path):
 
 def test_check_needs_only_the_config(tmp_path):
     encoder("roberta").config.save_pretrained(tmp_path)
-    assert [support.ok for support in wb.check(tmp_path).values()] == [True] * 3
+    assert type(found := wb.check(tmp_path)) is dict and sorted(found) == sorted(VARIANTS)
+    assert [name for name, support in found.items() if not support and not name.startswith("jagged:")] == []
     with pytest.raises(ValueError, match="Cannot load"):
         wb.load(tmp_path)
 

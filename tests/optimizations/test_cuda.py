@@ -7,6 +7,7 @@ from small_models import ENCODERS, GENERATORS, assert_same, encoder, generator, 
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY
+from workbench.variants import DEFAULT
 
 pytestmark = pytest.mark.cuda
 
@@ -95,7 +96,7 @@ def test_everything_runs_on_the_second_gpu(kind, tmp_path):
     model, first = build(kind).to("cuda:1"), torch.cuda.memory_allocated(0)
     batch = inputs_for(model, "holes")
     assert_same(wb.jagged.substitute(model)(**batch), model(**batch), batch["attention_mask"])
-    report = wb.compare(model, [name for name, support in wb.check(model).items() if support], batch)
+    report = wb.compare(model, list(filter(wb.check(model).get, DEFAULT)), batch)
     assert report.device == "cuda:1" and all(result.status == "match" and result.device_ms for result in report)
     runner = wb.onnx.load(wb.onnx.export(encoder(), tmp_path / "m.onnx"), "cuda:1")
     assert runner(**ragged(encoder())).last_hidden_state.device == model.device

@@ -56,7 +56,7 @@ def test_the_example_is_offered_and_is_close_but_no_match(example, bert_folder, 
     result = wb.Report.load(tmp_path / "run.json")["dynamic-int8"]
     assert result.status == "close"
     assert result.parity.max_rel > result.parity.tolerance
-    assert "A lossy plug-in, from workbench-dynamic-int8 0.1.0." in result.ran
+    assert "A lossy plug-in, from workbench-dynamic-int8 0.2.0." in result.ran
     names = {}
     exec(result.code, names)
     assert isinstance(names["model"].classifier, torch.ao.nn.quantized.dynamic.Linear)

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import workbench as wb
 from workbench.cli import runs
@@ -104,8 +105,10 @@ def _fetch(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     found = wb.check(arguments.model)
-    for name, support in (*found.items(), *found.precisions.items()):
-        print(f"{name}: {'supported' if support else 'unsupported'}. {support.reason}")
+    for name, support in found.items():
+        plain = found.get(name.partition(":")[0], support)  # a precision tells only what it adds to that one's reason
+        reason = support.reason if support is plain else support.reason.removeprefix(plain.reason).strip()
+        print(f"{name}: {replace(support, reason=reason)}")
     return 0
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import workbench as wb
 from workbench.errors import BadArgument
 from workbench.files import as_path, check_folder
+from workbench.variants import VARIANTS
 
 if TYPE_CHECKING:
     from workbench.report.api import Curves, Report
@@ -43,7 +44,7 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
 
     chosen = argparse.ArgumentParser(add_help=False, parents=[shared])
-    chosen.add_argument("--only", metavar="A,B", help="of bettertransformer, jagged, jagged:int8, onnx, compile, ...")
+    chosen.add_argument("--only", metavar="A,B", help=f"of {', '.join(sorted(VARIANTS))}, and plug-ins")
     sampled = argparse.ArgumentParser(add_help=False)
     add = sampled.add_argument
     add("--label", metavar="COLUMN", help="the table's column of right answers")

@@ -31,6 +31,9 @@ class Support:
     def __bool__(self) -> bool:
         return self.ok
 
+    def __str__(self) -> str:
+        return f"{'supported' if self.ok else 'unsupported'}. {self.reason}".strip()
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -46,8 +49,8 @@ class Variant:
     generate: Callable[..., Any] | None = None  # of a generator: `run`, with changes to its settings by name
     recompiles: bool = False  # whether a call at another shape may slow the later ones
     to_declare_lossy: str = ""  # how its author would
-    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
-    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what calibration found each product to cost
+    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such linear layers in each layer
+    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what calibration found each linear layer to cost
     model: Any = None  # what a user calls in the original's place
 
 

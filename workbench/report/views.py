@@ -10,22 +10,11 @@ from workbench.report import identity, marking, tables, verdict
 from workbench.report.data import Comparison, Result, Sweep
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
+from workbench.variants import VARIANTS
 
 SHOWN_CHANGES = 5
-# Each variant's one colour and marker. Colour-blind readers can tell the colours apart.
-_OWN = {
-    "baseline": ("#8c939d", "circle"),
-    "sorted baseline": ("#b9bec6", "circle-open"),
-    "bettertransformer": ("#0072b2", "square"),
-    "jagged": ("#009e73", "diamond"),
-    "jagged:int8": ("#cc79a7", "star"),
-    "jagged:bf16": ("#8877dd", "diamond-wide"),
-    "onnx": ("#e69f00", "triangle-up"),
-    "onnx:fp32": ("#b8860b", "triangle-left"),
-    "onnx:fp16": ("#ddcc77", "triangle-right"),
-    "onnx:int8": ("#d55e00", "triangle-down"),
-    "compile": ("#56b4e9", "hexagon"),
-}
+_LOOKS = {"baseline": ("#8c939d", "circle"), "sorted baseline": ("#b9bec6", "circle-open")}
+_LOOKS |= {name: (spec.colour, spec.marker) for name, spec in VARIANTS.items()}
 _OTHERS = (("#aa4499", "pentagon"), ("#999933", "cross"), ("#a6761d", "hourglass"), ("#44aabb", "bowtie"))
 
 
@@ -121,4 +110,4 @@ def symbol(name: str) -> str:
 
 
 def _look(name: str) -> tuple[str, str]:
-    return _OWN.get(name) or _OTHERS[zlib.crc32(name.encode(errors="replace")) % len(_OTHERS)]
+    return _LOOKS.get(name) or _OTHERS[zlib.crc32(name.encode(errors="replace")) % len(_OTHERS)]

@@ -12,19 +12,15 @@ from workbench.optimizations.base import Optimization, Support
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.external import GROUP, Compile, Function, Plugin
 from workbench.optimizations.jagged import JAGGED
-from workbench.optimizations.jagged.lossy import PRECISIONS as JAGGED_PRECISIONS
 from workbench.optimizations.jagged.lossy import LossyJagged
-from workbench.optimizations.onnx.blocks import PRECISIONS
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.report.data import BASELINE
+from workbench.variants import DEFAULT, precisions_of
 
 Choice: TypeAlias = str | Callable[[Any], Any]
-DEFAULT = ("bettertransformer", "jagged", "onnx")
-LOSSY_JAGGED = {each.name: each for each in map(LossyJagged, JAGGED_PRECISIONS)}
-_BY_NAME = {
-    optimization.name: optimization
-    for optimization in (BETTERTRANSFORMER, JAGGED, *LOSSY_JAGGED.values(), Onnx(), *map(Onnx, PRECISIONS), Compile())
-}
+_OWN: list[Optimization] = [BETTERTRANSFORMER, JAGGED, *map(LossyJagged, precisions_of("jagged"))]
+_OWN += [Onnx(), *map(Onnx, precisions_of("onnx")), Compile()]
+_BY_NAME = {optimization.name: optimization for optimization in _OWN}
 
 
 def plugins(chosen: bool = False) -> dict[str, Optimization]:
@@ -37,39 +33,14 @@ def plugins(chosen: bool = False) -> dict[str, Optimization]:
     return found
 
 
-class Supports(dict[str, Support]):
-    """It iterates over the optimizations. Their lossy precisions, which depend on the machine, are found by name."""
-
-    precisions: dict[str, Support]
-
-    def __missing__(self, name: str) -> Support:
-        return self.precisions[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self.precisions
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __repr__(self) -> str:
-        return repr(dict(self) | self.precisions)
-
-
-def check(model: "ModelLike | PreTrainedConfig") -> Supports:
-    """Which optimizations and plug-ins support a model, and why not. It reads the config, and downloads no weights."""
+def check(model: "ModelLike | PreTrainedConfig") -> dict[str, Support]:
+    """Whether each variant and plug-in supports a model, and why not. It reads the config, and downloads no weights."""
+    offered = _BY_NAME | plugins()
     try:
-        described, refusal = config_of(model), ""
+        config, task = config_of(model)
     except Unsupported as error:
-        described, refusal = None, str(error)
-
-    def supports(offered: dict[str, Any]) -> dict[str, Support]:
-        return {
-            name: each.support(*described) if described else Support(False, refusal) for name, each in offered.items()
-        }
-
-    found = Supports(supports({name: _BY_NAME[name] for name in DEFAULT} | plugins()))
-    found.precisions = supports(LOSSY_JAGGED | {"onnx:int8": _BY_NAME["onnx:int8"]})
-    return found
+        return dict.fromkeys(offered, Support(False, str(error)))
+    return {name: optimization.support(config, task) for name, optimization in offered.items()}
 
 
 def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization]:
@@ -90,10 +61,7 @@ def resolve(choices: Iterable[Choice] | Choice | None) -> dict[str, Optimization
 def _find(choice: Choice) -> Optimization:
     if callable(choice):
         return Function(choice)
-    if isinstance(choice, str) and choice in _BY_NAME:
-        return _BY_NAME[choice]
-    installed = plugins(chosen=True)
-    if isinstance(choice, str) and choice in installed:
-        return installed[choice]
-    names = ", ".join([*_BY_NAME, *installed])
-    raise BadArgument(f"Unknown optimization {choice!r}. Choose from {names}, or give a function.")
+    offered = _BY_NAME if isinstance(choice, str) and choice in _BY_NAME else _BY_NAME | plugins(chosen=True)
+    if not (isinstance(choice, str) and choice in offered):
+        raise BadArgument(f"Unknown optimization {choice!r}. Choose from {', '.join(offered)}, or give a function.")
+    return offered[choice]

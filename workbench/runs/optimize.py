@@ -14,6 +14,7 @@ from workbench.data.inputs import Sample, checked_sample, listed
 from workbench.errors import BadArgument, WorkbenchError, check_watch, flag, optional_count, optional_share
 from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
+from workbench.models.devices import dtype_name
 from workbench.models.generation import decoding_for
 from workbench.models.loading import ModelLike, Subject, config_of
 from workbench.optimizations.base import Optimization
@@ -29,6 +30,7 @@ from workbench.runs.memory import Cached, placement, plan_memory, run_on_model
 from workbench.runs.optimized import NO_SCRIPT, Optimized
 from workbench.runs.search import Search
 from workbench.runs.work import Progress, Settings, warn_of_long_runs
+from workbench.variants import VARIANTS
 
 GOALS = ("throughput", "latency")
 BULK_ROWS = 32
@@ -85,7 +87,7 @@ def optimize(
     report = replace(report, notes=(*said, *report.notes, *notes))
     if isinstance(made, nn.Module):  # or a call outside `torch.no_grad()` would fall back
         made.requires_grad_(False)
-    if isinstance(model, nn.Module) and _is_holder(model):
+    if isinstance(model, nn.Module) and _is_wrapper(model):
         made = shared_copy(model, {id(model_in(model)): made})
     name = report.winner.name if report.winner else BASELINE
     settings = replace(settings, generate=report.generate)
@@ -102,7 +104,7 @@ def _bundle_for(subject: Subject, settings: Settings, provider: str) -> bundle.B
         return bundle.Bundle({}, notes=(f"{NO_SCRIPT} {error}",))
 
 
-def _is_holder(model: Any) -> bool:
+def _is_wrapper(model: Any) -> bool:
     """Such as a `SentenceTransformer`."""
     return isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel)
 
@@ -111,17 +113,18 @@ def _candidates(model: Any, device: Any, dtype: Any) -> tuple[dict[str, Optimiza
     """Those that support the model and could pay here, with the likeliest first; and notes on those left out."""
     config, task = config_of(model)
     place, precision = placement(model, device, dtype)
-    is_full = precision == torch.float32
-    lower = ["jagged:int8", "jagged:bf16", "onnx:int8"] if place.type == "cpu" else ["onnx:fp16"]
-    offered = catalog.resolve(["jagged", "onnx", "bettertransformer", *lower * is_full]) | catalog.plugins()
+    running = [spec for spec in VARIANTS.values() if not spec.refusal(place.type, dtype_name(precision))]
+    # A model in half precision has made that trade already, so it gets no variant in another precision.
+    names = [x.name for x in running if place.type in x.pays_on and (precision == torch.float32 or not x.precision)]
+    offered = catalog.resolve(names) | catalog.plugins()
     chosen, notes = {name: each for name, each in offered.items() if each.support(config, task)}, []
     for name in [name for name, each in chosen.items() if isinstance(each, Plugin) and not each.can_save]:
         del chosen[name]
         notes.append(f"The plug-in {name} was not tried, since it cannot save its model. compare measures it.")
-    if _is_holder(model):
+    if _is_wrapper(model):
         chosen = {name: each for name, each in chosen.items() if isinstance(each, Conversion)}
         notes.append(f"Only conversions were tried, since nothing else runs inside a {type(model).__name__}.")
     elif "jagged:int8" in chosen and "onnx" in chosen and is_traced(config, task):
-        chosen = {name: each for name, each in chosen.items() if name not in ("onnx", "onnx:int8")}
+        chosen = {name: each for name, each in chosen.items() if not isinstance(each, Onnx)}
         notes.append("ONNX was not tried: it would trace this model, which is slow, and keep all its padding.")
     return chosen, notes

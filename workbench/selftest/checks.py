@@ -16,6 +16,7 @@ from workbench.report.data import BASELINE, Result
 from workbench.runs.operators.implementations import OPERATORS, OURS
 from workbench.runs.operators.workload import Data, Workload
 from workbench.selftest.isolation import Check, Outcome
+from workbench.variants import PRECISIONS, VARIANTS
 
 TIMING_S = 1.0  # for each check, or the fewest rounds if those take longer
 _FLOATS = {"cpu": ("float32", "bfloat16"), "cuda": ("float32", "float16", "bfloat16")}
@@ -28,15 +29,16 @@ def checks_for(device: torch.device) -> Iterator[Check]:
     encoder, speech = ("BERT-base", "whisper-base") if is_gpu else ("MiniLM-L6", "whisper-tiny")
     with_int8 = floats if is_gpu else (*floats, "int8")
 
-    def on_models(path: str, variant: str, names: Sequence[str], dtypes: Sequence[str], **options: Any) -> list[Check]:
-        found = []
+    def on_models(
+        path: str, optimization: str, names: Sequence[str], dtypes: Sequence[str], **options: Any
+    ) -> Iterator[Check]:
         for name in names:
             rows, longest = (8, 100) if name.startswith("small") or not is_gpu else (32, 256)
             sizes = {"rows": rows, "longest": longest} | options
             for dtype in dtypes:
-                run = partial(_compare, variant, name, dtype, device, **sizes)
-                found.append(Check(path, name, dtype, run, _why_not(variant, dtype, device)))
-        return found
+                variant, original = _variant_for(optimization, dtype, device)
+                run = partial(_compare, variant, name, original, device, **sizes)
+                yield Check(path, name, dtype, run, _why_not(variant, original, device))
 
     yield from on_models("jagged", "jagged", [encoder, *_OTHER_ENCODERS], with_int8)
     yield from on_models("bettertransformer", "bettertransformer", [encoder], floats)
@@ -61,10 +63,18 @@ def checks_for(device: torch.device) -> Iterator[Check]:
         yield Check(load.operator, "gradients", dtype, partial(_gradients, load), _why_not(OURS, dtype, device))
 
 
+def _variant_for(optimization: str, dtype: str, device: torch.device) -> tuple[str, str]:
+    """The variant that computes in this dtype, and the dtype of its original. On a CPU that is float32 if it can be."""
+    spec = VARIANTS.get(f"{optimization}:{PRECISIONS[dtype]}")
+    return (
+        (spec.name, "float32") if spec and spec.is_lossy("float32") and device.type == "cpu" else (optimization, dtype)
+    )
+
+
 def _why_not(variant: str, dtype: str, device: torch.device) -> str:
     """Only what is known beforehand is a skip. A variant that is refused when it is built has failed its probe."""
-    if dtype == "bfloat16" and variant == "onnx":
-        return "ONNX Runtime lacks most bfloat16 operators."
+    if (spec := VARIANTS.get(variant)) and (refusal := spec.refusal(device.type, dtype)):
+        return refusal
     if dtype == "bfloat16" and compiling.is_before_ampere(device):
         return "A GPU before Ampere has no bfloat16."
     if variant == "onnx" and device.type == "cuda":
@@ -72,16 +82,12 @@ def _why_not(variant: str, dtype: str, device: torch.device) -> str:
 
         if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
             return runtimes.cure(torch.version.cuda, None)
-    if variant == "jagged" and device.type == "cpu" and dtype != "float32":
+    if spec and spec.optimization == "jagged" and spec.precision:
         from workbench.kernels.encoder import x86
 
-        if reason := x86.unsupported_reason(_precision(dtype)):
-            return f"Our {dtype} kernels do not run here, as {reason}."
+        if reason := x86.unsupported_reason(spec.precision):
+            return f"Our {spec.precision} kernels do not run here, as {reason}."
     return ""
-
-
-def _precision(dtype: str) -> Any:
-    return "bf16" if dtype == "bfloat16" else dtype
 
 
 def _compare(
@@ -91,10 +97,10 @@ def _compare(
     from workbench.selftest.models import build, ragged_inputs
 
     timing.BUDGET_S = TIMING_S  # the process is this check's own
-    peers = ["bettertransformer"] if variant == "jagged" and not name.startswith("small") else []
-    if device.type == "cpu" and dtype != "float32" and variant != "bettertransformer":
-        # A random model has no quality to keep. Damage beyond rounding is a mismatch whatever the limit.
-        variant, dtype, options = f"{variant}:{_precision(dtype)}", "float32", options | {"max_drop": 1}
+    spec = VARIANTS[variant]
+    peers = ["bettertransformer"] if spec.optimization == "jagged" and not name.startswith("small") else []
+    if spec.is_lossy(dtype):  # a random model has no quality to keep, and a fault is a mismatch whatever the limit
+        options |= {"max_drop": 1}
     model = build(name)
     inputs = ragged_inputs(model, rows, longest)
     report = compare(model, [variant, *peers], inputs, device=device, dtype=dtype, **options)
@@ -129,7 +135,7 @@ def _summary(result: Result) -> dict[str, Any]:
 
 
 def _gradients(load: Workload) -> Outcome:
-    """Pooling's backward pass takes that of the softmax, and both products."""
+    """Pooling's backward pass takes that of the softmax, and both matmuls."""
     data = Data(load)
     jagged = kernels.AttentionPooling(load.width, load.heads).to(load.device, load.dtype)
     padded = kernels.PaddedAttentionPooling(load.width, load.heads).to(load.device, torch.float64)

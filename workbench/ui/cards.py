@@ -1,6 +1,6 @@
 """The form's cards: one for each optimization, with whether it supports the model, and its precisions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ipywidgets as widgets
 
@@ -11,24 +11,14 @@ from workbench.runs import catalog
 from workbench.ui.fields import Tick
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.picked import Picked
-
-TITLES = {
-    "bettertransformer": "BetterTransformer",
-    "jagged": "Jagged kernels",
-    "onnx": "ONNX",
-    "compile": "torch.compile",
-}
-PRECISIONS = {
-    "jagged": {"jagged": "same precision", "jagged:bf16": "bf16 (lossy)", "jagged:int8": "int8 (lossy)"},
-    "onnx": {"onnx": "same precision", "onnx:fp32": "fp32", "onnx:fp16": "fp16", "onnx:int8": "int8 (lossy)"},
-}
-_LOSSLESS = {*TITLES, "onnx:fp32"}
+from workbench.variants import DEFAULT, TITLES, VARIANTS, precisions_of
 
 
 class Card(widgets.Box):
     def __init__(self, name: str) -> None:
-        self.name, self.chosen = name, Tick(TITLES.get(name, name), name in catalog.DEFAULT)
-        self.precisions = {variant: Tick(title, variant == name) for variant, title in PRECISIONS.get(name, {}).items()}
+        self.name, self.chosen = name, Tick(TITLES.get(name, name), name in DEFAULT)
+        others = {f"{name}:{precision}": Tick(precision) for precision in precisions_of(name)}
+        self.precisions = {name: Tick("same precision", True), **others} if others else {}
         self.support, self.why_not = Text(), Text("wb-muted")
         self._ticks = styled(row(*self.precisions.values(), self.why_not), "wb-ticks")
         accent = styled(widgets.HTML(f'<i style="background: {views.colour(name)}"></i>'), "wb-accent")
@@ -45,6 +35,17 @@ class Card(widgets.Box):
         else:
             self.support.say(f"{'✓ Supported' if support else '– Unsupported'}. {support.reason}", "muted")
 
+    def offer_precisions(self, supports: Mapping[str, Support], device: str, dtype: str) -> None:
+        """`supports` is empty while no model can be read."""
+        refusal = ""
+        for name, tick in list(self.precisions.items())[1:]:
+            spec, support = VARIANTS[name], supports.get(name, Support(True, ""))
+            reason = spec.refusal(device, dtype) if support else support.reason
+            tick.description = spec.precision + " (lossy)" * spec.is_lossy(dtype)
+            tick.allow(not reason)
+            refusal = reason or refusal
+        self.why_not.say(refusal)
+
     def variants(self) -> list[str]:
         ticked = [name for name, tick in self.precisions.items() if tick.value] if self.precisions else [self.name]
         return ticked if self.chosen.value else []
@@ -56,6 +57,7 @@ class Card(widgets.Box):
 class Cards(widgets.VBox):
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.by_name = {name: Card(name) for name in (*TITLES, *catalog.plugins())}
+        self._supports, self._dtype = dict[str, Support](), "float32"
         super().__init__(list(self.by_name.values()))
         styled(self, "wb-cards")
         for card in self.by_name.values():
@@ -69,27 +71,20 @@ class Cards(widgets.VBox):
     @property
     def may_lose_quality(self) -> bool:
         """A plug-in may be lossy too."""
-        return not _LOSSLESS.issuperset(self.ticked)
+        return any(name not in VARIANTS or VARIANTS[name].is_lossy(self._dtype) for name in self.ticked)
 
     def adapt(self, model: Picked | None) -> None:
         """None while no model can be read."""
-        offered = catalog.resolve(TITLES) | catalog.plugins()
-        gone = Support(False, "It is no longer installed.")
+        offered = catalog.resolve(VARIANTS) | catalog.plugins()
+        self._supports = {n: each.support(model.config, model.task) for n, each in offered.items()} if model else {}
         for name, card in self.by_name.items():
-            if model is None:
-                card.tell(None)
-            else:
-                card.tell(offered[name].support(model.config, model.task) if name in offered else gone)
+            card.tell(self._supports.get(name, Support(False, "It is no longer installed.")) if model else None)
 
-    def offer_precisions(self, model: Picked | None, is_float32_on_cpu: bool) -> None:
-        card, reasons = self.by_name["jagged"], []
-        for name, optimization in catalog.LOSSY_JAGGED.items():
-            support = optimization.support(model.config, model.task) if model else Support(True, "")
-            if support and not is_float32_on_cpu:
-                support = Support(False, "bf16 and int8 are for a float32 model on the CPU.")
-            card.precisions[name].allow(support.ok)
-            reasons += [] if support else [support.reason]
-        card.why_not.say(reasons[-1] if reasons else "")
+    def offer_precisions(self, device: str, dtype: str) -> None:
+        """For an original that will run on such a device, in this dtype."""
+        self._dtype = dtype
+        for card in self.by_name.values():
+            card.offer_precisions(self._supports, device, dtype)
 
     def chosen(self) -> list[str]:
         for card in self.by_name.values():

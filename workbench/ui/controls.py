@@ -6,10 +6,9 @@ from importlib import resources
 from typing import Any
 
 import ipywidgets as widgets
-import torch
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-from workbench.models.devices import device_names
+from workbench.models.devices import device_names, dtype_name
 from workbench.models.loading import ModelLike
 from workbench.runs.catalog import resolve
 from workbench.runs.memory import ModelCache, placement, plan_memory
@@ -198,7 +197,7 @@ class Controls(widgets.VBox):
     def _offer_precisions(self) -> None:
         name = self.picker.box.value
         device, dtype = placement(self.picker.loaded.get(name, name), self.device.value, self.dtype.value)
-        self.cards.offer_precisions(self._model, (device.type, dtype) == ("cpu", torch.float32))
+        self.cards.offer_precisions(device.type, dtype_name(dtype))
 
     def _changed(self) -> None:
         self._lay_out()

@@ -29,8 +29,9 @@ from workbench.optimizations.quantization import Plan, Product
 from workbench.optimizations.simulation import Forward, bf16_linear, int8_linear, simulated
 from workbench.saved import stable
 from workbench.tasks import Batch, Task
+from workbench.variants import precisions_of
 
-PRECISIONS = ("bf16", "int8")
+PRECISIONS = precisions_of("jagged")
 _CALIBRATION = "calibration.safetensors"
 
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
 from workbench.measure.profile import onnx_profile
+from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.models.parts import encoder_of
@@ -26,10 +27,10 @@ from workbench.optimizations.quantization import Plan, describe_float
 from workbench.report.data import ExportedFile, Profile
 from workbench.tasks import Task
 from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
+from workbench.variants import PRECISIONS, VARIANTS
 
 _FILE = "model.onnx"
 _NEW_PATH = f"tempfile.mkdtemp(prefix='onnx-', dir='.') + '/{_FILE}'"  # as code: it replaces no file of the user's
-_OWN = {torch.float32: "fp32", torch.float16: "fp16"}
 
 
 class Onnx(Optimization):
@@ -39,6 +40,9 @@ class Onnx(Optimization):
         """With no precision, the file has the model's own."""
         self.name, self._precision = f"onnx:{precision}" if precision else "onnx", precision
 
+    def _precision_for(self, subject: Subject) -> str:
+        return self._precision or PRECISIONS[dtype_name(subject.dtype)]
+
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         found = export.support(config, task, self._precision)
         if found and self._precision == "int8":
@@ -46,7 +50,7 @@ class Onnx(Optimization):
         return found
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
-        written = _export_call("subject", _NEW_PATH, subject, self._precision or _OWN[subject.dtype], decoding)
+        written = _export_call("subject", _NEW_PATH, subject, self._precision_for(subject), decoding)
         return ("tempfile",), f"wb.onnx.load({written}, {str(subject.device)!r})"
 
     def save(self, model: Any, folder: Path) -> None:
@@ -58,14 +62,13 @@ class Onnx(Optimization):
         return export.open_file(folder / _FILE, device)
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
-        own = _OWN.get(subject.dtype)
-        precision = self._precision or own
-        if precision is None:
-            raise Unsupported("ONNX Runtime lacks most bfloat16 operators. Choose float32, or name onnx:fp16.")
+        spec, dtype = VARIANTS[self.name], dtype_name(subject.dtype)
+        if refusal := spec.refusal(subject.device.type, dtype):
+            raise Unsupported(refusal)
+        precision, lossy = self._precision_for(subject), spec.is_lossy(dtype)
         plan = export.plan_for(subject, precision, decoding, calibration)
         draft = _Draft(subject, precision, decoding, plan)
         runner = draft.open()
-        lossy = precision not in (own, "fp32")
         traced = export.is_traced(subject.model.config, subject.task)
         if decoding:
             export.verify_generator(subject, lambda: runner, decoding, plan)
