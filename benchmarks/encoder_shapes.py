@@ -19,13 +19,13 @@ from workbench.data.batches import padding_share, place
 from workbench.data.samples import random_tokens
 from workbench.measure.parity import ParityChecker
 from workbench.measure.timing import timed
-from workbench.runs.operators.workload import Workload
+from workbench.runs.operators.workload import OperatorCase
 from workbench.tasks import Batch
 
 
 def ragged(rows: int, mean: int, longest: int) -> list[int]:
     """Log-normal lengths, and one of the longest."""
-    return [longest, *Workload("", rows - 1, mean, 1, longest=longest).lengths.tolist()]
+    return [longest, *OperatorCase("", rows - 1, mean, 1, longest=longest).lengths.tolist()]
 
 
 def batch_of(model: BertModel, lengths: list[int]) -> Batch:

@@ -10,7 +10,7 @@ from common import Times, announce, ratio, target
 from workbench.models.devices import choose_device, choose_dtype
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, PADDED
-from workbench.runs.operators.workload import Data, Workload
+from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.units import duration
 
 EXP = "values.exp()"
@@ -21,12 +21,12 @@ SOFTMAX = {
 }
 
 
-def run_case(load: Workload, budget_s: float, floors: Callable[[Data], dict[str, Any]] = lambda _: {}) -> Times:
-    report = compare_operator(load, budget_s=budget_s, floors=floors)
+def run_case(case: OperatorCase, budget_s: float, floors: Callable[[Data], dict[str, Any]] = lambda _: {}) -> Times:
+    report = compare_operator(case, budget_s=budget_s, floors=floors)
     results = [*report.results, *report.floors]
     times = {result.name: result.rounds_ms for result in results if result.rounds_ms and result.status == "match"}
-    print(f"\n{load.operator}, {load.segments:,} of mean {load.mean_length:,} × {load.width}", end=", ")
-    print(f"{load.padding:.0%} padding; {len(report.results[0].rounds_ms)} rounds")
+    print(f"\n{case.operator}, {case.segments:,} of mean {case.mean_length:,} × {case.width}", end=", ")
+    print(f"{case.padding:.0%} padding; {len(report.results[0].rounds_ms)} rounds")
     if OURS not in times:
         raise SystemExit(report.verdict)
     for result in results:
@@ -44,8 +44,8 @@ def run_case(load: Workload, budget_s: float, floors: Callable[[Data], dict[str,
 
 def softmax(budget_s: float, **where: Any) -> None:
     for segments, mean, width, floor, most in SOFTMAX[where["device"].type]:
-        load = Workload("jagged_softmax", segments, mean, width, **where)
-        times = run_case(load, budget_s, lambda data: {EXP: data.values(data.workload.width).exp})
+        case = OperatorCase("jagged_softmax", segments, mean, width, **where)
+        times = run_case(case, budget_s, lambda data: {EXP: data.values(data.case.width).exp})
         slower, text = ratio(times, floor, OURS)
         print(f"  target: at most {most}× the time of {floor}: {text}, {'met' if slower <= most else 'MISSED'}")
         if floor == EXP and FBGEMM in times:
@@ -54,8 +54,8 @@ def softmax(budget_s: float, **where: Any) -> None:
 
 def at_70_percent_padding(operator: str, budget_s: float, **where: Any) -> None:
     segments = (4096 if where["device"].type == "cuda" else 1024) // (8 if operator == "jagged_attention" else 1)
-    load = Workload(operator, segments, 128, 128, longest=round(128 / 0.3), **where)
-    target(run_case(load, budget_s), OURS, PADDED, 1)
+    case = OperatorCase(operator, segments, 128, 128, longest=round(128 / 0.3), **where)
+    target(run_case(case, budget_s), OURS, PADDED, 1)
 
 
 if __name__ == "__main__":

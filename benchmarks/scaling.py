@@ -9,7 +9,7 @@ from common import announce, measure, ratio
 
 from workbench.models.devices import choose_device
 from workbench.runs.operators.implementations import OPERATORS, OURS, Call
-from workbench.runs.operators.workload import Data, Workload
+from workbench.runs.operators.workload import Data, OperatorCase
 
 MOST = 12
 
@@ -35,14 +35,14 @@ def run_case(operator: str, device: torch.device, budget_s: float) -> None:
     sizes = {"base": (segments, 128), "10× segments": (10 * segments, 128), "10× length": (segments, 1280)}
     if operator == "jagged_attention":  # its arithmetic is quadratic in the length
         del sizes["10× length"]
-    loads = {
-        name: Workload(operator, count, mean, 128, longest=round(mean / 0.3), device=device)
+    cases = {
+        name: OperatorCase(operator, count, mean, 128, longest=round(mean / 0.3), device=device)
         for name, (count, mean) in sizes.items()
     }
-    calls = {name: OPERATORS[operator](Data(load)).implementations[OURS]() for name, load in loads.items()}
+    calls = {name: OPERATORS[operator](Data(case)).implementations[OURS]() for name, case in cases.items()}
     outputs = {name: call().nbytes for name, call in calls.items()}
     peaks = {name: peak_bytes(call, device) for name, call in calls.items()}
-    times = measure(f"{operator}, from {loads['base'].rows:,} rows", calls, device, budget_s)
+    times = measure(f"{operator}, from {cases['base'].rows:,} rows", calls, device, budget_s)
     for name in list(calls)[1:]:
         (slower, text), larger = ratio(times, "base", name), peaks[name] / peaks["base"]
         print(f"  target: {name} in at most {MOST}× the time and memory: {text} and {larger:.2f}×", end=", ")

@@ -10,7 +10,7 @@ TITLES = {
 }
 DEFAULT = ("bettertransformer", "jagged", "onnx")
 PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int8": "int8"}  # by the name of the dtype
-_DEVICES, _DTYPES = ("cpu", "cuda"), ("float32", "float16", "bfloat16")
+_DEVICES, FLOATS = ("cpu", "cuda"), ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Limit:
     """The devices that a variant runs on, and the dtypes that the original may have."""
 
     devices: tuple[str, ...] = _DEVICES
-    dtypes: tuple[str, ...] = _DTYPES
+    dtypes: tuple[str, ...] = FLOATS
     reason: str = ""
 
 
@@ -48,7 +48,7 @@ class VariantSpec:
 
 
 _OUR_KERNELS = Limit(("cpu",), ("float32",), "bf16 and int8 are for a float32 model on the CPU.")
-_ONNX = Limit(dtypes=_DTYPES[:2], reason="ONNX Runtime lacks most bfloat16 operators. Choose float32, or onnx:fp16.")
+_ONNX = Limit(dtypes=FLOATS[:2], reason="ONNX Runtime lacks most bfloat16 operators. Choose float32, or onnx:fp16.")
 _ONNX_INT8 = Limit(("cpu",), reason="ONNX Runtime has its int8 matmuls on the CPU only. Choose cpu, or fp16.")
 
 # In the order that `optimize` tries them: a likely winner comes early, so that the others are dropped soon.

@@ -19,7 +19,7 @@ import workbench as wb
 from workbench.measure.environment import exclusive
 from workbench.measure.noise import NoiseMonitor
 from workbench.runs.operators.compare import compare_operator
-from workbench.runs.operators.workload import Workload
+from workbench.runs.operators.workload import OperatorCase
 
 CPU = torch.device("cpu")
 
@@ -90,7 +90,7 @@ def test_every_kind_of_run_warns_and_a_starved_one_names_no_winner(machine, thre
     curves = wb.sweep(model, [instant], batch_size=[1, 2], length=4, watch=lambda _: watch("a point"), **options)
     stop.clear()
     with exclusive(CPU, threads):
-        operator = compare_operator(Workload("jagged_attention", 6, 5, 8), lambda text, *_: watch(text), stop)
+        operator = compare_operator(OperatorCase("jagged_attention", 6, 5, 8), lambda text, *_: watch(text), stop)
 
     for found in (report, curves, operator):
         assert found.noisy and found.complete != stopped and warning in found.verdict

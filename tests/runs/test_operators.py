@@ -12,9 +12,9 @@ from workbench.report.data import Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.operators import implementations
 from workbench.runs.operators.compare import _ran, compare_operator
-from workbench.runs.operators.workload import DISTRIBUTIONS, Workload
+from workbench.runs.operators.workload import DISTRIBUTIONS, OperatorCase
 
-SMALL = Workload("jagged_softmax", 6, 5, 8)
+SMALL = OperatorCase("jagged_softmax", 6, 5, 8)
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def uncompiled(request, monkeypatch):
 @pytest.mark.parametrize("operator", implementations.OPERATORS)
 @pytest.mark.slow
 def test_every_implementation_computes_the_operator(operator):
-    report = compare_operator(Workload(operator, 6, 5, 8, heads=2))
+    report = compare_operator(OperatorCase(operator, 6, 5, 8, heads=2))
     for result in report.results:
         if result.name != implementations.FBGEMM or os.environ.get("CI") or result.status != "unsupported":
             assert (result.status, len(result.rounds_ms)) == ("match", 3), result
@@ -35,10 +35,10 @@ def test_every_implementation_computes_the_operator(operator):
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 def test_lengths_have_the_mean_and_the_cap(distribution):
-    load = Workload("jagged_softmax", 500, 30, 1, distribution=distribution, longest=100)
-    assert load.lengths.mean() == pytest.approx(30, rel=0.03)
-    assert load.lengths.min() >= 1 and load.length <= 100
-    assert load.padding == pytest.approx(1 - load.lengths.mean() / load.lengths.max())
+    case = OperatorCase("jagged_softmax", 500, 30, 1, distribution=distribution, longest=100)
+    assert case.lengths.mean() == pytest.approx(30, rel=0.03)
+    assert case.lengths.min() >= 1 and case.length <= 100
+    assert case.padding == pytest.approx(1 - case.lengths.mean() / case.lengths.max())
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
@@ -86,17 +86,17 @@ def test_stopping_keeps_the_rounds_so_far():
     assert report.verdict.startswith("So far")
 
 
-def test_impossible_workloads_are_refused():
+def test_impossible_cases_are_refused():
     with pytest.raises(ValueError, match=r"needs about .* GB on cpu"):
-        compare_operator(Workload("jagged_softmax", 1000, 2**20, 2**20))
+        compare_operator(OperatorCase("jagged_softmax", 1000, 2**20, 2**20))
     with pytest.raises(ValueError, match="3 does not divide 8"):
-        compare_operator(Workload("jagged_attention", 2, 2, 8, heads=3))
+        compare_operator(OperatorCase("jagged_attention", 2, 2, 8, heads=3))
     with pytest.raises(ValueError, match="segments must be a whole number"):
-        Workload("jagged_softmax", 0, 2, 8)
+        OperatorCase("jagged_softmax", 0, 2, 8)
 
 
 @pytest.mark.parametrize("operator", ["jagged_softmax", "AttentionPooling"])
-def test_a_kernel_that_gave_way_is_named(operator, monkeypatch):
-    load = Workload(operator, 4, 3, 8)
-    monkeypatch.setitem(kernels.library.failures, ("jagged_softmax", load.device, load.dtype), "it did not compile")
-    assert _ran(load) == "The reference of jagged_softmax, as it did not compile."
+def test_a_kernel_that_fell_back_is_named(operator, monkeypatch):
+    case = OperatorCase(operator, 4, 3, 8)
+    monkeypatch.setitem(kernels.library.failures, ("jagged_softmax", case.device, case.dtype), "it did not compile")
+    assert _ran(case) == "The reference of jagged_softmax, as it did not compile."

@@ -482,7 +482,11 @@ def test_a_field_is_shown_checked_and_passed_only_where_it_counts(form, tmp_path
     form.device.value, int8.value = "cpu", not int8.disabled
     form.dtype.value = "bfloat16"
     assert int8.disabled and "jagged:int8" not in form.arguments(uses)["optimizations"]
+    half = form.cards.by_name["onnx"].precisions["onnx:fp16"]
+    form.dtype.value = "float16"
+    assert half.description == "fp16"
     form.dtype.value = "auto"
+    assert half.description == "fp16 (lossy)"
     assert int8.value == bool(wb.check(form.picker.box.value)["jagged:int8"])
 
     tokenizer = word_tokenizer()
@@ -500,7 +504,10 @@ def test_results_and_errors_follow_the_fields(form):
         uses = FIELDS - {"budget_ms"}
 
         def work(self):
-            results.append(self.run_with(run, results.clear))
+            results.append(self.run_with(run))
+
+        def clear(self):
+            results.clear()
 
     def run(model, batch_size, **_):
         if batch_size == 13:
@@ -511,7 +518,7 @@ def test_results_and_errors_follow_the_fields(form):
         tab._run_button.click()
         settle()
 
-    results, tab = [], Counting(Shared(Worker(), form), widgets.Box(), widgets.Box())
+    results, tab = [], Counting(Shared(Worker(), form), print, widgets.Box(), widgets.Box())
     press_run()
     form.budget.value = "soon"
     assert results == [32] and not tab._stale.value

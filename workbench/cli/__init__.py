@@ -7,12 +7,14 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import workbench as wb
 from workbench.cli import runs
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import as_path
 from workbench.units import size_text
+from workbench.variants import precisions_of
 
 _EXPORT_KINDS = {".onnx": "an .onnx file", ".pt": "a .pt file", "": "a folder"}
 _FOR_ONNX = {"precision", "calibration", "max_length", "beams", "max_new_tokens", "language"}
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one has no ✓
         sys.stdout.reconfigure(errors="replace")
     try:
-        return arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except WorkbenchError as error:
         print(f"workbench: {explain(error)}", file=sys.stderr)
         return 2
@@ -47,8 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("model", metavar="MODEL", help="a Hub id or a folder")
-    beams = argparse.ArgumentParser(add_help=False)
-    beams.add_argument("--beams", type=int, metavar="N", help="for a model that generates (default: the checkpoint's)")
+    search = argparse.ArgumentParser(add_help=False)
+    add = search.add_argument
+    add("--beams", type=int, metavar="N", help="for a model that generates (default: the checkpoint's)")
+    add("--max-new-tokens", type=int, metavar="N", help="the most to generate (default: the checkpoint's)")
+    add("--language", metavar="L", help="that Whisper hears, or that NLLB or mBART writes")
 
     lab = commands.add_parser("lab", help="open the workbench in JupyterLab", epilog="Other options go to jupyter lab.")
     lab.set_defaults(run=_lab)
@@ -57,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     fetch.add_argument("--dry-run", action="store_true", help="only say the sizes")
     fetch.set_defaults(run=_fetch)
 
-    runs.add_commands(commands, [model, beams])
+    runs.add_commands(commands, [model, search])
 
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
     check.set_defaults(run=_check)
@@ -70,46 +75,40 @@ def _parser() -> argparse.ArgumentParser:
     selftest.add_argument("--only", nargs="+", default=(), metavar="PATH", help="names from the output's second column")
     selftest.set_defaults(run=_selftest)
 
-    export = commands.add_parser("export", parents=[model, beams], help="write a model as a file, or a folder to ship")
-    export.add_argument("file", metavar="PATH", help="FILE.onnx; FILE.pt, with the tokenizer inside; or FOLDER/")
-    export.add_argument("--max-new-tokens", type=int, metavar="N", help="the most to generate")
-    export.add_argument("--language", metavar="L", help="that Whisper hears, or that NLLB or mBART writes")
-    export.add_argument("--no-chat-template", action="store_true", help="make FOLDER/ take texts as they are")
-    export.add_argument("--precision", default="fp32", choices=("fp32", "fp16", "int8"))
-    export.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"), help="what it is written for")
-    export.add_argument("--calibration", metavar="PATH", help="inputs for int8 (default: a built-in sample)")
-    export.add_argument("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
-    export.add_argument(
-        "--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens"
-    )
-    export.add_argument("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
-    export.add_argument("--max-length", type=int, metavar="N", help="of inputs, for a traced file or a folder")
-    export.add_argument("--no-head", action="store_true", help="make FILE.pt give hidden states, not logits")
+    export = commands.add_parser("export", parents=[model, search], help="write a model as a file, or a folder to ship")
+    add = export.add_argument
+    add("file", metavar="PATH", help="FILE.onnx; FILE.pt, with the tokenizer inside; or FOLDER/")
+    add("--no-chat-template", action="store_true", help="make FOLDER/ take texts as they are")
+    add("--precision", default="fp32", choices=precisions_of("onnx"))
+    add("--device", default="auto", choices=("auto", "cpu", "cuda"), help="what it is written for")
+    add("--calibration", metavar="PATH", help="inputs for int8 (default: a built-in sample)")
+    add("--no-vocab-mask", action="store_true", help="leave out the inputs that ban tokens")
+    add("--no-prefix-vocab-mask", action="store_true", help="leave out the input that bans first tokens")
+    add("--waveform", action="store_true", help="make Whisper take samples, not log-mel features")
+    add("--max-length", type=int, metavar="N", help="of inputs, for a traced file or a folder")
+    add("--no-head", action="store_true", help="make FILE.pt give hidden states, not logits")
     export.set_defaults(run=_export)
     return parser
 
 
-def _lab(arguments: argparse.Namespace) -> int:
+def _lab(arguments: argparse.Namespace) -> None:
     from workbench.ui.notebooks import launch
 
     launch(arguments.others)
-    return 0
 
 
-def _fetch(arguments: argparse.Namespace) -> int:
+def _fetch(arguments: argparse.Namespace) -> None:
     from workbench.ui.notebooks import fetch
 
     fetch(arguments.dry_run)
-    return 0
 
 
-def _check(arguments: argparse.Namespace) -> int:
+def _check(arguments: argparse.Namespace) -> None:
     found = wb.check(arguments.model)
     for name, support in found.items():
         plain = found.get(name.partition(":")[0], support)  # a precision tells only what it adds to that one's reason
         reason = support.reason if support is plain else support.reason.removeprefix(plain.reason).strip()
         print(f"{name}: {replace(support, reason=reason)}")
-    return 0
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -128,7 +127,7 @@ def _selftest(arguments: argparse.Namespace) -> int:
     return selftest(arguments.device, arguments.json, arguments.only)
 
 
-def _export(arguments: argparse.Namespace) -> int:
+def _export(arguments: argparse.Namespace) -> None:
     path = as_path(arguments.file)
     is_folder = arguments.file.endswith(("/", os.sep)) or not path.suffix
     suffix = "" if is_folder else path.suffix.lower()
@@ -136,7 +135,12 @@ def _export(arguments: argparse.Namespace) -> int:
         raise BadArgument(f"{path} must end in .onnx, in .pt for TorchScript, or in / for a folder to ship.")
     _check_export_options(arguments, suffix)
     if suffix == ".pt":
-        return _export_script(arguments)
+        _export_script(arguments.model, path, head=not arguments.no_head)
+    else:
+        _export_onnx(arguments, path, is_folder)
+
+
+def _export_onnx(arguments: argparse.Namespace, path: Path, is_folder: bool) -> None:
     common = arguments.model, path, arguments.precision, runs.generate_settings(arguments)
     options = {"max_length": arguments.max_length, "calibration": arguments.calibration}
     with warnings.catch_warnings(record=True) as notes:
@@ -150,7 +154,6 @@ def _export(arguments: argparse.Namespace) -> int:
     print(f"Wrote {path} ({size_text(size)}, {arguments.precision}). It passed its probe.{usage}")
     for note in notes:
         print(f"Note: {note.message}")
-    return 0
 
 
 def _check_export_options(arguments: argparse.Namespace, suffix: str) -> None:
@@ -162,10 +165,8 @@ def _check_export_options(arguments: argparse.Namespace, suffix: str) -> None:
             raise BadArgument(f"--{name.replace('_', '-')} is for {takers}.{why.get(suffix, '')}")
 
 
-def _export_script(arguments: argparse.Namespace) -> int:
-    if not as_path(arguments.file).parent.is_dir():  # say so before the download
-        raise BadArgument(f"Cannot write {arguments.file}: there is no such folder.")
-    joined = wb.tensorizer.join(arguments.model, head=not arguments.no_head)
-    path = wb.tensorizer.save(joined, arguments.file)
+def _export_script(model: str, path: Path, head: bool) -> None:
+    if not path.parent.is_dir():  # say so before the download
+        raise BadArgument(f"Cannot write {path}: there is no such folder.")
+    wb.tensorizer.save(joined := wb.tensorizer.join(model, head=head), path)
     print(f"Wrote {path} ({size_text(path.stat().st_size)}). {joined.describe()} It passed its probe.")
-    return 0

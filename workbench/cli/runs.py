@@ -25,17 +25,9 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--text", metavar="COLUMN", help="the table's column of texts")
     add("--pair", metavar="COLUMN", help="the table's column of second texts")
     add("--sheet", metavar="NAME", help="of a spreadsheet (default: the first that has the columns)")
-    header = shared.add_mutually_exclusive_group()
-    header.add_argument("--header", type=int, metavar="N", help="the row that names the columns (default: the first)")
-    header.add_argument(
-        "--no-header",
-        dest="header",
-        action="store_false",
-        default=None,
-        help="there is none: the columns are 1, 2, ...",
-    )
-    add("--max-new-tokens", type=int, metavar="N", help="the most to generate (default: the checkpoint's)")
-    add("--language", metavar="L", help="that Whisper hears, or that NLLB or mBART writes")
+    either = shared.add_mutually_exclusive_group().add_argument
+    either("--header", type=int, metavar="N", help="the row that names the columns (default: the first)")
+    either("--no-header", dest="header", action="store_const", const=False, help="the columns are then 1, 2, ...")
     add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
@@ -54,20 +46,16 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
 
     optimize = commands.add_parser("optimize", parents=[shared, sampled], help="find the fastest model, and save it")
     add = optimize.add_argument
-    add(
-        "--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or one input at a time"
-    )
+    add("--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or single inputs")
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, for wb.Optimized.load")
-    optimize.set_defaults(run=_optimize, only=None)
+    optimize.set_defaults(run=_optimize)
 
     compare = commands.add_parser("compare", parents=[chosen, sampled], help="check parity and speed of optimizations")
     add = compare.add_argument
     add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     add("--sort", action="store_true", help="batch by length, as a bulk job does")
     add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
-    add(
-        "--strict", action="store_true", help="also exit 1 if a variant is unsupported, falls back or misses the budget"
-    )
+    add("--strict", action="store_true", help="also exit 1 on an unsupported variant, a fallback or a missed budget")
     add("--against", type=Path, metavar="FILE", help="exit 1 if a variant is worse than in this saved run")
     add("--max-slowdown", type=float, metavar="X", help="the slowing that --against allows (default: 0.2, or 20%%)")
     compare.set_defaults(run=_compare)
@@ -90,32 +78,25 @@ def _listed(kind: type) -> Callable[[str], list[Any]]:
 def _compare(arguments: argparse.Namespace) -> int:
     from workbench.report import gate
 
-    shared, saved, name = _shared(arguments), None, str(arguments.against)
+    shared, chosen = _shared(arguments) | _sampling(arguments), _chosen(arguments)
+    saved, name = None, str(arguments.against)
     slowdown = gate.MAX_SLOWDOWN if arguments.max_slowdown is None else arguments.max_slowdown
     if not 0 <= slowdown < math.inf:
         raise BadArgument(f"--max-slowdown must be 0 or more, such as 0.2 for 20%, not {slowdown}.")
     if arguments.against:
         gate.check_comparable(saved := wb.Report.load(arguments.against), name)
-        shared["optimizations"] = _with_saved(shared["optimizations"], saved, name)
+        chosen = _with_saved(chosen, saved, name)
     elif arguments.max_slowdown is not None:
         raise BadArgument("--max-slowdown is a limit against a saved run. Give that with --against.")
 
     def watch(progress: "Progress") -> None:
         if saved and progress.report:
             gate.check_same_work(saved, progress.report, name)
-        line.show(progress.fraction, progress.message, progress.is_estimate)
+        line.watch(progress)
 
+    own = {option: getattr(arguments, option) for option in ("batch_size", "budget_ms", "sort")}
     with _ProgressLine() as line:
-        report = wb.compare(
-            **shared,
-            batch_size=arguments.batch_size,
-            max_length=arguments.max_length,
-            budget_ms=arguments.budget_ms,
-            sample=_sample(arguments),
-            sort=arguments.sort,
-            chat_template=not arguments.no_chat_template,
-            watch=watch,
-        )
+        report = wb.compare(**shared, **own, optimizations=chosen, watch=watch)
     gates = {f"Against {name}": gate.against(saved, report, slowdown)} if saved else {}
     gates |= {"--strict": found} if arguments.strict and (found := gate.strictly(report)) else {}
     said = [
@@ -126,35 +107,32 @@ def _compare(arguments: argparse.Namespace) -> int:
     return int(has_fault or any(found.fails for lines in gates.values() for found in lines))
 
 
-def _sample(arguments: argparse.Namespace) -> Any:
-    return int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample
+def _chosen(arguments: argparse.Namespace) -> list[str] | None:
+    return None if arguments.only is None else [name.strip() for name in arguments.only.split(",")]
 
 
-def _optimize(arguments: argparse.Namespace) -> int:
+def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `compare` and `optimize` take, and `sweep` does not."""
+    sample = int(arguments.sample) if arguments.sample.isdecimal() else arguments.sample
+    return {"sample": sample, "max_length": arguments.max_length, "chat_template": not arguments.no_chat_template}
+
+
+def _optimize(arguments: argparse.Namespace) -> None:
     from workbench.runs.optimized import MANIFEST
 
     check_folder(as_path(arguments.out), MANIFEST)
-    shared = {name: value for name, value in _shared(arguments).items() if name != "optimizations"}
     with _ProgressLine() as line:
-        best = wb.optimize(
-            **shared,
-            goal=arguments.goal,
-            chat_template=not arguments.no_chat_template,
-            max_length=arguments.max_length,
-            sample=_sample(arguments),
-            watch=lambda progress: line.show(progress.fraction, progress.message, progress.is_estimate),
-        )
+        best = wb.optimize(**_shared(arguments), **_sampling(arguments), goal=arguments.goal, watch=line.watch)
     with warnings.catch_warnings(record=True) as notes:
         folder = best.save(arguments.out)
     script = f" Or run python {folder / 'run.py'} INPUT..." * (folder / "bundle.json").exists()
     saved = f"\n{best.report.headline}.\nSaved. Open it with wb.Optimized.load({str(folder)!r}).{script}"
     _put_out(best.report, arguments, saved, *(f"Note: {note.message}" for note in notes))
-    return 0
 
 
 def _with_saved(chosen: list[str] | None, saved: "Report", name: str) -> list[str]:
     """With none chosen, the saved run's variants."""
-    names = [result.name for result in saved.results[1:]]
+    names = saved.variants
     if chosen is not None and set(chosen).isdisjoint(names):
         raise BadArgument(f"{name} has none of the chosen variants. It has: {', '.join(names) or 'only the baseline'}.")
     return names if chosen is None else chosen
@@ -167,7 +145,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
         line.show(len(curves) / len(curves.planned), f"Point {len(curves)} of {len(curves.planned)} done")
 
     with _ProgressLine() as line:
-        curves = wb.sweep(**shared, **axes, watch=watch)
+        curves = wb.sweep(**shared, **axes, optimizations=_chosen(arguments), watch=watch)
     _put_out(curves, arguments)
     return int(any(not result.kept_parity for point in curves for result in point) or bool(curves.failed))
 
@@ -185,12 +163,8 @@ def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
         if not inputs:
             raise BadArgument("--text, --pair, --label, --sheet and --header are for a table. Give it with --inputs.")
         inputs = wb.read_inputs(inputs, *columns, **layout)
-    return {
-        "optimizations": None if arguments.only is None else [name.strip() for name in arguments.only.split(",")],
-        "inputs": inputs,
-        "generate": generate_settings(arguments),
-        **{name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")},
-    }
+    as_given = {name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")}
+    return as_given | {"inputs": inputs, "generate": generate_settings(arguments)}
 
 
 def generate_settings(arguments: argparse.Namespace) -> dict[str, Any] | None:
@@ -210,6 +184,9 @@ class _ProgressLine:
     """A terminal's one line is rewritten, unless it is to stay. A log gets a line for each new message."""
 
     _last = ""
+
+    def watch(self, progress: "Progress") -> None:
+        self.show(progress.fraction, progress.message, progress.is_estimate)
 
     def show(self, fraction: float, message: str, stays: bool = False) -> None:
         line = f"{fraction:4.0%} {message}"

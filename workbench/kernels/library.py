@@ -18,7 +18,7 @@ from workbench.kernels.offsets import verify
 
 ops = torch.ops.workbench
 _LIBRARY = torch.library.Library("workbench", "FRAGMENT")
-failures: dict[tuple[str, torch.device, torch.dtype], str] = {}  # why an operator's Triton kernel gave way
+failures: dict[tuple[str, torch.device, torch.dtype], str] = {}  # why a Triton kernel fell back
 _TRITON = "workbench.kernels.cuda"
 
 
@@ -37,8 +37,8 @@ def backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     return import_module(_TRITON)
 
 
-def _operator(schema: str) -> Callable[[Callable[..., Tensor]], None]:
-    """Define an operator from its schema, and decorate the function that gives its output's shape.
+def _define(schema: str, shape: Callable[..., Tensor], backward: Any = None, keep: Any = None) -> None:
+    """`shape` gives an empty output, for tracing. `keep` saves what `backward` needs from a call.
 
     A schema lists the values, then `offsets`, then the settings, then `check`.
     """
@@ -61,48 +61,20 @@ def _operator(schema: str) -> Callable[[Callable[..., Tensor]], None]:
                 failures[key] = attempt.failure
             return getattr(reference, name)(*values, offsets, *settings)
 
-    def register(shape: Callable[..., Tensor]) -> None:
-        _LIBRARY.define(f"{schema} -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-        for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, run, key)
-        torch.library.register_fake(f"workbench::{name}", shape, lib=_LIBRARY)
+    _LIBRARY.define(f"{schema} -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, run, device)
+    torch.library.register_fake(f"workbench::{name}", shape, lib=_LIBRARY)
+    if backward:
+        torch.library.register_autograd(f"workbench::{name}", backward, setup_context=keep, lib=_LIBRARY)
 
-    return register
 
-
-@_operator("jagged_softmax(Tensor values, Tensor offsets, SymInt? max_length, bool check)")
-def _(values: Tensor, *_: Any) -> Tensor:
+def _same_shape(values: Tensor, *_: Any) -> Tensor:
     return values.new_empty(values.shape)
 
 
-@_operator("jagged_softmax_backward(Tensor grad, Tensor weights, Tensor offsets, SymInt? max_length, bool check)")
-def _(grad: Tensor, *_: Any) -> Tensor:
-    return grad.new_empty(grad.shape)
-
-
-@_operator("jagged_to_padded_dense(Tensor values, Tensor offsets, SymInt max_length, float padding_value, bool check)")
-def _(values: Tensor, offsets: Tensor, max_length: int, *_: Any) -> Tensor:
-    return values.new_empty(offsets.shape[0] - 1, max_length, values.shape[1])
-
-
-@_operator("dense_to_jagged(Tensor dense, Tensor offsets, SymInt? rows, bool check)")
-def _(dense: Tensor, offsets: Tensor, rows: int | None, *_: Any) -> Tensor:
+def _packed_shape(dense: Tensor, offsets: Tensor, rows: int | None, *_: Any) -> Tensor:
     return dense.new_empty(torch.library.get_ctx().new_dynamic_size() if rows is None else rows, dense.shape[2])
-
-
-@_operator("jagged_jagged_bmm(Tensor x, Tensor y, Tensor offsets, SymInt? max_length, bool check)")
-def _(x: Tensor, y: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(offsets.shape[0] - 1, x.shape[1], y.shape[1])
-
-
-@_operator("jagged_dense_bmm(Tensor x, Tensor dense, Tensor offsets, SymInt? max_length, bool check)")
-def _(x: Tensor, dense: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape[0], dense.shape[2])
-
-
-@_operator("jagged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, bool causal, float? scale, bool check)")
-def _(q: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape)
 
 
 def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -143,12 +115,32 @@ def _no_second_gradient(ctx: Any, grad: Tensor) -> None:
     raise BadArgument("The jagged kernels have no second gradient. For one, use wb.kernels.reference.")
 
 
-for _name, _backward, _keep in (
-    ("jagged_softmax", _softmax_backward, _keep_weights),
-    ("jagged_to_padded_dense", _padding_backward, _keep_sizes),
-    ("dense_to_jagged", _packing_backward, _keep_sizes),
-    ("jagged_jagged_bmm", _bmm_backward, _keep_factors),
-    ("jagged_softmax_backward", _no_second_gradient, None),
-    ("jagged_dense_bmm", _no_second_gradient, None),
-):
-    torch.library.register_autograd(f"workbench::{_name}", _backward, setup_context=_keep, lib=_LIBRARY)
+_SIZED = "Tensor offsets, SymInt? max_length, bool check"
+_define(f"jagged_softmax(Tensor values, {_SIZED})", _same_shape, _softmax_backward, _keep_weights)
+_define(f"jagged_softmax_backward(Tensor grad, Tensor weights, {_SIZED})", _same_shape, _no_second_gradient)
+_define(
+    "jagged_to_padded_dense(Tensor values, Tensor offsets, SymInt max_length, float padding_value, bool check)",
+    lambda values, offsets, max_length, *_: values.new_empty(offsets.shape[0] - 1, max_length, values.shape[1]),
+    _padding_backward,
+    _keep_sizes,
+)
+_define(
+    "dense_to_jagged(Tensor dense, Tensor offsets, SymInt? rows, bool check)",
+    _packed_shape,
+    _packing_backward,
+    _keep_sizes,
+)
+_define(
+    f"jagged_jagged_bmm(Tensor x, Tensor y, {_SIZED})",
+    lambda x, y, offsets, *_: x.new_empty(offsets.shape[0] - 1, x.shape[1], y.shape[1]),
+    _bmm_backward,
+    _keep_factors,
+)
+_define(
+    f"jagged_dense_bmm(Tensor x, Tensor dense, {_SIZED})",
+    lambda x, dense, *_: x.new_empty(x.shape[0], dense.shape[2]),
+    _no_second_gradient,
+)
+_define(
+    "jagged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, bool causal, float? scale, bool check)", _same_shape
+)

@@ -53,11 +53,8 @@ class SavedAdapter:
         self.is_embedded = checkpoint.holds("model*.safetensors", "pytorch_model*.bin")  # in a whole model's folder
         if not (self.is_embedded or settings.get("base_model_name_or_path")):
             raise BadArgument(f"{checkpoint.name} names no base model. Set base_model_name_or_path in its {CONFIG}.")
-        self.base = (
-            checkpoint
-            if self.is_embedded
-            else Checkpoint(settings["base_model_name_or_path"], settings.get("revision"))
-        )
+        base = Checkpoint(settings.get("base_model_name_or_path", ""), settings.get("revision"))
+        self.base = checkpoint if self.is_embedded else base
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "SavedAdapter | None":
@@ -119,13 +116,13 @@ class SavedAdapter:
         return {name.removeprefix(_PREFIX): weight.shape for name, weight in weights.items()}
 
 
-def is_adapted(holder: nn.Module) -> bool:
-    return any(map(_is_pefts, holder.modules()))
+def is_adapted(wrapper: Any) -> bool:
+    return isinstance(wrapper, nn.Module) and any(map(_is_pefts, wrapper.modules()))
 
 
-def check(holder: nn.Module) -> None:
+def check(wrapper: nn.Module) -> None:
     """Raise `Unsupported` if a model has an adapter that cannot be merged."""
-    for module in holder.modules():
+    for module in wrapper.modules():
         configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
         for config in configs.values():
             _check_mergeable(vars(config))
@@ -133,16 +130,16 @@ def check(holder: nn.Module) -> None:
             raise Unsupported(_NO_BIAS)
 
 
-def merged(holder: Any) -> Any:
+def merged(wrapper: Any) -> Any:
     """A copy with its active adapters in its weights, which for a `PeftModel` is the transformers model inside it.
 
     Anything with no adapter is returned as it is.
     """
-    if not (isinstance(holder, nn.Module) and is_adapted(holder)):
-        return holder
-    check(holder)
-    inner = model_in(holder)
-    outermost = next(module for module in holder.modules() if _is_pefts(module) or module is inner)
+    if not is_adapted(wrapper):
+        return wrapper
+    check(wrapper)
+    inner = model_in(wrapper)
+    outermost = next(module for module in wrapper.modules() if _is_pefts(module) or module is inner)
     tuned, plain = shared_copy(inner), shared_copy(inner)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -153,7 +150,7 @@ def merged(holder: Any) -> Any:
     plain._hf_peft_config_loaded = False
     _untie_in_config(plain)
     _verify(tuned, plain)
-    return plain if outermost is holder else shared_copy(holder, {id(outermost): plain})
+    return plain if outermost is wrapper else shared_copy(wrapper, {id(outermost): plain})
 
 
 def _check_mergeable(settings: Mapping[str, Any]) -> None:

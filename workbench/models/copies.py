@@ -15,25 +15,25 @@ from workbench.saved import stable
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def model_in(holder: object) -> PreTrainedModel:
+def model_in(wrapper: object) -> PreTrainedModel:
     """A transformers model itself, or the one inside a module such as a `SentenceTransformer`."""
-    if isinstance(holder, PreTrainedModel):
-        return holder
-    inner = [m for m in holder.modules() if isinstance(m, PreTrainedModel)] if isinstance(holder, nn.Module) else []
+    if isinstance(wrapper, PreTrainedModel):
+        return wrapper
+    inner = [m for m in wrapper.modules() if isinstance(m, PreTrainedModel)] if isinstance(wrapper, nn.Module) else []
     if not inner:
         raise BadArgument(
-            f"Expected a transformers model, and got {type(holder).__name__}. "
-            + ("Pass its .model." if hasattr(holder, "model") else "For a Hub id, pass wb.load(id).model.")
+            f"Expected a transformers model, and got {type(wrapper).__name__}. "
+            + ("Pass its .model." if hasattr(wrapper, "model") else "For a Hub id, pass wb.load(id).model.")
         )
     if set(inner) - set(inner[0].modules()):
-        raise BadArgument(f"This {type(holder).__name__} holds several transformers models. Pass one of them.")
+        raise BadArgument(f"This {type(wrapper).__name__} holds several transformers models. Pass one of them.")
     return inner[0]
 
 
-def with_model(holder: Module, change: Callable[[PreTrainedModel], PreTrainedModel]) -> Module:
+def with_model(wrapper: Module, change: Callable[[PreTrainedModel], PreTrainedModel]) -> Module:
     """`change` makes a new model from a transformers model. A module that holds one is copied around the result."""
-    inner = model_in(holder)
-    return change(inner) if inner is holder else shared_copy(holder, {id(inner): change(inner)})
+    inner = model_in(wrapper)
+    return change(inner) if inner is wrapper else shared_copy(wrapper, {id(inner): change(inner)})
 
 
 def shared_copy(model: Module, replacements: dict[int, Any] | None = None) -> Module:

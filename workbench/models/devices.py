@@ -5,16 +5,10 @@ import torch
 
 from workbench.errors import BadArgument
 from workbench.models import cgroups
+from workbench.variants import FLOATS, PRECISIONS
 
 OTHER_ACCELERATORS = ("mps", "xpu")
-DTYPES = {
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "float16": torch.float16,
-    "fp16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-}
+DTYPES = {name: getattr(torch, full) for full in FLOATS for name in (full, PRECISIONS[full])}  # "float16" or "fp16"
 
 
 def choose_device(name: str | torch.device) -> torch.device:

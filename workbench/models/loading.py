@@ -45,9 +45,8 @@ GIVE_A_TOKENIZER = (
     "Copy its base model's tokenizer files into its folder, or give one with "
     "wb.load(model, processor=AutoProcessor.from_pretrained(its_base_model))."
 )
-_SPARE = re.compile(
-    r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias"
-)  # from pretraining
+# Weights that are left from pretraining.
+_SPARE = re.compile(r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias")
 # Weights that only training reads, and buffers that a model computes for itself.
 _NEEDLESS = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked|position_ids|inv_freq")
 
@@ -173,12 +172,12 @@ def load_once(
     return replace(subject, notes=(*subject.notes, *notes_on_files(checkpoint), *notes))
 
 
-def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
+def wrap(wrapper: nn.Module, revision: str | None = None) -> Subject:
     """A loaded model as it is, or with an adapter, a merged copy. No tokenizer is read."""
-    notes = (adapters.NOTE,) if adapters.is_adapted(holder) else ()
-    model = model_in(holder := adapters.merged(holder))
+    notes = (adapters.NOTE,) if adapters.is_adapted(wrapper) else ()
+    model = model_in(wrapper := adapters.merged(wrapper))
     subject = Subject(model.name_or_path or type(model).__name__, model, notes=notes)
-    if model is holder:
+    if model is wrapper:
         name = model.name_or_path
         is_worth_asking = name and (subject.task.in_sentence_transformers or Path(name).is_dir())
         try:  # the model that was given is whole without its checkpoint's later stages
@@ -187,10 +186,10 @@ def wrap(holder: nn.Module, revision: str | None = None) -> Subject:
             unasked = f"The Hub cannot be asked whether {name} has a pooling, so outputs end at the model's own."
             return replace(subject, notes=(*notes, unasked))
         return subject if with_stages.sentences.unfollowed else with_stages
-    if not hasattr(holder, "tokenizer"):
-        raise BadArgument(f"A {type(holder).__name__} cannot be measured. Pass the transformers model inside it.")
-    found = sentences.of_object(holder)
-    return replace(subject, processor=holder.tokenizer, sentences=found, notes=(*notes, *found.notes))
+    if not hasattr(wrapper, "tokenizer"):
+        raise BadArgument(f"A {type(wrapper).__name__} cannot be measured. Pass the transformers model inside it.")
+    found = sentences.of_object(wrapper)
+    return replace(subject, processor=wrapper.tokenizer, sentences=found, notes=(*notes, *found.notes))
 
 
 def config_of(model: "ModelLike | PreTrainedConfig") -> tuple[PreTrainedConfig, Task]:

@@ -148,29 +148,29 @@ def of_classifier(config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Se
     return Sentences(activation="sigmoid" if has_sigmoid else None)
 
 
-def of_object(holder: Any) -> Sentences:
+def of_object(wrapper: Any) -> Sentences:
     """From a `SentenceTransformer`, a `SparseEncoder` or a `CrossEncoder`."""
-    parts = list(holder.children()) if isinstance(holder, nn.Sequential) else []
-    activation = getattr(holder, "activation_fn", None)
+    parts = list(wrapper.children()) if isinstance(wrapper, nn.Sequential) else []
+    activation = getattr(wrapper, "activation_fn", None)
     modules = [
         _Module(_kind(_path(part)), getattr(part, "get_config_dict", dict)(), part.state_dict)
         for part in parts
         if part is not activation
     ] or [_Module("Transformer", {}, dict)]
     first = {
-        "max_seq_length": getattr(holder, "max_seq_length", None) or getattr(holder, "max_length", None),
+        "max_seq_length": getattr(wrapper, "max_seq_length", None) or getattr(wrapper, "max_length", None),
         "do_lower_case": bool(parts) and getattr(parts[0], "do_lower_case", False),
     }
     modules[0] = modules[0]._replace(config={**modules[0].config, **first})
     names = ("prompts", "default_prompt_name", "truncate_dim", "max_active_dims")
-    settings = {name: getattr(holder, name, None) for name in names}
+    settings = {name: getattr(wrapper, name, None) for name in names}
     settings["activation_fn"] = None if activation is None else _path(activation)
-    return replace(_follow(modules, settings, lambda: holder.tokenizer), kind=kind_of(holder), source=holder)
+    return replace(_follow(modules, settings, lambda: wrapper.tokenizer), kind=kind_of(wrapper), source=wrapper)
 
 
-def kind_of(holder: object) -> str | None:
+def kind_of(wrapper: object) -> str | None:
     """Which of KINDS an object is, if any."""
-    return next((kind.__name__ for kind in type(holder).__mro__ if kind.__name__ in KINDS), None)
+    return next((kind.__name__ for kind in type(wrapper).__mro__ if kind.__name__ in KINDS), None)
 
 
 def _follow(modules: list[_Module], settings: Mapping[str, Any], tokenizer: Callable[[], Any] | None) -> Sentences:

@@ -48,8 +48,7 @@ def lossy(function: Callable[..., Any]) -> Callable[..., Any]:
 class Function(Optimization):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self._is_lossy = (function.function, True) if isinstance(function, Lossy) else (function, False)
-        function = self.function
-        self.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        self.name = getattr(getattr(self.function, "func", self.function), "__name__", type(self.function).__name__)
 
     @property
     def reference(self) -> str:

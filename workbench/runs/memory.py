@@ -79,18 +79,14 @@ def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, 
         n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free
     }
     if costs and len(refused) == len(costs):
-        raise WorkbenchError(
-            f"With any of its variants, {name} {too_much(base + min(p for _, p in costs.values()))}. {advice}"
-        )
+        least = base + min(peak for _, peak in costs.values())
+        raise WorkbenchError(f"With any of its variants, {name} {too_much(least)}. {advice}")
     fitting = [cost for n, cost in costs.items() if n not in refused]
     together = base + sum(held for held, _ in fitting) + max((peak - held for held, peak in fitting), default=0)
     if together <= free:
         return MemoryPlan(False, refused)
-    return MemoryPlan(
-        True,
-        refused,
-        (f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}.",),
-    )
+    note = f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}."
+    return MemoryPlan(True, refused, (note,))
 
 
 def _parameter_count(config: Any) -> int:

@@ -62,10 +62,8 @@ def optimize(
     if goal not in GOALS:
         raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
     check_watch(watch)
-    cache = None
-    if isinstance(model, Cached):
-        model, cache = model
-    said = [adapters.NOTE] if isinstance(model, nn.Module) and adapters.is_adapted(model) else []
+    model, cache = model if isinstance(model, Cached) else (model, None)
+    said = [adapters.NOTE] if adapters.is_adapted(model) else []
     model = adapters.merged(model)
     settings = Settings(
         batch_size=BULK_ROWS if goal == "throughput" else 1,

@@ -14,12 +14,12 @@ from workbench.measure.differences import tolerance_for
 from workbench.models.devices import DTYPES
 from workbench.report.data import BASELINE, Result
 from workbench.runs.operators.implementations import OPERATORS, OURS
-from workbench.runs.operators.workload import Data, Workload
+from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.selftest.isolation import Check, Outcome
-from workbench.variants import PRECISIONS, VARIANTS
+from workbench.variants import FLOATS, PRECISIONS, VARIANTS
 
 TIMING_S = 1.0  # for each check, or the fewest rounds if those take longer
-_FLOATS = {"cpu": ("float32", "bfloat16"), "cuda": ("float32", "float16", "bfloat16")}
+_FLOATS = {"cpu": ("float32", "bfloat16"), "cuda": FLOATS}
 _OTHER_ENCODERS = ("small mpnet", "small modernbert", "small deberta-v2", "small qwen3")
 
 
@@ -55,12 +55,12 @@ def checks_for(device: torch.device) -> Iterator[Check]:
     for operator in OPERATORS:
         segments = (4096 if is_gpu else 256) // (8 if operator == "jagged_attention" else 1)
         for dtype in floats:
-            load = Workload(operator, segments, 64, 128, longest=256, dtype=DTYPES[dtype], device=device)
-            case = f"{segments:,} segments"
-            yield Check(operator, case, dtype, partial(_compare_operator, load), _why_not(OURS, dtype, device))
+            case = OperatorCase(operator, segments, 64, 128, longest=256, dtype=DTYPES[dtype], device=device)
+            run = partial(_compare_operator, case)
+            yield Check(operator, f"{segments:,} segments", dtype, run, _why_not(OURS, dtype, device))
     for dtype in floats:
-        load = Workload("AttentionPooling", 50, 40, 48, dtype=DTYPES[dtype], device=device)
-        yield Check(load.operator, "gradients", dtype, partial(_gradients, load), _why_not(OURS, dtype, device))
+        case = OperatorCase("AttentionPooling", 50, 40, 48, dtype=DTYPES[dtype], device=device)
+        yield Check(case.operator, "gradients", dtype, partial(_gradients, case), _why_not(OURS, dtype, device))
 
 
 def _variant_for(optimization: str, dtype: str, device: torch.device) -> tuple[str, str]:
@@ -107,10 +107,10 @@ def _compare(
     return _outcome(report.results, variant, {"notes": report.notes, "noisy": report.noisy})
 
 
-def _compare_operator(load: Workload) -> Outcome:
+def _compare_operator(case: OperatorCase) -> Outcome:
     from workbench.runs.operators.compare import compare_operator
 
-    report = compare_operator(load, budget_s=TIMING_S)
+    report = compare_operator(case, budget_s=TIMING_S)
     return _outcome([*report.results, *report.floors], OURS, {"notes": report.notes, "noisy": report.noisy})
 
 
@@ -134,13 +134,13 @@ def _summary(result: Result) -> dict[str, Any]:
     return {name: getattr(result, name) for name in kept} | {"max_rel": result.parity.max_rel}
 
 
-def _gradients(load: Workload) -> Outcome:
+def _gradients(case: OperatorCase) -> Outcome:
     """Pooling's backward pass takes that of the softmax, and both matmuls."""
-    data = Data(load)
-    jagged = kernels.AttentionPooling(load.width, load.heads).to(load.device, load.dtype)
-    padded = kernels.PaddedAttentionPooling(load.width, load.heads).to(load.device, torch.float64)
+    data = Data(case)
+    jagged = kernels.AttentionPooling(case.width, case.heads).to(case.device, case.dtype)
+    padded = kernels.PaddedAttentionPooling(case.width, case.heads).to(case.device, torch.float64)
     padded.load_state_dict(jagged.state_dict())
-    values = data.values(load.width).requires_grad_()
+    values = data.values(case.width).requires_grad_()
     exact = values.detach().double().requires_grad_()
     with torch.enable_grad():
         (actual,) = torch.autograd.grad(jagged(values, data.offsets).square().sum(), values)
@@ -148,5 +148,5 @@ def _gradients(load: Workload) -> Outcome:
     error = float((actual - expected).norm() / expected.norm())
     if failure := next(iter(kernels.library.failures.values()), ""):
         return Outcome("fail", f"The reference ran, as {failure}.")
-    is_close = error <= float(tolerance_for(load.dtype, torch.zeros(1)))
+    is_close = error <= float(tolerance_for(case.dtype, torch.zeros(1)))
     return Outcome("pass" if is_close else "fail", f"The gradient's relative error is {error:.1e}.")

@@ -48,7 +48,7 @@ class Check:
 def run_checks(checks: Sequence[Check], seconds: float) -> Iterator[tuple[Check, Outcome]]:
     """Each path has a process, and gets a new one after a failure: an error on a GPU spoils all that follows it.
 
-    Where time is short, a path's later checks give way to the first check of each later path.
+    Where time is short, a path's later checks are skipped, so that each later path gets its first.
     """
     deadline, worker = time.monotonic() + seconds, None
     try:

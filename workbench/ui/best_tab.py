@@ -15,28 +15,28 @@ from workbench.report.api import Report
 from workbench.report.verdict import WORK
 from workbench.runs.optimize import optimize
 from workbench.runs.optimized import Optimized
-from workbench.ui.compare_tab import ReportTab
 from workbench.ui.parts import Text, guarded, row, show, styled
+from workbench.ui.results import Results
 from workbench.ui.saving import new_path
-from workbench.ui.tab import Shared
+from workbench.ui.tab import ModelTab, Shared
+
+_ABOUT = "Tries all that suit this machine, and picks the fastest within the limit."
 
 
-class BestTab(ReportTab):
+class BestTab(ModelTab):
     uses = frozenset({"inputs", "labels", "sample", "generate", "chat_template", "device", "dtype", "max_drop"})
 
     def __init__(self, shared: Shared, on_report: Callable[[Report], None]) -> None:
         self.best: Optimized | None = None
         goals = [(f"{goal.title()}: {work}", goal) for goal, work in WORK.items()]
         self._goal = styled(widgets.Dropdown(options=goals, description="Goal"), "wb-field")
-        about = Text(
-            "wb-muted", "wb-wide", text="Tries all that suit this machine, and picks the fastest within the limit."
-        )
+        about = Text("wb-muted", "wb-wide", text=_ABOUT)
         self._folder = styled(widgets.Text(description="New folder for the winner"), "wb-field", "wb-wide")
         self._save = styled(widgets.Button(icon="save", button_style="success"), "wb-fitted")
         self._saving = styled(row(self._folder, self._save), "wb-bottom", "wb-save")
         self._saved, self._refusal = widgets.HTML(), Text("wb-error")
         form = styled(row(styled(self._goal, "wb-wide"), about), "wb-bottom")
-        super().__init__(shared, on_report, form, self._saving, self._refusal, self._saved)
+        super().__init__(shared, on_report, form, Results(shared.painter, self._saving, self._refusal, self._saved))
         styled(self, "wb-best")
         self.follow(self._goal)
         self._save.on_click(self._ask_to_save)
@@ -47,7 +47,7 @@ class BestTab(ReportTab):
         return {"goal": self._goal.value}
 
     def work(self) -> None:
-        self.best = best = self.run_with(partial(optimize, watch=self.watch, stop=self.stopping), self.clear)
+        self.best = best = self.run_with(optimize)
         self.draw(best.report)
         if best.report.winner:
             stem = f"{identity.short_name(best.report.model)} {best.name}"
@@ -72,7 +72,7 @@ class BestTab(ReportTab):
             self._refusal.say("")
             self._saved.value = '<p class="wb-muted">Saving, after any run…</p>'
             write = partial(self._write, self.best, self._folder.value)
-            self.shared.worker.submit(partial(guarded, write, self._refusal))
+            self.shared.worker.submit(partial(guarded, write, self._refusal.say))
 
     def _write(self, best: Optimized, name: str) -> None:
         html = ""
@@ -80,9 +80,7 @@ class BestTab(ReportTab):
             with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
                 folder = best.save(new_path(name, is_folder=True))
             code = f"import workbench as wb\n\nbest = wb.Optimized.load({str(folder)!r})  # best.model, best.processor"
-            said = " ".join(
-                [f"✓ Saved {best.name} in {folder}.", *(str(note.message) for note in notes), "Open it with:"]
-            )
+            said = f"✓ Saved {best.name} in {folder}. {''.join(f'{note.message} ' for note in notes)}Open it with:"
             html = f'<p class="wb-saved">{escape(said)}</p><pre class="wb-code">{escape(code)}</pre>'
         finally:
             self._saved.value, self._save.disabled = html, False

@@ -57,7 +57,8 @@ class Card(widgets.Box):
 class Cards(widgets.VBox):
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.by_name = {name: Card(name) for name in (*TITLES, *catalog.plugins())}
-        self._supports, self._dtype = dict[str, Support](), "float32"
+        self._supports: dict[str, Support] = {}
+        self.offer_precisions("cpu", "float32")
         super().__init__(list(self.by_name.values()))
         styled(self, "wb-cards")
         for card in self.by_name.values():

@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 import traitlets
 from plotly.offline import get_plotlyjs
 
-from workbench.ui.parts import styled
+from workbench.ui.parts import styled, toggle
 
 
 class Chart(widgets.Box):
@@ -28,12 +28,10 @@ class Chart(widgets.Box):
 
     def draw(self, figure: go.Figure | None) -> None:
         """None folds the chart away."""
-        if figure is None:
-            self.add_class("wb-folded")
-            return
-        self._plot.figure = figure.to_json()
-        self.children = [_PlotlyScript.shared(), self._plot]
-        self.remove_class("wb-folded")
+        if figure is not None:
+            self._plot.figure = figure.to_json()
+            self.children = [_PlotlyScript.shared(), self._plot]
+        toggle(self, "wb-folded", figure is None)
 
 
 class _Plot(anywidget.AnyWidget):

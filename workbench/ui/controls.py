@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Collection
-from importlib import resources
 from typing import Any
 
 import ipywidgets as widgets
@@ -16,10 +15,11 @@ from workbench.tasks import Task
 from workbench.ui.cards import Cards
 from workbench.ui.fields import Number, Tick
 from workbench.ui.own_inputs import OwnInputs
-from workbench.ui.parts import Keys, row, show, styled
+from workbench.ui.parts import Keys, row, show, styled, stylesheet
 from workbench.ui.picked import Picked
 from workbench.ui.picker import Picker
 from workbench.ui.worker import Worker
+from workbench.variants import FLOATS
 
 # Under the names of `compare`'s arguments; and "labels", which come with the inputs.
 FIELDS = frozenset({"optimizations", "inputs", "labels", "sample", "generate", "chat_template", "device", "dtype"})
@@ -30,9 +30,6 @@ class SearchControls(widgets.Box):
     """A field that is left empty keeps the checkpoint's own setting."""
 
     def __init__(self) -> None:
-        def words(description: str) -> widgets.Text:
-            return widgets.Text(description=description, placeholder="separated by commas")
-
         self._beams = widgets.BoundedIntText(4, min=1, max=16, description="Beams")
         own = "the model's own"
         self._numbers = {
@@ -42,7 +39,8 @@ class SearchControls(widgets.Box):
             "length_penalty": Number("Length penalty", own, "a number, such as 1.2"),
             "repetition_penalty": Number("Repetition penalty", own, "a number above 0, such as 1.2", lambda n: n > 0),
         }
-        self._words = {"ban_words": words("Words to ban"), "ban_first_words": words("Words to ban as the first token")}
+        titles = {"ban_words": "Words to ban", "ban_first_words": "Words to ban as the first token"}
+        self._words = {n: widgets.Text(description=x, placeholder="separated by commas") for n, x in titles.items()}
         languages = dict(sorted((name.title(), code) for code, name in LANGUAGES.items()))
         self._speech = {
             "language": widgets.Dropdown(options={"Detect": "", **languages}, description="Language"),
@@ -67,15 +65,10 @@ class SearchControls(widgets.Box):
     def settings(self, task: Task) -> dict[str, Any]:
         lists = {name: [w.strip() for w in field.value.split(",") if w.strip()] for name, field in self._words.items()}
         speech = {name: field.value for name, field in self._speech.items() if task.takes == "audio"}
-        settings = {
-            name: value
-            for name, value in {"num_beams": self._beams.value, **speech, **lists}.items()
-            if value not in ("", [])
-        }
-        for name, field in self._numbers.items():
-            if (number := field.number()) is not None:
-                settings[name] = int(number) if name == "max_new_tokens" else number
-        return settings
+        numbers = {name: field.number() for name, field in self._numbers.items()}
+        numbers["max_new_tokens"] = numbers["max_new_tokens"] and int(numbers["max_new_tokens"])
+        settings = {"num_beams": self._beams.value, **speech, **lists, **numbers}
+        return {name: value for name, value in settings.items() if value not in ("", [], None)}
 
 
 class Controls(widgets.VBox):
@@ -93,7 +86,7 @@ class Controls(widgets.VBox):
         self.picker = Picker(worker, model, self._adapt, self._changed)
         self.own, self.search, self.cards = OwnInputs(self._changed), SearchControls(), Cards(self._changed)
         self.device = widgets.Dropdown(options=device_names(), description="Device")
-        self.dtype = widgets.Dropdown(options=["auto", "float32", "float16", "bfloat16"], description="Precision")
+        self.dtype = widgets.Dropdown(options=["auto", *FLOATS], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
         self.budget = Number("Latency budget (ms)", "none", "a number above 0, such as 12.5", lambda n: n > 0, "ms")
         self.max_drop = Number(
@@ -110,9 +103,8 @@ class Controls(widgets.VBox):
         self._fields = boxes | ticks
         self._ticks = styled(row(*ticks.values()), "wb-ticks")
         fields = row(*(styled(field, "wb-field") for field in (styled(self.own.source, "wb-long"), *boxes.values())))
-        css = resources.files(__package__).joinpath("form.css").read_text()
-        style = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style")
-        super().__init__([style, Keys(), self.picker, fields, self.own, self._ticks, self.search, self.cards])
+        parts = [self.picker, fields, self.own, self._ticks, self.search, self.cards]
+        super().__init__([stylesheet("form.css"), Keys(), *parts])
         styled(self, "wb-stack", "wb-form")
         for field in (self.device, self.dtype):
             field.observe(lambda _: self._offer_precisions(), "value")

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import ipywidgets as widgets
 
 from workbench.errors import BadArgument
-from workbench.ui.parts import styled
+from workbench.ui.parts import styled, toggle
 
 
 class Number(widgets.Text):
@@ -23,26 +24,20 @@ class Number(widgets.Text):
         super().__init__(description=description, placeholder=placeholder)
         self._wanted, self._holds, self._unit = wanted, holds, unit
         styled(self, "wb-field", "wb-long")
-        self.observe(self._mark, "value")
+        self.observe(lambda _: toggle(self, "wb-invalid", not self._is_valid()), "value")
 
     def number(self) -> float | None:
-        if not (text := self.value.strip()):
-            return None
-        try:
-            number = float(text.removesuffix(self._unit))
-        except ValueError:
-            number = math.nan
-        if not (math.isfinite(number) and self._holds(number)):
-            raise BadArgument(f"{self.description} must be {self._wanted}, not “{text[:80]}”.")
-        return number
+        if not self._is_valid():
+            raise BadArgument(f"{self.description} must be {self._wanted}, not “{self.value.strip()[:80]}”.")
+        return self._read()
 
-    def _mark(self, _: object) -> None:
-        try:
-            self.number()
-        except BadArgument:
-            self.add_class("wb-invalid")
-        else:
-            self.remove_class("wb-invalid")
+    def _read(self) -> float | None:
+        return float(text.removesuffix(self._unit)) if (text := self.value.strip()) else None
+
+    def _is_valid(self) -> bool:
+        with suppress(ValueError):
+            return (number := self._read()) is None or (math.isfinite(number) and self._holds(number))
+        return False
 
 
 class Tick(widgets.Checkbox):

@@ -10,11 +10,12 @@ from workbench.report import figures
 from workbench.report.operators import OperatorReport
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import OPERATORS, WITH_HEADS
-from workbench.runs.operators.workload import DISTRIBUTIONS, LARGEST, Workload
+from workbench.runs.operators.workload import DISTRIBUTIONS, LARGEST, OperatorCase
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
+from workbench.variants import FLOATS
 
 BUDGET_S = 12.0
 
@@ -26,7 +27,7 @@ class KernelTab(Tab):
             "operator": widgets.Dropdown(options=list(OPERATORS), description="Operator"),
             "width": number(128, description="Width"),
             "heads": number(4, description="Heads"),
-            "dtype": widgets.Dropdown(options=["float32", "float16", "bfloat16"], description="Data type"),
+            "dtype": widgets.Dropdown(options=FLOATS, description="Data type"),
             "device": widgets.Dropdown(options=device_names(), description="Run on"),
             "distribution": widgets.Dropdown(options=list(DISTRIBUTIONS), description="Length distribution"),
             "segments": number(4096 if torch.cuda.is_available() else 256, description="Segments"),
@@ -51,14 +52,14 @@ class KernelTab(Tab):
         self.enqueue(self._draw_lengths)
 
     def work(self) -> None:
-        run = partial(compare_operator, self._workload(), self._watch, self.stopping, BUDGET_S)
+        run = partial(compare_operator, self._case(), self._watch, self.stopping, BUDGET_S)
         report = self.replacing(run, partial(self._draw, None), self.state())
         self._draw(report if report.floors else None)
 
-    def _workload(self) -> Workload:
+    def _case(self) -> OperatorCase:
         chosen = {name: field.value for name, field in self._fields.items()}
         device = choose_device(chosen.pop("device"))
-        return Workload(dtype=choose_dtype(chosen.pop("dtype"), device), device=device, **chosen)
+        return OperatorCase(dtype=choose_dtype(chosen.pop("dtype"), device), device=device, **chosen)
 
     def _offer_heads(self, _: object = None) -> None:
         show(self._fields["heads"], self._fields["operator"].value in WITH_HEADS)
@@ -69,9 +70,9 @@ class KernelTab(Tab):
             self.redraw(partial(self._draw, report))
 
     def _draw_lengths(self) -> None:
-        workload = self._workload()
-        self._padding.say(_padding_text(workload))
-        self._lengths.draw(figures.lengths_figure(workload.lengths))
+        case = self._case()
+        self._padding.say(_padding_text(case))
+        self._lengths.draw(figures.lengths_figure(case.lengths))
 
     def _draw(self, report: OperatorReport | None) -> None:
         self._verdict.say(report.verdict if report else "")
@@ -81,10 +82,10 @@ class KernelTab(Tab):
         self._bandwidth.draw(figures.bandwidth_figure(report) if report else None)
 
 
-def _padding_text(load: Workload) -> str:
-    if not load.padding:
-        return f"{load.rows:,} rows, in segments of one length: there is no padding to save."
+def _padding_text(case: OperatorCase) -> str:
+    if not case.padding:
+        return f"{case.rows:,} rows, in segments of one length: there is no padding to save."
     return (
-        f"{load.rows:,} real rows, in green. Padded to the longest segment, of {load.length:,}, they would be "
-        f"{load.segments * load.length:,}: {load.padding:.0%} padding, in grey."
+        f"{case.rows:,} real rows, in green. Padded to the longest segment, of {case.length:,}, they would be "
+        f"{case.segments * case.length:,}: {case.padding:.0%} padding, in grey."
     )

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from importlib import import_module, resources
+from importlib import import_module
 
 import ipywidgets as widgets
 import torch
@@ -17,7 +17,7 @@ from workbench.ui.best_tab import BestTab
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
-from workbench.ui.parts import Text, row, styled
+from workbench.ui.parts import Text, row, styled, stylesheet, toggle
 from workbench.ui.runs_tab import RunsTab
 from workbench.ui.sweep_tab import SweepTab
 from workbench.ui.tab import Shared
@@ -42,8 +42,8 @@ class Workbench(widgets.VBox):
         worker = Worker()
         self._shared = shared = Shared(worker, Controls(worker, model))
         self._runs = RunsTab(shared.painter)
-        self._report: Report | None = None
-        self._curves: Curves | None = None
+        self.report: Report | None = None  # of the last comparison or search, or of the one in progress
+        self.curves: Curves | None = None  # the same, of a sweep
         self._code = widgets.HTML(
             '<p class="wb-muted">After Compare or Find the best, this has the code that applies its winner.</p>'
         )
@@ -63,9 +63,8 @@ class Workbench(widgets.VBox):
             "wb-free",
         )
         self._bar = styled(widgets.ToggleButtons(options=list(self._makers)), "wb-tabs")
-        css = views.style() + resources.files(__package__).joinpath("panel.css").read_text()
         title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
-        style, gone = styled(widgets.HTML(f"<style>{css}</style>"), "wb-style"), styled(widgets.HTML(_GONE), "wb-gone")
+        style, gone = stylesheet("panel.css", views.style()), styled(widgets.HTML(_GONE), "wb-gone")
         super().__init__([style, gone, title, self._bar, shared.controls, self._pages])
         styled(self, "wb-panel", "wb-report", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
@@ -76,23 +75,13 @@ class Workbench(widgets.VBox):
         self._open("Compare")
 
     @property
-    def report(self) -> Report | None:
-        """Of the last comparison or search, or of the one in progress."""
-        return self._report
-
-    @property
     def reports(self) -> tuple[Report, ...]:
-        """Every one so far, and those loaded in the Runs tab, oldest first."""
+        """Every comparison and search so far, and those loaded in the Runs tab, oldest first."""
         return tuple(run for run in self._runs.runs if isinstance(run, Report))
 
     @property
-    def curves(self) -> Curves | None:
-        """Of the last sweep, or of the one in progress."""
-        return self._curves
-
-    @property
     def sweeps(self) -> tuple[Curves, ...]:
-        """Every one so far, and those loaded in the Runs tab, oldest first."""
+        """Every sweep so far, and those loaded in the Runs tab, oldest first."""
         return tuple(run for run in self._runs.runs if isinstance(run, Curves))
 
     @property
@@ -110,14 +99,14 @@ class Workbench(widgets.VBox):
         self._shared.controls.use(getattr(self._tabs[name], "uses", ()))
         self._runs.set_open(name == "Runs")
         for title, tab in self._tabs.items():
-            (tab.remove_class if title == name else tab.add_class)("wb-folded")
+            toggle(tab, "wb-folded", title != name)
 
     def _keep(self, run: Report | Curves) -> None:
         """A run is listed once it is over."""
         if isinstance(run, Curves):
-            self._curves = run
+            self.curves = run
         else:
-            self._report = run
+            self.report = run
         if run.complete or run.stopped:
             self._runs.add(run)
             self._code.value = str(views.html().code(run)) if isinstance(run, Report) else self._code.value

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from html import escape
+from importlib import resources
 from typing import Any
 
 import anywidget
@@ -14,6 +15,16 @@ def styled(widget: Any, *classes: str) -> Any:
     for name in classes:
         widget.add_class(name)
     return widget
+
+
+def toggle(widget: widgets.DOMWidget, name: str, is_on: object) -> None:
+    """Give or take a CSS class."""
+    (widget.add_class if is_on else widget.remove_class)(name)
+
+
+def stylesheet(name: str, before: str = "") -> widgets.HTML:
+    css = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return styled(widgets.HTML(f"<style>{before}{css}</style>"), "wb-style")
 
 
 def show(widget: widgets.DOMWidget, visible: object) -> None:
@@ -45,12 +56,12 @@ class Text(widgets.HTML):
         show(self, text)
 
 
-def guarded(job: Callable[[], object], shown_in: Text) -> None:
+def guarded(job: Callable[[], object], say: Callable[[str], object]) -> None:
     """Do the job. An error, or a call of `sys.exit`, becomes a sentence."""
     try:
         job()
     except BaseException as error:
-        shown_in.say(explain(error))
+        say(explain(error))
 
 
 class Keys(anywidget.AnyWidget):

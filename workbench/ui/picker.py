@@ -24,6 +24,7 @@ from workbench.ui.worker import Worker
 from workbench.units import size_text
 
 PAUSE_S = 0.25  # in typing, before a search
+_NO_MATCH = "No suggestion or cached model matches; showing them all."
 
 
 class ModelBox(anywidget.AnyWidget):
@@ -74,10 +75,8 @@ class ModelBox(anywidget.AnyWidget):
         try:
             found = search_hub(query)
         except WorkbenchError as error:
-            if nearby:
-                answer(nearby, f"{error} Showing suggestions and cached models.")
-            else:
-                answer(find_nearby(""), f"{error} No suggestion or cached model matches; showing them all.")
+            shown = "Showing suggestions and cached models." if nearby else _NO_MATCH
+            answer(nearby or find_nearby(""), f"{error} {shown}")
             return
         others = [match for match in nearby if all(match.name != hit.name for hit in found)]
         if found:

@@ -11,6 +11,7 @@ import ipywidgets as widgets
 from workbench.data.chat import is_conversation, words_of
 from workbench.data.media_files import read_image
 from workbench.ui.parts import offer, show, styled
+from workbench.units import counted
 
 MOST_TEXTS, MOST_IMAGES = 3, 8
 THUMBNAIL = 128  # pixels, twice the size shown
@@ -21,7 +22,7 @@ def summary(inputs: list[Any], takes: str, files: list[Path]) -> str:
     noun = {"audio": "clip", "images": "image"}.get(takes, of_words)
     source = f" from {files[0].name}" if len(files) == 1 else ""
     labelled = ", with labels" if getattr(inputs, "labels", None) else ""
-    return f"{len(inputs):,} {noun}{'s' * (len(inputs) > 1)}{source}{labelled}"
+    return f"{counted(len(inputs), noun)}{source}{labelled}"
 
 
 def preview(inputs: list[Any], takes: str) -> str:

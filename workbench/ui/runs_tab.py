@@ -53,7 +53,7 @@ class RunsTab(widgets.VBox):
             self._enqueue(self._draw)
 
     def _enqueue(self, job: Callable[[], None]) -> None:
-        self._painter.submit(partial(guarded, job, self._error))
+        self._painter.submit(partial(guarded, job, self._error.say))
 
     def _draw(self) -> None:
         self._save.disabled = not self.runs

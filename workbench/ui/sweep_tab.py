@@ -16,8 +16,6 @@ from workbench.ui.tab import ModelTab, Shared
 
 
 class SweepTab(ModelTab):
-    """`on_curves` gets each state of the sweep, on the thread that draws."""
-
     uses = frozenset({"optimizations", "inputs", "generate", "device", "dtype", "max_drop"})
 
     def __init__(self, shared: Shared, on_curves: Callable[[Curves], None]) -> None:
@@ -26,8 +24,8 @@ class SweepTab(ModelTab):
 
         self._sizes, self._lengths = field("Batch sizes", BATCH_SIZES), field("Lengths in tokens", LENGTHS)
         self._paddings = field("Padding in %", [round(100 * share) for share in PADDINGS])
-        self._results, self._on_curves = SweepResults(shared.painter), on_curves
-        super().__init__(shared, row(self._sizes, self._lengths, self._paddings), self._results)
+        form = row(self._sizes, self._lengths, self._paddings)
+        super().__init__(shared, on_curves, form, SweepResults(shared.painter))
         self.follow(self._sizes, self._lengths, self._paddings)
         shared.controls.on_change.append(self._adapt)
         self._adapt()
@@ -40,20 +38,16 @@ class SweepTab(ModelTab):
         return axes
 
     def work(self) -> None:
-        run = partial(sweep, watch=self._watch, stop=self.stopping)
-        self._draw(self.run_with(run, partial(self._results.draw, None)))
+        self.draw(self.run_with(sweep))
 
     def _adapt(self) -> None:
         for field in (self._lengths, self._paddings):
             show(field, self.shared.controls.task.takes_text)
 
-    def _watch(self, curves: Curves) -> None:
+    def watch(self, curves: Any) -> None:
+        """A sweep tells of its `Curves` so far."""
         self.tell(f"Point {len(curves)} of {len(curves.planned)} done", len(curves) / len(curves.planned))
-        self.redraw(partial(self._draw, curves))
-
-    def _draw(self, curves: Curves) -> None:
-        self.paint(partial(self._results.draw, curves))
-        self.paint(partial(self._on_curves, curves))
+        self.redraw(partial(self.draw, curves))
 
 
 def _counts(field: widgets.Text) -> list[int] | None:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from workbench.errors import explain
 from workbench.measure.environment import wait_for_lock
 from workbench.runs.memory import Cached, ModelCache
+from workbench.runs.work import Progress
 from workbench.ui.controls import FIELDS, Controls
-from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.parts import Text, guarded, row, show, styled, toggle
 from workbench.ui.worker import Worker
 
 REDRAW_S = 1.5
@@ -62,15 +62,11 @@ class Tab(widgets.VBox):
 
     def enqueue(self, job: Callable[[], object]) -> None:
         """An error, or a call of `sys.exit`, becomes a sentence."""
+        self._worker.submit(partial(guarded, job, self._fail))
 
-        def guarded() -> None:
-            try:
-                job()
-            except BaseException as error:
-                self._failed_on = self.state()
-                self._error.say(explain(error))
-
-        self._worker.submit(guarded)
+    def _fail(self, message: str) -> None:
+        self._failed_on = self.state()
+        self._error.say(message)
 
     def replacing(self, run: Callable[[], T], clear: Callable[[], object], state: object) -> T:
         """The old results stay until `run` first calls `redraw`, or returns. So a mistake never costs them."""
@@ -96,7 +92,7 @@ class Tab(widgets.VBox):
         elif self._measured_on not in (None, state):
             note = "⚠ A setting has changed since these results were measured. Run again to update them."
         self._stale.say(note)
-        (self._shown.add_class if note else self._shown.remove_class)("wb-dimmed")
+        toggle(self._shown, "wb-dimmed", note)
         if state != self._failed_on:
             self._error.say("")
 
@@ -138,9 +134,8 @@ class Tab(widgets.VBox):
         start, ending = time.perf_counter(), ""
         try:
             self._error.say("")
-            with wait_for_lock(
-                self.stopping, partial(self.tell, "Waiting for another run in this kernel to end", 0.0)
-            ) as alone:
+            waiting = partial(self.tell, "Waiting for another run in this kernel to end", 0.0)
+            with wait_for_lock(self.stopping, waiting) as alone:
                 if alone:
                     self.work()
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
@@ -164,12 +159,15 @@ class Shared:
 
 
 class ModelTab(Tab):
-    """`uses` names the fields of the shared form that its run takes. The others are hidden while it is open."""
+    """`uses` names the fields of the shared form that its run takes. The others are hidden while it is open.
+
+    `results` draws each state of the run, and `on_run` is then told of it, both on the thread that draws.
+    """
 
     uses: Collection[str] = FIELDS
 
-    def __init__(self, shared: Shared, form: widgets.Widget, results: widgets.Widget) -> None:
-        self.shared = shared
+    def __init__(self, shared: Shared, on_run: Callable[[Any], None], form: widgets.Widget, results: Any) -> None:
+        self.shared, self._results, self._on_run = shared, results, on_run
         super().__init__(shared.worker, form, results)
         shared.controls.on_change.append(self.mark_stale)
 
@@ -180,14 +178,28 @@ class ModelTab(Tab):
     def state(self) -> object:
         return super().state(), self.shared.controls.state(self.uses)
 
-    def run_with(self, run: Callable[..., T], clear: Callable[[], object]) -> T:
+    def watch(self, progress: Progress) -> None:
+        """Told of each step of a comparison or a search."""
+        self.tell(progress.message, progress.fraction)
+        if report := progress.report:
+            self.redraw(partial(self.draw, report), at_once=not report.results[0].rounds_ms)
+
+    def run_with(self, run: Callable[..., T]) -> T:
         """Call `run` with the form's model and arguments. Every field is checked before a download."""
         controls, cache = self.shared.controls, self.shared.cache
         name = controls.picker.check()
         arguments, state = controls.arguments(self.uses) | self.own_arguments(), self.state()
         model = controls.fetch(name, arguments, cache, self.tell, self.stopping)
         self.tell("Loading the model", 0.0)
-        return self.replacing(partial(run, Cached(model, cache), **arguments), partial(self.paint, clear), state)
+        call = partial(run, Cached(model, cache), **arguments, watch=self.watch, stop=self.stopping)
+        return self.replacing(call, partial(self.paint, self.clear), state)
+
+    def clear(self) -> None:
+        self._results.draw(None)
+
+    def draw(self, run: Any) -> None:
+        self.paint(partial(self._results.draw, run))
+        self.paint(partial(self._on_run, run))
 
     def paint(self, draw: Callable[[], object]) -> None:
         """Wait for the drawing, so that it takes no time from a measurement."""

@@ -32,13 +32,10 @@ class TensorizerTab(Tab):
             for which in ("first", "second")
         ]
         settings = (self.model, self.pytext, self.max_length)
-        for field in (*settings, self.sentences, *self.languages):
-            styled(field, "wb-field")
-        form = [
-            row(styled(self.model, "wb-wide"), *settings[1:]),
-            styled(self.sentences, "wb-wide"),
-            row(*self.languages),
-        ]
+        self._fields = [styled(field, "wb-field") for field in (*settings, self.sentences, *self.languages)]
+        for field in (self.model, self.sentences):
+            styled(field, "wb-wide")
+        form = [row(*settings), self.sentences, row(*self.languages)]
 
         self._verdict, self._tokens, self._notes = Text("wb-verdict"), widgets.HTML(), Text("wb-muted")
         results = styled(widgets.VBox([self._verdict, self._tokens, self._notes]), "wb-stack")
@@ -47,7 +44,7 @@ class TensorizerTab(Tab):
         self._edits = 0
         for field in (self.model, self.pytext):
             field.observe(lambda _: self.enqueue(self._offer_languages), "value")
-        for field in (*settings, self.sentences, *self.languages):
+        for field in self._fields:
             field.observe(self._edited, "value")
 
     def work(self) -> None:
@@ -66,7 +63,7 @@ class TensorizerTab(Tab):
                     break
 
     def state(self) -> object:
-        return [field.value for field in (self.model, self.pytext, self.max_length, self.sentences, *self.languages)]
+        return [field.value for field in self._fields]
 
     def _edited(self, _: object) -> None:
         self._edits += 1

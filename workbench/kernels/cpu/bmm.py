@@ -1,4 +1,4 @@
-"""Matrix products for each segment. Blocks of rows are staged as float32, padded to whole vectors, and then multiplied
+"""Matmuls for each segment. Blocks of rows are staged as float32, padded to whole vectors, and then multiplied
 with the sums held in registers."""
 
 from numpy import int64, ndarray
@@ -26,7 +26,7 @@ def _stage(source: ndarray, at: int, rows: int, width: int, staged: ndarray, str
 
 @helper
 def _drain(sums: ndarray, rows: int, width: int, out: ndarray, at: int) -> None:
-    """Write the sums out, and clear them for the next product."""
+    """Write the sums out, and clear them for the next matmul."""
     for row in range(rows):
         for c in range(0, width, LANES):
             store(out, at + row * width + c, width - c, get(sums, row * _padded(width) + c))

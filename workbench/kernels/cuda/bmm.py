@@ -1,4 +1,4 @@
-"""Matrix products for each segment, summed in float32 and without TF32."""
+"""Matmuls for each segment, summed in float32 and without TF32."""
 
 import triton
 import triton.language as tl
@@ -35,9 +35,9 @@ def _jagged_jagged(
             sums += a.to(tl.float32) * b.to(tl.float32)
         else:
             sums = tl.dot(tl.trans(a), b, sums, input_precision="ieee")
-    product = tl.sum(sums, 0, keep_dims=True) if DOWN == 1 else sums
+    result = tl.sum(sums, 0, keep_dims=True) if DOWN == 1 else sums
     places = out + (segment * M + down[:, None]) * N + across
-    tl.store(places, product.to(out.dtype.element_ty), (down[:, None] < M) & (across < N))
+    tl.store(places, result.to(out.dtype.element_ty), (down[:, None] < M) & (across < N))
 
 
 @jit
@@ -60,8 +60,8 @@ def _jagged_dense(
             a = _block(x + start * M, down, kept, inner[None, :], M)
             b = _block(dense + segment * M * N, inner, M, across, N)
             sums = tl.dot(a, b, sums, input_precision="ieee")
-        product = tl.where(down[:, None] < kept, sums, 0.0).to(out.dtype.element_ty)
-        tl.store(out + (start + down[:, None]) * N + across, product, (down[:, None] < length) & (across < N))
+        result = tl.where(down[:, None] < kept, sums, 0.0).to(out.dtype.element_ty)
+        tl.store(out + (start + down[:, None]) * N + across, result, (down[:, None] < length) & (across < N))
 
 
 def _side(size: int, most: int) -> int:

@@ -20,7 +20,7 @@ from workbench.report.data import Parity, Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
-from workbench.runs.operators.workload import Data, Workload
+from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.units import size_text
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
@@ -28,36 +28,36 @@ _RAN = {"cpu": "Numba kernels.", "cuda": "Triton kernels.", "reference": "The re
 
 
 def compare_operator(
-    workload: Workload,
+    case: OperatorCase,
     watch: Callable[[str, float, OperatorReport | None], None] = lambda *_: None,
     stop: threading.Event | None = None,
     budget_s: float | None = None,
     floors: Callable[[Data], dict[str, Call]] = lambda _: {},
 ) -> OperatorReport:
     """`watch` is told a message, the share done and the report so far. `floors` gives more calls to time, unchecked."""
-    if workload.operator not in OPERATORS:
-        raise BadArgument(f"Unknown operator {workload.operator!r}. Choose {', '.join(OPERATORS)}.")
-    device, check_cancelled = workload.device, cancel_checker(stop)
+    if case.operator not in OPERATORS:
+        raise BadArgument(f"Unknown operator {case.operator!r}. Choose {', '.join(OPERATORS)}.")
+    device, check_cancelled = case.device, cancel_checker(stop)
 
     def report(complete: bool = False) -> OperatorReport:
-        about = workload.operator, str(workload), str(device), hardware(device), least_bytes
+        about = case.operator, str(case), str(device), hardware(device), least_bytes
         results, timed_only = measurement.results(), measurement.results(measurement.floors)
         return OperatorReport(*about, results, timed_only, complete=complete, **vars(measurement.noise()))
 
     def build(name: str) -> Variant:
-        if reason := _too_large(workload, padded=name not in (OURS, FBGEMM)):
+        if reason := _too_large(case, padded=name not in (OURS, FBGEMM)):
             raise Unsupported(reason)
         call = operator.implementations[name]()
-        return Variant(lambda _: call(), lambda: _ran(workload) if name == OURS else "")
+        return Variant(lambda _: call(), lambda: _ran(case) if name == OURS else "")
 
     with exclusive(device):
-        if reason := _too_large(workload, padded=False):
+        if reason := _too_large(case, padded=False):
             raise BadArgument(reason)
         watch("Computing the reference", 0.0, None)
-        operator = OPERATORS[workload.operator](data := Data(workload))
+        operator = OPERATORS[case.operator](data := Data(case))
         measurement = _OperatorMeasurement(data, operator, check_cancelled=check_cancelled)
         measurement.on_step = lambda message, share: watch(message, share, report())
-        least_bytes = (operator.values_read + measurement.expected.numel()) * workload.dtype.itemsize
+        least_bytes = (operator.values_read + measurement.expected.numel()) * case.dtype.itemsize
         source = torch.ones(-(-least_bytes // 8), device=device, dtype=torch.float32)
         calls: dict[str, Call] = {"copy": partial(torch.zeros_like(source).copy_, source), **floors(data)}
         peers = [name for name in operator.implementations if name != OURS]
@@ -74,12 +74,12 @@ class _OperatorMeasurement(Measurement):
     """Each implementation holds its inputs in its own layout, so the one batch is empty."""
 
     def __init__(self, data: Data, problem: Problem, **options: Any) -> None:
-        device = data.workload.device
+        device = data.case.device
         super().__init__(device, [{}], burst=BURST if device.type == "cuda" else 1, **options)
         self.data, self.expected = data, problem.expected().float()
 
     def _check(self, candidate: Candidate, run: ObservedCalls, when: str = "") -> None:
-        dtype = self.data.workload.dtype
+        dtype = self.data.case.dtype
         try:
             output = _as_ours(run({}), self.expected, self.data)
         except NotImplementedError as error:  # a peer lacks this dtype or device
@@ -96,14 +96,14 @@ class _OperatorMeasurement(Measurement):
                 self._check(candidate, run, " after the timing, though it was right at first")
 
 
-def _ran(workload: Workload) -> str:
-    if workload.operator == "jagged_attention" and workload.device.type == "cpu":
+def _ran(case: OperatorCase) -> str:
+    if case.operator == "jagged_attention" and case.device.type == "cpu":
         return "PyTorch's fused attention, on each segment at its own length."
-    pools = workload.operator == "AttentionPooling"
-    for operator in ("jagged_softmax", "jagged_jagged_bmm") if pools else (workload.operator,):
-        if failure := failures.get((operator, workload.device, workload.dtype)):
+    pools = case.operator == "AttentionPooling"
+    for operator in ("jagged_softmax", "jagged_jagged_bmm") if pools else (case.operator,):
+        if failure := failures.get((operator, case.device, case.dtype)):
             return f"The reference of {operator}, as {failure}."
-    return _RAN[backend(workload.device, workload.dtype).__name__.rpartition(".")[2]]
+    return _RAN[backend(case.device, case.dtype).__name__.rpartition(".")[2]]
 
 
 def _as_ours(output: Tensor, expected: Tensor, data: Data) -> Tensor:
@@ -122,16 +122,16 @@ def _worst_error(expected: Tensor, actual: Tensor, dtype: torch.dtype) -> float:
     return math.inf if math.isnan(worst) else worst
 
 
-def _too_large(workload: Workload, padded: bool) -> str | None:
+def _too_large(case: OperatorCase, padded: bool) -> str | None:
     """Why it may not fit in memory: it takes a few copies of the values, which the reference holds in float64."""
-    operator, width, heads = workload.operator, workload.width, workload.heads
+    operator, width, heads = case.operator, case.width, case.heads
     attends, pads = operator == "jagged_attention", operator in ("jagged_to_padded_dense", "dense_to_jagged")
     pools = operator in ("jagged_jagged_bmm", "AttentionPooling")
     columns = (2 if attends else 1) * (width + (heads if pools else 0))
-    needed = 32 * (workload.rows * columns + (workload.segments * heads * width if pools else 0))
-    needed += 32 * heads * workload.length**2 if attends else 0
-    needed += 16 * workload.segments * workload.length * columns if padded or pads else 0
-    if needed <= (free := free_bytes(workload.device)):
+    needed = 32 * (case.rows * columns + (case.segments * heads * width if pools else 0))
+    needed += 32 * heads * case.length**2 if attends else 0
+    needed += 16 * case.segments * case.length * columns if padded or pads else 0
+    if needed <= (free := free_bytes(case.device)):
         return None
-    sizes = f"{size_text(needed)} on {workload.device}, where {size_text(free)} is free"
+    sizes = f"{size_text(needed)} on {case.device}, where {size_text(free)} is free"
     return f"This needs about {sizes}. Choose fewer, shorter or narrower segments."

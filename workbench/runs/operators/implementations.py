@@ -43,7 +43,7 @@ def _first(function: Callable[..., Any], *arguments: Any) -> Tensor:
 
 
 def _softmax(data: Data) -> Problem:
-    x, offsets = data.values(data.workload.width), data.offsets
+    x, offsets = data.values(data.case.width), data.offsets
 
     def padded(dense: Tensor, filler: Tensor) -> Tensor:
         return dense.masked_fill(filler, -math.inf).softmax(1)
@@ -52,13 +52,13 @@ def _softmax(data: Data) -> Problem:
         OURS: lambda: partial(kernels.jagged_softmax, x, offsets),
         PADDED: lambda: partial(padded, data.padded(x), ~data.mask[..., None]),
         NESTED: lambda: partial(torch.softmax, data.nested(x), 1),
-        FBGEMM: lambda: partial(_first, _fbgemm("jagged_softmax"), x, offsets, data.workload.length),
+        FBGEMM: lambda: partial(_first, _fbgemm("jagged_softmax"), x, offsets, data.case.length),
     }
     return Problem(x.numel(), lambda: reference.jagged_softmax(x.double(), offsets), implementations)
 
 
 def _to_padded(data: Data) -> Problem:
-    x, offsets, length = data.values(data.workload.width), data.offsets, data.workload.length
+    x, offsets, length = data.values(data.case.width), data.offsets, data.case.length
 
     def padded(places: Tensor) -> Tensor:
         return x.new_zeros(data.mask.numel(), x.shape[1]).index_copy_(0, places, x).view(*data.mask.shape, -1)
@@ -73,7 +73,7 @@ def _to_padded(data: Data) -> Problem:
 
 
 def _to_jagged(data: Data) -> Problem:
-    dense, offsets, rows = data.padded(data.values(data.workload.width)), data.offsets, data.workload.rows
+    dense, offsets, rows = data.padded(data.values(data.case.width)), data.offsets, data.case.rows
 
     def nested(lengths: Tensor) -> Tensor:
         return torch.nested.narrow(dense, 1, 0, lengths, layout=torch.jagged).contiguous()
@@ -87,13 +87,13 @@ def _to_jagged(data: Data) -> Problem:
     return Problem(rows * dense.shape[2], lambda: reference.dense_to_jagged(dense, offsets), implementations)
 
 
-def _product(data: Data) -> Problem:
-    x, y, offsets = data.values(data.workload.heads), data.values(data.workload.width), data.offsets
+def _bmm(data: Data) -> Problem:
+    x, y, offsets = data.values(data.case.heads), data.values(data.case.width), data.offsets
     implementations: dict[str, Callable[[], Call]] = {
         OURS: lambda: partial(kernels.jagged_jagged_bmm, x, y, offsets),
         PADDED: lambda: partial(torch.bmm, data.padded(x).mT, data.padded(y)),
         NESTED: lambda: partial(torch.matmul, data.nested(x).transpose(1, 2), data.nested(y)),
-        FBGEMM: lambda: partial(_fbgemm("jagged_jagged_bmm"), x, y, offsets, data.workload.length),
+        FBGEMM: lambda: partial(_fbgemm("jagged_jagged_bmm"), x, y, offsets, data.case.length),
     }
     return Problem(
         x.numel() + y.numel(), lambda: reference.jagged_jagged_bmm(x.double(), y.double(), offsets), implementations
@@ -101,17 +101,17 @@ def _product(data: Data) -> Problem:
 
 
 def _pooling(data: Data) -> Problem:
-    load, x, offsets = data.workload, data.values(data.workload.width), data.offsets
+    case, x, offsets = data.case, data.values(data.case.width), data.offsets
     with torch.random.fork_rng(devices=[]):
-        jagged = kernels.AttentionPooling(load.width, load.heads).to(x)
-        padded = kernels.PaddedAttentionPooling(load.width, load.heads).to(x)
+        jagged = kernels.AttentionPooling(case.width, case.heads).to(x)
+        padded = kernels.PaddedAttentionPooling(case.width, case.heads).to(x)
     padded.load_state_dict(jagged.state_dict())
 
     def nested(histories: Tensor) -> Tensor:
         return jagged.score(histories).softmax(1).transpose(1, 2) @ histories
 
     def fbgemm(softmax: Any, bmm: Any) -> Tensor:
-        return bmm(softmax(jagged.score(x), offsets, load.length)[0], x, offsets, load.length)
+        return bmm(softmax(jagged.score(x), offsets, case.length)[0], x, offsets, case.length)
 
     def expected() -> Tensor:
         weights = reference.jagged_softmax(F.linear(x.double(), jagged.score.weight.double()), offsets)
@@ -127,7 +127,7 @@ def _pooling(data: Data) -> Problem:
 
 
 def _attention(data: Data) -> Problem:
-    width, heads, offsets = data.workload.width, data.workload.heads, data.offsets
+    width, heads, offsets = data.case.width, data.case.heads, data.offsets
     if width % heads:
         raise BadArgument(f"Attention shares the width among its heads, and {heads} does not divide {width}.")
     q, k, v = (data.values(heads, width // heads) for _ in range(3))
@@ -150,7 +150,7 @@ OPERATORS = {
     "jagged_softmax": _softmax,
     "jagged_to_padded_dense": _to_padded,
     "dense_to_jagged": _to_jagged,
-    "jagged_jagged_bmm": _product,
+    "jagged_jagged_bmm": _bmm,
     "jagged_attention": _attention,
     "AttentionPooling": _pooling,
 }

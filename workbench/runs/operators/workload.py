@@ -22,8 +22,8 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
 
 
 @dataclass(frozen=True)
-class Workload:
-    """`heads` is the width of x for a product, and the heads of pooling and attention. `longest` caps the lengths."""
+class OperatorCase:
+    """`heads` is the width of x for the bmm, and the heads of pooling and attention. `longest` caps the lengths."""
 
     operator: str
     segments: int
@@ -70,19 +70,19 @@ class Workload:
 
 
 class Data:
-    """A workload's tensors, in each implementation's layout. Making them is never on the clock."""
+    """A case's tensors, in each implementation's layout. Making them is never on the clock."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.workload, self._random = workload, torch.Generator(workload.device).manual_seed(0)
-        self.offsets = torch.from_numpy(np.append(0, workload.lengths.cumsum())).to(workload.device)
+    def __init__(self, case: OperatorCase) -> None:
+        self.case, self._random = case, torch.Generator(case.device).manual_seed(0)
+        self.offsets = torch.from_numpy(np.append(0, case.lengths.cumsum())).to(case.device)
 
     def values(self, *shape: int) -> Tensor:
-        load = self.workload
-        return torch.randn(load.rows, *shape, generator=self._random, dtype=load.dtype, device=load.device)
+        case = self.case
+        return torch.randn(case.rows, *shape, generator=self._random, dtype=case.dtype, device=case.device)
 
     @cached_property
     def mask(self) -> Tensor:
-        return torch.arange(self.workload.length, device=self.offsets.device) < self.offsets.diff()[:, None]
+        return torch.arange(self.case.length, device=self.offsets.device) < self.offsets.diff()[:, None]
 
     def padded(self, values: Tensor) -> Tensor:
         dense = values.new_zeros(*self.mask.shape, *values.shape[1:])
@@ -91,5 +91,5 @@ class Data:
 
     def nested(self, values: Tensor) -> Tensor:
         """With the longest length, without which torch.nested pads every segment to the total."""
-        least, most = int(self.workload.lengths.min()), self.workload.length
+        least, most = int(self.case.lengths.min()), self.case.length
         return torch.nested.nested_tensor_from_jagged(values, self.offsets, min_seqlen=least, max_seqlen=most)
