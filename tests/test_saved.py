@@ -83,8 +83,12 @@ def assert_within(error, actual, expected):
 
 
 def assert_holds(loaded, stored, path="run"):
-    """Each stored field is an attribute of that name and value."""
+    """Each stored field is an attribute of that name and value, but for a score, which is now among the qualities."""
     if isinstance(stored, dict):
+        if score := stored.pop("score", None):
+            found = [each for each in (loaded.quality, *loaded.quality.others) if each.labelled]
+            kept = [(each.value, pytest.approx(each.value - each.baseline)) for each in found]
+            assert (score["value"], score["change"]) in kept, path
         for name, value in stored.items():
             assert_holds(loaded[name] if isinstance(loaded, dict) else getattr(loaded, name), value, f"{path}.{name}")
     elif isinstance(stored, list):

@@ -52,14 +52,14 @@ def test_a_check_fails_where_a_path_is_wrong(monkeypatch):
 
 def test_a_speed_up_is_a_right_peers_time_over_ours():
     times = {BASELINE: ("match", 12.0), "ours": ("match", 4.0), "quick": ("match", 2.0), "wrong": ("mismatch", 1.0)}
-    results = [Result(name, status, "", rounds_ms=(ms, ms, 9 * ms)) for name, (status, ms) in times.items()]
+    results = [Result(name, status, "").updated(rounds_ms=(ms, ms, 9 * ms)) for name, (status, ms) in times.items()]
     assert checks._outcome(results, "ours", {}).speedups == {"transformers": 3.0, "quick": 0.5}
     assert checks._outcome(results, "wrong", {}).status == "fail"
 
 
 @pytest.mark.parametrize("cause", [compiling.FAILED, compiling.CAPTURE_FAILED])
 def test_right_answers_from_a_fallback_are_a_failure(cause):
-    result = Result("ours", "match", "", ran=f"It ran as {cause}.", rounds_ms=(1.0,))
+    result = Result("ours", "match", "").updated(ran=f"It ran as {cause}.", rounds_ms=(1.0,))
     assert checks._outcome([result], "ours", {}).status == "fail"
 
 

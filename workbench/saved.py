@@ -6,7 +6,7 @@ A new pickle names only this module. Older ones name the modules of `_FORMER`, w
 import sys
 from functools import partial
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -67,6 +67,8 @@ def _former(home: str, name: str) -> Any:
         raise AttributeError(name)
     if name in ("WholeForward", "LayeredForward"):
         return type(name, (_FormerFastPath,), {})
+    if name == "Score":  # its result turns it into a quality
+        return SimpleNamespace
     home = "report.api" if name in ("Report", "Curves") else home
     return object if name == "_engine" else getattr(import_module(f"workbench.{home}"), name)
 

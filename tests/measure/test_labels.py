@@ -21,6 +21,10 @@ TEXTS = wb.read_inputs(FOLDER / "texts.txt")
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "who", "it", "is", "zurich", "-", "sud"]
 
 
+def by_labels(result):
+    return next(quality for quality in (result.quality, *result.quality.others) if quality.labelled)
+
+
 def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_path, capsys):
     subject = wb.load(bert_folder, device="cpu")
     answers = [
@@ -30,7 +34,7 @@ def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_pa
     rows = "".join(f'"{text[:60].replace(chr(34), "")}",{label}\n' for text, label in zip(TEXTS, labels, strict=False))
     (tmp_path / "a.csv").write_text(f"text,gold\n{rows}", encoding="utf-8")
     report = wb.compare(subject, ["jagged", flipped], wb.read_inputs(tmp_path / "a.csv", label="gold"))
-    assert [(r.score.measure, r.score.value, r.score.change) for r in report] == [
+    assert [(q.metric, q.value, -q.drop) for q in map(by_labels, report)] == [
         *[("accuracy", 0.75, 0.0)] * 2,
         ("accuracy", 0.25, -0.5),
     ]
@@ -58,7 +62,7 @@ def test_labels_give_a_generators_word_error_rate():
     report = wb.compare(
         subject, ["jagged"], Inputs(inputs, [texts[0].upper(), "no such words here"]), generate=settings
     )
-    assert [(result.score.measure, result.score.value) for result in report] == [("word error rate", 0.5)] * 2
+    assert [(quality.metric, quality.value) for quality in map(by_labels, report)] == [("word error rate", 0.5)] * 2
 
 
 def test_every_label_of_a_multi_label_model_counts():
@@ -78,7 +82,7 @@ def test_right_answers_are_scored_as_right():
     def score(subject, inputs, labels, answers):
         workload = prepare(subject, inputs, 8, None)
         workload.labels = labels
-        return Scorer(subject.task, rows_of(subject, workload), workload).score(Predictions((), answers)).total
+        return Scorer(subject.task, rows_of(subject, workload), workload).tallies(Predictions((), answers))[0].total
 
     spans = ["$3.50", "Jean-Luc", "Zürich.", "1,200"], ["3.50", "jean-luc", "Zürich", "12, 00"]
     assert score(reading_words("QuestionAnswering"), [("the", "soup")] * 4, *spans) == 0.75
@@ -113,7 +117,7 @@ def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(cl
     report, is_sound = wb.compare(subject, [wb.lossy(flipped)], Inputs(texts, list(map(str, labels)))), "right" in kind
     quality = report["flipped"].quality
     assert (quality.labelled, quality.metric) == ((True, "accuracy") if is_sound else (False, "same label"))
-    assert not quality.is_within and report["flipped"].score
+    assert not quality.is_within and by_labels(report["flipped"]).metric == "accuracy"
     assert ("no better than chance" in report.headline) == ("labels decide nothing" in report.verdict) != is_sound
 
 
@@ -122,7 +126,7 @@ def test_a_tables_own_class_names_count_unless_the_model_knows_none_of_them(clas
     for names in (["yes", "no"], ["neg", "pos"]):
         numbers = [1 - answer if "yes" in names else answer for answer in answers]
         labels = [Named(names[number], number) for number in numbers]
-        assert wb.compare(subject, [], Inputs(texts, labels))["baseline"].score.value == 1
+        assert wb.compare(subject, [], Inputs(texts, labels))["baseline"].quality.value == 1
     with pytest.raises(ValueError, match="'maybe' is not a label"):
         wb.compare(subject, [], Inputs(texts[:2], [Named("yes", 0), Named("maybe", 1)]))
 
@@ -139,4 +143,4 @@ def test_an_answer_is_the_best_span_of_the_passage_as_it_is_written():
     subject = wb.load(encoder(head="QuestionAnswering"), BertTokenizer(vocab={w: i for i, w in enumerate(VOCABULARY)}))
     inputs = Inputs([("who", "it is Zürich-Süd")], [Listed(["Bern", "zürich-süd."])])
     result = wb.compare(subject, [pointing], inputs)["pointing"]
-    assert result.parity.changed[0].actual == "Zürich-Süd" and result.score.value == 1
+    assert result.parity.changed[0].actual == "Zürich-Süd" and by_labels(result).value == 1

@@ -192,7 +192,7 @@ def test_later_batches_are_run_once_and_not_kept(monkeypatch, bert_folder):
     ]
     report = wb.compare(subject, variants, texts, batch_size=1, watch=watch)
     assert [result.status for result in report] == ["match", "match", "mismatch", "failed"]
-    assert report["same"].score == report["baseline"].score and report["same"].score is not None
+    assert report["same"].quality == report["baseline"].quality and report["same"].quality is not None
     assert seen["Timing"][0] - seen["Checking batch 2 of 12"][0] <= 11 + 2 * 3  # and to look inside the worst
     assert "only the first 1 of 12 batches" in " ".join(seen["Checking batch 2 of 12"][1].notes)
     gc.collect()

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from small_models import features, whisper
+from small_models import features, generator, ragged, whisper
 
 import workbench as wb
 from workbench.data.inputs import prepare
@@ -92,4 +92,17 @@ def test_wrong_scores_count_even_where_the_tokens_hardly_show_them(dtype, wrap):
     checker = original.checker(workload, partial(original.decoding.generate, original.subject.model))
     for change, drifts in ((tipped, False), (broken, True)):
         generate = partial(original.decoding.generate, change(copy.deepcopy(original.subject.model)))
-        assert (checker.check(generate, generate).damage.drift > 1) == drifts
+        assert [fault.rule for fault in checker.check(generate, generate=generate).faults] == ["drift"] * drifts
+
+
+def test_another_search_is_no_tie_however_near_its_scores_are():
+    """Teacher forcing alone would pass it: each token is among the best, and the whole scores lie within rounding."""
+
+    def greedy(model):
+        model.generate = lambda **arguments: type(model).generate(model, **arguments | {"num_beams": 1})
+        return model
+
+    model, settings = generator("bart"), {"num_beams": 4, "max_new_tokens": 10}
+    result = wb.compare(model, [greedy], ragged(model, [5, 9, 3, 8]), generate=settings, dtype="bfloat16")["greedy"]
+    margins = [pair.divergence.search_margin for pair in result.parity.texts if pair.divergence]
+    assert result.status == "mismatch" and min(margins) < 0.1

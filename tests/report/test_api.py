@@ -78,7 +78,7 @@ def test_a_file_name_and_a_label_stay_text(bert_folder, tmp_path):
 
 
 def timed(name, low, high, status="match"):
-    return Result(name, status, "", speedup=(low + high) / 2, speedup_interval=(low, high))
+    return Result(name, status, "").updated(speedup=(low + high) / 2, speedup_interval=(low, high))
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,9 @@ def test_verdicts(report, variants, sorting, verdict):
 
 
 def test_the_verdict_says_what_repays_a_conversion_and_who_ties(report):
-    baseline = replace(report["baseline"], latency_ms=100.0, first_call_ms=120.0)
-    best = replace(timed("a", 3.9, 4.1), conversion_s=1.2, first_call_ms=420.0, rounds_ms=(25.0, 26.0, 24.0))
-    near, far = (replace(timed(n, 3, 3.2), rounds_ms=r) for n, r in {"b": (26, 25, 25), "c": (33, 34, 32)}.items())
+    baseline = report["baseline"].updated(latency_ms=100.0, first_call_ms=120.0)
+    best = timed("a", 3.9, 4.1).updated(conversion_s=1.2, first_call_ms=420.0, rounds_ms=(25.0, 26.0, 24.0))
+    near, far = (timed(n, 3, 3.2).updated(rounds_ms=r) for n, r in {"b": (26, 25, 25), "c": (33, 34, 32)}.items())
     verdict = replace(report, results=(baseline, best, near, far), sorted_baseline=None).verdict
     assert "b is not measurably slower" in verdict
     assert "repaid after 20 calls" in verdict  # (1200 + 300) ms at 75 ms a call
@@ -113,7 +113,7 @@ def test_the_verdict_says_what_repays_a_conversion_and_who_ties(report):
     [(0.05, 0.3, ["little padding"]), (0.6, 0.9, ["matrix products"]), (None, 0.9, ["no padding", "matrix products"])],
 )
 def test_the_verdict_says_why_nothing_helps(report, padding, products, causes):
-    results = replace(report["baseline"], product_share=products), timed("a", 0.98, 1.02)
+    results = report["baseline"].updated(product_share=products), timed("a", 0.98, 1.02)
     verdict = replace(report, results=results, inputs=replace(report.inputs, padding=padding)).verdict
     assert [cause for cause in ("little padding", "no padding", "matrix products") if cause in verdict] == causes
 
@@ -175,6 +175,6 @@ def test_an_interrupt_leaves_the_old_report_and_no_draft(tmp_path, monkeypatch):
 
 
 def test_a_bars_label_stays_by_it_whatever_one_round_took(report):
-    stalled = replace(report.results[0], latency_ms=10.0, rounds_ms=(10.0,) * 20 + (90.0,))
+    stalled = report.results[0].updated(latency_ms=10.0, rounds_ms=(10.0,) * 20 + (90.0,))
     figure = figures.timing_figure(replace(report, results=(stalled,), sorted_baseline=None))
     assert figure.data[-1].x[0] < 20 and figure.layout.xaxis.range[1] >= 90

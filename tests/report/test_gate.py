@@ -56,10 +56,10 @@ def test_a_saved_run_is_the_standard_for_the_same_work_only(run, bert_folder, tm
 
 def test_only_what_is_surely_worse_fails(bert_folder):
     report = replace(wb.compare(bert_folder, ["jagged"], ["thanks"]), starved=False)
-    before = replace(report["jagged"], speedup=2.0, speedup_interval=(1.9, 2.1))
+    before = report["jagged"].updated(speedup=2.0, speedup_interval=(1.9, 2.1))
 
     def fails(starved=False, **changes):
-        saved, now = (replace(report, results=(report["baseline"], r)) for r in (before, replace(before, **changes)))
+        saved, now = (replace(report, results=(report["baseline"], r)) for r in (before, before.updated(**changes)))
         return any(line.fails for line in gate.against(saved, replace(now, starved=starved), 0.2))
 
     slower = {"speedup": 1.5, "speedup_interval": (1.4, 1.6)}
@@ -69,7 +69,7 @@ def test_only_what_is_surely_worse_fails(bert_folder):
     assert fails(quality=replace(before.quality, drop=0.03, interval=(0.01, 0.05)))
     assert not fails(quality=replace(before.quality, drop=0.01, interval=(0.0, 0.03)))
     for change in ({"detoured": True}, {"budget": Budget("misses", 9.0, 5, 5)}):
-        assert gate.strictly(replace(report, results=(report["baseline"], replace(before, **change))))[0].fails
+        assert gate.strictly(replace(report, results=(report["baseline"], before.updated(**change))))[0].fails
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ WITHIN = Quality("accuracy", 0.99, 1.0, 0.01, (0.0, 0.015), 500, max_drop=0.02)
 
 
 def timed(name, low, high, status="match", **more):
-    return Result(name, status, "", speedup=(low + high) / 2, speedup_interval=(low, high), **more)
+    return Result(name, status, "").updated(speedup=(low + high) / 2, speedup_interval=(low, high), **more)
 
 
 INT8 = timed("int8", 3.9, 4.1, "close", lossy=True, quality=WITHIN)

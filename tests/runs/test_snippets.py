@@ -13,7 +13,7 @@ def test_a_list_that_was_read_is_repeated_from_its_file_until_it_is_changed(bert
     inputs = wb.read_inputs(tmp_path / "a.csv", label="gold")
     report = wb.compare(bert_folder, [], inputs, device="cpu")
     exec(report.code, names := {})
-    assert report.inputs.source == "a.csv" and names["report"]["baseline"].score == report["baseline"].score
+    assert report.inputs.source == "a.csv" and names["report"]["baseline"].quality == report["baseline"].quality
     assert inputs[::-1].labels == ["1", "0"]
     inputs.reverse()
     with pytest.raises(ValueError, match="no longer line up"):

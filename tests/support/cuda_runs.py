@@ -25,7 +25,7 @@ def report_on_cuda(report):
     return replace(
         _placed(report),
         results=tuple(map(_timed, report)),
-        sorted_baseline=bulk and replace(_timed(bulk), operators=(), p50_ms=None, p95_ms=None, peak_bytes=None),
+        sorted_baseline=bulk and _timed(bulk).updated(operators=(), p50_ms=None, p95_ms=None, peak_bytes=None),
         code=_on_cuda(report.code),
         noisy=False,
         starved=False,
@@ -35,7 +35,7 @@ def report_on_cuda(report):
 def sweep_on_cuda(curves):
     def timed(point):
         size = 0.5 + point.batch_size * point.length / 256
-        results = (replace(_timed(r, size, point.batch_size), operators=(), bulk=None) for r in point)
+        results = (_timed(r, size, point.batch_size).updated(operators=(), bulk=None) for r in point)
         return replace(point, results=tuple(results), noisy=False, starved=False, notes=())
 
     return replace(_placed(curves), points=tuple(map(timed, curves)))
@@ -54,8 +54,7 @@ def _timed(result, size=1.0, rows=32):
     wall, is_onnx = rounds(result.name), result.file is not None
     ratio, interval = (1.0, (1.0, 1.0)) if result.name == "baseline" else speedup(rounds("baseline"), wall)
     median = statistics.median(wall)
-    return replace(
-        result,
+    return result.updated(
         speedup=ratio,
         speedup_interval=interval,
         latency_ms=median,

@@ -67,7 +67,14 @@ def constant_answer(model):
 def reused_buffer(model):
     """As with I/O binding, each call writes its answer into the buffer of its shape."""
     buffers = {}
-    return _changing(model, outputs=lambda value: buffers.setdefault(value.shape, value.clone()).copy_(value))
+
+    def in_buffer(value):
+        return buffers.setdefault(value.shape, value.clone()).copy_(value)
+
+    if not model.can_generate():
+        return _changing(model, outputs=in_buffer)
+    model.generate = lambda **batch: in_buffer(GenerationMixin.generate(model, **batch))
+    return model
 
 
 def past_token(cut):

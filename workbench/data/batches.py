@@ -5,26 +5,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import Any
 
 import torch
 
 from workbench.tasks.tensors import Batch, token_mask
 
-RECORDING = "recording"  # in place of a whole recording, a batch has its index, once for each window of its length
-
-
-@dataclass(frozen=True)
-class Clip:
-    name: str
-    audio: Any  # a file or an array, as it was given
-    seconds: float
-
 
 @dataclass
 class Workload:
-    batches: list[Batch]
+    batches: list[Any]  # each a `Batch`, or in `recordings.py` a clip, which the functions below take too
     display_names: list[str]  # for each row, what a person would call it
     source: str
     notes: list[str] = field(default_factory=list)
@@ -38,7 +29,6 @@ class Workload:
 
     given: int = 0  # how many inputs there were
     sample: Sequence[int] = ()  # which of them are here
-    clips: Sequence[Clip] = ()  # where Whisper takes whole recordings, each in a batch of its own
     is_chat: bool = False  # whether the texts are in the chat template
     labels: Sequence[Any] | None = None  # for each input that was given
 
@@ -118,19 +108,23 @@ def _trimmed(batch: Batch) -> Batch:
     return {name: value[:, used[0] : used[-1] + 1].contiguous() for name, value in batch.items()}
 
 
+@singledispatch
 def place(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
     return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in batch.items()}
 
 
+@singledispatch
 def copied(batch: Batch) -> Batch:
     """For a variant, so that one that writes to its inputs spoils no other's."""
     return {name: value.clone() for name, value in batch.items()}
 
 
+@singledispatch
 def rows_in(batch: Batch) -> int:
     return len(next(iter(batch.values())))
 
 
+@singledispatch
 def size_of(batch: Batch) -> int:
     return sum(value.numel() for value in batch.values())
 

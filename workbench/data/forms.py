@@ -126,7 +126,7 @@ def likely_columns(table: Table, task: Task) -> Choice:
         texts.sort(key=lambda name: (name.lower() not in _FIRST_OF_A_PAIR, list(top).index(name)))
     text, pair, *_ = *texts, None, None
     label = next((name for name in labels if name not in texts), None)
-    if label and (task.retrieves or task.writes_text) and not _are_texts(top[label]):
+    if label and (task.answer == "embedding" or task.writes_text) and not _are_texts(top[label]):
         label = None  # such a model would be scored on finding or writing the name of a class
     return Choice(text, pair, label)
 

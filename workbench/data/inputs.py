@@ -13,8 +13,9 @@ import torch
 from workbench.data import chat, samples
 from workbench.data.audio import MOST_CHANNELS
 from workbench.data.batches import Workload, key_of, place
-from workbench.data.preprocessing import as_recordings, check_texts, from_audio, from_images, from_texts, longest_input
+from workbench.data.preprocessing import check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import Inputs, read_inputs
+from workbench.data.recordings import as_recordings
 from workbench.data.tables import is_frame
 from workbench.errors import BadArgument, wording
 from workbench.models.loading import Subject
@@ -75,7 +76,7 @@ def prepare(
             f"with the longest. To check them all, {how}.",
         )
     if sort:
-        workload.sort(1 if workload.clips else batch_size)
+        workload.sort(batch_size)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
     return workload
 
@@ -115,7 +116,7 @@ def _checked_items(subject: Subject, inputs: Any) -> list[Any]:
 
 def _sample_of(items: list[Any], task: Task, most: int) -> list[int]:
     lengths = [length_of(item, task.takes_text) for item in items]
-    return (task.ranks and _whole_queries(items, lengths, most)) or across_lengths(lengths, most)
+    return (task.answer == "relevance" and _whole_queries(items, lengths, most)) or across_lengths(lengths, most)
 
 
 def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int, source: str) -> Workload:

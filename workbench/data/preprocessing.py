@@ -1,6 +1,5 @@
 """From texts, audio and images to batches, through the model's processor."""
 
-import hashlib
 import inspect
 import os
 import re
@@ -10,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import PreTrainedConfig
 
 from workbench.data import chat
-from workbench.data.audio import read_audio, read_blocks
-from workbench.data.batches import RECORDING, Clip, Workload, key_of
+from workbench.data.audio import read_audio
+from workbench.data.batches import Workload, key_of
 from workbench.data.media_files import read_image
 from workbench.data.windows import windows_of
 from workbench.errors import BadArgument, wording
@@ -137,30 +135,7 @@ def _display_name(item: Any) -> str:
     return item if isinstance(item, str) else chat.words_of(item) if chat.is_conversation(item) else " | ".join(item)
 
 
-def as_recordings(subject: Subject, by_number: dict[int, Any], source: str, always: bool) -> Workload | None:
-    """Each clip whole, for Whisper's long form. None if all fit in one window, unless `always`. No audio is kept."""
-    extractor, clips, workload = subject.processor.feature_extractor, [], Workload([], [], source)
-    for number, item in by_number.items():
-        name, digest, samples = _clip_name(number, item), hashlib.sha256(), 0
-        for block in read_blocks(item, extractor.sampling_rate, name, workload.notes.append):
-            digest.update(block.tobytes())
-            samples += len(block)
-        clips.append(Clip(name, item, samples / extractor.sampling_rate))
-        workload.keys.append(digest.hexdigest()[:16])
-        workload.lengths.append(samples)
-    windows = [-(-samples // extractor.n_samples) for samples in workload.lengths]
-    if not always and max(windows) == 1:
-        return None
-    workload.clips, workload.display_names = clips, [clip.name for clip in clips]
-    how = wording("generate={'return_timestamps': False}", "Timestamps to Off")
-    workload.notes.append(
-        "Each recording is transcribed whole and by itself, with timestamps. Its time includes reading it. "
-        f"For fixed windows in batches, set {how}."
-    )
-    return workload.fill(lambda rows: {RECORDING: torch.full((1, windows[rows[0]]), rows[0])}, 1)
-
-
-def _clip_name(number: int, item: Any) -> str:
+def clip_name(number: int, item: Any) -> str:
     return Path(item).name if isinstance(item, str | os.PathLike) else f"clip {number + 1}"
 
 
@@ -169,7 +144,7 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, sou
     rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
     workload, windows, owners = Workload([], [], source), [], []
     for owner, (number, item) in enumerate(by_number.items()):
-        wave = read_audio(item, rate, label := _clip_name(number, item), note=workload.notes.append)
+        wave = read_audio(item, rate, label := clip_name(number, item), note=workload.notes.append)
         for start, end in windows_of(wave, window, at_pauses=subject.task.writes_text):
             piece, least = wave[start:end], rate // 10  # a convolution needs some samples
             windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)

@@ -6,12 +6,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from workbench.measure import thresholds
 from workbench.tasks.tensors import Outputs, RowBuffer
-
-FLOAT32_TOLERANCE = 2e-4
-HALF_FACTOR = 3
-HALF_CAP = 0.25  # no vector's tolerance is wider, however far off the baseline is there
-NARROW = 16  # outputs of fewer values than this can lie near zero by chance
 
 
 def relative_errors(expected: Tensor, actual: Tensor) -> Tensor:
@@ -25,9 +21,11 @@ def tolerance_for(dtype: torch.dtype, baseline_errors: Tensor) -> Tensor:
     That error may be small at one vector by chance, so it counts as no less than is usual among them all.
     """
     if dtype.itemsize >= 4:
-        return torch.full_like(baseline_errors, FLOAT32_TOLERANCE)
-    usual = max(float(min(baseline_errors.max(), 2 * baseline_errors.median())), torch.finfo(dtype).eps)
-    return (HALF_FACTOR * baseline_errors.clamp(min=usual)).clamp(max=HALF_CAP)
+        return torch.full_like(baseline_errors, thresholds.FLOAT32_TOLERANCE)
+    usual = max(
+        float(min(baseline_errors.max(), thresholds.USUAL_ERROR * baseline_errors.median())), torch.finfo(dtype).eps
+    )
+    return (thresholds.HALF_FACTOR * baseline_errors.clamp(min=usual)).clamp(max=thresholds.HALF_CAP)
 
 
 def finite(value: float) -> float | None:
@@ -98,7 +96,7 @@ class Differences:
     def errors(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """For each vector of one output: its relative error, the norm that this is relative to, and its row."""
         distances, norms, rows = (buffer.read() for buffer in self._seen[name])
-        if self._widths[name] < NARROW:  # measure a logit near zero against the usual size of that logit
+        if self._widths[name] < thresholds.NARROW:  # measure a logit near zero against the usual size of that logit
             norms = norms.maximum(norms.square().mean().sqrt())
         return _ratio(distances, norms), norms, rows
 

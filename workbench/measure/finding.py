@@ -1,15 +1,29 @@
-"""What checking one variant finds."""
+"""What every checker offers, and what it finds."""
 
-from collections.abc import Iterator, Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.report.data import Generated, Parity, Recording, Status
 from workbench.tasks.tallies import Tally
+
+Run: TypeAlias = Callable[[Any], Any]  # from a batch to its outputs
+
+
+class Calls(NamedTuple):
+    """The ways in which a checker may call a variant."""
+
+    run: Run  # what is timed, and what the status is judged on
+    generate: Callable[..., Any] | None = None  # a generator's `run`, with changes to its settings by name
+    hidden_states: Callable[[Any], Sequence[Tensor] | None] | None = None  # after the embeddings, then each layer
+    lossy: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,34 +43,84 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Damage:
-    """What no rounding would do, which a task's metric may be too coarse or too lucky to see."""
+class Fault:
+    """Something that no rounding would do, and that a task's metric may be too coarse or too lucky to see."""
 
-    fault: str = ""  # that no limit excuses
-    lost: float = 0.0  # the share of inputs whose outputs are not their own
-    lost_reason: str = ""
-    drift: float = 0.0  # the typical error, over the most that rounding explains
-    drift_reason: str = ""
-    worst: float = 0.0  # a size of the worst error, to hold a later check against
-    typical: float = 0.0  # the median relative error, in the output where that is largest
+    rule: str
+    reason: str
+    excess: float = math.inf  # how many times its threshold it is
+    share: float = 0.0  # of the inputs, where it strikes only some
+
+    def least_limit(self, usual: float) -> float:
+        """The `max_drop` that excuses it, where the default is `usual`. Such a model computes something else."""
+        return max(usual * self.excess, usual + self.share)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The status is by the strict rule. A lossy variant's follows from its predictions and its damage."""
+    """The status is by the strict rule. A lossy variant's follows from its predictions and its faults."""
 
     status: Status
     reason: str
-    parity: Parity
-    damage: Damage
+    parity: Parity = field(default_factory=Parity)
+    faults: Sequence[Fault] = ()
+    worst_error: float = 0.0  # on the input where it is largest, in the checker's own unit
+    typical_error: float = 0.0
     predictions: Predictions = field(default_factory=Predictions)
     generated: Generated | None = None
     new_tokens: Sequence[int] = ()  # in each batch
     recordings: tuple[Recording, ...] = ()
 
     @classmethod
-    def of_fault(cls, fault: str) -> "Finding":
-        return cls("mismatch", f"{fault}.", Parity(), Damage(fault))
+    def of_broken_output(cls, reason: str) -> "Finding":
+        return cls("mismatch", f"{reason}.", faults=[Fault("broken output", reason)])
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it has a fault that no limit excuses."""
+        return any(fault.excess == math.inf for fault in self.faults)
+
+
+class Check(NamedTuple):
+    """One variant's check, which may still have batches to take."""
+
+    finding: Callable[[], Finding]  # on the batches so far
+    update: Callable[[int], None] = lambda index: None
+
+
+class Checker(ABC):
+    """Holds variants to the original, on fixed batches. It runs the original when it is made.
+
+    Where the original's outputs are too large to keep, the later batches are `streamed`. For each of those in turn,
+    call `load`, and then every check's `update`.
+    """
+
+    streamed = range(0)
+    notes: Sequence[str] = ()
+
+    @property
+    @abstractmethod
+    def own(self) -> Finding:
+        """The original's own predictions, and what it generated."""
+
+    @property
+    @abstractmethod
+    def stable_dtype(self) -> str | None:
+        """A dtype to use, if the original has turned out too unstable in the run's own to judge by."""
+
+    @abstractmethod
+    def start(self, calls: Calls) -> Check:
+        """Compare a variant on all but the streamed batches."""
+
+    def load(self, index: int) -> None:  # noqa: B027
+        """Run the original on a streamed batch."""
+
+    def check(self, run: Run, **others: Any) -> Finding:
+        """All the steps, for one variant alone. `others` are further fields of `Calls`."""
+        check = self.start(Calls(run, **others))
+        for index in self.streamed:
+            check.update(index)
+        return check.finding()
 
 
 @contextmanager

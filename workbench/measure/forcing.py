@@ -66,8 +66,8 @@ def follow(
 
 
 @dataclass
-class Walk:
-    """A variant's way along one of the original's sequences."""
+class TopTokenCount:
+    """At how many steps of one of the original's sequences a variant has the original's best token."""
 
     prompt: list[int]
     sequence: list[int]
@@ -83,23 +83,25 @@ class Walk:
                 return
 
 
-def finish_walks(generate: Callable[..., Any], decoding: Decoding, walks: list[Walk], device: torch.device) -> None:
+def count_top_tokens(
+    generate: Callable[..., Any], decoding: Decoding, counts: list[TopTokenCount], device: torch.device
+) -> None:
     """A variant gives only tokens. So each time that it leaves a sequence, it starts again from the next step.
 
     One that leaves it all the time is counted on the steps that were seen.
     """
     for _ in range(MOST_RESTARTS):
-        if not (walks := [w for w in walks if w.done < len(w.top)]):
+        if not (counts := [w for w in counts if w.done < len(w.top)]):
             return
-        prompts = [torch.tensor(w.prompt + w.sequence[: w.done], device=device) for w in walks]
+        prompts = [torch.tensor(w.prompt + w.sequence[: w.done], device=device) for w in counts]
         ids = pad_sequence(prompts, True, decoding.pad_token, "left")
         mask = pad_sequence(list(map(torch.ones_like, prompts)), True, 0, "left")
-        most = min(max(len(w.top) - w.done for w in walks), (decoding.positions or 2**31) - ids.shape[1])
-        least = min(most, max(0, decoding.settings.get("min_new_tokens", 0) - min(w.done for w in walks)))
+        most = min(max(len(w.top) - w.done for w in counts), (decoding.positions or 2**31) - ids.shape[1])
+        least = min(most, max(0, decoding.settings.get("min_new_tokens", 0) - min(w.done for w in counts)))
         batch = {"input_ids": ids, "attention_mask": mask}
         output = sequences_in(generate(batch, **GREEDY, max_new_tokens=most, min_new_tokens=least))
-        for walk, tokens in zip(walks, output[:, ids.shape[1] :].tolist(), strict=True):
-            walk.advance(tokens)
+        for count, tokens in zip(counts, output[:, ids.shape[1] :].tolist(), strict=True):
+            count.advance(tokens)
 
 
 def sequences_in(output: Any) -> Any:

@@ -272,7 +272,9 @@ def _against_pipeline(subject: Subject, name: str) -> str:
     if activation := subject.sentences.activation:
         score = activate(activation, recorder.outputs["logits"])
         return _difference_in_answers(torch.tensor([[best["score"]]]), score, _SAME)
-    if task.ranks or config.problem_type == "multi_label_classification":  # it names the best, and we all that apply
+    if (
+        task.answer == "relevance" or config.problem_type == "multi_label_classification"
+    ):  # it names the best, and we all that apply
         return ""
     labels = task.decode(real_outputs({"logits": recorder.outputs["logits"]}, (), batch), batch, config, None)
     return "" if labels == [best["label"]] else f"its label is {best['label']!r}, and ours {labels}"

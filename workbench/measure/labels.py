@@ -12,12 +12,11 @@ from workbench.data.batches import Workload
 from workbench.data.readers import Inputs
 from workbench.errors import BadArgument
 from workbench.measure.finding import Predictions
+from workbench.measure.thresholds import SHUFFLES
 from workbench.models.loading import Subject
 from workbench.tasks.base import Answers, Rows, Task
 from workbench.tasks.definitions import relevance
 from workbench.tasks.tallies import Tally
-
-SHUFFLES = 5
 
 
 def rows_of(subject: Subject, workload: Workload) -> Rows:
@@ -54,9 +53,6 @@ class Scorer:
             tallies.append(self.tallies(found.of_rows(others) if count > 1 else replace(found, answers=[""]))[0])
         return replace(tallies[0], counts=np.mean([tally.counts for tally in tallies], axis=0))
 
-    def score(self, found: Predictions) -> Tally | None:
-        return self._task.score(self.labels, answers) if (answers := self._by_input(found)) else None
-
     def _by_input(self, found: Predictions) -> Answers:
         if found.answers is None or len(found.answers) != self._rows.count:
             return []
@@ -84,7 +80,7 @@ def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) ->
         if isinstance(item, tuple):
             relevant[item[0]][item[1]] = relevance(label, model)
         else:
-            relevant[item][label] = 1.0
+            relevant[item] |= dict.fromkeys(getattr(label, "parts", [label]), 1.0)  # a list names several texts
     queries = [query for query, gains in relevant.items() if any(gains.values())]
     chosen, texts = set[str](), set[str]()
     for query in random.Random(0).sample(list(relevant), len(relevant)):

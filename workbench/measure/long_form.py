@@ -11,8 +11,8 @@ from torch import Tensor
 
 from workbench.data import long_form
 from workbench.data.audio import Note, read_audio
-from workbench.data.batches import Clip
 from workbench.data.long_form import DYNAMIC_RANGE, HOP, RATE
+from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript, long_form_of, transcript_of
 from workbench.hub.reading import quiet
 from workbench.measure.forcing import sequences_in
@@ -90,10 +90,10 @@ class Transcription:
     def __init__(self, subject: Subject, decoding: Decoding) -> None:
         self.subject, self.decoding = subject, decoding
         self.config = long_form_of(subject, decoding, decoding.settings)
-        self._known: dict[int, tuple[Clip, dict[Any, Any]]] = {}
+        self._known: dict[Clip, dict[Any, Any]] = {}
 
     def __call__(self, generate: Generate, clip: Clip) -> Transcript:
-        decoder = _Decoder(self, generate, clip, self._known.setdefault(id(clip), (clip, {}))[1])
+        decoder = _Decoder(self, generate, clip, self._known.setdefault(clip, {}))
         return transcript_of(list(long_form.transcribe(decoder, self.config)), self.config, decoder.text, [])
 
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 
 from workbench.data.batches import Workload, rows_in
-from workbench.measure.damage import damage_of
-from workbench.measure.differences import HALF_FACTOR, Differences, finite
-from workbench.measure.finding import Finding, Predictions
+from workbench.measure.differences import Differences, finite
+from workbench.measure.faults import OutputErrors, faults_in
+from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run
 from workbench.measure.labels import rows_of
-from workbench.measure.layers import HiddenStates, with_layers
-from workbench.measure.reference import Reference, Run
+from workbench.measure.layers import with_layers
+from workbench.measure.reference import Reference
+from workbench.measure.thresholds import HALF_FACTOR
 from workbench.measure.tolerance import Worst, excess_over_rounding, worst_vectors
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
@@ -23,7 +24,7 @@ from workbench.tasks.tensors import Batch, Outputs
 WORST_INPUTS, HEAT_MAPS = 8, 3
 
 
-class ParityChecker:
+class ParityChecker(Checker):
     """Compares variants with the original's outputs. With the `workload` of the batches, findings name its inputs.
 
     Without one it is a probe, which measures no quality.
@@ -36,46 +37,37 @@ class ParityChecker:
         self.rows = workload and rows_of(subject, workload)
         self._baseline = _Answers(self)
         self.reference = Reference(subject, batches, baseline, self._baseline.add)
+        self.streamed = range(self.reference.head, len(batches))
 
     @property
-    def baseline(self) -> Predictions:
+    def own(self) -> Finding:
         """On the batches so far. In half precision it is itself held against float32."""
-        return self._baseline.predictions()
+        return Finding("match", "", predictions=self._baseline.predictions())
 
     @property
     def stable_dtype(self) -> str | None:
         return self.reference.stable_dtype() if self.reference.is_half else None
 
-    @property
-    def streamed(self) -> range:
-        """The batches whose outputs are not kept. Run the original on each in turn, then compare each variant."""
-        return range(self.reference.head, len(self.batches))
+    def load(self, index: int) -> None:
+        self.reference.expected(index)
 
-    def start(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> "ParityAccumulator":
-        """Compare all but the streamed batches. `hidden_states` serves a separate run that places the differences."""
-        accumulator = ParityAccumulator(self, run, hidden_states, lossy)
+    def start(self, calls: Calls) -> Check:
+        accumulator = _Accumulator(self, calls)
         for index in range(self.reference.head):
             accumulator.update(index)
-        return accumulator
-
-    def check(self, run: Run, hidden_states: HiddenStates | None = None, lossy: bool = False) -> Finding:
-        accumulator = self.start(run, hidden_states, lossy)
-        for index in self.streamed:
-            accumulator.update(index)
-        return accumulator.finding()
+        return Check(accumulator.finding, accumulator.update)
 
 
-class ParityAccumulator:
+class _Accumulator:
     """One variant's differences, which add up batch by batch."""
 
-    def __init__(self, checker: ParityChecker, run: Run, hidden_states: HiddenStates | None, lossy: bool) -> None:
-        self._checker, self._reference = checker, checker.reference
-        self._run, self._hidden_states, self._lossy = run, hidden_states, lossy
+    def __init__(self, checker: ParityChecker, calls: Calls) -> None:
+        self._checker, self._reference, self._calls = checker, checker.reference, calls
         self._differences, self._answers = Differences(), _Answers(checker)
 
     def update(self, index: int) -> None:
         expected = self._reference.expected(index)
-        actual = self._reference.outputs(self._run, index, list(expected))
+        actual = self._reference.outputs(self._calls.run, index, list(expected))
         if self._differences.add(expected, actual, self._reference.first_rows[index]):
             self._answers.add(index, expected, actual)
         else:
@@ -85,11 +77,11 @@ class ParityAccumulator:
         """On the batches so far."""
         differences, reference, workload = self._differences, self._reference, self._checker.workload
         if not differences.names:
-            return Finding.of_fault(differences.fault or "It gives no outputs")
+            return Finding.of_broken_output(differences.fault or "It gives no outputs")
         tolerances, number = reference.tolerances(), workload.number if workload else int
         deciding, largest = worst_vectors(differences, tolerances)
         excess = math.inf if differences.fault or deciding.error > deciding.tolerance else 0.0
-        if excess and not (differences.fault or self._lossy):
+        if excess and not (differences.fault or self._calls.lossy):
             excess = excess_over_rounding(reference, differences, tolerances)
 
         rows, by_layer = differences.worst_rows(largest.output, WORST_INPUTS), list[float]()
@@ -99,12 +91,18 @@ class ParityAccumulator:
         if workload:
             listed = tuple(WorstInput(number(row), workload.display_names[row][:200], finite(e)) for row, e in rows)
             parity = replace(parity, worst=listed)
-        if self._hidden_states:
+        if hidden_states := self._calls.hidden_states:
             inspected = {row: number(row) for row, _ in rows[:HEAT_MAPS]}
-            parity, by_layer = with_layers(parity, reference, self._hidden_states, inspected, excess == math.inf)
+            parity, by_layer = with_layers(parity, reference, hidden_states, inspected, excess == math.inf)
         status, reason = self._status(deciding if excess else largest, number(deciding.row), excess, parity)
-        damage = damage_of(reference, differences, self._run, by_layer, workload)
-        return Finding(status, reason, parity, damage, self._answers.predictions())
+        if differences.fault:
+            faults = [Fault("broken output", differences.fault)]
+            return Finding(status, reason, parity, faults, predictions=self._answers.predictions())
+        outputs = [OutputErrors(differences, name) for name in differences.names]
+        faults = list(faults_in(outputs, by_layer, reference, self._calls.run, workload)) if workload else []
+        worst = max(float(output.by_input.max()) * output.unit / output.size for output in outputs)
+        typical = max(float(differences.errors(name)[0].median()) for name in differences.names)
+        return Finding(status, reason, parity, faults, worst, typical, self._answers.predictions())
 
     def _status(self, worst: Worst, number: int, excess: float, parity: Parity) -> tuple[Status, str]:
         reference, fault, where = self._reference, self._differences.fault, f"on input {number + 1}"

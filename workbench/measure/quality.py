@@ -1,6 +1,7 @@
 """A variant's quality in the task's own metric, and the one rule that judges every lossy variant."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,14 @@ import numpy as np
 from workbench.data.batches import Workload
 from workbench.errors import wording
 from workbench.measure import changes
-from workbench.measure.finding import Damage, Predictions
+from workbench.measure.finding import Finding, Predictions
 from workbench.measure.labels import Scorer, rows_of
+from workbench.measure.thresholds import LABELLED_MAX_DROP
 from workbench.models.loading import Subject
 from workbench.report import verdict
-from workbench.report.data import Chance, Parity, Quality, Score, Status
+from workbench.report.data import Chance, Parity, Quality, Status
 from workbench.stats import inputs_to_decide, paired_bootstrap
 from workbench.tasks.tallies import Tally
-
-LABELLED_MAX_DROP = 0.02  # tighter than against the original, where a change for the better counts as a fall too
 
 
 class Grader:
@@ -39,19 +39,21 @@ class Grader:
 
     def quality(self, found: Predictions) -> Quality | None:
         """Against the labels once every input has been run, if they can decide, and else against the original."""
-        scorer, labelled = None if self.chance else self._scorer, True
-        sides = [scorer.tallies(side) if scorer else [] for side in (self._baseline, found)]
-        if not all(sides):
-            sides, labelled = [self._against_original(side) for side in (self._baseline, found)], False
-        if not all(sides) or len(sides[0][0].counts) != len(sides[1][0].counts):
+        scorer = self._scorer
+        by_labels = self._paired(scorer.tallies, found, labelled=True) if scorer else []
+        by_original = [] if by_labels and not self.chance else self._paired(self._against_original, found, False)
+        if not (qualities := by_original + by_labels):
             return None
-        first, *others = (self._compared(own, other, labelled) for own, other in zip(*sides, strict=True))
+        first, *others = qualities
         return replace(first, others=tuple(replace(other, max_drop=None, needed=None) for other in others))
 
-    def score(self, found: Predictions) -> Score | None:
-        if not (self._scorer and (tally := self._scorer.score(found)) and (own := self._scorer.score(self._baseline))):
-            return None
-        return Score(tally.metric, tally.total, tally.total - own.total)
+    def _paired(
+        self, tallies: Callable[[Predictions], list[Tally]], found: Predictions, labelled: bool
+    ) -> list[Quality]:
+        own, other = tallies(self._baseline), tallies(found)
+        if not (own and other) or len(own[0].counts) != len(other[0].counts):
+            return []
+        return [self._compared(*pair, labelled) for pair in zip(own, other, strict=True)]
 
     def with_changes(self, parity: Parity, found: Predictions) -> Parity:
         """The answers, searches and entities that are not the original's. A generator's texts are listed anyway."""
@@ -60,17 +62,17 @@ class Grader:
             parity = replace(parity, changed=changes.changed_answers(workload, own.answers, found.answers))
         if own.values is None or found.values is None or len(own.values) != len(found.values):
             return parity
-        if task.finds_entities:
+        if task.answer == "entities":
             tagged = changes.tagged_texts(workload, self.rows.tokenizer, own.values, found.values)
             return replace(parity, entities=tagged)
         labels = self._scorer.labels if self._scorer else None
         searches = (task.searches(side.values, self.rows, labels) for side in (own, found))
         return replace(parity, searches=changes.changed_searches(workload, *searches))
 
-    def judge_lossy(self, damage: Damage, quality: Quality | None) -> tuple[Status, str]:
+    def judge_lossy(self, finding: Finding, quality: Quality | None) -> tuple[Status, str]:
         """For a variant that is not the original by the strict rule."""
-        if damage.fault:
-            return "mismatch", f"{damage.fault}."
+        if finding.is_broken:
+            return "mismatch", f"{max(finding.faults, key=lambda fault: fault.excess).reason}."
         if quality is None or quality.max_drop is None:
             return "mismatch", "Its outputs differ, and these inputs are too few to measure any quality on."
         summary = f"Lossy: {verdict.quality_against_limit(quality)}."
@@ -78,10 +80,10 @@ class Grader:
             return "mismatch", f"{summary} {verdict.too_few(quality)}".strip()
         # A limit beyond the default accepts a model that computes something else, as after pruning.
         usual = self._against_original(self._baseline)[0].max_drop
-        needs = (usual + damage.lost, damage.lost_reason), (usual * damage.drift, damage.drift_reason)
-        least, cause = max(needs)
-        if least > max(usual, quality.max_drop) + 1e-9:
+        least = max((fault.least_limit(usual) for fault in finding.faults), default=0.0)
+        if least > quality.max_drop + 1e-9:
             points = math.ceil(100 * least)
+            cause = next(fault.reason for fault in finding.faults if fault.least_limit(usual) > quality.max_drop + 1e-9)
             limit = wording(f"max_drop to {points / 100:g}", f"“Quality limit” to {points}")
             advice = f" If it is meant, set {limit} or more." if least <= 1 else ""
             return "mismatch", f"{cause}, which is more than rounding explains.{advice} {summary}"

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +13,15 @@ from transformers import PreTrainedModel
 
 from workbench.data.batches import place, rows_in
 from workbench.errors import Overflow, WorkbenchError
-from workbench.measure.differences import HALF_CAP, HALF_FACTOR, Differences, tolerance_for
+from workbench.measure.differences import Differences, tolerance_for
+from workbench.measure.finding import Run
+from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
 from workbench.models.masks import masks_of, same_draws
 from workbench.tasks.tensors import EMBEDDING, Batch, Outputs, named, real_outputs
 
-Run: TypeAlias = Callable[[Batch], Any]
 KEPT_BYTES = 2**24
 
 

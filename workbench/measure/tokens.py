@@ -12,23 +12,20 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.data.batches import Workload, place, rows_in
-from workbench.measure import ties
-from workbench.measure.finding import Damage, Finding, Predictions, unless_declined
-from workbench.measure.forcing import Steps, Walk, finish_walks, follow, sequences_in
-from workbench.measure.reference import Run, stable_dtype
+from workbench.measure import thresholds, ties
+from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run, unless_declined
+from workbench.measure.forcing import Steps, TopTokenCount, count_top_tokens, follow, sequences_in
+from workbench.measure.reference import stable_dtype
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding, length_limit, prompt_length
 from workbench.models.loading import Subject
-from workbench.report.data import Agreement, Divergence, Generated, Parity, TextPair
+from workbench.report.data import Agreement, Divergence, Generated, Parity, Status, TextPair
 from workbench.tasks import Batch
 from workbench.tasks.tallies import Tally, word_errors
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
-DRIFT = 0.35  # the typical error of a variant's log-probabilities that rounding explains
-DISOWNED = 2.0  # how far a token may fall short by the variant's own log-probabilities
-LOST = 0.25  # of the way from the original's best token down to an average one
 
 
 @dataclass
@@ -37,52 +34,48 @@ class _Difference:
 
     row: Batch
     steps: Steps | None = None  # along it, under the original in float32; None if no model could have generated it
-    margin: float = ties.TIE  # the widest that rounding can flip there
+    margin: float = thresholds.TIE  # the widest that rounding can flip there
     own_error: float = 0.0  # of the original's scores along it, in half precision
     error: float | None = None  # of the variant's, where it shows them
-    disowned: bool = False  # whether those very scores rule out one of its tokens
 
 
-class TokenChecker:
+class TokenChecker(Checker):
     """Compares variants with the tokens that the original generates, on a fixed list of batches."""
 
     def __init__(self, subject: Subject, workload: Workload, baseline: Run, decoding: Decoding) -> None:
         self._subject, self._workload, self._decoding = subject, workload, decoding
         self._returned, self._beams = decoding.settings["num_return_sequences"], decoding.settings["num_beams"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
-        self.stable_dtype: str | None = None  # set once this one turns out too unstable to judge by
+        self._stable_dtype: str | None = None
         self._skipped: dict[str, str] = {}  # the checks that the latest variant would not take
         self._without_bans: list[str | None] = [None] * len(self._expected)
         if free := decoding.without_bans(subject.model):
             outputs = [self._generated(free.generate(subject.model, batch), batch) for batch in workload.batches]
             self._without_bans = [self._text(tokens) for rows in outputs for tokens in rows]
+        if decoding.whisper and decoding.timestamps:
+            self.notes = [
+                "With timestamps on, Whisper may stop before the end of a window, and each is heard only once here, so "
+                "speech may be missing on both sides. compare goes on from there if it gets audio, and one sequence."
+            ]
 
     @cached_property
-    def baseline(self) -> Predictions:
-        return self._predictions(self._expected, None)
-
-    @property
     def own(self) -> Finding:
-        """What the original generated."""
-        return Finding("match", "", Parity(), Damage(), self.baseline, *self._counted(self._expected))
+        return self._counted(Finding("match", "", predictions=self._predictions(self._expected, None)), self._expected)
 
     @property
-    def notes(self) -> list[str]:
-        if not (self._decoding.whisper and self._decoding.timestamps):
-            return []
-        return [
-            "With timestamps on, Whisper may stop before the end of a window, and each is heard only once here, so "
-            "speech may be missing on both sides. compare goes on from there if it is given audio, and one sequence."
-        ]
+    def stable_dtype(self) -> str | None:
+        return self._stable_dtype
 
-    def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
-        """`generate` is `run` with other settings, through which a variant is measured step by step."""
+    def start(self, calls: Calls) -> Check:
+        return Check(partial(self._finding, calls.run, calls.generate))
+
+    def _finding(self, run: Run, generate: Callable[..., Any] | None) -> Finding:
         actual, self._skipped = [], {}
         for batch in self._workload.batches:
             output, count = sequences_in(run(batch)), rows_in(batch) * self._returned
             if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != count:
                 form = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-                return Finding.of_fault(f"Expected {count} sequences of tokens, and got {form}")
+                return Finding.of_broken_output(f"Expected {count} sequences of tokens, and got {form}")
             actual += self._generated(output, batch)
 
         differences, texts, faults = self._differences(actual, generate), [], list[str]()
@@ -96,12 +89,10 @@ class TokenChecker:
 
         predictions = self._predictions(actual, generate)
         parity = replace(parity_of(texts, "sequences"), skipped=tuple(self._skipped.values()))
-        rest = parity, self._damage(differences), predictions, *self._counted(actual)
-        if not differences:
-            return Finding("match", "Every token is the original's.", *rest)
-        if not faults:
-            return Finding("close", f"Near-ties flipped on {len(differences)} of {len(texts)} sequences.", *rest)
-        return Finding("mismatch", faults[0], *rest)
+        status: Status = "mismatch" if faults else "close" if differences else "match"
+        flipped = f"Near-ties flipped on {len(differences)} of {len(texts)} sequences."
+        reason = faults[0] if faults else flipped if differences else "Every token is the original's."
+        return self._counted(Finding(status, reason, parity, *self._faults(differences), predictions), actual)
 
     def _differing(self, actual: list[list[int]]) -> Iterator[tuple[list[int], Batch]]:
         """Batch by batch, the sequences that are not the original's: their indices, and a row of inputs for each."""
@@ -142,77 +133,75 @@ class TokenChecker:
         """What the run's dtype does to the original's scores along each sequence."""
 
         def is_stable(model: PreTrainedModel) -> object:
-            return np.median([ties.rounding_margin(a, b, self._beams) for a, b in steps_of(model)]) <= ties.WIDEST_TIE
+            return (
+                np.median([ties.rounding_margin(a, b, self._beams) for a, b in steps_of(model)])
+                <= thresholds.WIDEST_TIE
+            )
 
         for difference, (exact, half) in zip(differences, steps_of(self._subject.model), strict=True):
             difference.margin = ties.rounding_margin(exact, half, self._beams)
             difference.own_error = ties.score_error(exact, half)
-        if np.median([difference.margin for difference in differences]) > ties.WIDEST_TIE and not self.stable_dtype:
-            self.stable_dtype = stable_dtype(self._subject, is_stable)
+        if (
+            np.median([difference.margin for difference in differences]) > thresholds.WIDEST_TIE
+            and not self._stable_dtype
+        ):
+            self._stable_dtype = stable_dtype(self._subject, is_stable)
 
     def _add_scores(self, differences: list[_Difference], variant_steps: Callable[[], Any]) -> None:
         with unless_declined(self._skipped, "It is judged by its tokens and not by their scores"):
             for difference, (exact, own) in zip(differences, variant_steps(), strict=True):
                 difference.error = ties.score_error(exact, own)
-                shortfall = own.shortfall(self._decoding.kept_at_each_step).nan_to_num(posinf=0.0)
-                difference.disowned = bool((shortfall > DISOWNED).any())
 
     def _divergence(self, index: int, actual: list[int], difference: _Difference) -> tuple[Divergence, str]:
         """A tie explains a sequence only if the original would also have written what follows it."""
-        decoding, row, tie = self._decoding, difference.row, min(difference.margin, ties.WIDEST_TIE)
-        found = ties.diverge(self._subject.model, decoding, row, self._expected[index], actual, tie)
+        decoding, row, tie = self._decoding, difference.row, min(difference.margin, thresholds.WIDEST_TIE)
+        found = ties.diverge(self._subject.model, decoding, row, self._expected[index], actual)
         want, got = self._token(found.expected_token), self._token(found.actual_token)
         where = f"At step {found.step} the original has {want} and the variant {got}."
         if found.token_margin is None or found.search_margin is None or difference.steps is None:
-            return replace(found, is_tie=False), f"{where} The original could not have generated that."
-        search = f", and the search's by {found.search_margin:.2g}" if self._beams > 1 else ""
+            return found, f"{where} The original could not have generated that."
+        search = f", and the whole sequences' by {found.search_margin:.2g}" if self._beams > 1 else ""
         where += f" Under the original model their scores differ by {found.token_margin:.2g}{search}"
         shortfall = difference.steps.shortfall(decoding.kept_at_each_step)
-        worst, step = float(shortfall.max()), int(shortfall.argmax())
-        widest, error = max(worst, found.search_margin), difference.error
-        is_blind = error is None and difference.margin > ties.WIDEST_TIE
-        if widest <= difference.margin and (widest > tie or is_blind):
+        worst, step, error = float(shortfall.max()), int(shortfall.argmax()), difference.error
+        is_blind = error is None and difference.margin > thresholds.WIDEST_TIE
+        if worst <= difference.margin and (worst > tie or is_blind):
             dtype = dtype_name(self._subject.dtype)
             why = f"In {dtype} the original's own scores are too unsure to tell a tie from a fault"
-            return replace(found, is_tie=False), f"{where}. {why}. Use {self.stable_dtype or 'float32'}."
-        if not found.is_tie:
+            return found, f"{where}. {why}. Use {self._stable_dtype or 'float32'}."
+        exact, place_in_results = self._exact, index % self._returned
+        search_gives = partial(ties.search_can_give, exact, decoding, place(row, exact.device, exact.dtype), actual)
+        if shortfall[found.step] > tie or (self._beams > 1 and not search_gives(place_in_results, tie)):
             return found, f"{where}: not a tie."
         if worst > tie:
             after = f"at step {step} it has {self._token(actual[step])}, which falls {worst:.2g} short"
-        elif error and error > ties.MOST_SCORE_ERROR * max(difference.own_error, ties.TIE):
+        elif error and error > thresholds.MOST_SCORE_ERROR * max(difference.own_error, thresholds.TIE):
             after = f"its scores are off by {error:.2g}, where rounding gives the original {difference.own_error:.2g}"
         elif not self._decoding.is_whole(actual, self._most_new(row)):
             after = "it stops before its end"
-        elif self._beams > 1 and not ties.search_can_give(
-            self._exact,
-            decoding,
-            place(row, self._exact.device, self._exact.dtype),
-            actual,
-            index % self._returned,
-            tie,
-        ):
-            after = "the search would not have come to its result"
         else:
-            return found, f"{where}: a near-tie."
-        return replace(found, is_tie=False), f"{where}, but no tie explains the variant's text: {after}."
+            return replace(found, is_tie=True), f"{where}: a near-tie."
+        return found, f"{where}, but no tie explains the variant's text: {after}."
 
-    def _damage(self, differences: dict[int, _Difference]) -> Damage:
-        lost = []
+    def _faults(self, differences: dict[int, _Difference]) -> tuple[list[Fault], float, float]:
+        """With the worst error, which is how far down a lost token lies, and the typical error of the scores."""
+        lost = {}
         for index, difference in differences.items():
             if (steps := difference.steps) is None:
-                return Damage(f"For input {self._number(index)} it gives no tokens, or some outside the vocabulary")
-            depth = steps.shortfall(self._decoding.kept_at_each_step) / (steps.best[:, 0] - steps.average)
+                reason = f"For input {self._number(index)} it gives no tokens, or some outside the vocabulary"
+                return [Fault("broken output", reason)], 0.0, 0.0
+            depths = steps.shortfall(self._decoding.kept_at_each_step) / (steps.best[:, 0] - steps.average)
             # Rounding can tip the rule that forces a timestamp, which bans every word.
-            if (depth.nan_to_num(posinf=0.0 if self._decoding.timestamps else 1.0) > LOST).any() or difference.disowned:
-                lost.append(index)
+            depth = float(depths.nan_to_num(posinf=0.0 if self._decoding.timestamps else 1.0).max())
+            if depth > thresholds.LOST_TOKEN:
+                lost[index] = depth
         errors = [difference.error for difference in differences.values() if difference.error is not None]
-        typical = float(np.median(errors or [0.0]))
-        drift = f"Where its tokens differ, its log-probabilities are typically off by {typical:.2g}"
-        damage = Damage(drift=typical / DRIFT, drift_reason=drift)
-        if not lost:
-            return damage
-        reason = f"For input {self._number(lost[0])}{_and_more(lost)} it writes what the original all but rules out"
-        return replace(damage, lost=len(lost) / len(self._expected), lost_reason=reason, worst=len(lost))
+        faults = score_drift(typical := float(np.median(errors or [0.0])))
+        if lost:
+            which = f"{self._number(min(lost))}{f' and {len(lost) - 1} more' * (len(lost) > 1)}"
+            reason = f"For input {which} it writes what the original all but rules out"
+            faults.append(Fault("lost inputs", reason, 0.0, len(lost) / len(self._expected)))
+        return faults, max(lost.values(), default=0.0), typical
 
     def _predictions(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> Predictions:
         tallies = [self._same_top(actual, generate)] if self._subject.task.continues_prompt else []
@@ -227,18 +216,18 @@ class TokenChecker:
                 tops = [steps.best_tokens[:, 0].tolist() for steps in follow(model, self._decoding, batch, sequences)]
             masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
             prompts = [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
-            walks = list(map(Walk, prompts, sequences, tops))
-            for walk, index in zip(walks, indices, strict=True) if self._beams == 1 else ():
-                walk.advance(actual[index])
+            counters = list(map(TopTokenCount, prompts, sequences, tops))
+            for counter, index in zip(counters, indices, strict=True) if self._beams == 1 else ():
+                counter.advance(actual[index])
             if generate:
                 with unless_declined(self._skipped, "Its top tokens are counted only until its text first differs"):
-                    finish_walks(generate, self._decoding, walks, model.device)
-            counts[indices] = [(walk.agreed, max(1, walk.done)) for walk in walks]
+                    count_top_tokens(generate, self._decoding, counters, model.device)
+            counts[indices] = [(counter.agreed, max(1, counter.done)) for counter in counters]
         by_input = counts.reshape(-1, self._returned, 2).sum(axis=1)[self._workload.distinct_rows]
         return Tally("same top token", by_input, max_drop=0.1)
 
-    def _counted(self, sequences: list[list[int]]) -> tuple[Generated, list[int]]:
-        """With the new tokens in each batch."""
+    def _counted(self, finding: Finding, sequences: list[list[int]]) -> Finding:
+        """With what was generated."""
         limits = [self._most_new(b) for b in self._workload.batches for _ in range(rows_in(b) * self._returned)]
         ends = set(self._decoding.end_tokens)
         unforced = ends - {self._decoding.settings.get("forced_eos_token_id")}
@@ -246,7 +235,7 @@ class TokenChecker:
         cut_off = sum(len(s) >= most and s[-1] not in unforced for s, most in zip(sequences, limits, strict=True))
         lengths = map(len, sequences)
         by_batch = [sum(itertools.islice(lengths, rows_in(b) * self._returned)) for b in self._workload.batches]
-        return Generated(len(sequences), sum(by_batch), empty, cut_off), by_batch
+        return replace(finding, generated=Generated(len(sequences), sum(by_batch), empty, cut_off), new_tokens=by_batch)
 
     def _most_new(self, batch: Batch) -> int:
         prompt = prompt_length(self._subject.model, batch)
@@ -279,6 +268,11 @@ class TokenChecker:
         return f"{tokenizer.decode([token])!r} ({token})" if tokenizer and token >= 0 else str(token)
 
 
+def score_drift(typical_error: float) -> list[Fault]:
+    reason = f"Where its tokens differ, its log-probabilities are typically off by {typical_error:.2g}"
+    return [Fault("drift", reason, excess)] if (excess := typical_error / thresholds.SCORE_DRIFT) > 1 else []
+
+
 def parity_of(texts: Sequence[TextPair], unit: str) -> Parity:
     same, errors = sum(t.same for t in texts), word_errors([t.expected for t in texts], [t.actual for t in texts])
     summary = f"same tokens on {same} of {len(texts)} {unit}"
@@ -297,7 +291,3 @@ def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:
 
 def _rows(batch: Batch, rows: list[int]) -> Batch:
     return {name: value[rows] for name, value in batch.items()}
-
-
-def _and_more(found: Sequence[int]) -> str:
-    return f" and {len(found) - 1} more" if found[1:] else ""

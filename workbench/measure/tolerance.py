@@ -8,28 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workbench.measure.differences import HALF_CAP, HALF_FACTOR, Differences
+from workbench.measure import thresholds
+from workbench.measure.differences import Differences
 from workbench.measure.reference import Reference
+from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
 from workbench.models.copies import shared_copy
 from workbench.tasks.tensors import Batch, Outputs
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """At a few tokens, some models amplify rounding thousands of times. Noise on every product shows at which."""
-
-    noise: float  # about the relative error of one matrix product
-    draws: tuple[int, ...]  # a multiple of that noise for each run, by which the movement is divided again
-    unstable: float  # the share of the usual tolerance by which a vector must move to be called so
-    most_excess: float  # the multiple of that movement by which a variant may be off there, and still be close
-    most_rows: int  # that are looked at
-
-
-def rounding_in(dtype: torch.dtype) -> Rounding:
-    """In half precision a token may flip between two states, which louder noise finds in fewer runs."""
-    if dtype.itemsize >= 4:
-        return Rounding(3e-7, (1, 1, 1, 1), 1 / 4, 30, 64)
-    return Rounding(torch.finfo(dtype).eps / 2, (2, 2, 4, 4, 8, 8), 1 / 6, 10, 16)
 
 
 @dataclass(frozen=True)
@@ -56,7 +40,8 @@ def worst_vectors(differences: Differences, tolerances: dict[str, Tensor]) -> tu
 
 def excess_over_rounding(reference: Reference, differences: Differences, tolerances: dict[str, Tensor]) -> float:
     """The errors over their tolerance, as a multiple of the original's own. Infinite if one is at a stable vector."""
-    rounding, found = rounding_in(reference.subject.dtype), {n: differences.errors(n) for n in differences.names}
+    found, half = {name: differences.errors(name) for name in differences.names}, reference.is_half
+    most_rows = thresholds.MOST_UNSTABLE_ROWS[half]
     peaks: dict[int, float] = {}
     for name, (errors, _, rows) in found.items():
         limits = tolerances[name][: len(errors)]
@@ -68,30 +53,31 @@ def excess_over_rounding(reference: Reference, differences: Differences, toleran
         if any(errors[rows == row].median() > HALF_CAP for row in rows[errors > HALF_CAP].unique()):
             return math.inf
     # In half precision, a long run of an unstable model has many such rows, and the worst stand for them all.
-    if len(peaks) > max(rounding.most_rows, reference.first_rows[-1] // 2 if reference.is_half else 0):
+    if len(peaks) > max(most_rows, reference.first_rows[-1] // 2 if half else 0):
         return math.inf
     excess = 0.0
-    for row in sorted(peaks, key=peaks.__getitem__, reverse=True)[: rounding.most_rows]:
-        moves = _rounding_error(reference, reference.row(row), rounding)
+    for row in sorted(peaks, key=peaks.__getitem__, reverse=True)[:most_rows]:
+        moves = _rounding_error(reference, reference.row(row))
         for name, (errors, norms, rows) in found.items():
             limits, here = tolerances[name][: len(errors)], rows == row
             if int(here.sum()) != len(moves[name]):
                 return math.inf
             over = (errors > limits)[here]
             own = (moves[name] / norms[here])[over]
-            if (own < rounding.unstable * limits.min()).any():
+            if (own < thresholds.UNSTABLE[half] * limits.min()).any():
                 return math.inf
             excess = max([excess, *(errors[here][over] / own).tolist()])
-        if excess > rounding.most_excess:
+        if excess > thresholds.MOST_EXCESS[half]:
             return math.inf
     is_far = any((errors > HALF_CAP).any() for errors, _, _ in found.values())
     return max(excess, HALF_FACTOR + 1e-6) if is_far else excess
 
 
-def _rounding_error(reference: Reference, batch: Batch, rounding: Rounding) -> dict[str, Tensor]:
-    """For each output, the farthest that each of its vectors moves when every product is rounded another way."""
+def _rounding_error(reference: Reference, batch: Batch) -> dict[str, Tensor]:
+    """For each output, the farthest that each of its vectors moves when every matmul is rounded another way."""
     model, batch = reference.exact, reference.in_float32(batch) if reference.is_half else batch
     masks, draws = reference.masks_of(batch, model), torch.Generator(model.device).manual_seed(0)
+    loudness = torch.finfo(reference.subject.dtype).eps / 2 if reference.is_half else thresholds.MATMUL_NOISE
 
     def outputs_of(which: Any) -> Outputs:
         return reference.real(reference.call(lambda batch: which(**batch), batch), batch, masks)
@@ -99,7 +85,7 @@ def _rounding_error(reference: Reference, batch: Batch, rounding: Rounding) -> d
     def shaken(multiple: int) -> dict[str, Tensor]:
         def shake(module: nn.Module, args: Any, output: Tensor) -> Tensor:
             noise = torch.randn(output.shape, generator=draws, device=output.device, dtype=output.dtype)
-            return output.addcmul(output, noise, value=rounding.noise * multiple)
+            return output.addcmul(output, noise, value=loudness * multiple)
 
         hooks = [
             m.register_forward_hook(shake)
@@ -112,5 +98,5 @@ def _rounding_error(reference: Reference, batch: Batch, rounding: Rounding) -> d
         return {name: (moved[name].values - vectors.values).norm(dim=1) / multiple for name, vectors in still.items()}
 
     still, copy = outputs_of(model), shared_copy(model)
-    runs = list(map(shaken, rounding.draws))
+    runs = list(map(shaken, thresholds.NOISE_DRAWS[reference.is_half]))
     return {name: torch.stack([run[name] for run in runs]).amax(dim=0) for name in still}

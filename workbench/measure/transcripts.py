@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from workbench.data.batches import RECORDING, Clip, Workload
+from workbench.data.batches import Workload
 from workbench.data.long_form import FRAME_RATE
+from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript
-from workbench.measure.finding import Damage, Finding, Predictions
+from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run
 from workbench.measure.long_form import features_of, window_of
-from workbench.measure.reference import Run
-from workbench.measure.tokens import TokenChecker, parity_of
+from workbench.measure.tokens import TokenChecker, parity_of, score_drift
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.report.data import Generated, Parity, Recording, TextPair
+from workbench.report.data import Generated, Recording, TextPair
 
 MOST_SEGMENTS = 3000  # that a report holds of one variant, unless its first recording has more
 
 
-class TranscriptChecker:
-    """Where two transcripts part, the original hears each of the variant's own windows, to tell ties from faults."""
+class TranscriptChecker(Checker):
+    """Where two transcripts part, the original decodes each of the variant's own windows, to tell ties from faults."""
 
     def __init__(
         self,
@@ -32,47 +32,47 @@ class TranscriptChecker:
         workload: Workload,
         baseline: Run,
         decoding: Decoding,
-        clips: Sequence[Clip],
-        without_bans: Sequence[str | None],
+        without_bans: Callable[[Clip], str | None],
     ) -> None:
-        """`without_bans` has each clip's text when no words are banned, or None if none are."""
-        self._subject, self._workload = subject, workload
-        numbers = [int(batch[RECORDING][0, 0]) for batch in workload.batches]
-        self._clips, self._without_bans = [clips[n] for n in numbers], [without_bans[n] for n in numbers]
-        self._expected: list[Transcript] = list(map(baseline, workload.batches))
-        self.stable_dtype: str | None = None
+        """`without_bans` gives a clip's text when no words are banned, or None if none are."""
+        self._subject, self._workload, self._without_bans = subject, workload, without_bans
+        self._clips: list[Clip] = workload.batches
+        self._expected: list[Transcript] = list(map(baseline, self._clips))
+        self._stable_dtype: str | None = None
+        pairs = zip(self._clips, self._expected, strict=True)
+        self.notes = [f"{clip.name}: {note}" for clip, transcript in pairs for note in transcript.notes][:3]
         # The long form's `max_length` grows from one window to the next.
         limit = {} if "max_new_tokens" in decoding.settings else {"max_length": decoding.positions}
         self._decoding = Decoding(subject.model, decoding.given | limit)
 
     @cached_property
-    def baseline(self) -> Predictions:
-        return Predictions(answers=[self._expected[row].text for row in self._workload.distinct_rows])
-
-    @property
     def own(self) -> Finding:
-        """What the original generated."""
         return self._finding(self._expected, {})
 
     @property
-    def notes(self) -> list[str]:
-        pairs = zip(self._clips, self._expected, strict=True)
-        return [f"{clip.name}: {note}" for clip, transcript in pairs for note in transcript.notes][:3]
+    def stable_dtype(self) -> str | None:
+        return self._stable_dtype
 
-    def check(self, run: Run, generate: Callable[..., Any] | None = None) -> Finding:
-        actual = list(map(run, self._workload.batches))
+    def start(self, calls: Calls) -> Check:
+        actual = list(map(calls.run, self._clips))
         rows = [row for row, transcript in enumerate(actual) if _heard(transcript) != _heard(self._expected[row])]
-        return self._finding(actual, {row: self._by_window(row, actual[row], generate) for row in rows})
+        return Check(
+            lambda: self._finding(actual, {row: self._by_window(row, actual[row], calls.generate) for row in rows})
+        )
 
     def _by_window(self, row: int, actual: Transcript, generate: Callable[..., Any] | None) -> Finding:
-        """On the windows that the original did not go through in the same way. Its `lost` is a count of windows."""
+        """On the windows that the original did not go through in the same way."""
         expected, number = self._expected[row], self._workload.number(row)
         known = [window[:3] for window in expected.windows]
         if not (windows := [window for window in actual.windows if window[:3] not in known]):
             if missing := [window for window in expected.windows if window[:3] not in _heard(actual)[1]]:
                 reason = f"Input {number + 1}: From {missing[0].seek / FRAME_RATE:.0f} s, it takes speech for silence."
-                return Finding("mismatch", reason, Parity(), Damage(lost=len(missing), lost_reason=reason))
-            return Finding.of_fault(f"For input {number + 1} it has the original's tokens, but not all of its text")
+                return Finding(
+                    "mismatch", reason, faults=[Fault("lost inputs", reason, 0.0, len(missing) / self._windows)]
+                )
+            return Finding.of_broken_output(
+                f"For input {number + 1} it has the original's tokens, but not all of its text"
+            )
         features = features_of(self._subject, self._clips[row].audio, note=lambda _: None)  # the report has it
         batches = [
             {
@@ -86,8 +86,8 @@ class TranscriptChecker:
         original = partial(self._decoding.generate, self._subject.model)
         checker = TokenChecker(self._subject, workload, original, self._decoding)
         sequences = (torch.tensor([window.prompt + window.tokens]) for window in windows)
-        finding = checker.check(lambda _: next(sequences), generate)
-        self.stable_dtype = self.stable_dtype or checker.stable_dtype
+        finding = checker.check(lambda _: next(sequences), generate=generate)
+        self._stable_dtype = self._stable_dtype or checker.stable_dtype
         pairs = finding.parity.texts or ()
         starts_alike = windows[0][:2] in [window[:2] for window in known]
         if finding.status != "mismatch" and not (starts_alike and any(not pair.same for pair in pairs)):
@@ -96,13 +96,19 @@ class TranscriptChecker:
                 "and no near-tie explains that."
             )
             finding = replace(finding, status="mismatch", reason=reason)
-        return replace(finding, damage=replace(finding.damage, lost=finding.damage.lost * len(windows)))
+        scaled = [replace(fault, share=fault.share * len(windows) / self._windows) for fault in finding.faults]
+        return replace(finding, faults=scaled)
+
+    @cached_property
+    def _windows(self) -> int:
+        """Of all the recordings. A fault's share is one of these."""
+        return max(1, sum(len(transcript.windows) for transcript in self._expected))
 
     def _finding(self, actual: Sequence[Transcript], differing: dict[int, Finding]) -> Finding:
         texts = []
         for row, (clip, want, got) in enumerate(zip(self._clips, self._expected, actual, strict=True)):
             pair = TextPair(
-                clip.name[:200], want.text, got.text, row not in differing, without_bans=self._without_bans[row]
+                clip.name[:200], want.text, got.text, row not in differing, without_bans=self._without_bans(clip)
             )
             windows = (
                 [each for each in differing[row].parity.texts or () if each.divergence] if row in differing else []
@@ -113,14 +119,13 @@ class TranscriptChecker:
         counts = [sum(len(window.tokens) for window in transcript.windows) for transcript in actual]
         empty = sum(not each.text for each in actual)
         cut_off = sum(any(window.cut_off for window in each.windows) for each in actual)
-        heard = sum(max(len(a.windows), len(b.windows)) for a, b in zip(actual, self._expected, strict=True))
         faults = [finding.reason for finding in differing.values() if finding.status == "mismatch"]
         ties = f"Near-ties flipped on {len(differing)} of {len(actual)} recordings."
         return Finding(
             "mismatch" if faults else "close" if differing else "match",
             faults[0] if faults else ties if differing else "Every token and timestamp is the original's.",
             parity_of(texts, "recordings"),
-            _summed([finding.damage for finding in differing.values()], heard),
+            *_joined_faults(list(differing.values())),
             Predictions(answers=[actual[row].text for row in self._workload.distinct_rows]),
             Generated(len(actual), sum(counts), empty, cut_off),
             tuple(counts),
@@ -138,15 +143,10 @@ def _heard(transcript: Transcript) -> tuple[str, list[Any]]:
     return transcript.text, [window[:3] for window in transcript.windows]
 
 
-def _summed(damages: Sequence[Damage], windows: int) -> Damage:
-    if not damages:
-        return Damage()
-    typical = statistics.median_low(damage.drift for damage in damages)
-    return Damage(
-        next((damage.fault for damage in damages if damage.fault), ""),
-        sum(damage.lost for damage in damages) / windows,
-        max(damages, key=lambda damage: damage.lost).lost_reason,
-        typical,
-        next(damage.drift_reason for damage in damages if damage.drift == typical),
-        sum(damage.worst for damage in damages),
-    )
+def _joined_faults(findings: Sequence[Finding]) -> tuple[list[Fault], float, float]:
+    """With the worst and the typical error. Lost windows add up, and drift is judged on the typical recording."""
+    typical = statistics.median_low([finding.typical_error for finding in findings] or [0.0])
+    faults = [fault for finding in findings for fault in finding.faults if fault.rule != "drift"]
+    lost = sum(fault.share for fault in faults)
+    faults = [replace(fault, share=lost) if fault.share else fault for fault in faults]
+    return faults + score_drift(typical), max((finding.worst_error for finding in findings), default=0.0), typical

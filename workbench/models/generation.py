@@ -78,15 +78,18 @@ class Decoding:
         }
         if unfollowed := sorted(in_use - known - DESCRIPTIONS - self.asked.keys()):
             self.notes.append(f"These settings of the generation config are not followed: {', '.join(unfollowed)}.")
+        limit = {}
         if not self.settings.keys() & {"max_length", "max_new_tokens"}:
-            self.settings["max_new_tokens"] = 20  # as generate() does
+            # generate() stops after 20 tokens, which would lose most of a window's speech.
+            limit = {"max_length": model.config.max_target_positions} if self.whisper else {}
+            self.settings |= limit or {"max_new_tokens": 20}
         check_search(self.settings)
         if self.settings.get("stop_strings"):
             raise Unsupported(
                 "The searches here cannot follow stop_strings. Turn it off with generate={'stop_strings': None}."
             )
         self._arguments = {name: value for name, value in given.items() if name not in own}
-        self._arguments |= {"do_sample": False, "return_dict_in_generate": False}
+        self._arguments |= limit | {"do_sample": False, "return_dict_in_generate": False}
         self.positions: int | None = getattr(
             model.config, "max_target_positions", getattr(model.config, "max_position_embeddings", None)
         )

@@ -179,7 +179,7 @@ def wrap(wrapper: nn.Module, revision: str | None = None) -> Subject:
     subject = Subject(model.name_or_path or type(model).__name__, model, notes=notes)
     if model is wrapper:
         name = model.name_or_path
-        is_worth_asking = name and (subject.task.in_sentence_transformers or Path(name).is_dir())
+        is_worth_asking = name and (subject.task.answer in ("embedding", "relevance") or Path(name).is_dir())
         try:  # the model that was given is whole without its checkpoint's later stages
             with_stages = _with_sentences(subject, Checkpoint(name, revision) if is_worth_asking else None)
         except Unanswered:

@@ -12,8 +12,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
+from workbench.measure.finding import Run
 from workbench.measure.layers import HiddenStates, hidden_states_of
-from workbench.measure.reference import Run
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.report.data import ExportedFile, Profile

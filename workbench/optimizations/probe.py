@@ -10,9 +10,9 @@ from workbench.data.batches import place
 from workbench.data.preprocessing import position_count
 from workbench.data.samples import random_inputs, random_tokens
 from workbench.errors import Unsupported
-from workbench.measure.finding import Finding
+from workbench.measure.finding import Finding, Run
 from workbench.measure.parity import ParityChecker
-from workbench.measure.reference import Reference, Run
+from workbench.measure.reference import Reference
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
 from workbench.tasks import Batch, task_of
@@ -50,7 +50,7 @@ def verify(subject: Subject, run: Run, batch: Batch, lossy_error: float | None =
     Half precision may instead have a median relative error of `lossy_error` in each output.
     """
     finding = ParityChecker(subject, [batch], lambda batch: subject.model(**batch)).check(run)
-    if not lossy_error or finding.damage.fault or finding.damage.typical > lossy_error:
+    if not lossy_error or finding.is_broken or finding.typical_error > lossy_error:
         require(finding)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, parse_json, staged
 from workbench.report import verdict, views
-from workbench.report.data import Comparison, Sweep
+from workbench.report.data import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report.headline import headline
 
 FORMAT = 1
@@ -31,7 +31,8 @@ class _Run:
         path = as_path(path)
         check_destination(path)
         if path.suffix.lower() == ".json":
-            text = json.dumps({"format": FORMAT, "verdict": self.verdict, **asdict(self)}, allow_nan=False) + "\n"
+            data = {"format": FORMAT, "verdict": self.verdict, **asdict(self, dict_factory=_without_groups)}
+            text = json.dumps(data, allow_nan=False) + "\n"
         else:
             text = import_module("workbench.report.page").as_page(self)
         with staged(path) as draft:
@@ -104,7 +105,7 @@ def load(path: str | os.PathLike[str]) -> Report | Curves:
         raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
     kind, plain = (Curves, Sweep) if "points" in data else (Report, Comparison)
     try:
-        run = kind(**vars(TypeAdapter(plain).validate_python(data)))
+        run = kind(**vars(TypeAdapter(plain).validate_python(_with_groups(data))))
         repr(run)  # figures of the right types may still not add up to a verdict
         if isinstance(run, Curves) and not {point.shape for point in run} <= {*run.planned}:
             raise LookupError("a point is not among those planned")
@@ -114,6 +115,29 @@ def load(path: str | os.PathLike[str]) -> Report | Curves:
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise BadArgument(f"{path} is damaged: its results do not fit together. Save it again.") from error
     return run
+
+
+def _without_groups(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """In a file, a result's fields all stand side by side."""
+    found: dict[str, Any] = {}
+    for name, value in fields:
+        found |= value if name in GROUP_OF.values() else {name: value}
+    return found
+
+
+def _with_groups(data: Any) -> Any:
+    """A file's content, with each result in it in the shape of a `Result`."""
+    from pydantic import TypeAdapter
+
+    if isinstance(data, list):
+        return list(map(_with_groups, data))
+    if not isinstance(data, dict):
+        return data
+    if not data.keys() >= {"name", "status"}:
+        return {name: _with_groups(value) for name, value in data.items()}
+    if score := data.pop("score", None):
+        data["quality"] = with_score(TypeAdapter(Quality | None).validate_python(data.get("quality")), **score)
+    return grouped(data)
 
 
 def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", ".htm")) -> None:

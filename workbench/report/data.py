@@ -1,8 +1,8 @@
 """What a run finds, as plain data. A number that is NaN or infinite is stored as None."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
 Shape: TypeAlias = tuple[int, int | None, float | None]  # of a point in a sweep
@@ -93,7 +93,7 @@ class Divergence:
     expected_token: int | None  # None past the end
     actual_token: int | None
     token_margin: float | None  # between those two tokens
-    search_margin: float | None  # by which the original's search preferred its own result; for one beam, the same
+    search_margin: float | None  # between the two whole sequences' scores; for one beam, the same
     is_tie: bool
 
 
@@ -134,15 +134,6 @@ class Parity:
     @property
     def heat_maps(self) -> tuple[HeatMap, ...]:
         return (self.heat_map, *self.later_heat_maps) if self.heat_map else ()
-
-
-@dataclass(frozen=True)
-class Score:
-    """Against a user's labels."""
-
-    measure: str
-    value: float
-    change: float  # from the baseline's
 
 
 @dataclass(frozen=True)
@@ -238,40 +229,77 @@ class ExportedFile:
 
 
 @dataclass(frozen=True)
-class Result:
-    """One variant. Times are for one batch; the speed-up is None until a round has been timed."""
+class Timing:
+    """Times are for one batch. The speed-up is None until a round has been timed."""
 
-    name: str
-    status: Status
-    reason: str
-    ran: str = ""  # what really ran: kernels, provider, layers
     speedup: float | None = None
     speedup_interval: tuple[float, float] | None = None
     latency_ms: float | None = None
     latency_interval_ms: tuple[float, float] | None = None
     device_ms: float | None = None  # between CUDA events
     rounds_ms: tuple[float, ...] = ()
-    conversion_s: float | None = None
-    first_call_ms: float | None = None
-    parity: Parity = field(default_factory=Parity)
-    file: ExportedFile | None = None
     p50_ms: float | None = None  # over single calls
     p95_ms: float | None = None
     throughput: float | None = None  # inputs a second
+    tokens_per_s: float | None = None  # new ones, over all the rows of a batch
+    first_token_ms: float | None = None  # until every row of a batch has its first
+    bulk: Bulk | None = None
+    budget: Budget | None = None
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a variant costs once, what it holds, and where a call's time goes."""
+
+    conversion_s: float | None = None
+    first_call_ms: float | None = None
+    file: ExportedFile | None = None
     peak_bytes: int | None = None  # that one call takes, beyond the weights
     operators: tuple[Operator, ...] = ()
-    product_share: float | None = None
-    score: Score | None = None
-    budget: Budget | None = None
-    code: str = ""  # Python that applies it
+    product_share: float | None = None  # of the time, in matmuls and convolutions
+
+
+GROUP_OF = {each.name: group for group, kind in (("timing", Timing), ("costs", Costs)) for each in fields(kind)}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One variant. The fields of `timing` and `costs` can be read from it directly, as in `result.speedup`."""
+
+    name: str
+    status: Status
+    reason: str
+    ran: str = ""  # what really ran: kernels, provider, layers
     detoured: bool = False  # whether a conversion fell back to the original on any batch; `ran` says why
+    code: str = ""  # Python that applies it
+    parity: Parity = field(default_factory=Parity)
     quality: Quality | None = None
     lossy: bool = False  # whether its quality decided its status
     generated: Generated | None = None
-    bulk: Bulk | None = None
-    tokens_per_s: float | None = None  # new ones, over all the rows of a batch
-    first_token_ms: float | None = None  # until every row of a batch has its first
     recordings: tuple[Recording, ...] = ()  # where Whisper took them whole
+    timing: Timing = Timing()
+    costs: Costs = Costs()
+
+    if not TYPE_CHECKING:  # so that our own code names the group, and is checked
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in GROUP_OF:
+                raise AttributeError(f"A result has no {name}.")
+            return getattr(getattr(self, GROUP_OF[name]), name)
+
+    def updated(self, **changes: Any) -> "Result":
+        """A copy with these fields, whichever group each is in."""
+        found = grouped(changes)
+        groups = {group: replace(getattr(self, group), **found[group]) for group in found.keys() & GROUP_OF.values()}
+        return replace(self, **found | groups)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 0.1.0 has no groups, and may have a `score`."""
+        if "timing" not in state:
+            if score := state.pop("score", None):
+                state["quality"] = with_score(state.get("quality"), **vars(score))
+            state = vars(Result("", "match", "").updated(**state))
+        vars(self).update(state)
 
     @property
     def kept_parity(self) -> bool:
@@ -428,17 +456,34 @@ class Sweep:
         return any(point.noisy for point in self)
 
 
+def grouped(flat: dict[str, Any]) -> dict[str, Any]:
+    """A result's fields, with those of each group in a dict under the group's name."""
+    found: dict[str, Any] = {}
+    for name, value in flat.items():
+        (found.setdefault(GROUP_OF[name], {}) if name in GROUP_OF else found)[name] = value
+    return found
+
+
+def with_score(quality: Quality | None, measure: str, value: float, change: float) -> Quality:
+    """Version 0.1.0 stored an accuracy or a word error rate apart, with no interval. This makes it a quality."""
+    if quality and any(each.labelled and each.value == value for each in (quality, *quality.others)):
+        return quality
+    drop = (change if measure == "word error rate" else -change) + 0.0
+    found = Quality(measure, value, value - change, drop, (drop, drop), count=0, labelled=True)
+    return replace(quality, others=(*quality.others, found)) if quality else found
+
+
 def direction(result: Result) -> int | None:
     """1 if surely faster than the baseline, -1 if surely slower, 0 if the interval holds 1, None with no interval."""
-    if result.speedup_interval is None:
+    if result.timing.speedup_interval is None:
         return None
-    low, high = result.speedup_interval
+    low, high = result.timing.speedup_interval
     return 1 if low > 1 else -1 if high < 1 else 0
 
 
 def fastest(results: Sequence[Result]) -> Result | None:
     faster = [result for result in results if result.kept_parity and not result.is_unproved and direction(result) == 1]
-    return max(faster, key=lambda result: result.speedup or 0, default=None)
+    return max(faster, key=lambda result: result.timing.speedup or 0, default=None)
 
 
 def result_named(results: Sequence[Result], name: str) -> Result:

@@ -3,7 +3,6 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from html import escape
 from typing import Any, NamedTuple
 
@@ -69,21 +68,23 @@ def bar_figure(
 
 
 def timing_figure(report: Comparison) -> go.Figure:
-    rows = [result for result in timed_rows(report) if result.latency_ms is not None]
-    times = [result.latency_ms or 0.0 for result in rows]
-    spans = [result.latency_interval_ms or (time, time) for result, time in zip(rows, times, strict=True)]
+    rows = [result for result in timed_rows(report) if result.timing.latency_ms is not None]
+    times = [result.timing.latency_ms or 0.0 for result in rows]
+    spans = [result.timing.latency_interval_ms or (time, time) for result, time in zip(rows, times, strict=True)]
     labels = [Label(spans[place][1], place, _label(result, brief=True)) for place, result in enumerate(rows)]
-    on_device = {place: result.device_ms for place, result in enumerate(rows) if result.device_ms is not None}
+    on_device = {
+        place: result.timing.device_ms for place, result in enumerate(rows) if result.timing.device_ms is not None
+    }
     bars = go.Bar(x=times, y=list(range(len(rows))), width=0.6, hovertext=list(map(_label, rows)), **BARS)
     bars.error_x = {**whiskers(times, spans), "thickness": 1.5}
     bars.marker = {
         "color": [colour(result.name) for result in rows],
-        "opacity": [1.0 if result.rounds_ms else 0.55 for result in rows],
+        "opacity": [1.0 if result.timing.rounds_ms else 0.55 for result in rows],
         "pattern": {"shape": ["" if result.kept_parity else "x" for result in rows]},
     }
     rounds = go.Scatter(mode="markers", marker={"size": 4, "color": "#8c939d"}, hoverinfo="skip", cliponaxis=False)
-    rounds.x = [time for result in rows for time in result.rounds_ms]
-    rounds.y = [place + 0.39 for place, result in enumerate(rows) for _ in result.rounds_ms]
+    rounds.x = [time for result in rows for time in result.timing.rounds_ms]
+    rounds.y = [place + 0.39 for place, result in enumerate(rows) for _ in result.timing.rounds_ms]
     device = go.Scatter(x=list(on_device.values()), y=[place - 0.3 for place in on_device], mode="markers")
     device.update(marker={"symbol": "diamond", "size": 8, "color": INK}, hoverinfo="text", cliponaxis=False)
     device.hovertext = [f"{duration(ms)} between CUDA events" for ms in on_device.values()]
@@ -140,12 +141,14 @@ def layer_name(row: int) -> str:
 
 def overlay_figure(first: Comparison, second: Comparison) -> go.Figure:
     """In inputs a second, which runs at two batch sizes share. The second run's bars are striped."""
-    runs = [{r.name: _with_throughput(run, r) for r in timed_rows(run) if r.latency_ms} for run in (first, second)]
+    runs = [
+        {r.name: _with_throughput(run, r) for r in timed_rows(run) if r.timing.latency_ms} for run in (first, second)
+    ]
     names, traces, labels = list(runs[0] | runs[1]), [], list[Label]()
     for letter, run in zip("AB", runs, strict=True):
-        texts = [f"{letter}: {number(r.throughput or 0)}/s" + _after_time(r, brief=True) for r in run.values()]
+        texts = [f"{letter}: {number(r.timing.throughput or 0)}/s" + _after_time(r, brief=True) for r in run.values()]
         bars = go.Bar(hovertext=list(map(_label, run.values())), width=0.36, **BARS)
-        bars.x = [result.throughput for result in run.values()]
+        bars.x = [result.timing.throughput for result in run.values()]
         bars.y = [names.index(name) + (0.2 if letter == "B" else -0.2) for name in run]
         pattern = {"shape": "/" * (letter == "B"), "fillmode": "overlay", "fgcolor": "#fff", "fgopacity": 0.55}
         bars.marker = {"color": list(map(colour, run)), "pattern": pattern}
@@ -174,11 +177,11 @@ def whiskers(values: Sequence[float], spans: Sequence[Sequence[float]]) -> dict[
 def _with_throughput(report: Comparison, result: Result) -> Result:
     """A report may have been saved without it."""
     rows = report.inputs.count / report.inputs.batches
-    return replace(result, throughput=result.throughput or 1e3 * rows / (result.latency_ms or math.inf))
+    return result.updated(throughput=result.timing.throughput or 1e3 * rows / (result.timing.latency_ms or math.inf))
 
 
 def _label(result: Result, brief: bool = False) -> str:
-    return duration(result.latency_ms) + _after_time(result, brief)
+    return duration(result.timing.latency_ms) + _after_time(result, brief)
 
 
 def _after_time(result: Result, brief: bool) -> str:
@@ -186,7 +189,7 @@ def _after_time(result: Result, brief: bool) -> str:
     speed = "" if result.name == BASELINE else verdict.speed(result)
     if brief:
         speed = speed.partition(" (")[0].replace(
-            verdict.NO_DIFFERENCE, f"{result.speedup or 1:.2f}×, {verdict.IN_NOISE}"
+            verdict.NO_DIFFERENCE, f"{result.timing.speedup or 1:.2f}×, {verdict.IN_NOISE}"
         )
     return "".join(f" · {part}" for part in (speed, status(result) * (result.status != "match")) if part)
 
@@ -215,10 +218,11 @@ def lengths_figure(lengths: np.ndarray) -> go.Figure:
 
 
 def bandwidth_figure(report: OperatorReport) -> go.Figure:
-    results = [result for result in (*report.results, *report.floors[:1]) if result.latency_ms]
+    results = [result for result in (*report.results, *report.floors[:1]) if result.timing.latency_ms]
     rates = [report.bandwidth(result) for result in results]
     labels = [
-        f"{bandwidth_text(rate)} · {duration(result.latency_ms)}" + f" · {status(result)}" * (result.status != "match")
+        f"{bandwidth_text(rate)} · {duration(result.timing.latency_ms)}"
+        + f" · {status(result)}" * (result.status != "match")
         for result, rate in zip(results, rates, strict=True)
     ]
     bars = go.Bar(x=rates, y=list(range(len(results))), width=0.6, hovertext=labels, **BARS)

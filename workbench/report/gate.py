@@ -63,7 +63,7 @@ def strictly(report: Comparison) -> list[Line]:
         found = {
             "is unsupported": result.status == "unsupported",
             "fell back to the original": result.detoured,
-            "misses the budget": result.budget and result.budget.answer == "misses",
+            "misses the budget": result.timing.budget and result.timing.budget.answer == "misses",
         }
         lines += [Line(True, f"{result.name} {what}.") for what, holds in found.items() if holds]
     return lines
@@ -80,13 +80,14 @@ def _parity(before: Result, now: Result) -> Iterator[Line]:
 
 
 def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> Iterator[Line]:
-    if not (before.speedup and now.speedup and now.speedup_interval and before.kept_parity):
+    if not (before.timing.speedup and now.timing.speedup and now.timing.speedup_interval and before.kept_parity):
         return
-    least = before.speedup / (1 + max_slowdown)
-    change = f"from {before.speedup:.2f}× to {now.speedup:.2f}× ({'–'.join(f'{x:.2f}' for x in now.speedup_interval)}×)"
+    least = before.timing.speedup / (1 + max_slowdown)
+    low, high = now.timing.speedup_interval
+    change = f"from {before.timing.speedup:.2f}× to {now.timing.speedup:.2f}× ({low:.2f}–{high:.2f}×)"
     if starved:
         yield Line(False, "has a speed that cannot be judged, as other processes starved one of the runs")
-    elif now.speedup_interval[1] < least:
+    elif now.timing.speedup_interval[1] < least:
         yield Line(True, f"slowed {change}, under the {least:.2f}× allowed")
-    elif now.speedup < least:
+    elif now.timing.speedup < least:
         yield Line(False, f"went {change}, which is too unsure to hold against the {least:.2f}× allowed")

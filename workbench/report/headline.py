@@ -32,13 +32,17 @@ def _of_report(report: Comparison) -> Headline:
     if report.objective and report.stopped:
         return Headline("Nothing was chosen")
     if best := report.winner:
-        return Headline(f"{best.name} is {_times(best.speedup or 1)} as fast{_in_bulk(best)}, {_answers(best)}", "good")
+        return Headline(
+            f"{best.name} is {_times(best.timing.speedup or 1)} as fast{_in_bulk(best)}, {_answers(best)}", "good"
+        )
     if not report.complete and all(direction(result) is None for result in variants):
         return Headline("Too few timing rounds to tell")
     if faster := [result for result in variants if direction(result) == 1]:
         if unproved := [result for result in faster if result.is_unproved and report.allows(result)]:
-            best = max(unproved, key=lambda result: result.speedup or 0)
-            return Headline(f"{best.name} is {_times(best.speedup or 1)} as fast, but too few inputs show its quality")
+            best = max(unproved, key=lambda result: result.timing.speedup or 0)
+            return Headline(
+                f"{best.name} is {_times(best.timing.speedup or 1)} as fast, but too few inputs show its quality"
+            )
         is_barred = any(result.kept_parity for result in faster)
         return Headline("Nothing lossless is faster" if is_barred else "What is faster changes the answers too much")
     if kept or report.objective:
@@ -54,9 +58,9 @@ def _times(speedup: float) -> str:
 
 def _in_bulk(best: Result) -> str:
     """A gain over padded batches alone would promise a bulk job too much."""
-    if not (best.bulk and best.bulk.interval):
+    if not ((bulk := best.timing.bulk) and bulk.interval):
         return ""
-    return f" ({_times(best.bulk.speedup) if best.bulk.interval[0] > 1 else 'no sure gain'} on sorted batches)"
+    return f" ({_times(bulk.speedup) if bulk.interval[0] > 1 else 'no sure gain'} on sorted batches)"
 
 
 def _answers(best: Result) -> str:
@@ -75,7 +79,7 @@ def _of_sweep(curves: Sweep) -> Headline:
             return Headline("No point has a ranking", "bad")
         return Headline("Nothing that is shown to keep the answers is measurably faster")
     ((name, count),) = wins.most_common(1)
-    gains = [point[name].speedup or 1 for point in curves if name and point.winner == name]
+    gains = [point[name].timing.speedup or 1 for point in curves if name and point.winner == name]
     span = " to ".join(dict.fromkeys(map(_times, (min(gains), max(gains)))))
     where = f"{count} of {counted(len(curves), 'point') if curves.complete else 'them'}"
     if name in faulty:

@@ -25,14 +25,14 @@ class OperatorReport:
 
     def bandwidth(self, result: Result) -> float:
         """In GB/s. Every result is credited with the same bytes, so padding counts against it."""
-        return self.least_bytes / result.latency_ms / 1e6 if result.latency_ms else 0.0
+        return self.least_bytes / result.timing.latency_ms / 1e6 if result.timing.latency_ms else 0.0
 
     def lead(self, peer: Result) -> str:
         """How ours compares with a peer, or nothing while there are too few rounds to tell."""
-        if not (peer.speedup and peer.speedup_interval) or peer is self.results[0]:
+        if not (peer.timing.speedup and peer.timing.speedup_interval) or peer is self.results[0]:
             return ""
-        low, high = peer.speedup_interval
-        return ratio(1 / peer.speedup, 1 / high, 1 / low)
+        low, high = peer.timing.speedup_interval
+        return ratio(1 / peer.timing.speedup, 1 / high, 1 / low)
 
     @property
     def verdict(self) -> str:
@@ -43,13 +43,13 @@ class OperatorReport:
         if self.starved:
             return f"{text}. {UNRELIABLE}."
         if peers := [peer for peer in peers if peer.status == "match" and self.lead(peer)]:
-            best = max(peers, key=lambda peer: peer.speedup or 0)
+            best = max(peers, key=lambda peer: peer.timing.speedup or 0)
             lead = self.lead(best)
             how = f"shows {lead} from" if lead.startswith(NO_DIFFERENCE) else f"runs at {lead} the speed of"
             text += (
                 f", and on this {'CPU' if self.device == 'cpu' else self.hardware} {how} its fastest peer, {best.name}"
             )
-        if self.floors and (copy := self.floors[0].speedup) and self.operator != "jagged_attention":
+        if self.floors and (copy := self.floors[0].timing.speedup) and self.operator != "jagged_attention":
             text += f". It reaches {1 / copy:.0%} of a copy's bandwidth"  # attention is bound by arithmetic instead
         return f"{text}. {NOISY}." if self.noisy else f"{text}."
 

@@ -36,20 +36,23 @@ class _Point(NamedTuple):
 
     @property
     def speeds(self) -> tuple[float, float]:
-        return self.result.speedup_interval or (self.speed, self.speed)
+        return self.result.timing.speedup_interval or (self.speed, self.speed)
 
 
 def has_quality_figure(report: Comparison) -> bool:
-    return bool(report.objective or any(result.lossy and result.quality and result.speedup for result in report))
+    return bool(report.objective or any(result.lossy and result.quality and result.timing.speedup for result in report))
 
 
 def quality_figure(report: Comparison) -> go.Figure:
     """Speed-up against the points of quality lost. Before the rounds, a pale point stands at a first estimate."""
-    own_ms, qualities = report.results[0].latency_ms or 1.0, [result.quality for result in report if result.quality]
+    own_ms, qualities = (
+        report.results[0].timing.latency_ms or 1.0,
+        [result.quality for result in report if result.quality],
+    )
     points = [
-        _Point(r, 100 * r.quality.drop if r.quality else 0.0, r.speedup or own_ms / r.latency_ms)
+        _Point(r, 100 * r.quality.drop if r.quality else 0.0, r.timing.speedup or own_ms / r.timing.latency_ms)
         for r in report
-        if r.latency_ms and (r.quality or r.kept_parity)
+        if r.timing.latency_ms and (r.quality or r.kept_parity)
     ]
     spans = [tuple(100 * end for end in p.result.quality.interval) if p.result.quality else (0, 0) for p in points]
     limits = [report.objective.max_drop] if report.objective else [each.max_drop for each in qualities]
@@ -80,7 +83,7 @@ def quality_figure(report: Comparison) -> go.Figure:
 def tradeoffs(report: Comparison) -> list[tuple[Result, float]]:
     """The timed variants, each with its error: for a generator, the word error rate against the original's texts."""
     errors = [(r, r.parity.word_error_rate if r.parity.texts else r.parity.max_rel) for r in report.results[1:]]
-    return [(result, error) for result, error in errors if error is not None and result.speedup]
+    return [(result, error) for result, error in errors if error is not None and result.timing.speedup]
 
 
 def tradeoff_figure(report: Comparison) -> go.Figure:
@@ -146,7 +149,7 @@ def _markers(points: Sequence[_Point], winner: Result | None) -> go.Scatter:
         "size": [18 if result is winner else 12 for result in results],
         "color": [colour(result.name) for result in results],
         "symbol": [symbol(result.name) if result.kept_parity else "x" for result in results],
-        "opacity": [1.0 if result.speedup else 0.5 for result in results],
+        "opacity": [1.0 if result.timing.speedup else 0.5 for result in results],
         "line": {"width": 0},
     }
     trace.error_y = {**whiskers(speeds, [point.speeds for point in points]), "thickness": 1, "width": 3}

@@ -29,7 +29,7 @@ def verdict(run: Comparison | Sweep) -> list[Section]:
 
 def overview(report: Comparison) -> list[Section]:
     """The charts and the table. A search leads with speed against quality."""
-    if report.results[0].latency_ms is None:
+    if report.results[0].timing.latency_ms is None:
         return []
     on_cpu = report.device == "cpu"
     key = "Bars are medians, whiskers 95% intervals, dots single rounds"
@@ -103,17 +103,17 @@ def worst(result: Result) -> list[Section]:
 
 
 def profiles(report: Comparison) -> list[Section]:
-    if not any(result.operators for result in report):
+    if not any(result.costs.operators for result in report):
         return []
     key = ""
     if report.device != "cpu":
-        unseen = any(result.file and not result.operators for result in report)
+        unseen = any(result.costs.file and not result.costs.operators for result in report)
         key = "Kernels, by their time on the GPU." + " ONNX Runtime times only launches, so it is left out." * unseen
     return [Section("operators", "Where the time goes", key, html=views.html().profiles(report))]
 
 
 def files(report: Comparison) -> list[Section]:
-    html = "".join(views.html().file(result) for result in report if result.file)
+    html = "".join(views.html().file(result) for result in report if result.costs.file)
     return [Section("files", html=html)] if html else []
 
 
@@ -128,7 +128,7 @@ def overlay(first: identity.Run, second: identity.Run) -> list[Section]:
     """One chart of both runs, if they are of a kind, and each one's verdict and table."""
     found = [Section("unlike", html=views.html().unlike(first, second))]
     if isinstance(first, Comparison) and isinstance(second, Comparison):
-        if any(result.latency_ms for run in (first, second) for result in tables.timed_rows(run)):
+        if any(result.timing.latency_ms for run in (first, second) for result in tables.timed_rows(run)):
             key = "Each speed-up is against its own run's baseline. Run B's bars are striped."
             found.append(Section("overlay", key=key, figure=figures.overlay_figure(first, second)))
     elif isinstance(first, Sweep) and isinstance(second, Sweep):

@@ -56,7 +56,7 @@ def map_rows(curves: Sweep) -> list[Values]:
 
 
 def _line(name: str, points: list[Point], axis: int, measure: str, panel: int, is_other: bool) -> go.Scatter:
-    found = [(p, r) for p in points for r in p if r.name == name and r.latency_ms and not r.detoured]
+    found = [(p, r) for p in points for r in p if r.name == name and r.timing.latency_ms and not r.detoured]
     title = wrapped(f"B: {name}" if is_other else name, NAME_CHARACTERS)
     line = go.Scatter(name=title, mode="lines+markers", hoverinfo="text", showlegend=panel == 1, **_on(panel))
     line.x, line.y = [point.shape[axis] for point, _ in found], [getattr(result, measure) for _, result in found]
@@ -96,7 +96,7 @@ def _cell(point: Point) -> str:
     if point.winner is None:
         return "⚠ unreliable" if point.starved else "✕ the model fails"
     best = point[point.winner]
-    text = "no sure gain" if best is point.results[0] else f"{best.name} {best.speedup:.2f}×"
+    text = "no sure gain" if best is point.results[0] else f"{best.name} {best.timing.speedup:.2f}×"
     marks = [
         f"{r.name} fell back" if r.kept_parity else f"✕ {r.name}" for r in point if r.detoured or not r.kept_parity
     ]

@@ -33,18 +33,16 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
     """Titles and rows. A column that has nothing is left out."""
     results, baseline = timed_rows(report), report.results[0]
     own = next((result.quality for result in report if result.quality), None)
-    score = baseline.score if baseline.score and not (own and own.value == baseline.score.value) else None
     p95 = Cell("p95", f"budget {report.budget_ms:g} ms") if report.budget_ms else Cell("p95")
     columns: dict[Cell, Callable[[Result], Cell]] = {
         Cell("Per batch"): _time,
-        Cell("On the GPU"): lambda r: Cell(duration(r.device_ms)),
-        p95: _budget if report.budget_ms else lambda r: Cell(duration(r.p95_ms)),
-        Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.speedup, r.speedup_interval),
+        Cell("On the GPU"): lambda r: Cell(duration(r.timing.device_ms)),
+        p95: _budget if report.budget_ms else lambda r: Cell(duration(r.timing.p95_ms)),
+        Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.timing.speedup, r.timing.speedup_interval),
         Cell("Sorted", "for bulk"): _bulk,
-        Cell("New tokens/s"): lambda r: Cell("" if r.tokens_per_s is None else number(r.tokens_per_s)),
-        Cell("First token"): lambda r: Cell(duration(r.first_token_ms)),
+        Cell("New tokens/s"): lambda r: Cell("" if r.timing.tokens_per_s is None else number(r.timing.tokens_per_s)),
+        Cell("First token"): lambda r: Cell(duration(r.timing.first_token_ms)),
         Cell("Quality", own.metric if own else ""): _quality,
-        Cell("Score", score.measure if score else ""): lambda r: Cell(verdict.score(r) if score else ""),
     }
     filled = {title: cells for title, cell in columns.items() if any(map(str, cells := list(map(cell, results))))}
     statuses = ["" if r is baseline or r is report.sorted_baseline else status(r) for r in results]
@@ -76,10 +74,10 @@ def evidence(result: Result) -> str:
 def costs(result: Result) -> str:
     """What is paid once, and what it holds."""
     parts = {
-        "conversion": duration(result.conversion_s and result.conversion_s * 1e3),
-        "first call": duration(result.first_call_ms),
-        "peak memory": result.peak_bytes and size_text(result.peak_bytes),
-        "file": result.file and size_text(result.file.size_bytes),
+        "conversion": duration(result.costs.conversion_s and result.costs.conversion_s * 1e3),
+        "first call": duration(result.costs.first_call_ms),
+        "peak memory": result.costs.peak_bytes and size_text(result.costs.peak_bytes),
+        "file": result.costs.file and size_text(result.costs.file.size_bytes),
     }
     said = [", ".join(f"{name} {value}" for name, value in parts.items() if value)]
     if found := result.generated:
@@ -94,7 +92,10 @@ def capital(text: str) -> str:
 
 
 def _time(result: Result) -> Cell:
-    return Cell(duration(result.latency_ms), f"{number(result.throughput)} inputs/s" if result.throughput else "")
+    return Cell(
+        duration(result.timing.latency_ms),
+        f"{number(result.timing.throughput)} inputs/s" if result.timing.throughput else "",
+    )
 
 
 def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
@@ -109,7 +110,7 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
 
 def _bulk(result: Result) -> Cell:
     """Its time stands beside it, to hold against the sorted baseline's."""
-    if not (bulk := result.bulk):
+    if not (bulk := result.timing.bulk):
         return Cell()
     ratio = _ratio(bulk.speedup, bulk.interval)
     return Cell(ratio.value, ", ".join(filter(None, (duration(bulk.latency_ms), ratio.detail))))
@@ -126,7 +127,7 @@ def _quality(result: Result) -> Cell:
 
 
 def _budget(result: Result) -> Cell:
-    if not (budget := result.budget):
+    if not (budget := result.timing.budget):
         return Cell()
     return Cell(duration(budget.p95_ms), budget.answer + f", n={budget.samples}" * bool(budget.samples))
 
@@ -144,13 +145,13 @@ def sweep_table(curves: Sweep) -> tuple[list[Cell], list[list[Cell]]]:
 
 
 def point_cell(result: Result) -> Cell:
-    if result.latency_ms is None:
+    if result.timing.latency_ms is None:
         return Cell(status(result), result.reason)
     if result.name == BASELINE:
-        return Cell(duration(result.latency_ms))
-    speed = Cell("fell back") if result.detoured else _ratio(result.speedup, result.speedup_interval)
+        return Cell(duration(result.timing.latency_ms))
+    speed = Cell("fell back") if result.detoured else _ratio(result.timing.speedup, result.timing.speedup_interval)
     parity = MARKS[result.status] if result.status == "match" else status(result)
-    return Cell(f"{duration(result.latency_ms)} {parity}", ", ".join(filter(None, speed)))
+    return Cell(f"{duration(result.timing.latency_ms)} {parity}", ", ".join(filter(None, speed)))
 
 
 def _winner(point: Point) -> Cell:

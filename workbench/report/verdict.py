@@ -19,30 +19,25 @@ WORK = {"throughput": "batches sorted by length", "latency": "one input at a tim
 
 def repaid_after(baseline: Result, result: Result) -> int | None:
     """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
-    if direction(result) != 1 or not (result.speedup and baseline.latency_ms and result.conversion_s is not None):
+    if direction(result) != 1 or not (
+        result.timing.speedup and baseline.timing.latency_ms and result.costs.conversion_s is not None
+    ):
         return None
-    saved_ms = baseline.latency_ms * (1 - 1 / result.speedup)
-    slow_start_ms = max(0.0, (result.first_call_ms or 0) - (baseline.first_call_ms or 0))
-    return max(1, math.ceil((1e3 * result.conversion_s + slow_start_ms) / saved_ms))
+    saved_ms = baseline.timing.latency_ms * (1 - 1 / result.timing.speedup)
+    slow_start_ms = max(0.0, (result.costs.first_call_ms or 0) - (baseline.costs.first_call_ms or 0))
+    return max(1, math.ceil((1e3 * result.costs.conversion_s + slow_start_ms) / saved_ms))
 
 
 def speed(result: Result) -> str:
-    if result.speedup is None:
+    if result.timing.speedup is None:
         return ""
-    if result.speedup_interval is None:
-        return f"about {result.speedup:.2f}×"
-    return ratio(result.speedup, *result.speedup_interval)
+    if result.timing.speedup_interval is None:
+        return f"about {result.timing.speedup:.2f}×"
+    return ratio(result.timing.speedup, *result.timing.speedup_interval)
 
 
 def ratio(median: float, low: float, high: float) -> str:
     return f"{NO_DIFFERENCE if low <= 1 <= high else f'{median:.2f}×'} ({low:.2f}–{high:.2f}×)"
-
-
-def score(result: Result) -> str:
-    if not result.score:
-        return ""
-    change = f" ({100 * result.score.change:+.1f} points)" if result.score.change else ""
-    return f"{result.score.value:.1%}{change}"
 
 
 def points(share: float) -> str:
@@ -87,7 +82,7 @@ def unproved(results: Iterable[Result]) -> list[str]:
     sentences = []
     for result in results:
         if result.is_unproved and (quality := result.quality):
-            gain = f"{speed(result)} the original's speed and " * bool(result.speedup)
+            gain = f"{speed(result)} the original's speed and " * bool(result.timing.speedup)
             sentences.append(
                 f"{result.name} has {gain}{_loss(quality)}, but cannot win, as it is not shown to be within the limit "
                 f"of {100 * (quality.max_drop or 0):g}. {too_few(quality)}"
@@ -174,10 +169,10 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
         else:
             said.append("Its answers are the original's" if best.status == "match" else best.reason)
         said += _fallbacks([best])
-    lossy = [r for r in report if r.name in objective.lossy and r.speedup and r.quality and r is not best]
-    gains = [r for r in lossy if (r.speedup_interval or (0, 0))[0] > ((best and best.speedup) or 1)]
+    lossy = [r for r in report if r.name in objective.lossy and r.timing.speedup and r.quality and r is not best]
+    gains = [r for r in lossy if (r.timing.speedup_interval or (0, 0))[0] > ((best and best.timing.speedup) or 1)]
     gains = [r for r in gains if r.kept_parity] or gains
-    rival = max(gains, key=lambda result: result.speedup or 0, default=None)
+    rival = max(gains, key=lambda result: result.timing.speedup or 0, default=None)
     if rival and rival.is_unproved and objective.max_drop:
         said += unproved([rival])
     elif rival and (quality := rival.quality):
@@ -204,7 +199,7 @@ def _unsure_gains(report: Comparison) -> list[str]:
 
 
 def _is_lower(result: Result, other: Result) -> bool:
-    return bool(result.latency_ms and other.latency_ms and result.latency_ms < other.latency_ms)
+    return 0 < (result.timing.latency_ms or 0) < (other.timing.latency_ms or 0)
 
 
 def _fallbacks(results: Sequence[Result]) -> list[str]:
@@ -264,31 +259,28 @@ def _about_the_winner(report: Comparison, best: Result) -> list[str]:
     if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
         sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
     if calls := repaid_after(report.results[0], best):
-        sentences.append(
-            f"Converting takes {best.conversion_s:,.2f} s, repaid after {calls:,} {'call' if calls == 1 else 'calls'}"
-        )
+        sentences.append(f"Converting takes {best.costs.conversion_s:,.2f} s, repaid after {counted(calls, 'call')}")
     if quality and quality.labelled and not best.lossy:
         moved = f"goes from {percent(quality.baseline)} to" if quality.drop else "stays at"
         sentences.append(f"The {quality.metric} {moved} {percent(quality.value)}")
-    elif best.score and not (quality and quality.labelled):
-        moved = f"goes from {score(report.results[0])} to" if best.score.change else "stays at"
-        sentences.append(f"The {best.score.measure} {moved} {best.score.value:.1%}")
-    if alone and alone.speedup and best.speedup and direction(alone) == 1 and not best.bulk:
-        share = (1 - 1 / alone.speedup) / (1 - 1 / best.speedup)  # of the time that the winner saves
+    if alone and alone.timing.speedup and best.timing.speedup and direction(alone) == 1 and not best.timing.bulk:
+        share = (1 - 1 / alone.timing.speedup) / (1 - 1 / best.timing.speedup)  # of the time that the winner saves
         if share > 0.5:
             gain = "all" if share >= 1 else "most"
-            sentences.append(f"Sorting the inputs by length alone gives {alone.speedup:.2f}×, {gain} of that gain")
+            sentences.append(
+                f"Sorting the inputs by length alone gives {alone.timing.speedup:.2f}×, {gain} of that gain"
+            )
     return sentences
 
 
 def _serving_and_bulk(report: Comparison, best: Result) -> list[str]:
     if report.inputs.sorted and report.inputs.batches > 1:
         return ["That is on batches sorted by length, which fits bulk work"]
-    if not (best.bulk and best.bulk.interval):
+    if not ((own := best.timing.bulk) and own.interval):
         return []
     serving = f"That is on batches as they come, at {report.inputs.padding:.0%} padding, which fits serving"
-    bulk = f"For bulk work, with both sides sorted by length, it is {ratio(best.bulk.speedup, *best.bulk.interval)}"
-    gains = {result.name: result.bulk for result in report if _could_win(report, result) and result.bulk}
+    bulk = f"For bulk work, with both sides sorted by length, it is {ratio(own.speedup, *own.interval)}"
+    gains = {result.name: result.timing.bulk for result in report if _could_win(report, result) and result.timing.bulk}
     name = max(gains, key=lambda name: gains[name].speedup)
     if name != best.name and (interval := gains[name].interval) and interval[0] > 1:
         bulk += f", and {name} has {ratio(gains[name].speedup, *interval)}"
@@ -313,32 +305,36 @@ def _caveats(report: Comparison) -> list[str]:
 def _ties(report: Comparison, result: Result, best: Result) -> bool:
     """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
     if not (
-        _could_win(report, result) and direction(result) == 1 and result.speedup_interval and best.speedup_interval
+        _could_win(report, result)
+        and direction(result) == 1
+        and result.timing.speedup_interval
+        and best.timing.speedup_interval
     ):
         return False
     if not report.interleaved:
-        return result.speedup_interval[1] >= best.speedup_interval[0]
-    shared = min(len(result.rounds_ms), len(best.rounds_ms))
-    paired = speedup(result.rounds_ms[:shared], best.rounds_ms[:shared])[1]
+        return result.timing.speedup_interval[1] >= best.timing.speedup_interval[0]
+    shared = min(len(result.timing.rounds_ms), len(best.timing.rounds_ms))
+    paired = speedup(result.timing.rounds_ms[:shared], best.timing.rounds_ms[:shared])[1]
     return bool(paired and paired[0] <= 1)
 
 
 def _why(report: Comparison, level: list[Result]) -> list[str]:
-    padding, matmuls = report.inputs.padding, report.results[0].product_share
+    padding, matmuls = report.inputs.padding, report.results[0].costs.product_share
     causes = []
     if padding is None or padding < LITTLE_PADDING:
         causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
     if matmuls and matmuls >= MOSTLY_MATMULS:
         causes.append(f"the baseline is already bound by matrix products ({matmuls:.0%} of its time)")
     if any(
-        result.speedup_interval and result.speedup_interval[1] > 1.5 * result.speedup_interval[0] for result in level
+        result.timing.speedup_interval and result.timing.speedup_interval[1] > 1.5 * result.timing.speedup_interval[0]
+        for result in level
     ):
         causes.append("the timings are too spread out to show a small gain")
     return [f"Here {', and '.join(causes)}"] if causes else []
 
 
 def _budget(report: Comparison) -> list[str]:
-    held = [(result, result.budget) for result in report if result.budget and result.kept_parity]
+    held = [(result, result.timing.budget) for result in report if result.timing.budget and result.kept_parity]
     if not held:
         return []
     clauses = []

@@ -26,7 +26,7 @@ def as_text(report: Comparison) -> str:
     for result in report:
         changed = result.parity.changed[:SHOWN_CHANGES]
         lines += [f"{result.name} changes input {c.row + 1} from {c.expected!r} to {c.actual!r}." for c in changed]
-    lines += [f"Time in {result.name}: {operators(result)}." for result in report if result.operators]
+    lines += [f"Time in {result.name}: {operators(result)}." for result in report if result.costs.operators]
     lines += [f"Note: {note}" for note in report.notes]
     return "\n".join(lines).rstrip()
 
@@ -78,7 +78,7 @@ def axis_value(axis: int, value: Any) -> str:
 
 
 def operators(result: Result) -> str:
-    return ", ".join(f"{operator.name} {operator.share:.0%}" for operator in result.operators[:4])
+    return ", ".join(f"{operator.name} {operator.share:.0%}" for operator in result.costs.operators[:4])
 
 
 def context(report: Comparison) -> list[str]:
@@ -87,7 +87,7 @@ def context(report: Comparison) -> list[str]:
     padding = " sorted by length" * inputs.sorted + padding
     settings = "".join(f", {name}={value}" for name, value in (report.generate or {}).items())
     source = (f" of {inputs.given:,}" if inputs.given else "") + (f" from {inputs.source}" if inputs.source else "")
-    rounds = len(report.results[0].rounds_ms)
+    rounds = len(report.results[0].timing.rounds_ms)
     return [
         f"{report.model} · {report.task} · {report.dtype}{settings}",
         f"{counted(inputs.count, 'input')}{source}, in {counted(inputs.batches, 'batch')}{padding}",

@@ -57,11 +57,10 @@ def check_budget(measurement: ModelMeasurement, settings: Settings) -> Iterator[
 
     def request(candidate: Candidate, chosen: list[int], prompt: Batch) -> None:
         assert candidate.variant
-        candidate.variant.run(prepared(chosen) | prompt)
+        candidate.variant.run(prepared(chosen) | prompt if prompt else prepared(chosen))
 
     for done, chosen in enumerate(batches[:count], 1):
-        prompted = original.prompted(prepared(chosen)) if original.decoding else {}
-        prompt = {name: value for name, value in prompted.items() if name == "decoder_input_ids"}
+        prompt = original.prompt_for(prepared(chosen)) if original.decoding else {}
         for candidate in order.sample(measurement.running, len(measurement.running)):
             measurement.check_cancelled()
             with measurement.guard(candidate, "While it was being measured: "):

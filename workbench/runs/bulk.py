@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -64,7 +63,7 @@ class BulkTimes:
         return self._measurement.results([self._baseline])[0] if self._baseline in self._measurement.floors else None
 
     def added_to(self, results: Sequence[Result]) -> tuple[Result, ...]:
-        return tuple(replace(result, bulk=self._gain(result.name)) for result in results)
+        return tuple(result.updated(bulk=self._gain(result.name)) for result in results)
 
     def _gain(self, name: str) -> Bulk | None:
         floors = self._pairs.get(name, ())
@@ -73,4 +72,6 @@ class BulkTimes:
             return None
         (ratio, interval), baseline = speedup(*times), self.baseline()
         assert ratio
-        return Bulk(ratio, interval, baseline.latency_ms / ratio if baseline and baseline.latency_ms else None)
+        return Bulk(
+            ratio, interval, baseline.timing.latency_ms / ratio if baseline and baseline.timing.latency_ms else None
+        )

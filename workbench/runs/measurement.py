@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,8 +17,8 @@ import torch
 from workbench.data.batches import copied, rows_in
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.measure import environment
+from workbench.measure.finding import Run
 from workbench.measure.noise import Noise, NoiseMonitor
-from workbench.measure.reference import Run
 from workbench.measure.timing import Timer, benchmark, race, timed, undecided
 from workbench.optimizations.base import Variant, describe_fallbacks
 from workbench.report.data import Result
@@ -71,7 +71,7 @@ class Candidate:
         return Candidate(self.result, self.variant, is_lossy=self.is_lossy)
 
     def update(self, **fields: Any) -> None:
-        self.result = replace(self.result, **fields)
+        self.result = self.result.updated(**fields)
 
     @contextmanager
     def failing_alone(self, when: str = "") -> Iterator[None]:
@@ -235,8 +235,7 @@ class Measurement(ABC):
         calls = candidate.requests_ms or timer.calls_ms
         p50, p95 = np.percentile(calls, [50, 95]).tolist() if calls else (None, None)
         rows = [rows_in(batch) for index in self.timed_batches if (batch := self.batches[index])]
-        return replace(
-            candidate.result,
+        return candidate.result.updated(
             speedup=ratio,
             speedup_interval=interval,
             latency_ms=latency,

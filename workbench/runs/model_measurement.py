@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +17,13 @@ from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain, wording
 from workbench.hub.reading import quiet
 from workbench.measure import front_door
-from workbench.measure.finding import Finding, unless_declined
+from workbench.measure.finding import Calls, Check, Checker, Finding, Run, unless_declined
 from workbench.measure.forcing import sequences_in
-from workbench.measure.parity import ParityAccumulator, ParityChecker
+from workbench.measure.parity import ParityChecker
 from workbench.measure.quality import Grader
-from workbench.measure.reference import Run
+from workbench.measure.thresholds import RECHECK_GROWTH
 from workbench.measure.timing import timed
 from workbench.measure.tokens import TokenChecker
-from workbench.measure.transcripts import TranscriptChecker
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
@@ -39,8 +38,6 @@ from workbench.tasks.tensors import Batch, named
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
 FIRST_TOKEN_CALLS, FIRST_TOKEN_MS = 5, 500  # it is timed so many times, or for so long
-GROWTH = 2  # allowed, in the recheck, to an error that was accepted: one batch is too few inputs to set the bar again
-Checker: TypeAlias = ParityChecker | TokenChecker | TranscriptChecker
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,13 @@ class Original:
         notes += front_door.check(subject, decoding).notes
         return cls(replace(subject, notes=tuple(notes)), decoding)
 
+    def prompt_for(self, batch: Batch) -> Batch:
+        """What a decoder starts from, where that is worked out once for all variants, as Whisper's language is."""
+        prompted = self.decoding.prompted(self.subject.model, batch) if self.decoding else {}
+        return {name: value for name, value in prompted.items() if name == "decoder_input_ids"}
+
     def prompted(self, batch: Batch) -> Batch:
-        return self.decoding.prompted(self.subject.model, batch) if self.decoding else batch
+        return batch | prompt if (prompt := self.prompt_for(batch)) else batch
 
     def one_call(self, batch: Batch) -> Batch:
         """What the model's first call takes, in a variant's run of this batch."""
@@ -113,35 +115,32 @@ class ModelMeasurement(Measurement):
         self._worst: dict[Candidate, float] = {}  # the size of each one's worst error
         self._new_tokens: dict[Candidate, Sequence[int]] = {}  # in each batch
         self._checker: Checker | None = None
-        self._unfinished: dict[Candidate, ParityAccumulator] = {}  # those with streamed batches still to check
+        self._unfinished: dict[Candidate, Check] = {}  # those with streamed batches still to check
 
     @property
     def notes(self) -> list[str]:
-        notes, total, checker = self.unstable_notes, len(self.batches), self._checker
-        rows = self.grader.rows
-        if rows.has_labels and checker and checker.baseline.answers is None and not rows.tokenizer:
+        notes, total, checker, rows = self.checker_notes, len(self.batches), self._checker, self.grader.rows
+        if rows.has_labels and checker and checker.own.predictions.answers is None and not rows.tokenizer:
             notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
-        notes += self.generation_notes
-        if self._unfinished and isinstance(checker, ParityChecker):
+        if self._unfinished and checker:
             notes.append(f"So far, parity covers only the first {checker.streamed.start} of {total} batches.")
         elif len(self.timed_batches) < total:
             notes.append(f"Parity covers all {total} batches, and timing {len(self.timed_batches)} evenly spaced ones.")
         return notes
 
     @property
-    def generation_notes(self) -> list[str]:
-        return self._checker.notes if isinstance(self._checker, TokenChecker | TranscriptChecker) else []
-
-    @property
     def stable_dtype(self) -> str | None:
         return self._checker.stable_dtype if self._checker else None
 
     @property
-    def unstable_notes(self) -> list[str]:
-        said = f"In {dtype_name(self.original.subject.dtype)}, rounding alone takes the untouched model far from its "
-        return (
-            [f"{said}float32 self, which could hide a fault. In {to} it does not."] if (to := self.stable_dtype) else []
-        )
+    def checker_notes(self) -> list[str]:
+        notes = list(self._checker.notes if self._checker else ())
+        if self.stable_dtype:
+            notes.append(
+                f"In {dtype_name(self.original.subject.dtype)}, rounding alone takes the untouched model far from its "
+                f"float32 self, which could hide a fault. In {self.stable_dtype} it does not."
+            )
+        return notes
 
     @contextmanager
     def baseline_errors(self) -> Iterator[None]:
@@ -162,7 +161,9 @@ class ModelMeasurement(Measurement):
     def _time_first_tokens(self) -> None:
         """The median time of a call that is asked for one new token, on the timed batches in turn."""
         indices = itertools.islice(itertools.cycle(self.timed_batches), FIRST_TOKEN_CALLS)
-        times = {candidate: list[float]() for candidate in self.running if candidate.result.first_token_ms is None}
+        times = {
+            candidate: list[float]() for candidate in self.running if candidate.result.timing.first_token_ms is None
+        }
         for batch in map(cache(lambda index: self.original.one_call(self.batches[index])), indices):
             length = prompt_length(self.original.subject.model, batch) + 1
             for candidate, samples in times.items():
@@ -177,22 +178,20 @@ class ModelMeasurement(Measurement):
 
     def _with_times(self, candidate: Candidate) -> Result:
         result, counts = super()._with_times(candidate), self._new_tokens.get(candidate)
-        if not (counts and result.rounds_ms and result.latency_ms):
+        if not (counts and result.timing.rounds_ms and result.timing.latency_ms):
             return result
         mean = statistics.mean(counts[index] for index in self.timed_batches)
-        return replace(result, tokens_per_s=1e3 * mean / result.latency_ms)
+        return result.updated(tokens_per_s=1e3 * mean / result.timing.latency_ms)
 
     def _check(self, candidate: Candidate, run: ObservedCalls) -> None:
         variant = candidate.variant
         assert variant
         if self._checker is None:
             self._run_baseline(run)
-        elif not isinstance(self._checker, ParityChecker):
-            self._record(candidate, self._checker.check(run, variant.generate))
-        else:
-            accumulator = self._checker.start(run, variant.hidden_states, variant.lossy)
-            self._record(candidate, accumulator.finding())
-            self._unfinished |= {candidate: accumulator} if self._checker.streamed else {}
+            return
+        check = self._checker.start(Calls(run, variant.generate, variant.hidden_states, variant.lossy))
+        self._record(candidate, check.finding())
+        self._unfinished |= {candidate: check} if self._checker.streamed else {}
 
     def _run_baseline(self, run: ObservedCalls) -> None:
         count = len(self.batches)
@@ -210,16 +209,16 @@ class ModelMeasurement(Measurement):
 
     def _finish_checks(self) -> None:
         """Run the original once on each streamed batch, and compare every variant with it before the next."""
-        if not (isinstance(checker := self._checker, ParityChecker) and checker.streamed):
+        if not ((checker := self._checker) and checker.streamed):
             return
         for index in checker.streamed:
             self.on_step(f"Checking batch {index + 1} of {len(self.batches)}", 0.3 + 0.1 * index / len(self.batches))
             with self.baseline_errors():
-                checker.reference.expected(index)
+                checker.load(index)
             self._unfinished = {candidate: kept for candidate, kept in self._unfinished.items() if candidate.variant}
-            for candidate, accumulator in self._unfinished.items():
+            for candidate, check in self._unfinished.items():
                 with self.guard(candidate):
-                    accumulator.update(index)
+                    check.update(index)
         self._score_baseline()
         for candidate in self.running[1:]:
             with self.guard(candidate):
@@ -229,12 +228,10 @@ class ModelMeasurement(Measurement):
 
     def _score_baseline(self) -> None:
         assert self._checker
-        grader, found = self.grader, self._checker.baseline
-        grader.set_baseline(found)
-        quality = grader.quality(found)
-        self.candidates[0].update(quality=_without_limit(quality), score=grader.score(found))
-        if not isinstance(self._checker, ParityChecker):
-            self._record_generated(self.candidates[0], self._checker.own)
+        own = self._checker.own
+        self.grader.set_baseline(own.predictions)
+        self.candidates[0].update(quality=_without_limit(self.grader.quality(own.predictions)))
+        self._record_generated(self.candidates[0], own)
 
     def _record_generated(self, candidate: Candidate, finding: Finding) -> None:
         self._new_tokens[candidate] = finding.new_tokens
@@ -244,8 +241,8 @@ class ModelMeasurement(Measurement):
         assert candidate.variant
         variant, grader, found = candidate.variant, self.grader, finding.predictions
         parity = replace(finding.parity, kept_in_float=variant.kept_in_float, int8_errors=variant.int8_errors)
-        self._worst[candidate] = finding.damage.worst
-        candidate.update(parity=grader.with_changes(parity, found), score=grader.score(found))
+        self._worst[candidate] = finding.worst_error
+        candidate.update(parity=grader.with_changes(parity, found))
         self._record_generated(candidate, finding)
         self._judge(candidate, finding)
 
@@ -254,7 +251,7 @@ class ModelMeasurement(Measurement):
         assert candidate.variant
         variant, status, reason = candidate.variant, finding.status, finding.reason
         quality = self.grader.quality(finding.predictions)
-        as_lossy = self.grader.judge_lossy(finding.damage, quality)
+        as_lossy = self.grader.judge_lossy(finding, quality)
         # A lossy generator can give the same tokens on a few inputs by luck, so its quality must still be shown.
         is_lossy = variant.lossy and (status != "match" or self.original.decoding is not None)
         if is_lossy and status == "match":
@@ -289,7 +286,7 @@ class ModelMeasurement(Measurement):
                 elif name := calls.overwritten():
                     reason = f"The next call overwrites the {name} that it returned. Return a copy of that buffer."
                 if reason:
-                    candidate.update(status="mismatch", reason=reason, score=None, quality=None)
+                    candidate.update(status="mismatch", reason=reason, quality=None)
 
     def _is_no_worse(self, finding: Finding, candidate: Candidate) -> bool:
         """One batch is too few inputs to judge quality by, or to set a tolerance in half precision."""
@@ -297,7 +294,7 @@ class ModelMeasurement(Measurement):
         is_strict = not candidate.variant.lossy and (
             self.original.decoding or self.original.subject.dtype.itemsize >= 4
         )
-        return not (is_strict or finding.damage.fault) and finding.damage.worst <= GROWTH * self._worst[candidate]
+        return not (is_strict or finding.is_broken) and finding.worst_error <= RECHECK_GROWTH * self._worst[candidate]
 
 
 class _Overwrites:

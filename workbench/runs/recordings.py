@@ -1,19 +1,21 @@
 """Measuring Whisper on whole recordings: the original's transcripts against each variant's."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.data.batches import RECORDING, Clip, Workload, copied
+from workbench.data.batches import Workload, copied
+from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript, unusual_features
+from workbench.measure.finding import Run
 from workbench.measure.forcing import sequences_in
 from workbench.measure.long_form import Transcription, first_window, whispers_generate
 from workbench.measure.profile import torch_profile
-from workbench.measure.reference import Run
 from workbench.measure.transcripts import TranscriptChecker
 from workbench.models.generation import Decoding
 from workbench.optimizations.base import Optimization, Variant
@@ -38,22 +40,21 @@ def wants_whole_recordings(original: Original) -> bool | None:
 
 @dataclass(frozen=True)
 class OnRecordings(Original):
-    """A batch names one of the `clips`, and a variant's `run` gives its transcript, from the raw audio."""
+    """A batch is a clip, and a variant's `run` gives its transcript, from the raw audio."""
 
     decoding: Decoding
-    clips: Sequence[Clip]
 
     @classmethod
-    def hearing(cls, original: Original, clips: Sequence[Clip]) -> "OnRecordings":
+    def instead_of(cls, original: Original) -> "OnRecordings":
         assert original.decoding
         subject, settings = original.subject, original.decoding.asked | {"return_timestamps": True}
-        return cls(subject, Decoding(subject.model, settings, subject.tokenizer), clips)
+        return cls(subject, Decoding(subject.model, settings, subject.tokenizer))
 
-    def prompted(self, batch: Batch) -> Batch:
-        return batch if RECORDING in batch else super().prompted(batch)
+    def prompt_for(self, batch: Any) -> Batch:
+        return {}
 
-    def one_call(self, batch: Batch) -> Batch:
-        return first_window(self.subject, self.decoding, self._clip(batch))
+    def one_call(self, batch: Any) -> Batch:
+        return first_window(self.subject, self.decoding, batch)
 
     def baseline(self) -> Candidate:
         return self._transcribing(super().baseline())
@@ -62,23 +63,20 @@ class OnRecordings(Original):
         return self._transcribing(super().optimized(name, optimization, refusal))
 
     def checker(self, workload: Workload, baseline: Run) -> TranscriptChecker:
-        return TranscriptChecker(self.subject, workload, baseline, self.decoding, self.clips, self._without_bans)
+        return TranscriptChecker(self.subject, workload, baseline, self.decoding, self._without_bans)
 
     @cached_property
-    def _without_bans(self) -> list[str | None]:
-        """A run makes a second checker after the timing, and a recording can take minutes."""
+    def _without_bans(self) -> Callable[[Clip], str | None]:
+        """Its answers are kept, since every variant's result shows them, and a recording can take minutes."""
         subject, free = self.subject, self.decoding.without_bans(self.subject.model)
         if not free:
-            return [None] * len(self.clips)
+            return lambda clip: None
         transcribe, generate = Transcription(subject, free), whispers_generate(subject, free, subject.model)
-        return [transcribe(generate, clip).text for clip in self.clips]
+        return cache(lambda clip: transcribe(generate, clip).text)
 
     @cached_property
     def _transcription(self) -> Transcription:
         return Transcription(self.subject, self.decoding)
-
-    def _clip(self, batch: Batch) -> Clip:
-        return self.clips[int(batch[RECORDING][0, 0])]
 
     def _transcribing(self, candidate: Candidate) -> Candidate:
         if not (variant := candidate.variant):
@@ -94,7 +92,7 @@ class OnRecordings(Original):
 
         candidate.variant = replace(
             variant,
-            run=lambda batch: transcribe(self._clip(batch)),
+            run=transcribe,
             describe=lambda: f"{variant.describe()} {how}",
             profile=profile,
         )

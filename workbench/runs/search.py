@@ -67,7 +67,7 @@ class Search:
             work = Work.prepare(original, self.inputs, replace(settings, batch_size=size))
         builders: Builders = work.original.builders(self.chosen, plan.refused)
         if earlier:
-            held = {} if work.workload.clips else {c.result.name: c.anew for c in earlier.measurement.running}
+            held = {c.result.name: c.anew for c in earlier.measurement.running}
             builders = {name: held.get(name, builders[name]) for name in earlier.builders}
         code = snippets.optimizing(
             original.subject, self.goal, self.inputs, work.asked | {"sample": self.settings.sample}
@@ -95,16 +95,18 @@ class Search:
 def _larger_sample(trial: Trial) -> int | None:
     """None if no variant that could win is in doubt, or if more inputs cannot be had or would take too long."""
     workload, results = trial.measurement.workload, [candidate.result for candidate in trial.measurement.running]
-    best_ms = min(result.latency_ms or math.inf for result in results if result.kept_parity and not result.is_unproved)
+    best_ms = min(
+        result.timing.latency_ms or math.inf for result in results if result.kept_parity and not result.is_unproved
+    )
     growths = [
         quality.needed / max(1, quality.count)
         for result in results
         if (quality := result.quality) and quality.needed and quality.needed > quality.count
-        if (result.kept_parity or not quality.is_within) and (result.latency_ms or 0) < CLEARLY_SLOWER * best_ms
+        if (result.kept_parity or not quality.is_within) and (result.timing.latency_ms or 0) < CLEARLY_SLOWER * best_ms
     ]
     size, seconds = (
         len(workload.sample),
-        sum(result.latency_ms or 0 for result in results) * len(workload.batches) / 1e3,
+        sum(result.timing.latency_ms or 0 for result in results) * len(workload.batches) / 1e3,
     )
     if not growths or size == workload.given:
         return None

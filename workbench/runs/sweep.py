@@ -103,7 +103,9 @@ def sweep(
                     work.original, work.workload, max_drop, check_cancelled=check_cancelled, is_timed=False
                 )
                 judged.start(work.original.baseline())
-                judged.check(builders if work.workload.clips else {name: each.anew for name, each in lossy.items()})
+                judged.check(
+                    {name: each.anew for name, each in lossy.items()} if work.original is original else builders
+                )
                 judged.release()
                 curves = replace(curves, judged=tuple(map(_brief, judged.results()[1:])), chance=judged.grader.chance)
             for shape in shapes:
@@ -138,7 +140,7 @@ class _PointMeasurement(ModelMeasurement):
         overall = result_named(self._judged.results(), candidate.result.name)
         status, reason = overall.status, overall.reason
         if overall.kept_parity and finding.status != "match":
-            status, reason = self._judged.grader.judge_lossy(finding.damage, overall.quality)
+            status, reason = self._judged.grader.judge_lossy(finding, overall.quality)
         candidate.update(status=status, reason=reason, lossy=True, quality=overall.quality)
 
 
@@ -175,7 +177,7 @@ def _measure(measurement: ModelMeasurement, built: list[Candidate], shape: Shape
         results,
         noise.noisy,
         noise.starved,
-        (*notes, *measurement.generation_notes, *measurement.unstable_notes, *noise.notes),
+        (*notes, *measurement.checker_notes, *noise.notes),
     )
 
 

@@ -120,7 +120,7 @@ def _profile(measurement: ModelMeasurement) -> Iterator[str]:
         except (Exception, SystemExit) as error:  # as when the user's own profiler is on
             yield f"{candidate.result.name} could not be profiled. {explain(error)}"
             continue
-        peak = candidate.result.peak_bytes or found.peak_bytes
+        peak = candidate.result.costs.peak_bytes or found.peak_bytes
         candidate.update(operators=found.operators, product_share=found.product_share, peak_bytes=peak)
 
 

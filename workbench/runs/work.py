@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.data.batches import Workload, padding_share
 from workbench.data.inputs import MOST_INPUTS, Sample, prepare, sample_size
+from workbench.data.recordings import Recordings
 from workbench.measure.labels import as_searches, check_count
 from workbench.report.api import Report
 from workbench.runs.model_measurement import Original
@@ -60,14 +61,14 @@ class Work:
         labels, notes = getattr(inputs, "labels", None) if isinstance(inputs, list) else None, []
         if labels is not None:
             check_count(labels, len(inputs))
-        if labels is not None and subject.task.retrieves:
+        if labels is not None and subject.task.answer == "embedding":
             inputs, labels, note = as_searches(subject.name, inputs, labels, most)
             most, notes = MOST_INPUTS, [note]
         form = settings.sort, settings.chat_template, wants_whole_recordings(original)
         workload = prepare(subject, inputs, settings.batch_size, settings.max_length, new_tokens, most, *form)
         workload.labels = labels
-        if workload.clips:
-            original, settings = OnRecordings.hearing(original, workload.clips), replace(settings, batch_size=1)
+        if isinstance(workload, Recordings):
+            original, settings = OnRecordings.instead_of(original), replace(settings, batch_size=1)
         workload.batches = list(map(original.prompted, workload.batches))
         if settings.sort and len(workload.batches) == 1 and padding_share(workload.batches):
             notes.append(

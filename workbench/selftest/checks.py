@@ -121,12 +121,13 @@ def _outcome(results: Sequence[Result], name: str, about: dict[str, Any]) -> Out
         return Outcome("fail", f"{ours.status}: {ours.reason}", ours.ran, details=details)
     if ours.detoured or compiling.FAILED in ours.ran or compiling.CAPTURE_FAILED in ours.ran:
         return Outcome("fail", f"The answers were right, but a fallback gave them. {ours.ran}", details=details)
-    peers = [result for result in results if result is not ours and result.kept_parity and result.rounds_ms]
+    peers = [result for result in results if result is not ours and result.kept_parity and result.timing.rounds_ms]
     speedups = {
-        "transformers" if peer.name == BASELINE else peer.name: median(peer.rounds_ms) / median(ours.rounds_ms)
+        "transformers" if peer.name == BASELINE else peer.name: median(peer.timing.rounds_ms)
+        / median(ours.timing.rounds_ms)
         for peer in peers
     }
-    return Outcome("pass", ours.reason, ours.ran, ours.latency_ms, speedups, details)
+    return Outcome("pass", ours.reason, ours.ran, ours.timing.latency_ms, speedups, details)
 
 
 def _summary(result: Result) -> dict[str, Any]:

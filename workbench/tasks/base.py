@@ -9,9 +9,12 @@ from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
+from workbench.tasks.labels import Listed
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs
 
+# What a model's head scores: a whole input, each position, or the vocabulary at each position. None if it has no head.
+Head: TypeAlias = Literal["input", "position", "vocabulary"] | None
 Answers: TypeAlias = Sequence[Sequence[str]]  # for each input, one for each window that it was split into; or none
 
 
@@ -49,15 +52,26 @@ class Task:
     generates: bool = False
 
     outputs: ClassVar[tuple[str, ...]] = ("logits",)  # their names in transformers
-    has_head: ClassVar[bool] = True
-    pools: ClassVar[bool] = False  # whether the head gives one answer for a whole input
-    predicts_tokens: ClassVar[bool] = False  # whether the head scores the vocabulary at each position
-    continues_prompt: ClassVar[bool] = False  # if so, inputs are padded on the left, and new tokens share their limit
-    writes_text: ClassVar[bool] = False
-    in_sentence_transformers: ClassVar[bool] = False  # whether that library may add modules after the model
-    ranks: ClassVar[bool] = False  # whether inputs with the same first text compete
-    retrieves: ClassVar[bool] = False  # whether its labels are texts that queries should find
-    finds_entities: ClassVar[bool] = False  # whether its metric's predictions are a tag for each token
+    head: ClassVar[Head] = "position"
+    # What a user takes from it. An embedding and a relevance serve searches, and a continuation follows its prompt.
+    answer: ClassVar[Literal["tensors", "embedding", "relevance", "entities", "text", "continuation"]] = "tensors"
+
+    @property
+    def has_head(self) -> bool:
+        return self.head is not None
+
+    @property
+    def pools(self) -> bool:
+        return self.head == "input"
+
+    @property
+    def continues_prompt(self) -> bool:
+        """If so, inputs are padded on the left, and new tokens share their length limit."""
+        return self.answer == "continuation"
+
+    @property
+    def writes_text(self) -> bool:
+        return self.answer in ("text", "continuation")
 
     @property
     def takes_text(self) -> bool:
@@ -97,12 +111,14 @@ class Task:
         """A user's right answers, as `labelled_quality` takes them."""
         if not self.writes_text:
             raise BadArgument(f"Labels cannot be scored for {self.name}. Leave out the label column.")
+        if several := [label for label in labels if isinstance(label, Listed) and label.split() != [*label.parts]]:
+            raise BadArgument(f"A label for {self.name} is one text, not several, as in {several[0].parts!r:.80}.")
         return list(labels)
 
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
         """The first one decides. `predictions` are those of this task's `metric`."""
-        return self.text_quality(labels, list(map(" ".join, answers))) if answers else []
-
-    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
-        """The accuracy or word error rate, which a result has beside its quality."""
-        return tallies.word_errors(labels, list(map(" ".join, answers))) if self.writes_text else None
+        if not answers:
+            return []
+        texts = list(map(" ".join, answers))
+        found = self.text_quality(labels, texts)
+        return found if found and found[0].unit == "words" else [*found, tallies.word_errors(labels, texts)]

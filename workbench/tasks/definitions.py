@@ -4,9 +4,8 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
-from workbench.tasks.base import Answers, Rows, Search, Task
+from workbench.tasks.base import Answers, Head, Rows, Search, Task
 from workbench.tasks.labels import Listed, Named
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs, token_mask
@@ -25,7 +24,8 @@ LONGEST_ANSWER = 30  # tokens, as in the SQuAD recipes of BERT and transformers
 
 
 class FeatureExtraction(Task):
-    outputs, has_head = ("last_hidden_state",), False
+    outputs = ("last_hidden_state",)
+    head: ClassVar[Head] = None
 
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.Retrieval(_searched_rows(rows))
@@ -46,7 +46,7 @@ class FeatureExtraction(Task):
 class TextEmbedding(FeatureExtraction):
     """A query's label has the relevance of each text that it should find. The other inputs are the texts to search."""
 
-    in_sentence_transformers = retrieves = True
+    answer = "embedding"
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
         return list(labels)
@@ -65,11 +65,11 @@ class TextEmbedding(FeatureExtraction):
 class SparseEmbedding(TextEmbedding):
     """A fill-mask model whose logits are pooled, as SPLADE's are. Only its checkpoint says so, and not its config."""
 
-    outputs, has_head, predicts_tokens = ("logits",), True, True
+    outputs, head = ("logits",), "vocabulary"
 
 
 class Classification(Task):
-    pools = True
+    head = "input"
 
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same label", "inputs")
@@ -90,14 +90,11 @@ class Classification(Task):
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
         return tallies.accuracy_and_macro_f1(labels, tallies.voted(answers))
 
-    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
-        return tallies.accuracy_and_macro_f1(labels, tallies.voted(answers))[0]
-
 
 class Reranking(Classification):
     """One score for each query and passage. A label is the passage's relevance."""
 
-    in_sentence_transformers = ranks = True
+    answer = "relevance"
 
     def fits(self, config: PreTrainedConfig) -> bool:
         return config.num_labels == 1
@@ -124,16 +121,14 @@ class Reranking(Classification):
         searches = [
             (gains[found], predictions[found]) for found in metrics.by_query(rows.queries) if gains[found].any()
         ]
-        return tallies.search_quality(searches, "MRR") if searches else [self.score(labels, answers)]
-
-    def score(self, labels: list[Any], answers: Answers) -> Tally:
-        return tallies.accuracy_and_macro_f1([str(int(gain > 0)) for gain in labels], tallies.voted(answers))[0]
+        accuracy = tallies.accuracy_and_macro_f1([str(int(gain > 0)) for gain in labels], tallies.voted(answers))[0]
+        return [*(tallies.search_quality(searches, "MRR") if searches else ()), accuracy]
 
 
 class TokenClassification(Task):
     """A label has a tag for each word, with spaces between. A word's tag is that of its first token."""
 
-    finds_entities = True
+    answer = "entities"
 
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameEntities(_tags(rows.config))
@@ -179,7 +174,7 @@ class TokenClassification(Task):
 
 
 class FillMask(Task):
-    predicts_tokens = True
+    head = "vocabulary"
 
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same top word", "tokens")
@@ -205,9 +200,6 @@ class QuestionAnswering(Task):
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
         return tallies.exact_match_and_f1(labels, tallies.voted(answers)) if answers else []
 
-    def score(self, labels: list[Any], answers: Answers) -> Tally | None:
-        return replace(tallies.exact_match_and_f1(labels, tallies.voted(answers))[0], metric="accuracy")
-
     def _spans(self, outputs: Outputs) -> Tensor:
         """(rows, 2): the first and last token, counted among the real ones."""
         ends = [[int(row.argmax()) if len(row) else 0 for row in outputs[name].by_row()] for name in self.outputs]
@@ -215,7 +207,7 @@ class QuestionAnswering(Task):
 
 
 class Speech(Task):
-    writes_text = True
+    answer = "text"
 
     def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
         return [tallies.word_errors(right, found)]
@@ -236,7 +228,7 @@ class SpeechCTC(Speech):
 
 
 class Seq2Seq(Task):
-    writes_text = True
+    answer = "text"
 
     def text_quality(self, right: Sequence[str], found: Sequence[str]) -> list[Tally]:
         return [tallies.chrf(right, found)]
@@ -245,7 +237,7 @@ class Seq2Seq(Task):
 class TextGeneration(Task):
     """Free text parts ways for good after one changed token, so its quality is not taken from whole texts."""
 
-    writes_text = predicts_tokens = continues_prompt = True
+    head, answer = "vocabulary", "continuation"
 
 
 SPARSE_EMBEDDING = SparseEmbedding("fill-mask", "text")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,6 +36,7 @@ class Vectors:
 Outputs: TypeAlias = dict[str, Vectors]
 
 
+@singledispatch
 def token_mask(batch: Mapping[str, Tensor]) -> Tensor | None:
     """(batch, length), true at real tokens. None where the inputs are not sequences of tokens."""
     tokens = batch.get("input_ids", batch.get("inputs_embeds"))

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import as_path, staged
-from workbench.measure.differences import FLOAT32_TOLERANCE, Differences
+from workbench.measure.differences import Differences
 from workbench.measure.environment import exclusive
+from workbench.measure.thresholds import FLOAT32_TOLERANCE
 from workbench.models import loading
 from workbench.models.anatomy import ANATOMY, missing_feature, unsupported_reason
 from workbench.models.loading import ModelLike

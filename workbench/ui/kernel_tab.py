@@ -66,7 +66,7 @@ class KernelTab(Tab):
 
     def _watch(self, message: str, fraction: float, report: OperatorReport | None) -> None:
         self.tell(message, fraction)
-        if report and report.results[0].rounds_ms:
+        if report and report.results[0].timing.rounds_ms:
             self.redraw(partial(self._draw, report))
 
     def _draw_lengths(self) -> None:

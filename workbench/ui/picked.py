@@ -49,7 +49,7 @@ class Picked:
         if any(is_conversation(x) and not all("role" in message for message in x) for x in inputs):
             raise BadArgument("Each message of a conversation needs a role and a content.")
         try:
-            if inputs.labels and self.task.retrieves:
+            if inputs.labels and self.task.answer == "embedding":
                 as_searches(self.name, inputs, inputs.labels, len(inputs))
             elif inputs.labels:
                 self.task.read_labels(inputs.labels, self._rows(inputs))

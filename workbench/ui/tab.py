@@ -182,7 +182,7 @@ class ModelTab(Tab):
         """Told of each step of a comparison or a search."""
         self.tell(progress.message, progress.fraction)
         if report := progress.report:
-            self.redraw(partial(self.draw, report), at_once=not report.results[0].rounds_ms)
+            self.redraw(partial(self.draw, report), at_once=not report.results[0].timing.rounds_ms)
 
     def run_with(self, run: Callable[..., T]) -> T:
         """Call `run` with the form's model and arguments. Every field is checked before a download."""

@@ -16,8 +16,8 @@ from transformers import GenerationMixin
 import workbench as wb
 from workbench.data import long_form, samples
 from workbench.data.audio import read_audio
-from workbench.data.batches import Clip
 from workbench.data.readers import Inputs
+from workbench.data.recordings import Clip
 from workbench.measure import long_form as with_torch
 from workbench.models.generation import Decoding
 from workbench.models.whisper import feature_extractor
@@ -120,7 +120,7 @@ def test_a_files_probabilities_are_the_originals(subject, runner):
     decoding, wave = Decoding(subject.model, settings), sound(2)
     transcription = with_torch.Transcription(subject, decoding)
     generate = with_torch.whispers_generate(subject, decoding, subject.model)
-    original = with_torch._Decoder(transcription, generate, Clip("a", wave, 2), {})
+    original = with_torch._Decoder(transcription, generate, Clip("a", wave, 2, 1), {})
 
     def search(**inputs):
         return runner.generate(**settings | inputs, return_dict_in_generate=True).to_tuple()
@@ -197,7 +197,7 @@ def test_a_comparison_takes_whole_recordings(subject, tmp_path):
     assert [result.status for result in report] == ["match", "match", "match", "mismatch", "mismatch"], repr(report)
     assert "not a tie" in report["nudged"].reason and "<|translate|>" in report["translating"].reason
     assert "transcribe()" in report["onnx"].ran and "long-form generate()" in report["baseline"].ran
-    assert [pair.actual for pair in report["onnx"].parity.texts] == inputs.labels and report["onnx"].score.value == 0
+    assert [pair.actual for pair in report["onnx"].parity.texts] == inputs.labels and report["onnx"].quality.value == 0
     for result in wb.Report.load(report.save(tmp_path / "run.json")).results[:3]:
         assert [list(map(astuple, each.segments)) for each in result.recordings] == [found for _, found in expected]
         assert result.tokens_per_s and result.first_token_ms

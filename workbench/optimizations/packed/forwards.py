@@ -273,7 +273,7 @@ class TaskForward(Override):
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module)
-        if self._task.predicts_tokens:
+        if self._task.head == "vocabulary":
             linears: set[Any] = {part for part in module.modules() if type(part) is nn.Linear}
             for part in linears - set(module.base_model.modules()):
                 part.forward = VocabularyForward(part)
