@@ -1,5 +1,6 @@
 """Write the table in models.md from the anatomy table and from what `wb.check` answers."""
 
+from itertools import chain
 from pathlib import Path
 
 from transformers import AutoConfig
@@ -7,7 +8,8 @@ from transformers.models.auto import modeling_auto
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY, GENERATORS
-from workbench.optimizations.bettertransformer import SDPA_TYPES, lacks
+from workbench.models.lowering import outline
+from workbench.optimizations.bettertransformer import FUSED_LAYER, SDPA_TYPES
 from workbench.optimizations.onnx.export import is_traced
 from workbench.tasks import task_of
 
@@ -26,10 +28,10 @@ def cells(kind: str) -> tuple[str, str, str]:
 
     fused = "SDPA, as the baseline has"
     if kind not in SDPA_TYPES:
-        parts = [(paths, config.text_config if kind == "clip" else config) for paths in ANATOMY[kind].stacks]
-        missing = dict.fromkeys(name for paths, own in parts for name in lacks(paths, paths.activation_in(own)))
-        fused = (f"fused attention, around its own {' and '.join(missing)}" if missing else "fused layer") + scope
-    path = f"tuned path{scope}" if anatomy else "general path, unverified"
+        layers = [layer for paths in ANATOMY[kind].stacks for layer in outline(config, paths).layers]
+        missing = FUSED_LAYER.lacks(chain(*layers))
+        fused = (f"fused attention only, for {missing}" if missing else "fused layer") + scope
+    path = f"our kernels{scope}" if anatomy else "its own layers, unverified"
     refusal = "– no padding to drop" if "no padding" in found["jagged"].reason else "–"
     task = task_of(config)
     graph = "whole search" if task.generates else "traced, unverified" if is_traced(config, task) else "packed graph"

@@ -21,7 +21,7 @@ def substitute(model: Model | Subject, precision: str | None = None, calibration
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`. Given what
     `wb.load` returns, it converts the model inside, and calibrates with its processor.
     An adapter is merged into the copy.
-    `precision` is "bf16" or "int8", for the layers' products of a float32 model on a CPU. Both are lossy.
+    `precision` is "bf16" or "int8", for the linear layers of a float32 model on a CPU. Both are lossy.
     `calibration` is inputs for int8 to learn from, in any form that `compare` takes; None is a built-in sample.
     """
     if precision not in (None, *PRECISIONS):

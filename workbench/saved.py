@@ -11,18 +11,20 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Where each stable name is today. Names are never removed or changed.
+# Where each stable name is today. A name is never removed: if it changes, the old one goes in `_RENAMED`.
 _HOMES = {
     "optimizations.packed.forwards": "WholeForward LayeredForward LayerForward TaskForward VocabularyForward",
     "optimizations.packed.conversion": "Switch",
     "optimizations.jagged": "Jagged",
     "optimizations.jagged.lossy": "LossyJagged",
-    "optimizations.quantization": "Product",
+    "optimizations.quantization": "LinearGroup",
     "optimizations.bettertransformer": "BetterTransformer",
     "optimizations.bettertransformer.torchtext": "TorchtextEncoder TorchtextLayer",
     "kernels.pooling": "AttentionPooling PaddedAttentionPooling",
     "models.copies": "unshare",
 }
+_RENAMED = {"Product": "LinearGroup"}
+_ENGINE_MAKERS = ("_engine", "GeneralEngine")  # older pickles name them, and nothing reads them
 # Modules of version 0.1.0 that its pickles name, and where their classes went.
 _FORMER = {
     "optimizations.whole": "optimizations.packed.forwards",
@@ -31,6 +33,7 @@ _FORMER = {
     "optimizations.override": "optimizations.packed.override",
     "optimizations.conversion": "optimizations.packed.conversion",
     "optimizations.bettertransformer.fused": "optimizations.bettertransformer",
+    "optimizations.jagged.general": "optimizations.jagged.own_layers",
     "models.reading": "data.readers",
     "measure.findings": "report.data",
     "study.report": "report.data",
@@ -45,6 +48,7 @@ def stable(definition: T) -> T:
 
 
 def __getattr__(name: str) -> Any:
+    name = _RENAMED.get(name, name)
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(import_module(f"workbench.{home}"), name)
@@ -70,7 +74,7 @@ def _former(home: str, name: str) -> Any:
     if name == "Score":  # its result turns it into a quality
         return SimpleNamespace
     home = "report.api" if name in ("Report", "Curves") else home
-    return object if name == "_engine" else getattr(import_module(f"workbench.{home}"), name)
+    return object if name in _ENGINE_MAKERS else getattr(import_module(f"workbench.{home}"), name)
 
 
 for _name in ("study", *_FORMER):

@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from workbench.kernels import cuda
-from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings, triton_ops
+from workbench.kernels.encoder import triton_ops
+from workbench.ops import Attention, RelativeEmbeddings
 
 capability = int(sys.argv[1])
 target = GPUTarget("cuda", capability, 32)
@@ -64,15 +65,15 @@ cuda.jagged_dense_bmm(x, dense, offsets)
 cuda.segments.tile_table(offsets, len(x), 64)
 
 if capability < 80:  # where only the public operator takes this kernel
-    attend(torch.float16, 64, AttentionSpec(causal=True))
+    attend(torch.float16, 64, Attention(causal=True))
 else:
     hidden = torch.empty(8, 768, dtype=dtype)
     triton_ops.add_norm(hidden, hidden, hidden[0], hidden[0], 1e-5)
     relative = RelativeEmbeddings(*torch.empty(2, 8, 512, 64, dtype=dtype), torch.zeros(1023, dtype=torch.int64))
-    attend(dtype, 64, AttentionSpec(relative=relative))
+    attend(dtype, 64, Attention(relative=relative))
     for each in (dtype, torch.float32):
-        everything = AttentionSpec(causal=True, window=64, bias=torch.empty(8, 257, dtype=each))
+        everything = Attention(causal=True, window=64, bias=torch.empty(8, 257, dtype=each))
         for head in (64, 128):
             attend(each, head, everything)
             if each == dtype:
-                attend(each, head, AttentionSpec())
+                attend(each, head, Attention())

@@ -7,7 +7,8 @@ from transformers.pytorch_utils import Conv1D
 import workbench as wb
 from workbench.models.anatomy import ANATOMY
 from workbench.models.generation import prompt_length
-from workbench.models.parts import decoder_of, encoder_of
+from workbench.models.lowering import decoder_of, encoder_of
+from workbench.ops import Linear, Positions, of_kind
 
 
 def zeros(model):
@@ -26,7 +27,8 @@ def wrong_mask(model):
 def missing_block(model):
     """The middle layer has no feed-forward block."""
     layers = _stack(model).layers
-    for part in layers[len(layers) // 2].down[:2]:
+    down = of_kind(Linear, layers[len(layers) // 2])[-1]
+    for part in (down.weight, down.bias):
         if part is not None:
             part.zero_()
     return model
@@ -48,7 +50,7 @@ def one_wrong_output(model):
 
 
 def shifted_position(model):
-    table = _stack(model).positions
+    table = _stack(model).find(Positions).weight
     table.copy_(table.roll(-1, 0))
     return model
 
@@ -102,7 +104,7 @@ def faults_for(subject, cut=None):
     if cut and task.takes_text and not task.generates:
         found += past_token(cut)[2 if task.pools or len(task.outputs) > 1 else 0 :]
     found += [dropped_mask, wrong_mask] if task.takes_text else []
-    found += [shifted_position] if _stack(model).positions is not None else []
+    found += [shifted_position] if _stack(model).find(Positions) else []
     has_several = len(task.outputs) > 1 or (not task.has_head and getattr(model, "pooler", None) is not None)
     return found + ([one_wrong_output] if has_several else [])
 

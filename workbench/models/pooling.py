@@ -1,31 +1,13 @@
 """From a model's vector for each token to one for each text, as sentence-transformers' modules compute it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from workbench.models.parts import Dense, Norm
-
-NORMALIZE = "normalize"
-
-
-class Truncate(NamedTuple):
-    """Keeps the first columns, as a Matryoshka embedder's `truncate_dim` does."""
-
-    width: int
-
-
-class TopK(NamedTuple):
-    """Keeps the largest values and zeroes the rest, as a sparse encoder's `max_active_dims` does."""
-
-    k: int
-
-
-Step: TypeAlias = Dense | Norm | Truncate | TopK | str  # a string is NORMALIZE, or names an activation
+from workbench.ops import Linear, Norm, Normalize, Operator, Operators, Pool, TopK, Truncate
 
 
 @dataclass(frozen=True)
@@ -33,7 +15,7 @@ class Pooling:
     """From hidden states, or for SPLADE from logits, to the final embedding, in float32."""
 
     modes: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: Operators
     prompt_length: int = 0  # the leading tokens of each row that are not pooled
     splade_logs: int = 0  # how often SPLADE takes log(1 + x) of the positive logits; 0 for any other pooling
 
@@ -41,6 +23,10 @@ class Pooling:
     def source(self) -> str:
         """The model's output that is pooled."""
         return "logits" if self.splade_logs else "last_hidden_state"
+
+    @property
+    def operators(self) -> Operators:
+        return Pool(self.modes, prompt_length=self.prompt_length, splade_logs=self.splade_logs), *self.steps
 
     def __call__(self, tokens: Tensor, mask: Tensor) -> Tensor:
         real = (mask != 0).to(tokens.device)[..., None]
@@ -77,21 +63,26 @@ def _pool(mode: str, tokens: Tensor, pooled: Tensor, rank: Tensor) -> Tensor:
     return total if mode == "sum" else total / (count if mode == "mean" else count.float().sqrt())
 
 
-def _apply(step: Step, x: Tensor) -> Tensor:
-    if isinstance(step, str):
-        return F.normalize(x) if step == NORMALIZE else ACT2FN[step](x)
-    if isinstance(step, Truncate):
-        return x[:, : step.width]
-    if isinstance(step, TopK):
-        places = x.abs().topk(min(step.k, x.shape[1])).indices
-        return torch.zeros_like(x).scatter(1, places, x.gather(1, places))
-    weight, bias = step.weight.to(x), None if step.bias is None else step.bias.to(x)
-    return F.linear(x, weight, bias) if isinstance(step, Dense) else F.layer_norm(x, x.shape[1:], weight, bias)
+def _apply(op: Operator, x: Tensor) -> Tensor:
+    match op := op.with_arrays(lambda weight: weight.to(x)):
+        case Linear():
+            return ACT2FN[op.activation or "linear"](F.linear(x, op.weight, op.bias))
+        case Norm():
+            return F.layer_norm(x, x.shape[1:], op.weight, op.bias, op.eps)
+        case Truncate():
+            return x[:, : op.width]
+        case TopK():
+            places = x.abs().topk(min(op.k, x.shape[1])).indices
+            return torch.zeros_like(x).scatter(1, places, x.gather(1, places))
+    assert isinstance(op, Normalize)
+    return F.normalize(x)
 
 
-def _in_words(step: Step) -> str:
-    if isinstance(step, Truncate):
-        return f"the first {step.width} columns"
-    if isinstance(step, TopK):
-        return f"the {step.k} largest values"
-    return step if isinstance(step, str) else "a dense layer" if isinstance(step, Dense) else "a layer norm"
+def _in_words(op: Operator) -> str:
+    if isinstance(op, Linear):
+        return "a dense layer" + (f", then {op.activation}" if op.activation else "")
+    if isinstance(op, Truncate):
+        return f"the first {op.width} columns"
+    if isinstance(op, TopK):
+        return f"the {op.k} largest values"
+    return "a layer norm" if isinstance(op, Norm) else "normalize"

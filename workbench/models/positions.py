@@ -4,55 +4,22 @@ A distance is the key's column minus the query's. A table by distance has 2 × r
 every distance beyond them.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.errors import Unsupported
+from workbench.ops import Rotary
 
 _MPNET_REACH = 128  # fixed in its code
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    """It turns value `i` of a head with value `i + pairs`, and leaves those from `2 × pairs` on as they are."""
-
-    frequencies: Tensor  # (pairs,)
-    scale: float
-
-    @property
-    def pairs(self) -> int:
-        return len(self.frequencies)
-
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each (tokens, pairs)."""
-        angles = positions[:, None].float() * self.frequencies.float()
-        return angles.cos() * self.scale, angles.sin() * self.scale
-
-
-@dataclass(frozen=True, eq=False)
-class RotaryTable:
-    """RoFormer's, which turns neighbouring values."""
-
-    table: Tensor  # (positions, 2 × pairs): sines, then cosines
-
-    @property
-    def pairs(self) -> int:
-        return self.table.shape[1] // 2
-
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        sin, cos = F.embedding(positions, self.table).chunk(2, dim=-1)
-        return cos, sin
 
 
 def rotary_of(module: Any, layer_type: str) -> Rotary:
     """Some modules hold frequencies for each type of layer. longrope's are read as they are for short inputs."""
     prefix = "" if hasattr(module, "inv_freq") else f"{layer_type}_"
     name = "original_inv_freq" if module.rope_type == "longrope" else "inv_freq"
-    return Rotary(getattr(module, prefix + name), float(getattr(module, f"{prefix}attention_scaling")))
+    return Rotary(getattr(module, prefix + name), scale=float(getattr(module, f"{prefix}attention_scaling")))
 
 
 def distance_bias(module: Any) -> Tensor:

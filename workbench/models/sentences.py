@@ -16,8 +16,8 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.hub.reading import Checkpoint, reading
-from workbench.models.parts import Dense, Norm
-from workbench.models.pooling import NORMALIZE, Pooling, Step, TopK, Truncate
+from workbench.models.pooling import Pooling
+from workbench.ops import Linear, Norm, Normalize, Operator, TopK, Truncate
 from workbench.tasks.tensors import EMBEDDING
 
 EMBEDDER, SPARSE_ENCODER, CROSS_ENCODER = KINDS = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")
@@ -31,7 +31,7 @@ _MODES = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _SPLADE_LOGS = {"relu": 1, "log1p_relu": 2}
-_ACTIVATIONS = {"Identity": (), "Tanh": ("tanh",), "ReLU": ("relu",), "GELU": ("gelu",), "SiLU": ("silu",)}
+_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
 _SCORE_ACTIVATIONS = {"Identity": "linear", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 _FIRST_MODULES = ("Transformer", "MLMTransformer")
 _OLD_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # of sentence_*_config
@@ -252,12 +252,12 @@ def _modes(config: Mapping[str, Any]) -> tuple[str, ...]:
     return modes
 
 
-def _steps(module: _Module) -> list[Step]:
+def _steps(module: _Module) -> list[Operator]:
     kind, config = module.kind, module.config
     if {config.get(name) or EMBEDDING for name in _WIRING} != {EMBEDDING} or config.get("use_residual"):
         raise Unsupported(f"{kind} with use_residual or on another input")
     if kind in ("Normalize", "Dropout"):
-        return [NORMALIZE] if kind == "Normalize" else []
+        return [Normalize()] if kind == "Normalize" else []
     if kind == "LayerNorm":
         weights = module.weights()
         return [Norm(weights["norm.weight"], weights["norm.bias"], 1e-5)]
@@ -265,7 +265,7 @@ def _steps(module: _Module) -> list[Step]:
     if kind != "Dense" or activation not in _ACTIVATIONS:
         raise Unsupported(f"Dense with {activation}" if kind == "Dense" else kind)
     weights = module.weights()
-    return [Dense(weights["linear.weight"], weights.get("linear.bias")), *_ACTIVATIONS[activation]]
+    return [Linear(weights["linear.weight"], weights.get("linear.bias"), activation=_ACTIVATIONS[activation])]
 
 
 def _score_activation(settings: Mapping[str, Any]) -> str | None:

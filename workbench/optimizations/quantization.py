@@ -1,94 +1,165 @@
-"""What int8 learns from calibration inputs, for every back end: how to smooth each product, and which stay in float."""
+"""int8 for every back end: calibration finds how to smooth each linear layer, and `Quantizer` rounds a list by that."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from workbench import ops
 from workbench.errors import BadArgument
-from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
+from workbench.kernels.encoder.int8 import quantize_tokens, quantize_weights, smoothed
 from workbench.models.copies import shared_copy
-from workbench.models.parts import Dense, Stack, dense_of, relative_embeddings_of
+from workbench.models.lowering import relative_embeddings_of
+from workbench.models.parts import linear_of, linears_in
+from workbench.ops import Linear, OperatorList, Quantize, of_kind
 from workbench.saved import stable
 from workbench.tasks.tensors import Batch
 
 ACCEPTED_ERROR = 0.002  # squared and relative, at the output; it is twice the fall in cosine
 MOST_IN_FLOAT = 0.15  # of the arithmetic
-STANDS_OUT = 2  # a product stays in float only if its error, for its arithmetic, is so many times the average
-MOST_WEIGHED_TOKENS = 600  # that each product's error is measured on
-STEP_COST = 16  # a product on one token waits on memory, and takes as long as one on so many
-ALL_INT8 = "No product needed to stay in float."
+STANDS_OUT = 2  # a layer stays in float only if its error, for its arithmetic, is so many times the average
+MOST_WEIGHED_TOKENS = 600  # that each layer's error is measured on
+STEP_COST = 16  # a matmul on one token waits on memory, and takes as long as one on so many
 LEAST_WIDTH = 16  # a few labels' worth of weights is no saving
+# What people call a linear layer, by the buffer that it reads, or else by the one that it writes.
+_BY_INPUT = {ops.CONTEXT: "attention output", ops.INNER: "down projection"}
+_BY_OUTPUT = {ops.QUERY: "query, key and value", ops.INNER: "up projection"}
 Output: TypeAlias = Callable[[Any, Batch], Tensor]  # from a model and a row of inputs, the (1, tokens, width) to keep
 _See: TypeAlias = Callable[[str, Tensor, Tensor], Tensor | None]  # a layer's name, input and output; may replace that
 
 
 @stable
 @dataclass(frozen=True)
-class Product:
-    """Dense layers that take the same input, such as a query, key and value."""
+class LinearGroup:
+    """Linear layers that take the same input, such as a query, key and value."""
 
     modules: tuple[str, ...]  # by their names in the module that was calibrated
     center: Tensor
     divisor: Tensor
     zero_point: int
-    error: float  # that int8 in this product alone adds to the output, squared and relative
+    error: float  # that int8 in these layers alone adds to the output, squared and relative
     in_float: bool
 
 
-def save(products: Sequence[Product], path: Path) -> None:
-    tensors = {str(index): torch.stack([each.center, each.divisor]) for index, each in enumerate(products)}
-    fields = [{name: value for name, value in vars(each).items() if not isinstance(value, Tensor)} for each in products]
+def save(groups: Sequence[LinearGroup], path: Path) -> None:
+    tensors = {str(index): torch.stack([each.center, each.divisor]) for index, each in enumerate(groups)}
+    fields = [{name: value for name, value in vars(each).items() if not isinstance(value, Tensor)} for each in groups]
     save_file(tensors, path, {"products": json.dumps(fields)})
 
 
-def load(path: Path) -> list[Product]:
+def load(path: Path) -> list[LinearGroup]:
     with safe_open(path, "pt") as file:
         return [
-            Product(tuple(each.pop("modules")), *file.get_tensor(str(index)).clone(), **each)
+            LinearGroup(tuple(each.pop("modules")), *file.get_tensor(str(index)).clone(), **each)
             for index, each in enumerate(json.loads(file.metadata()["products"]))
         ]
 
 
 class Plan:
-    """Products, found by their layers. It knows nothing of a layer that calibration did not reach."""
+    """What calibration found, by the name of each linear layer in `root` that it reached."""
 
-    def __init__(self, products: Iterable[Product], modules: Callable[[str], nn.Module]) -> None:
-        self.products = tuple(products)
-        self._by_module = {modules(name): product for product in self.products for name in product.modules}
+    def __init__(self, groups: Iterable[LinearGroup], root: nn.Module) -> None:
+        self.by_name = {name: group for group in groups for name in group.modules}
+        self._modules = {name: root.get_submodule(name) for name in self.by_name}
 
-    def in_float(self, dense: Dense) -> bool:
-        return dense.module in self._by_module and self._by_module[dense.module].in_float
-
-    def smoothing(self, dense: Dense) -> Smoothing | None:
-        product = self._by_module.get(dense.module) if dense.module else None
-        return Smoothing(product.center, product.divisor, product.zero_point) if product else None
-
-    def tied_to(self, table: Tensor) -> Dense | None:
+    def tied_to(self, table: Tensor) -> Linear | None:
         """The layer whose weight is this table of embeddings."""
-        layers = filter(None, map(dense_of, self._by_module))
+        layers = filter(None, (linear_of(module, name) for name, module in self._modules.items()))
         return next((layer for layer in layers if layer.weight.data_ptr() == table.data_ptr()), None)
 
-    def kept_in_float(self, stack: Stack) -> tuple[tuple[str, ...], ...]:
-        """The names of such products in each layer."""
-        return tuple(tuple(n for n, dense in layer.products.items() if self.in_float(dense)) for layer in stack.layers)
+    def kept_in_float(self, stack: OperatorList) -> tuple[tuple[str, ...], ...]:
+        """In each layer, what people call the linear layers that stay in float."""
+        return tuple(tuple(role for role, group in found.items() if group.in_float) for found in self._roles(stack))
 
-    def errors(self, stack: Stack) -> tuple[dict[str, float], ...]:
-        """The `error` of each product that calibration reached, by its name in each layer."""
-        found = self._by_module
-        return tuple(
-            {name: found[dense.module].error for name, dense in layer.products.items() if dense.module in found}
-            for layer in stack.layers
-        )
+    def errors(self, stack: OperatorList) -> tuple[dict[str, float], ...]:
+        return tuple({role: group.error for role, group in found.items()} for found in self._roles(stack))
+
+    def _roles(self, stack: OperatorList) -> Iterator[dict[str, LinearGroup]]:
+        for layer in stack.layers:
+            names = {_BY_INPUT.get(op.inputs[0]) or _BY_OUTPUT.get(op.output): op.name for op in of_kind(Linear, layer)}
+            yield {role: self.by_name[name] for role, name in names.items() if role and name in self.by_name}
+
+
+@dataclass
+class Quantizer:
+    """The pass that rounds a section of a list: `stack.map(quantizer)`, or `stack.map_layers(quantizer)`.
+
+    It puts `Quantize` before the linear layers that it takes, and gives them, and the embeddings, their int8 weights.
+    """
+
+    plan: Plan | None  # with none, nothing is in int8
+    narrow: bool = False  # whether the weights keep to the limits of a CPU without VNNI
+    bf16: bool = False  # whether a layer that is not in int8 is in bfloat16
+    head_step: int = 1  # a kernel pads each head of attention's output to a multiple, and the limits must hold there
+    rounds: bool = True  # if not, the weights are only smoothed, and the list must give the original's outputs
+    _known: dict[object, Any] = field(default_factory=dict)  # so that what was shared or tied stays so
+
+    def __call__(self, operators: ops.Operators) -> Iterator[ops.Operator]:
+        rounding, head_width = None, 0
+        for op in operators:
+            if not isinstance(op, Linear):
+                rounding, head_width = None, op.head_width if isinstance(op, ops.Attention) else 0
+                yield self.embedding(op) if isinstance(op, ops.Embedding) else op
+                continue
+            if op.output not in (ops.KEY, ops.VALUE):  # these go as their query does, so that the three can be joined
+                before, rounding = rounding, self.rounding(op)
+                yield from [rounding] if rounding and rounding is not before else []
+            yield self.rounded(op, rounding, head_width) if rounding else op
+            rounding = None if op.output in op.inputs else rounding
+
+    def rounding(self, op: Linear) -> Quantize | None:
+        """Of its input. The layers of one group get the same operator."""
+        group = self.plan.by_name.get(op.name) if self.plan else None
+        if self.plan and min(op.weight.shape) >= LEAST_WIDTH and not (group and group.in_float):
+            rounding = Quantize(narrow=self.narrow)
+            if group:
+                rounding = replace(rounding, center=group.center, divisor=group.divisor, zero_point=group.zero_point)
+        elif self.bf16:
+            rounding = Quantize(precision="bf16")
+        else:
+            return None
+        key = id(group), rounding.precision, op.inputs
+        return self._known.setdefault(key, rounding.on(*op.inputs, to=ops.ROUNDED))
+
+    def rounded(self, op: Linear, rounding: Quantize, head_width: int = 0) -> Linear:
+        """It reads what `rounding` gives. `head_width` is that of the heads in its input, if it has any."""
+        op = op.on(ops.ROUNDED, to=op.output)
+        if rounding.precision == "bf16":
+            return op
+        source, exact = op.weight, op.with_arrays(lambda values: values.detach().cpu().float())
+        key = source.untyped_storage()._cdata, source.storage_offset(), source.shape, id(rounding.divisor)
+        if key not in self._known:
+            weight = exact.weight if rounding.divisor is None else exact.weight * rounding.divisor
+            self._known[key] = *self._levels(weight, head_width), source
+        bias = exact.bias if rounding.center is None else F.linear(rounding.center, exact.weight, exact.bias)
+        return replace(op, weight=self._known[key][0], scales=self._known[key][1], bias=bias)
+
+    def embedding(self, op: ops.Embedding) -> ops.Embedding:
+        """Its table is rounded as the output layer that is tied to it is, so that a file holds it once."""
+        layer = (self.plan and self.plan.tied_to(op.tokens)) or Linear(op.tokens, None)
+        if not (rounding := self.rounding(layer)) or rounding.precision != "int8":
+            return op
+        layer = self.rounded(layer, rounding)
+        return replace(op, tokens=layer.weight, row_scales=layer.scales, divisor=rounding.divisor)
+
+    def _levels(self, weight: Tensor, head_width: int) -> tuple[Tensor, Tensor]:
+        if not self.rounds:
+            return weight, weight.new_ones(len(weight))
+        if not (filler := -head_width % self.head_step):
+            return quantize_weights(weight, self.narrow)
+        padded = F.pad(weight.unflatten(1, (-1, head_width)), (0, filler))
+        levels, scales = quantize_weights(padded.flatten(1), self.narrow)
+        return levels.view_as(padded)[..., :head_width].flatten(1), scales
 
 
 def describe_float(kept: Sequence[Sequence[str]], precision: str = "fp32") -> str:
@@ -97,14 +168,14 @@ def describe_float(kept: Sequence[Sequence[str]], precision: str = "fp32") -> st
         for name in names:
             layers[name].append(str(index))
     parts = [f"the {name} of layer{'s' * (len(found) > 1)} {', '.join(found)}" for name, found in layers.items()]
-    return f"Kept in {precision}, for quality: {'; '.join(parts)}." if parts else ALL_INT8
+    return f"Kept in {precision}, for quality: {'; '.join(parts)}." if parts else "No layer needed to stay in float."
 
 
 class _Input:
-    """What one product's input was like, for each channel."""
+    """What one group's input was like, for each channel."""
 
     def __init__(self) -> None:
-        self.layers: dict[str, Dense] = {}
+        self.layers: dict[str, Linear] = {}
         self.sums: Any = 0.0
         self.count, self.error = 0, 0.0
         self.extremes: list[Tensor] = []  # the least and the greatest
@@ -119,7 +190,7 @@ class _Input:
     def arithmetic(self) -> int:
         return self.count * sum(layer.weight.numel() for layer in self.layers.values())
 
-    def smoothing(self) -> Smoothing:
+    def smoothing(self) -> Quantize:
         """Each channel's range is shared evenly between the input and the weights, as in SmoothQuant."""
         center = self.sums / self.count
         reach = (torch.stack(self.extremes) - center).abs().amax(dim=0)
@@ -130,7 +201,7 @@ class _Input:
         divisor = (reach / weights).sqrt()
         low, high = ((torch.cat(self.sample) - center) / divisor).aminmax(dim=1)
         below = float((-low / (high - low)).nan_to_num(0.5).mean())  # after a GELU, few levels are needed below zero
-        return Smoothing(center, divisor, min(max(round(255 * below), 32), 223))
+        return Quantize(center=center, divisor=divisor, zero_point=min(max(round(255 * below), 32), 223))
 
 
 def calibrate(
@@ -139,8 +210,8 @@ def calibrate(
     output: Output,
     part: Callable[[Any], nn.Module],
     stepwise: Collection[str] = (),
-) -> tuple[Product, ...]:
-    """For the dense layers that `output` runs, in the module that `part` finds in the model.
+) -> tuple[LinearGroup, ...]:
+    """For the linear layers that `output` runs, in the module that `part` finds in the model.
 
     `stepwise` names those that generation will run on one token at a time.
     """
@@ -148,16 +219,19 @@ def calibrate(
         model = shared_copy(model).to("cpu", torch.float32).requires_grad_(False)
         for parameter in model.parameters():  # autograd refuses weights that were made in inference mode
             parameter.data = parameter.data.clone() if parameter.is_inference() else parameter.data
-        layers = {name: dense for name, module in part(model).named_modules() if (dense := dense_of(module))}
-        layers = {name: dense for name, dense in layers.items() if min(dense.weight.shape) >= LEAST_WIDTH}
-        rows, run = list(_rows(batches)), partial(_watched, output, model, layers, relative_embeddings_of(model))
+        layers = {op.name: op for op in linears_in(part(model)) if min(op.weight.shape) >= LEAST_WIDTH}
+        modules = {name: part(model).get_submodule(name) for name in layers}
+        rows, run = list(_rows(batches)), partial(_watched, output, model, modules, relative_embeddings_of(model))
         inputs = _observe(layers, rows, run)
         if not all(each.sums.isfinite().all() for each in inputs):
             raise BadArgument("The model gives NaN or infinity on the calibration inputs. Give others.")
         smoothings = {each: each.smoothing() for each in inputs}
         _weigh(smoothings, rows, run)
     kept = _worst({each: each.arithmetic * (STEP_COST if each.layers.keys() & stepwise else 1) for each in inputs})
-    return tuple(Product(tuple(each.layers), *smoothings[each], each.error, each in kept) for each in inputs)
+    return tuple(
+        LinearGroup(tuple(each.layers), op.center, op.divisor, op.zero_point, each.error, each in kept)
+        for each, op in smoothings.items()
+    )
 
 
 def _rows(batches: Sequence[Batch]) -> Iterator[Batch]:
@@ -173,16 +247,14 @@ def _rows(batches: Sequence[Batch]) -> Iterator[Batch]:
 
 
 def _watched(
-    output: Output, model: PreTrainedModel, layers: dict[str, Dense], table: Tensor | None, row: Batch, see: _See
+    output: Output, model: PreTrainedModel, layers: dict[str, nn.Module], table: Tensor | None, row: Batch, see: _See
 ) -> Tensor:
     """Run a row. `see` is not shown the `table` of relative embeddings, which is never rounded."""
 
     def hook(name: str, _: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor | None:
         return None if table is not None and torch.equal(args[0][0], table) else see(name, args[0], y)
 
-    handles = [
-        dense.module.register_forward_hook(partial(hook, name)) for name, dense in layers.items() if dense.module
-    ]
+    handles = [module.register_forward_hook(partial(hook, name)) for name, module in layers.items()]
     try:
         return output(model, row)
     finally:
@@ -190,7 +262,7 @@ def _watched(
             handle.remove()
 
 
-def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> list[_Input]:
+def _observe(layers: dict[str, Linear], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> list[_Input]:
     found: dict[str, _Input] = {}
     seen: dict[Tensor, _Input] = {}  # in this row; tensors are keys by identity
 
@@ -206,11 +278,11 @@ def _observe(layers: dict[str, Dense], rows: Sequence[Batch], run: Callable[[Bat
     return list(dict.fromkeys(found.values()))
 
 
-def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> None:
-    """Set each product's `error`, with one backward pass for them all.
+def _weigh(smoothings: dict[_Input, Quantize], rows: Sequence[Batch], run: Callable[[Batch, _See], Tensor]) -> None:
+    """Set each input's `error`, with one backward pass for them all.
 
     The square of a change in the output, seen along a random direction, is on average the square of its length. The
-    gradient along that direction tells how each product's rounding changes it.
+    gradient along that direction tells how each layer's rounding changes it.
     """
     seen: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # inputs, and the gradients of their outputs
     random, tokens = torch.Generator().manual_seed(0), 0
@@ -230,10 +302,10 @@ def _weigh(smoothings: dict[_Input, Smoothing], rows: Sequence[Batch], run: Call
         if max(sum(len(x) for x, _ in calls) for calls in seen.values()) >= MOST_WEIGHED_TOKENS:
             break
     for each, smoothing in smoothings.items():
-        for name, dense in each.layers.items():
+        for name, layer in each.layers.items():
             if calls := seen.pop(name, None):
                 x, gradient = map(torch.cat, zip(*calls, strict=True))
-                x, weight = smoothing.inputs(x), dense.weight * smoothing.divisor
+                x, weight = smoothed(x, smoothing), layer.weight * smoothing.divisor
                 rounded = quantize_tokens(x, smoothing.zero_point), quantize_weights(weight)
                 x_error, weight_error = (a * s[:, None] - b for (a, s), b in zip(rounded, (x, weight), strict=True))
                 change = ((gradient @ weight) * x_error).sum(dim=1) + ((gradient @ weight_error) * x).sum(dim=1)

@@ -1,45 +1,40 @@
 """A model that rounds as a lossy variant is meant to, in plain PyTorch. It shows how much error rounding explains."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workbench.kernels.encoder.int8 import Smoothing, quantize_tokens, quantize_weights
+from workbench.kernels.encoder.int8 import quantize_tokens, smoothed
 from workbench.models.copies import shared_copy
-from workbench.models.parts import Dense, dense_of
+from workbench.models.parts import linears_in
+from workbench.ops import Linear, Quantize
+from workbench.optimizations.quantization import Quantizer
 
-Forward: TypeAlias = Callable[[Tensor], Tensor]
 
-
-def simulated(model: PreTrainedModel, forward_for: Callable[[str, Dense], Forward | None]) -> PreTrainedModel:
-    """A float32 copy. `forward_for` gets each linear layer with its name, and returns None to leave it as it is."""
+def simulated(
+    model: PreTrainedModel,
+    quantizer: Quantizer,
+    names: Collection[str],
+    part: Callable[[PreTrainedModel], nn.Module] = lambda model: model,
+    narrow_tokens: bool = False,
+) -> PreTrainedModel:
+    """A float32 copy, which rounds the linear layers with these names in the module that `part` finds."""
     copy = shared_copy(model).to(torch.float32)
-    for name, module in model.named_modules():
-        if (layer := dense_of(module)) and (forward := forward_for(name, layer)):
-            copy.get_submodule(name).forward = forward
+    for op in linears_in(part(model)):
+        if op.name in names and (rounding := quantizer.rounding(op)):
+            forward = partial(_forward, quantizer.rounded(op, rounding), rounding, narrow_tokens)
+            part(copy).get_submodule(op.name).forward = forward
     return copy
 
 
-def int8_linear(layer: Dense, smoothing: Smoothing | None, narrow_weights: bool, narrow_tokens: bool) -> Forward:
+def _forward(op: Linear, rounding: Quantize, narrow: bool, x: Tensor) -> Tensor:
     """It computes on the CPU, as every int8 back end does."""
-    weight, bias = layer.weight.detach().cpu().float(), None if layer.bias is None else layer.bias.cpu().float()
-    smoothing = smoothing or Smoothing(torch.zeros(weight.shape[1]), torch.ones(weight.shape[1]))
-    weight, bias = smoothing.layer(weight, bias)
-    levels, steps = quantize_weights(weight, narrow_weights)
-    levels = levels.to(torch.int8)
-
-    def forward(x: Tensor) -> Tensor:
-        tokens = smoothing.inputs(x.cpu().reshape(-1, x.shape[-1]))
-        rounded, scales = quantize_tokens(tokens, smoothing.zero_point, narrow_tokens)
-        y = F.linear(rounded, levels.float()) * scales[:, None] * steps + bias
-        return y.reshape(*x.shape[:-1], -1).to(x.device)
-
-    return forward
-
-
-def bf16_linear(layer: Dense) -> Forward:
-    return lambda x: F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
+    if rounding.precision == "bf16":
+        return F.linear(x.bfloat16().float(), op.weight.bfloat16().float(), op.bias)
+    levels, scales = quantize_tokens(smoothed(x.cpu().flatten(0, -2), rounding), rounding.zero_point, narrow)
+    y = F.linear(levels, op.weight.float()) * scales[:, None] * op.scales
+    return (y if op.bias is None else y + op.bias).unflatten(0, x.shape[:-1]).to(x.device)

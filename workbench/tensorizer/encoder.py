@@ -10,21 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.errors import Unsupported
-from workbench.models.parts import Dense, Head, Layer, Norm, Stack, bias_of
-from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE
-from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS
+from workbench import ops
+from workbench.ops import of_kind, positions_after
+from workbench.ops.backend import Backend
+from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE, FUSED_LAYER
+from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, bias_of, join_projections
 from workbench.tensorizer.torchscript import exported
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu_new": lambda: nn.GELU("tanh"),
-    "gelu_pytorch_tanh": lambda: nn.GELU("tanh"),
     "relu": nn.ReLU,
     "silu": nn.SiLU,
-    "swish": nn.SiLU,
     "tanh": nn.Tanh,
 }
+_KINDS = {*FUSED_LAYER.kinds, ops.Embedding, ops.Positions, ops.Pool, ops.Output}
+JOINED_MODULE = Backend("the joined module", _KINDS, "types languages skipped_id", _ACTIVATIONS)
 
 
 class TextModel(nn.Module):
@@ -33,14 +34,13 @@ class TextModel(nn.Module):
     GROUP_TOKENS: Final[int] = CPU_GROUP_TOKENS
     GROUP_SHARE: Final[float] = CPU_GROUP_SHARE
 
-    def __init__(self, tensorizer: Any, stack: Stack, head: Head | None) -> None:
+    def __init__(self, tensorizer: Any, stack: ops.OperatorList, head: ops.Operators) -> None:
         super().__init__()
-        self.tensorizer = tensorizer
-        self.embeddings = Embeddings(stack)
-        self.layers: Any = nn.ModuleList(FusedLayer(layer, stack) for layer in stack.layers)
-        self.head = nn.Sequential(*map(_step, head.steps if head else ()))
-        self.first_token, self.output = bool(head and head.first_token), "logits" if head else "hidden states"
-        if head and isinstance(head.steps[-1], Dense) and head.steps[-1].weight is stack.token_embeddings:
+        self.tensorizer, self.embeddings = tensorizer, Embeddings(stack.embeddings)
+        self.layers: Any = nn.ModuleList(map(FusedLayer, stack.layers))
+        self.head = nn.Sequential(*(module for op in head for module in _modules(op)))
+        self.first_token, self.output = bool(of_kind(ops.Pool, head)), "logits" if head else "hidden states"
+        if head and of_kind(ops.Linear, head)[-1].weight is of_kind(ops.Embedding, stack)[0].tokens:
             self.head[-1].weight = self.embeddings.words  # tied, and a quarter of the file or more
 
     def forward(
@@ -97,22 +97,20 @@ class TextModel(nn.Module):
 
 
 class Embeddings(nn.Module):
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, operators: Any) -> None:
         super().__init__()
-        assert stack.token_embeddings is not None and stack.positions is not None and stack.embedding_norm
-        self.words, self.positions = _frozen(stack.token_embeddings), _frozen(stack.positions)
+        words, positions, _, norm = operators
+        self.words, self.positions, self.norm = _frozen(words.tokens), _frozen(positions.weight), LayerNorm(norm)
         # XLM adds a row for the language. The others add the row of their first token type to every token.
-        self.reads_languages = stack.languages is not None
-        types = torch.zeros(1, stack.width) if stack.token_types is None else stack.token_types[:1]
-        self.kinds = _frozen(types if stack.languages is None else stack.languages)
-        self.norm = LayerNorm(stack.embedding_norm)
-        self.skipped_id = -1 if stack.skipped_id is None else stack.skipped_id
+        self.reads_languages = words.languages is not None
+        types = torch.zeros_like(words.tokens[:1]) if words.types is None else words.types[:1]
+        self.kinds = _frozen(types if words.languages is None else words.languages)
+        self.skipped_id = -1 if positions.skipped_id is None else positions.skipped_id
 
     def forward(self, ids: Tensor, languages: Tensor, positions: Tensor, places: Tensor) -> Tensor:
         """Three (batch, length) tensors become (tokens, width), for the tokens at `places`."""
         if self.skipped_id >= 0:
-            counted = ids != self.skipped_id
-            positions = counted.cumsum(dim=1) * counted + self.skipped_id
+            positions = positions_after(self.skipped_id, ids != self.skipped_id)
         packed = torch.stack([ids, languages, positions]).flatten(1).index_select(1, places).to(self.words.device)
         kinds = F.embedding(packed[1], self.kinds) if self.reads_languages else self.kinds
         return self.norm(F.embedding(packed[0], self.words).add_(kinds).add_(F.embedding(packed[2], self.positions)))
@@ -121,20 +119,19 @@ class Embeddings(nn.Module):
 class FusedLayer(nn.Module):
     """A post-norm layer on a nested tensor, by the operator that the bettertransformer conversion calls."""
 
-    def __init__(self, layer: Layer, stack: Stack) -> None:
+    def __init__(self, layer: ops.Operators) -> None:
         super().__init__()
-        block = layer.attention
-        assert block.norm
-        self.qkv = Linear(block.joined())
-        self.output, self.attention_norm = Linear(block.output), LayerNorm(block.norm)
-        self.up, self.down, self.norm = Linear(layer.up), Linear(layer.down), LayerNorm(layer.norm)
-        self.activation, self.activate = stack.activation, _step(stack.activation)
-        self.width, self.heads = stack.width, stack.heads
+        linears = of_kind(ops.Linear, join_projections(layer))
+        self.qkv, self.output, self.up, self.down = map(Linear, linears)
+        self.attention_norm, self.norm = map(LayerNorm, of_kind(ops.Norm, layer))
+        self.activation = linears[2].activation or ""
+        self.activate, self.lacks = _ACTIVATIONS[self.activation](), FUSED_LAYER.lacks(layer)
+        self.width, self.heads = len(self.norm.weight), of_kind(ops.Attention, layer)[0].heads
 
     @exported
     def unfused_because(self) -> str:
-        if self.activation != "gelu" and self.activation != "relu":
-            return f"the fused layer lacks {self.activation}"
+        if self.lacks != "":
+            return f"the fused layer lacks {self.lacks}"
         if self.attention_norm.eps != self.norm.eps:
             return "the fused layer takes one epsilon for both norms"
         if self.activation == "gelu" and self.up.weight.is_cuda:
@@ -158,16 +155,16 @@ class FusedLayer(nn.Module):
 
 
 class Linear(nn.Module):
-    def __init__(self, dense: Dense) -> None:
+    def __init__(self, op: ops.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = _frozen(dense.weight), _frozen(bias_of(dense))
+        self.weight, self.bias = _frozen(op.weight), _frozen(bias_of(op))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, norm: Norm) -> None:
+    def __init__(self, norm: ops.Norm) -> None:
         super().__init__()
         self.weight, self.bias, self.eps = _frozen(norm.weight), _frozen(bias_of(norm)), norm.eps
 
@@ -181,12 +178,11 @@ def _nest(tokens: Tensor, sizes: Tensor) -> Tensor:
     return torch._nested_view_from_buffer(tokens.view(-1), sizes, strides, offsets)
 
 
-def _step(step: Dense | Norm | str) -> nn.Module:
-    if not isinstance(step, str):
-        return LayerNorm(step) if isinstance(step, Norm) else Linear(step)
-    if step not in _ACTIVATIONS:
-        raise Unsupported(f"The activation {step} is not among those that are scripted: {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[step]()
+def _modules(op: ops.Operator) -> list[nn.Module]:
+    """Those of one operator in a head. `TextModel` does the pooling itself."""
+    if isinstance(op, ops.Linear):
+        return [Linear(op), *([_ACTIVATIONS[op.activation]()] if op.activation else [])]
+    return [LayerNorm(op)] if isinstance(op, ops.Norm) else []
 
 
 def _frozen(weight: Tensor) -> Tensor:

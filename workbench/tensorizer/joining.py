@@ -15,21 +15,21 @@ from workbench.measure.differences import Differences
 from workbench.measure.environment import exclusive
 from workbench.measure.thresholds import FLOAT32_TOLERANCE
 from workbench.models import loading
-from workbench.models.anatomy import ANATOMY, missing_feature, unsupported_reason
+from workbench.models.anatomy import ANATOMY, unsupported_reason
 from workbench.models.loading import ModelLike
-from workbench.models.parts import Dense, Head, Stack, encoder_of, head_of
+from workbench.models.lowering import encoder_of, outline
+from workbench.ops import Embedding, OperatorList, of_kind
 from workbench.optimizations.packed.conversion import revert
 from workbench.tasks import task_of
 from workbench.tasks.tensors import real_outputs
 from workbench.tensorizer import torchscript
 from workbench.tensorizer.building import Source
-from workbench.tensorizer.encoder import TextModel
+from workbench.tensorizer.encoder import JOINED_MODULE, TextModel
 from workbench.tensorizer.probe import PROBE
 
 CPU = torch.device("cpu")
 # Post-norm encoders over a learned table of positions, whose tokenizers script.
 JOINABLE = ("xlm", *(name for name, anatomy in ANATOMY.items() if anatomy.encoder == ANATOMY["xlm-roberta"].encoder))
-_FEATURES = {"token_embeddings", "positions", "positions_skip_padding", "token_types", "languages", "embedding_norm"}
 
 
 def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = True) -> Any:
@@ -42,8 +42,8 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
     config, _ = loading.config_of(model)
     if config.model_type not in JOINABLE:
         raise Unsupported(f"A tensorizer can be joined to {', '.join(JOINABLE)}, and not to {config.model_type}.")
-    paths = ANATOMY[config.model_type].stacks[0]
-    if reason := missing_feature(config, paths, _FEATURES, "the joined module") or unsupported_reason(config):
+    operators = outline(config, ANATOMY[config.model_type].stacks[0])
+    if reason := JOINED_MODULE.refusal(config.model_type, operators) or unsupported_reason(config):
         raise Unsupported(reason)
     source = None
     if tensorizer is None:
@@ -65,9 +65,12 @@ def join(model: ModelLike, tensorizer: nn.Module | None = None, *, head: bool = 
     with exclusive(CPU), torch.inference_mode(False), torch.no_grad():
         original = revert(subject.model)
         original = original if head else original.base_model
-        stack = encoder_of(original)
+        stack, has_head = encoder_of(original), task_of(original).has_head
+        if has_head and (not stack.head or JOINED_MODULE.lacks(stack.head)):
+            name = type(original).__name__
+            raise Unsupported(f"This {name}'s head is not covered. Leave it out with head=False, or --no-head.")
         _check_fit(tensorizer, stack)
-        joined = torchscript.compiled(TextModel(tensorizer, stack, _head(original)))
+        joined = torchscript.compiled(TextModel(tensorizer, stack, stack.head if has_head else ()))
         _verify(joined, original)
     return joined
 
@@ -81,32 +84,17 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _head(model: PreTrainedModel) -> Head | None:
-    if not task_of(model).has_head:
-        return None
-    if model.config.model_type == "xlm" and task_of(model).pools:  # its config shapes this head
-        summary, activation = model.sequence_summary, model.config.summary_activation
-        if summary.summary_type == "first" and type(summary.summary) is nn.Linear:
-            dense = Dense(summary.summary.weight, summary.summary.bias)
-            return Head((dense, activation) if activation else (dense,), pooling="first")
-    elif head := head_of(model):
-        return head
-    raise Unsupported(f"This {type(model).__name__}'s head is not covered. Leave it out with head=False, or --no-head.")
-
-
-def _check_fit(tensorizer: Any, stack: Stack) -> None:
-    assert stack.token_embeddings is not None and stack.longest
+def _check_fit(tensorizer: Any, stack: OperatorList) -> None:
+    words = of_kind(Embedding, stack)[0]
     if tensorizer.max_length > stack.longest:
         raise BadArgument(f"max_length is {tensorizer.max_length}, and the model has {stack.longest} positions.")
-    if tensorizer.largest_id >= len(stack.token_embeddings):
-        count = len(stack.token_embeddings)
+    if tensorizer.largest_id >= (count := len(words.tokens)):
         raise BadArgument(
             f"The tensorizer gives ids up to {tensorizer.largest_id}, and the model has {count} embeddings."
         )
-    languages = stack.languages
     for name, number in tensorizer.languages.items():
-        if languages is not None and number >= len(languages):
-            raise BadArgument(f"The language {name} has the id {number}, and the model has {len(languages)} languages.")
+        if words.languages is not None and number >= (count := len(words.languages)):
+            raise BadArgument(f"The language {name} has the id {number}, and the model has {count} languages.")
 
 
 def _verify(joined: Any, model: PreTrainedModel) -> None:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings, torch_ops
+from workbench.kernels.encoder import torch_ops
+from workbench.ops import Attention, RelativeEmbeddings
 
 gpu = pytest.importorskip("workbench.kernels.encoder.triton_ops")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,12 +51,12 @@ def arithmetic(q, k, v, lengths, columns, spec):
 def test_attention_is_softmax_within_each_segment(kind, holes):
     buckets = torch.arange(1, 12, device=DEVICE).clamp(max=10) // 2
     spec = {
-        "plain": AttentionSpec(),
-        "causal": AttentionSpec(causal=True),
-        "window": AttentionSpec(window=9),
-        "bias": AttentionSpec(scale=1.0, bias=values(2, 11)),
-        "relative": AttentionSpec(0.2, relative=RelativeEmbeddings(*values(2, 2, 6, 8), buckets)),
-        "all": AttentionSpec(0.2, True, 70, values(2, 11)),
+        "plain": Attention(),
+        "causal": Attention(causal=True),
+        "window": Attention(window=9),
+        "bias": Attention(scale=1.0, bias=values(2, 11)),
+        "relative": Attention(0.2, relative=RelativeEmbeddings(*values(2, 2, 6, 8), buckets)),
+        "all": Attention(0.2, True, 70, values(2, 11)),
     }[kind]
     lengths = [270, 7, 7, 1]
     columns = torch.cat([torch.arange(n) + holes * (torch.arange(n) // (i + 2)) for i, n in enumerate(lengths)])
@@ -70,8 +71,8 @@ def test_attention_is_softmax_within_each_segment(kind, holes):
 @pytest.mark.parametrize(("lengths", "head"), [([1], 8), ([64], 64), ([70, 17], 128), ([130, 65, 7, 7, 1], 26)])
 def test_triton_attention_at_awkward_sizes(lengths, head, dtype):
     qkv = projections(sum(lengths), head, dtype=dtype)
-    expected = torch_ops.Segments(lengths).attend(*(x.float() for x in qkv))
-    actual = gpu.Tiles(table(lengths)).attend(*qkv).float()
+    expected = torch_ops.Segments(lengths).attend(*(x.float() for x in qkv), Attention())
+    actual = gpu.Tiles(table(lengths)).attend(*qkv, Attention()).float()
     torch.testing.assert_close(actual, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
@@ -79,10 +80,12 @@ def test_triton_attention_at_awkward_sizes(lengths, head, dtype):
 def test_triton_attention_keeps_nan_in_its_segment_and_skips_empty_tiles():
     qkv = values(15, 3, 16) * 30
     qkv[5:9] = torch.nan
-    actual = gpu.Tiles(torch.nn.functional.pad(table([5, 4, 6]), (0, 0, 0, 3))).attend(*qkv.split(1, dim=1))
+    actual = gpu.Tiles(torch.nn.functional.pad(table([5, 4, 6]), (0, 0, 0, 3))).attend(
+        *qkv.split(1, dim=1), Attention()
+    )
     assert actual[5:9].isnan().all()
     rest = [*range(5), *range(9, 15)]
-    expected = torch_ops.Segments([5, 6]).attend(*qkv[rest].split(1, dim=1))
+    expected = torch_ops.Segments([5, 6]).attend(*qkv[rest].split(1, dim=1), Attention())
     torch.testing.assert_close(actual[rest], expected, atol=1e-2, rtol=1e-3)
 
 
@@ -102,4 +105,4 @@ def test_add_norm(width, dtype):
 
 def test_wide_heads_get_larger_blocks_on_a_larger_gpu():
     parts = projections(4, 128, dtype=torch.float16)
-    assert [gpu.attention_settings(*parts, AttentionSpec(), major)["KEYS"] for major in (7, 8, 9)] == [16, 32, 64]
+    assert [gpu.attention_settings(*parts, Attention(), major)["KEYS"] for major in (7, 8, 9)] == [16, 32, 64]

@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.activations import ACT2FN
 
-from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings, int8, torch_ops, x86
+from workbench.kernels.encoder import int8, torch_ops, x86
 from workbench.kernels.encoder.x86 import InstructionSet, attention, linear, tokens
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, round_up
+from workbench.ops import Attention, Linear, Norm, Quantize, RelativeEmbeddings
 
 HOST = x86.host()
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HOST, reason="needs x86-64 with AVX2")]
@@ -47,17 +48,22 @@ def run(isa, steps, inputs, widths, lengths=None, columns=None, threads=1, scrat
     return [torch.from_numpy(space.rows[buffer][:count, :width]) for buffer, width in enumerate(widths)]
 
 
-def product(isa, precision, x, weight, bias, zero_point=128, target=None, threads=1, **epilogue):
+def float_steps(arena, isa, weight, bias, buffers, activation=None):
+    return list(linear.linear(arena, isa, Linear(weight, bias, activation=activation), buffers, None, "set"))
+
+
+def matmul(isa, precision, x, weight, bias, zero_point=128, target=None, threads=1, activation=None, write="set"):
     arena, (outputs, width) = Arena(), weight.shape
-    smoothing = int8.Smoothing(torch.zeros(width), torch.ones(width), zero_point) if precision == "int8" else None
-    steps = [tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), None, precision, smoothing)]
-    buffers = SOURCE if precision == "fp32" else ROUNDED, TARGET
-    steps += linear.linear(arena, isa, weight, bias, buffers, precision, zero_point, **epilogue)
+    rounding = None if precision == "fp32" else Quantize(precision=precision, zero_point=zero_point)
+    weight, scales = int8.quantize_weights(weight, not isa.vnni) if precision == "int8" else (weight, None)
+    op = Linear(weight, bias, activation=activation, scales=scales)
+    steps = [tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), None, rounding)]
+    steps += linear.linear(arena, isa, op, (ROUNDED if rounding else SOURCE, TARGET), rounding, write)
     inputs = {SOURCE: x} | ({} if target is None else {TARGET: target})
     return run(isa, steps, inputs, [width] * 3 + [outputs], threads=threads)[TARGET]
 
 
-def int8_product(x, weight, bias, zero_point, narrow):
+def int8_matmul(x, weight, bias, zero_point, narrow):
     (a, a_scales), (b, b_scales) = int8.quantize_tokens(x, zero_point, narrow), int8.quantize_weights(weight, narrow)
     return ((a.double() @ b.double().T) * a_scales[:, None] * b_scales + bias).float()
 
@@ -75,9 +81,9 @@ def test_linear(isa, precision, count, width, outputs, zero_point, threads):
     torch.manual_seed(count)
     x, weight, bias = torch.randn(count, width), torch.randn(outputs, width) / width**0.5, torch.randn(outputs)
     residual = torch.randn(count, outputs)
-    actual = product(isa, precision, x, weight, bias, zero_point, residual, threads, write="add") - residual
+    actual = matmul(isa, precision, x, weight, bias, zero_point, residual, threads, write="add") - residual
     if precision == "int8":
-        errors = (actual - int8_product(x, weight, bias, zero_point, not isa.vnni)).abs().amax(dim=1)
+        errors = (actual - int8_matmul(x, weight, bias, zero_point, not isa.vnni)).abs().amax(dim=1)
         assert errors.median() < 1e-5 and errors.max() < 0.02  # a value on a half may be rounded the other way
     else:
         x, weight = (part.bfloat16().float() if precision == "bf16" else part for part in (x, weight))
@@ -92,9 +98,9 @@ def test_without_vnni_nothing_saturates_or_wraps_even_where_tokens_are_the_weigh
     neighbours = torch.eye(128)[:8] + torch.eye(128)[1:9]
     weight = torch.cat([torch.ones(1, 128), dense, sparse, neighbours, torch.randn(20, 128)])
     x, bias = torch.cat([weight, -weight]), torch.zeros(len(weight))
-    expected = int8_product(x, weight, bias, zero_point, True)
+    expected = int8_matmul(x, weight, bias, zero_point, True)
     scale = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
-    assert ((product(isa, "int8", x, weight, bias, zero_point) - expected).abs() / scale).max() < 0.03
+    assert ((matmul(isa, "int8", x, weight, bias, zero_point) - expected).abs() / scale).max() < 0.03
     assert ((expected - x @ weight.T).abs() / scale).max() < 0.03
 
 
@@ -131,11 +137,11 @@ def call(address, *tensors):
 
 
 @pytest.mark.parametrize("isa", PLAIN, ids=str)
-def test_a_deep_product_is_set_in_parts_and_its_norm_added(isa):
+def test_a_deep_matmul_is_set_in_parts_and_its_norm_added(isa):
     x, weight, bias, residual = torch.randn(9, 1700), torch.randn(70, 1700) / 40, torch.randn(70), torch.randn(9, 70)
     arena, scale = Arena(), torch.randn(70)
-    steps = [*linear.linear(arena, isa, weight, bias, (SOURCE, NORMED), "fp32")]
-    steps.append(tokens.add_normed(arena, 70, (NORMED, TARGET), (scale, None, 1e-2)))
+    steps = float_steps(arena, isa, weight, bias, (SOURCE, NORMED))
+    steps.append(tokens.add_normed(arena, (NORMED, TARGET), Norm(scale, None, 1e-2)))
     actual = run(isa, steps, {SOURCE: x, NORMED: residual, TARGET: residual}, [1700, 70, 1, 70])[TARGET]
     expected = residual + F.rms_norm(F.linear(x, weight, bias), (70,), scale, 1e-2)
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
@@ -143,7 +149,7 @@ def test_a_deep_product_is_set_in_parts_and_its_norm_added(isa):
 
 def test_a_gate():
     x, gate, weight = torch.randn(9, 40), torch.randn(9, 70), torch.randn(70, 40)
-    actual = product(PLAIN[-1], "fp32", x, weight, torch.ones(70), target=gate, activation="relu", write="multiply")
+    actual = matmul(PLAIN[-1], "fp32", x, weight, torch.ones(70), target=gate, activation="relu", write="multiply")
     torch.testing.assert_close(actual, (x @ weight.T + 1).relu() * gate, atol=1e-4, rtol=1e-5)
 
 
@@ -151,9 +157,9 @@ def test_a_gate():
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(precision, bad):
     x, weight, bias = torch.randn(8, 70), torch.randn(20, 70), torch.zeros(20)
-    clean = product(PLAIN[-1], precision, x, weight, bias, activation="gelu")
+    clean = matmul(PLAIN[-1], precision, x, weight, bias, activation="gelu")
     x[3, 40], x[5] = bad, 0
-    actual = product(PLAIN[-1], precision, x, weight, bias, activation="gelu")
+    actual = matmul(PLAIN[-1], precision, x, weight, bias, activation="gelu")
     assert not actual[3].isfinite().all() and not actual[5].any() and torch.equal(actual[:3], clean[:3])
 
 
@@ -163,16 +169,16 @@ def test_rounding_to_bfloat16_is_torchs_and_keeps_every_nan(isa):
     others = [0x7F800000, 0xFF800000, 0x7F7FFFFF, 0x3F808000, 0x3F818000, 0x3F808001, 0x80000000]
     x = torch.randn(2, 64)
     x[1, :13] = torch.from_numpy(np.array(nans + others, np.uint32).view(np.float32))
-    step = tokens.prepare(Arena(), 64, (SOURCE, NORMED, ROUNDED), None, "bf16")
+    step = tokens.prepare(Arena(), 64, (SOURCE, NORMED, ROUNDED), None, Quantize(precision="bf16"))
     rounded = run(isa, [step], {SOURCE: x}, [64, 64, 32])[ROUNDED].contiguous().view(torch.bfloat16)
     torch.testing.assert_close(rounded, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(not (HOST and HOST.lanes == 16), reason="needs AVX-512")
-def test_a_nan_goes_through_a_product_in_bfloat16_and_spoils_no_other_token():
+def test_a_nan_goes_through_a_matmul_in_bfloat16_and_spoils_no_other_token():
     x, isa = torch.randn(8, 70), InstructionSet(16, bf16=True)
     x.view(torch.int32)[3, 40] = -1  # a NaN with every bit set
-    actual = product(isa, "bf16", x, torch.randn(20, 70), torch.zeros(20))
+    actual = matmul(isa, "bf16", x, torch.randn(20, 70), torch.zeros(20))
     assert actual[3].isnan().all() and actual[torch.arange(8) != 3].isfinite().all()
 
 
@@ -185,7 +191,7 @@ def test_rotary_turns_the_neighbours_of_its_own_heads_only(isa, norm, head, pair
     weight, bias = torch.randn(head), torch.randn(head) if norm == "layer" else None
     cosines = F.pad(angles.cos().repeat_interleave(2, dim=1), (0, size - 2 * pairs), value=1)
     sines = F.pad(torch.stack([-angles.sin(), angles.sin()], dim=2).flatten(1), (0, size - 2 * pairs))
-    step = tokens.rotate(arena, 0, range(size, 3 * size, size), head, norm and (weight, bias, 1e-2), 1)
+    step = tokens.rotate(arena, 0, range(size, 3 * size, size), head, norm and Norm(weight, bias, 1e-2), 1)
     inputs = {0: F.pad(x, (0, size - head)).flatten(1), 1: torch.cat([cosines, sines], dim=1)}
     actual = run(isa, [step], inputs, [4 * size, 2 * size], threads=2)[0].unflatten(1, (4, size))
 
@@ -206,9 +212,9 @@ def test_rotary_turns_the_neighbours_of_its_own_heads_only(isa, norm, head, pair
 def test_scratch_rows_give_what_a_row_for_each_token_gives(threads, count):
     """The counts lie either side of where threads share out tokens in place of outputs, and of a block's size."""
     x, up, down, arena = torch.randn(count, 70), torch.randn(130, 70) / 8, torch.randn(70, 130) / 8, Arena()
-    steps = [tokens.prepare(arena, 70, (SOURCE, NORMED, ROUNDED), (torch.ones(70), None, 1e-2), "fp32")]
-    steps += linear.linear(arena, PLAIN[-1], up, torch.zeros(130), (NORMED, ROUNDED), "fp32", activation="relu")
-    steps += linear.linear(arena, PLAIN[-1], down, torch.zeros(70), (ROUNDED, TARGET), "fp32")
+    steps = [tokens.prepare(arena, 70, (SOURCE, NORMED, ROUNDED), Norm(torch.ones(70), None, 1e-2), None)]
+    steps += float_steps(arena, PLAIN[-1], up, None, (NORMED, ROUNDED), "relu")
+    steps += float_steps(arena, PLAIN[-1], down, None, (ROUNDED, TARGET))
     whole, reused = (
         run(PLAIN[-1], steps, {SOURCE: x}, [70, 70, 130, 70], threads=threads, scratch=scratch)[TARGET]
         for scratch in ((), (NORMED, ROUNDED))
@@ -223,7 +229,7 @@ def test_scratch_rows_give_what_a_row_for_each_token_gives(threads, count):
 def test_norms(isa, count, width, is_rms, mean):
     torch.manual_seed(width)
     x, weight, bias, arena = torch.randn(count, width) + mean, torch.randn(width), torch.randn(width), Arena()
-    step = tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), (weight, None if is_rms else bias, 1e-2), "fp32")
+    step = tokens.prepare(arena, width, (SOURCE, NORMED, ROUNDED), Norm(weight, None if is_rms else bias, 1e-2), None)
     expected = F.rms_norm(x, (width,), weight, 1e-2) if is_rms else F.layer_norm(x, (width,), weight, bias, 1e-2)
     torch.testing.assert_close(run(isa, [step], {SOURCE: x}, [width] * 3)[NORMED], expected, atol=5e-4, rtol=1e-5)
 
@@ -245,11 +251,11 @@ def test_attention(isa, causal, window, reach, relative, lengths, head, heads, h
     heads = (heads[0], heads[0]) if relative else heads
     embeddings = RelativeEmbeddings(*torch.randn(2, heads[0], 40, head), torch.arange(79) // 2) if relative else None
     bias = torch.randn(heads[0], 2 * reach + 1) if reach else None
-    spec = AttentionSpec(None, bool(causal), window, bias, embeddings)
+    spec = Attention(None, bool(causal), window, bias, embeddings, heads=heads[0], key_heads=heads[1], head_width=head)
     arena, size = Arena(), round_up(head, attention.HEAD_STEP)
     qkv = 2 * torch.randn(sum(lengths), heads[0] + 2 * heads[1], head)
     columns = torch.cat([(1 + 7 * (torch.rand(length) < 0.1 * holes)).cumsum(0) for length in lengths])
-    step, rows = attention.attention(arena, (0, 1), *heads, head, spec), F.pad(qkv, (0, size - head)).flatten(1)
+    step, rows = attention.attention(arena, (0, 1), spec), F.pad(qkv, (0, size - head)).flatten(1)
     actual = run(isa, [step], {SOURCE: rows}, [rows.shape[1], heads[0] * size], lengths, columns.numpy(), 2)[1]
     expected = torch_ops.Segments(lengths, columns).attend(*qkv.split([*heads, heads[1]], dim=1), spec)
     torch.testing.assert_close(actual.unflatten(1, (-1, size))[..., :head], expected, atol=5e-5, rtol=1e-4)
@@ -257,7 +263,7 @@ def test_attention(isa, causal, window, reach, relative, lengths, head, heads, h
 
 def test_threads_of_python_share_a_program_and_denormals_are_kept_for_others():
     arena, weight = Arena(), torch.randn(64, 64)
-    steps = list(linear.linear(arena, HOST, weight, torch.zeros(64), (0, 1), "fp32"))
+    steps = float_steps(arena, HOST, weight, None, (0, 1))
     program, right = Program(HOST, steps, {0: 64, 1: 64}, ()), []
 
     def work(value):

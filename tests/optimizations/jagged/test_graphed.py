@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import ANATOMY
-from workbench.models.parts import encoder_of
+from workbench.models.lowering import encoder_of
+from workbench.ops import Attention
 from workbench.optimizations.jagged import cuda, graphed
 from workbench.optimizations.packed import override
 from workbench.optimizations.packed.conversion import fast_paths
@@ -47,7 +48,7 @@ def varlen_on_cpu(q, k, v, bias, starts, key_starts, longest, _, dropout, mask_t
     assert starts.dtype == torch.int32 and torch.equal(starts, key_starts)
     assert starts.diff().min() >= 0 and starts.diff().max() <= longest
     out, lengths, count = torch.full(q.shape, torch.nan), [n for n in starts.diff().tolist() if n], int(starts[-1])
-    spec = torch_ops.AttentionSpec(scale, causal=mask_type == 1)
+    spec = Attention(scale, causal=mask_type == 1)
     out[0, :count] = torch_ops.Segments(lengths).attend(q[0, :count], k[0, :count], v[0, :count], spec)
     return out, *[torch.empty(0)] * 3, longest, longest
 
@@ -253,7 +254,7 @@ def test_no_operator_breaks_a_capture(kind, changes, monkeypatch):
     for path in fast_paths(model):
         engine = path.engine()
         whole = type(path).__name__ == "WholeForward"
-        engine.encode(pack((2, 5), None), None if whole else torch.zeros(2, 5, engine.stack.width), whole)
+        engine.encode(pack((2, 5), None), None if whole else torch.zeros(2, 5, engine.width), whole)
     assert captured and not [found for run in captured for found in host_reads(run)]
 
 

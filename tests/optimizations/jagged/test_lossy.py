@@ -48,7 +48,7 @@ def error(model, converted, batch):
 
 
 @pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
-def test_every_type_on_the_tuned_path(kind):
+def test_every_type_in_the_anatomy_table(kind):
     model = build(kind)
     assert wb.check(model)["jagged:int8"].ok
     converted = int8(model)
@@ -59,9 +59,9 @@ def test_every_type_on_the_tuned_path(kind):
 def test_calibration_sees_the_tokens_and_not_debertas_relative_embeddings():
     model = build("deberta-v2")
     batch = ragged(model, [16])  # as many as that table has rows
-    product = fast_paths(int8(model, batch))[0].conversion.products[0]
-    assert [name.rpartition(".")[2] for name in product.modules] == ["query_proj", "key_proj", "value_proj"]
-    torch.testing.assert_close(product.center, model.embeddings(batch["input_ids"])[0].mean(dim=0))
+    group = fast_paths(int8(model, batch))[0].conversion.products[0]
+    assert [name.rpartition(".")[2] for name in group.modules] == ["query_proj", "key_proj", "value_proj"]
+    torch.testing.assert_close(group.center, model.embeddings(batch["input_ids"])[0].mean(dim=0))
 
 
 def test_no_answer_depends_on_its_batch_or_on_the_threads():
@@ -105,7 +105,7 @@ def test_smoothing_takes_care_of_large_channels():
     assert error(model, converted, ragged(model)) < 0.03
 
 
-def test_a_product_that_hurts_stays_in_float_and_the_result_says_so(tmp_path):
+def test_a_layer_that_hurts_stays_in_float_and_the_result_says_so(tmp_path):
     subject = reading_words("", num_hidden_layers=4, initializer_range=0.05)
     attention = subject.model.encoder.layer[1].attention
     attention.self.query.weight *= 400  # its softmax is now so sharp that any rounding flips it
@@ -140,8 +140,8 @@ def test_calibration_takes_texts_or_the_sample_and_says_when_it_had_neither(bert
 
 
 def test_a_fault_far_under_the_size_of_the_output_is_refused(monkeypatch):
-    def linear(arena, isa, weight, *others, sound_linear=native.linear):
-        return sound_linear(arena, isa, weight * 0.8, *others)
+    def linear(arena, isa, op, *others, sound_linear=native.linear):
+        return sound_linear(arena, isa, replace(op, scales=op.scales * 0.8) if op.scales is not None else op, *others)
 
     monkeypatch.setattr(native, "linear", linear)
     with pytest.raises(Unsupported, match="more than its rounding explains"):
@@ -168,7 +168,7 @@ def test_refusals(monkeypatch):
     with pytest.raises(Unsupported, match="take float32 weights"):
         int8(encoder().bfloat16())
     assert "lossy" in wb.check(encoder())["onnx:int8"].reason
-    assert "not on the tuned path" in wb.check(build("gpt_neox"))["jagged:int8"].reason
+    assert "needs our own kernels" in wb.check(build("gpt_neox"))["jagged:int8"].reason
     assert "lack the activation mish" in wb.check(encoder(hidden_act="mish"))["jagged:int8"].reason
     assert "do not run, as they lack the activation" in wb.jagged.describe(
         wb.jagged.substitute(encoder(hidden_act="mish"))

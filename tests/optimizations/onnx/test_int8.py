@@ -15,7 +15,8 @@ import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import Decoding
-from workbench.models.parts import decoder_of
+from workbench.models.lowering import decoder_of
+from workbench.ops import KEY
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file
 from workbench.optimizations.onnx.graph import Graph
@@ -58,7 +59,7 @@ def test_signed_weights_do_not_saturate(tmp_path):
     assert error(model, exported(model, tmp_path), ragged(model)) < 0.03
 
 
-def test_a_product_that_hurts_stays_in_float_and_the_file_and_the_result_say_so(tmp_path):
+def test_a_layer_that_hurts_stays_in_float_and_the_file_and_the_result_say_so(tmp_path):
     subject = reading_words("", num_hidden_layers=4, initializer_range=0.05)
     attention = subject.model.encoder.layer[1].attention
     attention.self.query.weight *= 400
@@ -78,7 +79,7 @@ def test_a_table_that_is_tied_to_the_output_layer_is_stored_once(tmp_path):
 def test_layers_that_read_the_encoder_share_one_smoothing():
     model = generator("bart")
     plan = plan_for(model, Decoding(model, {}), [ragged(model)])
-    across = [product.modules for product in plan.products if "encoder_attn.k_proj" in str(product.modules)]
+    across = {group.modules for name, group in plan.by_name.items() if "encoder_attn.k_proj" in name}
     assert [len(names) for names in across] == [2 * model.config.decoder_layers] and model.config.decoder_layers > 1
 
 
@@ -100,7 +101,7 @@ def test_a_fault_that_rounding_would_hide_is_found_in_float32(kind, tmp_path, mo
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fault_in_the_integer_products_alone_is_found(kind, tmp_path, monkeypatch):
+def test_a_fault_in_the_integer_matmuls_alone_is_found(kind, tmp_path, monkeypatch):
     def fuse(graph, operator, *inputs, sound_fuse=Graph.fuse, **options):
         y = sound_fuse(graph, operator, *inputs, **options)
         return y * 0.0 if operator == "MatMulIntegerToFloat" and graph.fused[operator] == 3 else y
@@ -160,7 +161,8 @@ def test_weights_that_a_trace_joins_are_rounded_and_the_rest_are_listed():
 
 def test_a_layer_that_the_graph_splits_is_listed_by_its_name():
     model, g = generator("gpt2"), Graph()
-    Blocks(g, "fp32").linear(g.input("x", 1, ["tokens", "width"]), decoder_of(model).layers[0].attention.key)
+    key = next(op for op in decoder_of(model) if op.output == KEY)
+    Blocks(g, "fp32").translate(key, g.input("x", 1, ["tokens", "width"]))
     assert kept_in_float(g, model) == ["transformer.h.0.attn.c_attn"]
 
 

@@ -167,7 +167,7 @@ def test_past_the_reach_of_windows_and_biases(kind, changes):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_settings_of_real_checkpoints(variant, request):
     model = build_variant(variant)
-    for engine in ("our own fp32 kernels", "matrix products"):
+    for engine in ("our own fp32 kernels", "matmuls"):
         converted = wb.jagged.substitute(model)
         assert engine in wb.jagged.describe(converted) or not x86.host()
         check(model, converted, ragged(model, (90, 40, 3)))
@@ -252,10 +252,10 @@ def test_hooks_on_layers_see_and_change_what_they_did():
     ("how", "kind", "words"),
     [
         ("bettertransformer", "roformer", "lacks rotary positions"),
-        ("bettertransformer", "clip", "lacks quick_gelu and causal attention"),
+        ("bettertransformer", "clip", "lacks causal attention and the activation quick_gelu"),
         ("bettertransformer", "vit", "fused encoder layer. There is no padding"),
-        ("jagged", "mpnet", "tuned path"),
-        ("jagged", "xlm-roberta-xl", "general path"),
+        ("jagged", "mpnet", "layers on packed tokens, with"),
+        ("jagged", "xlm-roberta-xl", "by the model's own layers"),
     ],
 )
 def test_the_result_says_what_ran(how, kind, words):
@@ -273,7 +273,7 @@ def test_compare_counts_real_positions_only(kind):
 
 
 @pytest.mark.parametrize("kind", ["xlm-roberta-xl", "roberta-prelayernorm", "olmo2", "gpt_neox", "phi", "blenderbot"])
-def test_types_outside_the_table_take_the_general_path(kind):
+def test_types_outside_the_table_run_their_own_layers(kind):
     model = build(kind)
     assert "unverified" in wb.check(model)["jagged"].reason
     converted = wb.jagged.substitute(model)
@@ -354,5 +354,5 @@ def test_optimums_interface(kind, tmp_path):
 def test_the_support_table_is_current():
     docs = Path(__file__).parents[3] / "docs"
     rows = runpy.run_path(docs / "support_table.py")["table"]().splitlines()
-    ours = [row for row in rows if "fused" in row or "| – | tuned" in row]  # the others follow transformers' version
+    ours = [row for row in rows if "fused" in row or "| – | our" in row]  # the others follow transformers' version
     assert len(ours) > 10 and set(ours) <= set((docs / "models.md").read_text(encoding="utf-8").splitlines())

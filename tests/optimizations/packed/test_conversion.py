@@ -66,13 +66,13 @@ def test_jagged_multiplies_only_real_tokens(head, without_our_kernels):
 @pytest.mark.parametrize(
     ("cpu", "width", "lengths", "ran", "said"),
     [
-        ("AVX2", 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 128 tokens"),
+        ("AVX2", 512, (64, 61, 3), "mkldnn::_linear_pointwise", "oneDNN's matmuls up to 128 tokens"),
         ("AVX2", 512, (64, 62, 3), "aten::linear", "and PyTorch's beyond"),
-        ("AVX2", 384, (20, 3), "aten::linear", "with PyTorch's matrix products,"),
-        ("Intel AVX-512", 384, (53, 3), "mkldnn::_linear_pointwise", "oneDNN's matrix products up to 56 tokens"),
+        ("AVX2", 384, (20, 3), "aten::linear", "with PyTorch's matmuls,"),
+        ("Intel AVX-512", 384, (53, 3), "mkldnn::_linear_pointwise", "oneDNN's matmuls up to 56 tokens"),
         ("Intel AVX-512", 384, (54, 3), "aten::linear", "and PyTorch's beyond"),
         ("Intel AVX-512", 512, (64, 61, 3), "mkldnn::_linear_pointwise", "up to 128 tokens"),
-        ("AMD AVX-512", 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matrix products,"),
+        ("AMD AVX-512", 384, (64, 62, 18), "mkldnn::_linear_pointwise", "with oneDNN's matmuls,"),
     ],
 )
 def test_jagged_picks_its_matrix_products_and_names_them(

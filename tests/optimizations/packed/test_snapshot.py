@@ -186,7 +186,7 @@ def test_pruning(models, before):
 
 
 @pytest.mark.parametrize(("kind", "auto"), [("hrm_text", "CausalLM"), ("seamless_m4t", "Seq2SeqLM")])
-def test_a_model_that_the_general_path_misreads_is_refused(kind, auto):
+def test_a_model_whose_own_layers_would_be_misread_is_refused(kind, auto):
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     with pytest.raises(wb.WorkbenchError, match=r"once, in order|no one encoder"):

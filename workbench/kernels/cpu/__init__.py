@@ -9,8 +9,8 @@ from torch import Tensor
 from workbench.kernels.cpu.bmm import jagged_dense_bmm, jagged_jagged_bmm
 from workbench.kernels.cpu.padding import dense_to_jagged, jagged_to_padded_dense
 from workbench.kernels.cpu.softmax import jagged_softmax, jagged_softmax_backward
-from workbench.kernels.encoder import AttentionSpec
 from workbench.kernels.encoder.torch_ops import Segments
+from workbench.ops import Attention
 
 CALL_VALUES = 2**13  # moving this many values into order and back costs about as much as a call
 
@@ -22,7 +22,7 @@ def jagged_attention(
     if not q.numel():
         return q.new_empty(q.shape)
     lengths = np.diff(np.maximum.accumulate(offsets.numpy().clip(0, len(q))))
-    lengths, spec = lengths[lengths > 0], AttentionSpec(causal=causal, scale=scale)
+    lengths, spec = lengths[lengths > 0], Attention(causal=causal, scale=scale)
     calls_saved = 1 + np.count_nonzero(np.diff(lengths)) - len(np.unique(lengths))
     if calls_saved * CALL_VALUES < q.numel():
         return Segments(lengths.tolist()).attend(q, k, v, spec)

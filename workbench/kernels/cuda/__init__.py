@@ -8,7 +8,8 @@ from workbench.kernels.cuda.bmm import jagged_dense_bmm, jagged_jagged_bmm
 from workbench.kernels.cuda.padding import dense_to_jagged, jagged_to_padded_dense
 from workbench.kernels.cuda.segments import tile_table
 from workbench.kernels.cuda.softmax import jagged_softmax, jagged_softmax_backward
-from workbench.kernels.encoder import AttentionSpec, triton_ops
+from workbench.kernels.encoder import triton_ops
+from workbench.ops import Attention
 
 
 def jagged_attention(
@@ -17,4 +18,4 @@ def jagged_attention(
     if not q.numel() or len(offsets) < 2:
         return q.new_empty(q.shape)
     tiles = triton_ops.Tiles(tile_table(offsets, len(q), triton_ops.TILE))
-    return tiles.attend(q, k, v, AttentionSpec(causal=causal, scale=scale))
+    return tiles.attend(q, k, v, Attention(causal=causal, scale=scale))

@@ -11,41 +11,31 @@ products in 16 bits and saturates, so there the levels are `narrow`, by two rule
 Real weights and tokens are near these limits anyway, so the scales grow little.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from workbench.ops import Quantize
 
 BLOCK = 32  # neighbouring inputs. They make two runs: the first pair of every four, and the second.
 TOKEN_NORM, WEIGHT_NORM = 198.0, 161.0  # of a run. Rounding adds 2 at most to each, and 200 × 163 is under 2**15.
 LEAST_SCALE = 1e-30
 
 
-class Smoothing(NamedTuple):
-    """A layer rounds `(x - center) / divisor` in place of its input, and its weights make up for that."""
-
-    center: Tensor  # (inputs,)
-    divisor: Tensor
-    zero_point: int = 128
-
-    def inputs(self, x: Tensor) -> Tensor:
-        return (x - self.center) / self.divisor
-
-    def layer(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The weight and bias that give the same outputs from those inputs."""
-        return weight * self.divisor, F.linear(self.center, weight, bias)
+def smoothed(x: Tensor, rounding: Quantize) -> Tensor:
+    """What is rounded in place of (tokens, inputs)."""
+    return x if rounding.center is None else (x - rounding.center) / rounding.divisor
 
 
 def quantize_weights(weight: Tensor, narrow: bool = False) -> tuple[Tensor, Tensor]:
-    """From (outputs, inputs): levels from -127 to 127, as floats, and (outputs,) scales."""
+    """From (outputs, inputs): int8 levels from -127 to 127, and (outputs,) scales."""
     scales = weight.abs().amax(dim=1) / 127
     if narrow:
         runs = _runs(weight)
         pairs = (runs[..., 0] + runs[..., 1]).abs_().flatten(1).amax(dim=1) / 127  # rounding adds 1 at most
         scales = scales.maximum(pairs).maximum(_largest_norm(runs) / WEIGHT_NORM)
     scales = scales.clamp(min=LEAST_SCALE)
-    return (weight / scales[:, None]).round_(), scales
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 def quantize_tokens(x: Tensor, zero_point: int, narrow: bool = False) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Dense layers on packed tokens, through whichever of oneDNN and PyTorch's own product is faster."""
+"""Linear layers on packed tokens, through whichever of oneDNN and PyTorch's own matmul is faster."""
 
 import math
 import platform
@@ -34,7 +34,7 @@ def describe(weight: Tensor) -> str:
     """What `linear` runs with such a weight."""
     most = _onednn_tokens(weight)
     beyond = f" up to {most} tokens and PyTorch's beyond" if 0 < most < math.inf else ""
-    return f"{'oneDNN' if most else 'PyTorch'}'s matrix products{beyond}"
+    return f"{'oneDNN' if most else 'PyTorch'}'s matmuls{beyond}"
 
 
 def round_up(tokens: int, sizes: int, least_step: int = 1) -> int:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.kernels.compiling import is_before_ampere
-from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
+from workbench.ops import Attention
 
 WIDEST_HEAD = 128  # of Triton's attention; a wider one spills registers
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length
@@ -27,7 +27,7 @@ class Segments:
         self.lengths, self._columns = lengths, columns
         self._terms: dict[tuple[object, ...], _Terms] = {}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
         """(tokens, heads, head) in and out; `k` and `v` may have fewer heads.
 
         Neighbouring segments of one length share a call, so sorted lengths are fastest.
@@ -52,7 +52,7 @@ class Segments:
             start = end
         return out
 
-    def _terms_of(self, spec: AttentionSpec, start: int, end: int, q: Tensor, k: Tensor) -> Tensor:
+    def _terms_of(self, spec: Attention, start: int, end: int, q: Tensor, k: Tensor) -> Tensor:
         key, length = (*_mask_key(spec), 0 if self._columns is None else start), q.shape[2]
         if key not in self._terms:
             if self._columns is None:  # distances are the same in every row, so the longest row's serve all
@@ -78,7 +78,7 @@ class PaddedSegments(Segments):
         self._sources = (sizes.cumsum(0) - sizes + steps.minimum(sizes - 1)).to(device)  # filler repeats the last
         self._places = (steps < sizes).flatten().nonzero()[:, 0].to(device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
         if (key := _mask_key(spec)) not in self._terms:
             columns = self._sources if self._columns is None else self._columns[self._sources]
             terms, buckets = _score_terms(spec, columns, q.dtype)
@@ -95,12 +95,12 @@ def segments_on(device: torch.device, lengths: Sequence[int], columns: Tensor | 
     return Segments(lengths, columns) if unpadded else PaddedSegments(lengths, columns, device)
 
 
-def _mask_key(spec: AttentionSpec) -> tuple[object, ...]:
+def _mask_key(spec: Attention) -> tuple[object, ...]:
     """Equal for the layers that can share their `_score_terms`."""
     return spec.causal, spec.window, id(spec.bias), spec.relative and id(spec.relative.buckets)
 
 
-def _score_terms(spec: AttentionSpec, columns: Tensor, dtype: torch.dtype) -> _Terms:
+def _score_terms(spec: Attention, columns: Tensor, dtype: torch.dtype) -> _Terms:
     """From (rows, length) columns; each is (rows, heads or 1, length, length)."""
     distances = columns[:, None, :] - columns[:, :, None]
     if spec.bias is None:
@@ -119,7 +119,7 @@ def _by_distance(table: Tensor, distances: Tensor) -> Tensor:
     return table[..., distances.clamp(-reach, reach) + reach]
 
 
-def _relative_terms(q: Tensor, k: Tensor, spec: AttentionSpec, buckets: Tensor, farthest: int | None = None) -> Tensor:
+def _relative_terms(q: Tensor, k: Tensor, spec: Attention, buckets: Tensor, farthest: int | None = None) -> Tensor:
     """What relative embeddings add to the scores of (rows, heads, length, head) queries and keys.
 
     With a bound on the distances, the buckets beyond it are not computed.
@@ -133,7 +133,7 @@ def _relative_terms(q: Tensor, k: Tensor, spec: AttentionSpec, buckets: Tensor, 
     return to_positions.add_(from_positions).mul_(spec.scale or q.shape[3] ** -0.5)
 
 
-def _attend(qkv: Sequence[Tensor], terms: Tensor | None, spec: AttentionSpec) -> Tensor:
+def _attend(qkv: Sequence[Tensor], terms: Tensor | None, spec: Attention) -> Tensor:
     q, k, v = qkv
     causal, grouped = spec.causal and terms is None, q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, terms, is_causal=causal, scale=spec.scale, enable_gqa=grouped)

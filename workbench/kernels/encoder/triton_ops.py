@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
+from workbench.ops import Attention
 
 TILE = 64  # query rows in an entry of the tile table
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the kernel's exponentials are base 2
@@ -49,7 +49,7 @@ def _attention(
     """QUERIES of a tile, for one head, against the keys of its segment, with a running softmax.
 
     GROUP query heads share a key head. WINDOW is -1 where there is none. REACH, if not -1, is that of `bias`; or with
-    BUCKETS, that of `buckets`, which pick from each query's and each key's (heads, BUCKETS) products with positions.
+    BUCKETS, that of `buckets`, which pick from each query's and each key's (heads, BUCKETS) scores for positions.
     """
     tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     start = tl.load(tile).to(tl.int64)
@@ -130,7 +130,7 @@ def tile_table(lengths: np.ndarray) -> np.ndarray:
     return table
 
 
-def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, major: int) -> dict[str, int | str]:
+def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: Attention, major: int) -> dict[str, int | str]:
     """The kernel's constants, for a GPU of that major compute capability.
 
     The blocks are the largest that spill no registers under Triton 3.6 and 3.9, and fit the least shared memory of
@@ -166,7 +166,7 @@ def attention_settings(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, maj
         "LANES": lanes,
         "QUERIES": queries,
         "KEYS": keys,
-        "PRECISION": "ieee" if is_half or major < 8 else "tf32x3",  # three products on tensor cores give float32's
+        "PRECISION": "ieee" if is_half or major < 8 else "tf32x3",  # three matmuls on tensor cores give float32's
         "num_warps": warps,
         "num_stages": stages,
     }
@@ -187,7 +187,7 @@ class Tiles:
     def __init__(self, table: Tensor, columns: Tensor | None = None) -> None:
         self._table, self._columns = table, columns
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
         """(tokens, heads, head) in and out; `k` and `v` may have fewer heads."""
         q, k, v = (x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous() for x in (q, k, v))
         assert self._columns is not None or not spec.by_distance

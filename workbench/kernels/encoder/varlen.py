@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.kernels.encoder import FULL_ATTENTION, AttentionSpec
+from workbench.ops import Attention
 
 HEAD_STEP = 8  # its heads are a multiple of this wide
 
@@ -22,7 +22,7 @@ class Offsets:
     def __init__(self, offsets: Tensor, longest: int) -> None:
         self._offsets, self._longest = offsets.int(), longest
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec = FULL_ATTENTION) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
         """(tokens, heads, head) in and out; `k` and `v` may have fewer heads."""
         assert not spec.by_distance
         if (group := q.shape[1] // k.shape[1]) > 1:

@@ -1,11 +1,10 @@
 """Where each architecture keeps its parts. Every optimization reads this table, and nothing else names a module."""
 
-from collections.abc import Set
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Pooling, Site, StackPaths, text_config
+from workbench.models.anatomy.paths import Anatomy, AttentionPaths, Site, StackPaths, text_config
 from workbench.models.anatomy.rows import ANATOMY
 
 __all__ = [
@@ -13,10 +12,9 @@ __all__ = [
     "GENERATORS",
     "Anatomy",
     "AttentionPaths",
-    "Pooling",
     "Site",
     "StackPaths",
-    "missing_feature",
+    "text_config",
     "unsupported_reason",
 ]
 
@@ -25,16 +23,6 @@ GENERATORS = tuple(name for name, anatomy in ANATOMY.items() if anatomy.decoder)
 # Settings that all rows take for granted.
 _PLAIN = {"add_cross_attention": False, "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # the others change with the length
-_IN_WORDS = {
-    "window": "a sliding window",
-    "relative_bias": "a relative-position bias",
-    "relative_embeddings": "relative-position embeddings",
-    "rotary": "rotary positions",
-    "fills_cache": "a decoder that sees both ways",
-    "takes_images": "images among its tokens",
-    "gate": "a gated feed-forward block",
-    "score_scale": "its own scale of attention scores",
-}
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
@@ -46,13 +34,6 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
     if _runs_own_code(config):
         return f"The checkpoint brings its own code, which may differ from transformers' {config.model_type}."
     return None
-
-
-def missing_feature(config: PreTrainedConfig, paths: StackPaths, implemented: Set[str], backend: str) -> str | None:
-    """Why a back end that lists these features cannot compute a stack. A short probe need not show it."""
-    features = paths.given(config).features
-    missing = [_IN_WORDS.get(name, f"the feature {name}") for name in features if name not in implemented]
-    return f"{config.model_type} has {' and '.join(missing)}, which {backend} lacks." if missing else None
 
 
 def _other_setting(config: PreTrainedConfig, anatomy: Anatomy) -> str | None:

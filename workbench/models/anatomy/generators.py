@@ -178,10 +178,8 @@ def _windowed_columns(config: Any) -> dict[str, Any]:
 
 def _phi3_columns(config: Any) -> dict[str, Any]:
     rope = config.rope_parameters
-    return _windowed_columns(config) | {
-        "partial_rotary": rope.get("partial_rotary_factor", 1) != 1,
-        "rotary_limit": rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None,
-    }
+    limit = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+    return _windowed_columns(config) | {"rotary_limit": limit}
 
 
 def _gemma3_columns(config: Any) -> dict[str, Any]:

@@ -1,14 +1,10 @@
 """The columns of the anatomy table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from transformers import PreTrainedConfig
-
-# What a head takes from a row: its first token, the mean of its tokens, or its last token that is not pad_token_id.
-# With "late" it takes every token, and gives the mean of its outputs.
-Pooling = Literal["first", "mean", "last", "late"]
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -95,7 +91,6 @@ class StackPaths(Site, Configurable):
     positions: str | None = None
     rotary: str | None = None
     rotary_if: str | None = None  # from a layer, to a flag that says whether it rotates
-    partial_rotary: bool = False  # whether only the first values of each head turn
     rotary_limit: int | None = None  # the length past which longrope changes every position's angles
     rotary_table: str | None = None  # sines, then cosines, that turn neighbouring pairs of values
     relative_bias: str | None = None
@@ -124,19 +119,6 @@ class StackPaths(Site, Configurable):
     distance_projection: str | None = None  # gives a query its own bias for each head and bucket of distances
     cross_attention: AttentionPaths | None = None
 
-    @property
-    def features(self) -> list[str]:
-        """The optional columns that this stack sets. A back end must list each of them, so a new one starts refused."""
-        assert not self.by_config
-        parts: list[Any] = [self, self.attention, self.cross_attention]
-        return [
-            column.name
-            for part in filter(None, parts)
-            for column in fields(part)
-            if column.name not in ("root", "activation", "heads")  # these only say where something is
-            and column.default not in (MISSING, getattr(part, column.name))
-        ]
-
     def activation_in(self, config: PreTrainedConfig) -> str:
         return getattr(config, self.activation) if isinstance(self.activation, str) else self.activation(config)
 
@@ -145,12 +127,14 @@ class StackPaths(Site, Configurable):
 class HeadPaths(Configurable):
     """The steps from hidden states to an output.
 
-    A step is a path from the whole model, or an activation such as `tanh()`; `own()` is the encoder's activation.
-    With no steps, the head is not described.
+    A step is a path from the whole model, or the activation of the layer before, such as `tanh()`; `own()` is the
+    encoder's. With no steps, the head is not described.
     """
 
     steps: tuple[str, ...]
-    pooling: Pooling | None = None
+    # What it takes from a row: the first token, the mean of the tokens, or the last token that is not pad_token_id.
+    # With "late" it takes every token, and gives the mean of its outputs.
+    pooling: Literal["first", "mean", "last", "late"] | None = None
     scaled: bool = False  # whether the input is multiplied by width ** -0.5
     bias: str | None = None  # a buffer that is added at the end
     softcap: float | None = None  # the outputs are then softcap × tanh(output / softcap)
@@ -184,6 +168,3 @@ class Anatomy:
         """How many of the config's `max_position_embeddings` no token can have."""
         paths = self.stacks[0]
         return config.pad_token_id + 1 if paths.positions_skip_padding and not paths.sinusoidal else 0
-
-    def activation(self, config: PreTrainedConfig) -> str:
-        return self.stacks[0].activation_in(text_config(config))

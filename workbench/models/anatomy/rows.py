@@ -89,6 +89,12 @@ def _xlm_activation(config: Any) -> str:
     return "gelu" if config.gelu_activation else "relu"
 
 
+def _xlm_summary(config: Any) -> dict[str, Any]:
+    activation = (f"{config.summary_activation}()",) if config.summary_activation else ()
+    is_plain = config.summary_type == "first" and config.summary_use_proj
+    return {"steps": ("sequence_summary.summary", *activation) if is_plain else ()}
+
+
 _XLM = Anatomy(
     StackPaths(
         token_embeddings="embeddings",
@@ -103,7 +109,11 @@ _XLM = Anatomy(
         activation=_xlm_activation,
         heads="n_heads",
     ),
-    heads={"token-classification": HeadPaths(("classifier",)), "fill-mask": HeadPaths(("pred_layer.proj",))},
+    heads={
+        "token-classification": HeadPaths(("classifier",)),
+        "text-classification": HeadPaths((), pooling="first", by_config=_xlm_summary),
+        "fill-mask": HeadPaths(("pred_layer.proj",)),
+    },
     assumes={"causal": False},
 )
 

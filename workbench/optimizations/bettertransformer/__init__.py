@@ -4,9 +4,9 @@ The fused layer is called as an operator. `nn.TransformerEncoderLayer` leaves it
 hook, and refuses nested input with an odd number of heads. The operator does neither.
 """
 
-import sys
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 import transformers
@@ -15,10 +15,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.hub.reading import quiet
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
-from workbench.models.parts import Stack, bias_of, stack_of
+from workbench.models.lowering import stack_of
+from workbench.ops import Add, Attention, Embedding, Linear, Norm, OperatorList, Operators, Positions, Rotary, of_kind
+from workbench.ops.backend import Backend
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.conversion import SWITCH, Conversion, Switch, unsupported_row
-from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, Engine, Group
+from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, PACKED_ENGINE, Engine, Group, bias_of
 from workbench.optimizations.packed.packing import Packing
 from workbench.saved import stable
 from workbench.tasks import Task, class_name
@@ -28,39 +30,32 @@ CPU_GROUP_SHARE = 0.6
 # Where the fused layer does not fit, Optimum changed the attention alone. The second list has their near kin.
 SDPA_TYPES = ["bark", "blenderbot", "blip-2", "bloom", "codegen", "gpt2", "gpt_neo", "gpt_neox", "gptj", "opt"]
 SDPA_TYPES += ["pegasus", "t5", "mt5", "llama", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma3_text", "gemma3"]
-
-
-def lacks(paths: StackPaths, activation: str) -> list[str]:
-    """What a stack has that the operator, on nested tensors, does not."""
-    used = {
-        activation: activation not in ("gelu", "relu"),
-        "rotary positions": paths.rotary_table,
-        "causal attention": paths.causal,
-    }
-    return [name for name, is_used in used.items() if is_used]
+# What the operator computes on nested tensors. With the second list, the rest runs around a fused attention.
+FUSED_LAYER = Backend("the fused layer", {Norm, Linear, Attention, Add}, activations=("gelu", "relu"))
+_ACCEPTED = Backend(
+    FUSED_LAYER.name, {*FUSED_LAYER.kinds, Embedding, Positions, Rotary}, "types languages skipped_id table causal"
+)
 
 
 class FusedEngine(Engine):
-    # With the last two, only the attention is fused.
-    features = frozenset({"norm_first", "shared_groups", "rotary_table", "causal"})
-
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: OperatorList, has_padding: bool) -> None:
         super().__init__(stack)
-        self._tanh_gelu = stack.activation == "gelu" and self.device.type == "cuda"  # the operator's form there
+        self._has_padding, is_gelu = has_padding, "gelu" in self._activations
+        self._tanh_gelu = is_gelu and self.device.type == "cuda"  # the operator's form there
         self._unfused_because = self._unsupported_reason()
-        self._arguments = [] if self._unfused_because else list(map(self._arguments_of, range(len(self.qkv))))
+        self._arguments = [] if self._unfused_because else list(map(_arguments_of, self.stack.layers))
         with warnings.catch_warnings(action="ignore"):  # torch calls nested tensors a prototype, once, on the first
             torch.nested.nested_tensor([torch.zeros(1)])
 
     def describe(self) -> str:
-        layers = f"{len(self.qkv)} of {len(self.qkv)} layers"
+        layers = f"{len(self.stack.layers)} of {len(self.stack.layers)} layers"
         if self._unfused_because:
             return (
-                f"{layers} with one product for query, key and value, and PyTorch's fused attention, around the "
+                f"{layers} with one matmul for query, key and value, and PyTorch's fused attention, around the "
                 f"model's own functions, as {self._unfused_because}."
             )
         gelu = ", with tanh GELU" if self._tanh_gelu else ""
-        if self.stack.paths.padding == "none":
+        if not self._has_padding:
             return f"{layers} as PyTorch's fused encoder layer{gelu}. There is no padding to drop."
         grouped = ", rows grouped by length" if self.device.type == "cpu" else ""
         return f"{layers} as PyTorch's fused encoder layer on nested tensors{grouped}{gelu}."
@@ -68,11 +63,11 @@ class FusedEngine(Engine):
     def spans(self, packing: Packing) -> Iterator[tuple[slice, list[int]]]:
         if self.device.type == "cpu" and not self._unfused_because:
             return packing.groups(CPU_GROUP_TOKENS, CPU_GROUP_SHARE)
-        return packing.groups(CPU_GROUP_TOKENS if self.device.type == "cpu" else sys.maxsize)
+        return super().spans(packing)
 
-    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
+    def layer(self, x: Tensor, index: int, group: Group) -> Tensor:
         if self._unfused_because:
-            return super().layer(x, index, group, kept)
+            return super().layer(x, index, group)
         lengths, arguments = group.lengths, self._arguments[index]
         if lengths[0] == lengths[-1]:
             return torch._transformer_encoder_layer_fwd(x.unflatten(0, (-1, lengths[0])), *arguments).flatten(0, 1)
@@ -83,26 +78,25 @@ class FusedEngine(Engine):
         return torch._transformer_encoder_layer_fwd(nested, *arguments).values().view(x.shape)
 
     def _unsupported_reason(self) -> str | None:
-        stack = self.stack
-        if missing := lacks(stack.paths, stack.activation):
-            return f"the fused layer lacks {' and '.join(missing)}"
+        layers, attention = self.stack.layers, self.stack.attention
+        if missing := FUSED_LAYER.lacks(chain(*layers)):
+            return f"the fused layer lacks {missing}"
         if self._tanh_gelu and self.dtype.itemsize >= 4:
             return "on CUDA the fused layer's GELU is the tanh form, which is too far off for float32"
-        if any(not layer.attention.norm or layer.attention.norm.eps != layer.norm.eps for layer in stack.layers):
+        if any(len(norms := of_kind(Norm, layer)) != 2 or norms[0].eps != norms[1].eps for layer in layers):
             return "the fused layer takes one epsilon for both norms"
-        if stack.heads * stack.head_width != stack.width:
+        if attention.heads * attention.head_width != self.width:
             return "the fused layer needs heads that add up to the width"
         return None
 
-    def _arguments_of(self, index: int) -> tuple:
-        stack, layer = self.stack, self.stack.layers[index]
-        assert layer.attention.norm
-        qkv, output, up, down = (
-            (dense.weight, bias_of(dense)) for dense in (self.qkv[index], layer.attention.output, layer.up, layer.down)
-        )
-        settings = stack.activation == "gelu", stack.paths.norm_first, layer.norm.eps
-        norms = *layer.attention.norm[:2], *layer.norm[:2]
-        return stack.width, stack.heads, *qkv, *output, *settings, *norms, *up, *down
+
+def _arguments_of(layer: Operators) -> tuple:
+    """Those of PyTorch's operator, after its input."""
+    (qkv, output, up, down), (first, second) = of_kind(Linear, layer), of_kind(Norm, layer)
+    sizes = len(first.weight), of_kind(Attention, layer)[0].heads
+    settings = up.activation == "gelu", layer[0] is first, first.eps
+    weights = [tensor for op in (qkv, output, first, second, up, down) for tensor in (op.weight, bias_of(op))]
+    return *sizes, *weights[:4], *settings, *weights[4:]
 
 
 @stable
@@ -119,14 +113,14 @@ class BetterTransformer(Conversion):
             return Support(True, _already(kind))
         if kind not in ANATOMY:
             return Support(False, f"{kind} is unverified: it is not among the types in docs/models.md.")
-        if reason := unsupported_row(config, FusedEngine, "the fused layer"):
-            return Support(False, reason + ("" if unsupported_row(config, Engine, "") else " jagged supports it."))
+        if reason := unsupported_row(config, _ACCEPTED):
+            return Support(False, reason + ("" if unsupported_row(config, PACKED_ENGINE) else " jagged supports it."))
         whose = "encoder layer" if config.is_encoder_decoder else "layer"
         return Support(True, f"Runs each {whose} as PyTorch's fused layer, or fuses what it can.")
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> FusedEngine:
         assert isinstance(site, StackPaths)
-        return FusedEngine(stack_of(root, site, config))
+        return FusedEngine(stack_of(root, site, config), site.padding != "none")
 
     def install(self, model: PreTrainedModel) -> None:
         kind, before = model.config.model_type, model.config._attn_implementation

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.errors import BadArgument
+from workbench.ops import positions_after
 from workbench.saved import stable
 
 _KEYS = {
@@ -57,7 +58,7 @@ class TorchtextEncoder(nn.Module):
         padding_id = self.words.padding_idx
         assert padding_id is not None
         real = tokens != padding_id
-        x = self.words(tokens) + self.positions(real.cumsum(dim=1) * real + padding_id)
+        x = self.words(tokens) + self.positions(positions_after(padding_id, real))
         ignored = ~real & real.any(dim=1, keepdim=True)  # a row with no key at all would be NaN
         x = self.encoder(x if self.norm_first else self.norm(x), src_key_padding_mask=ignored)
         return (self.norm(x) if self.norm_first else x).masked_fill(~real[..., None], 0)

@@ -8,16 +8,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.devices import free_bytes
-from workbench.models.parts import Stack, stack_of
+from workbench.models.lowering import stack_of
+from workbench.ops import OperatorList
 from workbench.optimizations.base import Support
-from workbench.optimizations.jagged import cuda, general, native
+from workbench.optimizations.jagged import cuda, native, own_layers
 from workbench.optimizations.packed.conversion import Conversion, unsupported_row
-from workbench.optimizations.packed.engine import Engine
+from workbench.optimizations.packed.engine import PACKED_ENGINE, Engine
 from workbench.saved import stable
 from workbench.tasks import Task
 from workbench.units import size_text
 
-MOST_PACKED_BYTES = 1_500_000_000  # in float32. Larger models spend their time in products that PyTorch does as well.
+MOST_PACKED_BYTES = 1_500_000_000  # in float32. Larger models spend their time in matmuls that PyTorch does as well.
 
 
 @stable
@@ -29,8 +30,8 @@ class Jagged(Conversion):
         if task.takes == "images" or (anatomy and all(paths.padding == "none" for paths in anatomy.stacks)):
             return Support(False, f"{kind} has no padding to drop: all its inputs have one length.")
         if anatomy is None:
-            return general.support(config, task)
-        if reason := unsupported_row(config, Engine, "the packed engine"):
+            return own_layers.support(config, task)
+        if reason := unsupported_row(config, PACKED_ENGINE):
             return Support(False, reason)
         part = "the encoder " if config.is_encoder_decoder else "the prompt " if task.generates else ""
         unmasked = getattr(config, "feat_extract_norm", None) == "group"
@@ -43,27 +44,27 @@ class Jagged(Conversion):
 
     def install(self, model: PreTrainedModel) -> None:
         anatomy = ANATOMY.get(model.config.model_type)
-        for site in anatomy.stacks if anatomy else [general.site_of(model)]:
+        for site in anatomy.stacks if anatomy else [own_layers.site_of(model)]:
             if site.padding != "none":
                 self.pack(model, site)
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
         if isinstance(site, StackPaths):
             return make_engine(stack_of(root, site, config))
-        return general.GeneralEngine(root, site, config)
+        return own_layers.OwnLayersEngine(root, site, config)
 
 
-def make_engine(stack: Stack) -> Engine:
-    if stack.layers[0].up.weight.is_cuda:
+def make_engine(stack: OperatorList) -> Engine:
+    if stack.weight.is_cuda:
         return cuda.cuda_engine(stack)
-    if not stack.layers[0].up.weight.is_cpu or stack.layers[0].up.weight.dtype != torch.float32:
+    if not stack.weight.is_cpu or stack.weight.dtype != torch.float32:
         return Engine(stack)
     reason = native.unsupported_reason(stack, "fp32")
     if 1.5 * (size := native.layer_bytes(stack)) > free_bytes(torch.device("cpu")):
         reason = f"too little memory is free for a second copy of {size_text(size)} of weights"
     if size > MOST_PACKED_BYTES:
         reason = f"they would hold a second copy of over {size_text(MOST_PACKED_BYTES)} of weights"
-    return Engine(stack, f" Our own kernels do not run, as {reason}.") if reason else native.NativeEngine(stack, "fp32")
+    return Engine(stack, f" Our own kernels do not run, as {reason}.") if reason else native.NativeEngine(stack)
 
 
 JAGGED = Jagged()

@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from workbench.kernels.compiling import TritonAttempt, is_before_ampere
 from workbench.kernels.encoder import varlen
 from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
-from workbench.models.parts import Stack
+from workbench.ops import Add, OperatorList
 from workbench.optimizations.jagged.graphed import Capacity, GraphedEngine
 from workbench.optimizations.packed.engine import Attend, Engine
 from workbench.optimizations.packed.packing import pack
 
 
-def cuda_engine(stack: Stack) -> Engine:
-    weight = stack.layers[0].up.weight
-    if not (reason := triton_unsupported_reason(weight, stack.head_width)):
+def cuda_engine(stack: OperatorList) -> Engine:
+    weight, head_width = stack.weight, stack.attention.head_width
+    if not (reason := triton_unsupported_reason(weight, head_width)):
         engine = TritonEngine(stack)
         with TritonAttempt("PyTorch's own attention") as attempt:
             engine.compile()
@@ -26,20 +26,21 @@ def cuda_engine(stack: Stack) -> Engine:
         reason = attempt.failure
     eager = EagerEngine(stack, reason)
     dtypes = (torch.float32, torch.float16, *(() if is_before_ampere(weight.device) else (torch.bfloat16,)))
-    if eager.by_distance or weight.dtype not in dtypes or stack.head_width % varlen.HEAD_STEP:
+    if eager.by_distance or weight.dtype not in dtypes or head_width % varlen.HEAD_STEP:
         return eager
     return VarlenEngine(stack, reason)
 
 
 class TritonEngine(GraphedEngine):
-    def __init__(self, stack: Stack) -> None:
-        super().__init__(stack, "Triton for attention" + ("" if stack.paths.norm_first else " and residual-plus-norm"))
+    def __init__(self, stack: OperatorList) -> None:
+        norm_first = isinstance(stack.layers[0][-1], Add)
+        super().__init__(stack, "Triton for attention" + ("" if norm_first else " and residual-plus-norm"))
         self._kernels = import_module("workbench.kernels.encoder.triton_ops")  # Triton is not installed everywhere
         self.add_norm = self._kernels.add_norm
 
     def compile(self) -> None:
         """Send two tokens through every layer. That copies no weight, so it is hidden from `WeightSnapshot`."""
-        tokens = self.qkv[0].weight.new_zeros(2, self.stack.width)
+        tokens = self.stack.weight.new_zeros(2, self.width)
         with torch.cuda.device_of(tokens), _disable_current_modes():
             self.output(next(self.groups(pack((1, 2), None))), tokens, embed=False)
 
@@ -56,7 +57,7 @@ class TritonEngine(GraphedEngine):
 
 
 class VarlenEngine(GraphedEngine):
-    def __init__(self, stack: Stack, reason: str) -> None:
+    def __init__(self, stack: OperatorList, reason: str) -> None:
         super().__init__(stack, f"PyTorch's variable-length attention (as {reason})")
 
     def needs(self, lengths: np.ndarray) -> Capacity:

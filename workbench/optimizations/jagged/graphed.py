@@ -19,8 +19,8 @@ from torch import Tensor
 from workbench.errors import explain
 from workbench.kernels.compiling import CAPTURE_FAILED
 from workbench.kernels.encoder.matmul import round_up
-from workbench.models.parts import Dense, Stack
-from workbench.optimizations.packed.engine import TANH_GELUS, Attend, Engine, Group
+from workbench.ops import INNER, Linear, OperatorList, of_kind
+from workbench.optimizations.packed.engine import Attend, Engine, Group
 from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, pinned, to_device, unpack
 
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
@@ -95,15 +95,16 @@ class _Graph:
 class GraphedEngine(Engine, ABC):
     """A subclass brings an attention kernel that finds its rows in a table on the device."""
 
-    def __init__(self, stack: Stack, kernels: str) -> None:
+    def __init__(self, stack: OperatorList, kernels: str) -> None:
         super().__init__(stack, kernels)
-        first = stack.layers[0]
-        takes_gelu = (first.gate or first.up).bias is not None  # as an epilogue of the product, in its tanh form
-        self._swaps_gelu = takes_gelu and stack.activation == "gelu" and self.dtype.itemsize < 4
-        self._gelu_in_product = self._swaps_gelu or (takes_gelu and stack.activation in TANH_GELUS)
+        linears = of_kind(Linear, stack.layers[0])
+        up = next(op for op in linears if op.output == INNER)
+        takes_gelu = up.bias is not None  # as an epilogue of the matmul, in its tanh form
+        self._swaps_gelu = takes_gelu and up.activation == "gelu" and self.dtype.itemsize < 4
+        self._gelu_in_matmul = self._swaps_gelu or (takes_gelu and up.activation == "gelu_new")
         self._recorder = Recorder(self.device)
         self._graphs: dict[tuple[int, bool, bool], _Graph] = {}
-        self._buffer = first.down.weight.new_empty(0, stack.width)
+        self._buffer = linears[-1].weight.new_empty(0, self.width)
         self._lock = threading.Lock()
         self._failure = ""  # why it no longer uses graphs
 
@@ -119,7 +120,7 @@ class GraphedEngine(Engine, ABC):
     def attention(self, layout: Tensor, capacity: Capacity, columns: Tensor) -> Attend: ...
 
     def describe(self) -> str:
-        gelu = ", and tanh GELU inside the matrix product" if self._swaps_gelu else ""
+        gelu = ", and tanh GELU inside the matmul" if self._swaps_gelu else ""
         graphs = self._failure or (
             f"Batches up to {MOST_GRAPHED_TOKENS:,} tokens replay a CUDA graph, unless a cache or every layer's output "
             "is asked for."
@@ -153,10 +154,10 @@ class GraphedEngine(Engine, ABC):
             graph.replay()
             return unpack(tokens, places, packing.shape)
 
-    def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
-        if self._gelu_in_product and dense.bias is not None:
-            return torch._addmm_activation(dense.bias, x, dense.weight.t(), use_gelu=True)
-        return super().up_projection(x, dense)
+    def linear(self, op: Linear, x: Tensor) -> Tensor:
+        if self._gelu_in_matmul and op.output == INNER and op.bias is not None:
+            return torch._addmm_activation(op.bias, x, op.weight.t(), use_gelu=True)
+        return super().linear(op, x)
 
     def _plan(self, packing: Packing, size: int, capacity: Capacity) -> np.ndarray:
         layout = self.layout(packing.lengths, capacity)
@@ -179,7 +180,7 @@ class GraphedEngine(Engine, ABC):
             if len(self._buffer) < size:
                 # Graphs share this buffer and their pool, and a smaller one's tensors fit where a larger one's were.
                 # With each power of two captured first, all of them need twice the memory of the largest.
-                self._buffer = self._buffer.new_zeros(_power_of_2(size), self.stack.width)
+                self._buffer = self._buffer.new_zeros(_power_of_2(size), self.width)
                 if size < len(self._buffer):
                     self._graph(len(self._buffer), needs, is_given, embed)
             self._graphs[size, is_given, embed] = graph = self._capture(size, capacity, is_given, embed)

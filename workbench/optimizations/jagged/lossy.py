@@ -1,8 +1,9 @@
-"""Jagged substitution with the layers' products in bfloat16 or int8, on a model that stays in float32."""
+"""Jagged substitution with the layers' matmuls in bfloat16 or int8, on a model that stays in float32."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,23 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
 from workbench.kernels.encoder import x86
-from workbench.kernels.encoder.x86.functions import ACTIVATIONS
+from workbench.kernels.encoder.x86.attention import HEAD_STEP
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.copies import with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.parts import Dense, root_of, stack_of
+from workbench.models.lowering import outline, stack_of
+from workbench.models.parts import root_of
+from workbench.ops import Linear, OperatorList, of_kind
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
 from workbench.optimizations.jagged import Jagged, native
 from workbench.optimizations.packed.conversion import Model, fast_paths, revert, variant_of
 from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.probe import stack_probe
-from workbench.optimizations.quantization import Plan, Product
-from workbench.optimizations.simulation import Forward, bf16_linear, int8_linear, simulated
+from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer, describe_float
+from workbench.optimizations.simulation import simulated
 from workbench.saved import stable
 from workbench.tasks import Batch, Task
 from workbench.variants import precisions_of
@@ -37,21 +40,18 @@ _CALIBRATION = "calibration.safetensors"
 
 @stable
 class LossyJagged(Jagged):
-    def __init__(self, precision: str, products: Sequence[Product] = ()) -> None:
-        """`products` are what calibration found, for int8."""
-        self.name, self.precision, self.products = f"jagged:{precision}", precision, tuple(products)
+    def __init__(self, precision: str, groups: Sequence[LinearGroup] = ()) -> None:
+        """`groups` are what calibration found, for int8. Pickles hold them as `products`."""
+        self.name, self.precision, self.products = f"jagged:{precision}", precision, tuple(groups)
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         if not (lossless := super().support(config, task)):
             return lossless
         if not (anatomy := ANATOMY.get(config.model_type)):
-            return Support(False, f"{config.model_type} is not on the tuned path, which {self.precision} needs.")
-        reason = x86.unsupported_reason(self.precision)
-        if (activation := anatomy.activation(config)) not in ACTIVATIONS:
-            reason = f"they lack the activation {activation}"
-        if reason:
-            return Support(False, self._refusal(reason))
-        kind = f"Its products are in {self.precision}, which is lossy, for {x86.host()}."
+            return Support(False, f"{config.model_type} is unverified, and {self.precision} needs our own kernels.")
+        if reason := native.unsupported_reason(outline(config, anatomy.stacks[0]), self.precision):
+            return Support(False, native.refusal(self.precision, reason))
+        kind = f"Its linear layers are in {self.precision}, which is lossy, for {x86.host()}."
         return Support(True, f"{lossless.reason} {kind} It is for float32 on the CPU, and not for CUDA.")
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
@@ -62,16 +62,19 @@ class LossyJagged(Jagged):
 
     def build(self, subject: Subject, decoding: Decoding | None, calibration: Calibration) -> Variant:
         model = self.calibrated(subject.model, calibration)
-        engine, variant = fast_paths(model)[0].engine(), variant_of(model, decoding)
-        return replace(variant, lossy=True, kept_in_float=engine.kept_in_float, int8_errors=engine.int8_errors)
+        path, variant = fast_paths(model)[0], replace(variant_of(model, decoding), lossy=True)
+        if not (plan := path.conversion.quantizer(path.module).plan):
+            return variant
+        stack = self.stack(path.module, path.site, path.config)
+        return replace(variant, kept_in_float=plan.kept_in_float(stack), int8_errors=plan.errors(stack))
 
     def save(self, model: Any, folder: Path) -> None:
         if self.precision == "int8":
             quantization.save(fast_paths(model)[0].conversion.products, folder / _CALIBRATION)
 
     def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
-        products = quantization.load(folder / _CALIBRATION) if self.precision == "int8" else ()
-        return LossyJagged(self.precision, products).calibrated(original(), None)
+        groups = quantization.load(folder / _CALIBRATION) if self.precision == "int8" else ()
+        return LossyJagged(self.precision, groups).calibrated(original(), None)
 
     def calibrated(self, model: Model, calibration: Calibration | None) -> Model:
         """With no `calibration`, int8 goes by `self.products`."""
@@ -83,8 +86,8 @@ class LossyJagged(Jagged):
         converted, conversion = _Proof(self).apply(original), self
         with exclusive(original.device):
             if self.precision == "int8" and calibration:
-                products = quantization.calibrate(original, calibration(), _hidden_states, _root)
-                conversion = LossyJagged(self.precision, products)
+                groups = quantization.calibrate(original, calibration(), _hidden_states, _root)
+                conversion = LossyJagged(self.precision, groups)
             for path in fast_paths(converted):
                 path.use(conversion)
             stack_probe(original).verify_rounding(converted, conversion._simulated(original))
@@ -93,39 +96,36 @@ class LossyJagged(Jagged):
         return converted
 
     def _simulated(self, model: PreTrainedModel) -> PreTrainedModel:
-        site, isa = ANATOMY[model.config.model_type].stacks[0], x86.host()
-        assert isa
+        site = ANATOMY[model.config.model_type].stacks[0]
         root, config = root_of(model, site)
-        plan, layers = Plan(self.products, root.get_submodule), stack_of(root, site, config).layers
-        parts = ((x.attention.key, x.attention.value, x.up, *x.products.values()) for x in layers)
-        modules = {dense.module for each in parts for dense in each}
+        names = {op.name for op in of_kind(Linear, chain(*stack_of(root, site, config).layers))}
+        quantizer = self.quantizer(root)
+        return simulated(model, quantizer, names, _root, narrow_tokens=quantizer.narrow)
 
-        def forward_for(_: str, dense: Dense) -> Forward | None:
-            if dense.module not in modules:
-                return None
-            if (smoothing := plan.smoothing(dense)) and not plan.in_float(dense):
-                return int8_linear(dense, smoothing, narrow_weights=not isa.vnni, narrow_tokens=not isa.vnni)
-            return bf16_linear(dense) if isa.bf16 else None
-
-        return simulated(model, forward_for)
+    def quantizer(self, root: nn.Module) -> Quantizer:
+        """For this CPU. A layer that int8 would harm is in bfloat16 where the CPU has that."""
+        isa = x86.host()
+        assert isa
+        try:
+            plan = Plan(self.products, root) if self.precision == "int8" else None
+        except AttributeError as error:
+            raise Unsupported(f"A layer that int8 was calibrated on is gone: {error}.") from error
+        return Quantizer(plan, narrow=not isa.vnni, bf16=isa.bf16, head_step=HEAD_STEP)
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
-        plan = None
-        if self.precision == "int8":
-            try:
-                plan = Plan(self.products, root.get_submodule)
-            except AttributeError as error:
-                raise Unsupported(f"A layer that int8 was calibrated on is gone: {error}.") from error
-        return native.NativeEngine(self.stack(root, site, config), self.precision, plan)
+        stack, quantizer, note = self.stack(root, site, config), self.quantizer(root), ""
+        if quantizer.plan:
+            note = " " + describe_float(quantizer.plan.kept_in_float(stack), "bf16" if quantizer.bf16 else "fp32")
+        return native.NativeEngine(stack.map_layers(quantizer), note)
 
-    def stack(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
+    def stack(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> OperatorList:
         assert isinstance(site, StackPaths)
-        if reason := native.unsupported_reason(stack := stack_of(root, site, config), self.precision):
-            raise Unsupported(self._refusal(reason))
+        reason = native.unsupported_reason(stack := stack_of(root, site, config), self.precision)
+        if not (weight := stack.weight).is_cpu or weight.dtype != torch.float32:
+            reason = f"they take float32 weights on a CPU, and these are {weight.dtype} on {weight.device}"
+        if reason:
+            raise Unsupported(native.refusal(self.precision, reason))
         return stack
-
-    def _refusal(self, reason: str) -> str:
-        return f"Our {self.precision} kernels are of no use here: {reason}."
 
 
 class _Proof(Jagged):

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from workbench.kernels.encoder import RelativeEmbeddings
-from workbench.models.parts import Stack
+from workbench.ops import Attention, RelativeEmbeddings
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.distances import relative_terms
 from workbench.optimizations.onnx.graph import HALF, INT32, Value
-from workbench.optimizations.onnx.rows import Rows
+from workbench.optimizations.onnx.rows import PackedRows
 
 ALIGNMENT = 16
 FUSED_HEAD_STEP = 8  # the fused kernel's heads are a multiple of this wide
@@ -26,30 +25,30 @@ Mix = Callable[[Value, Value, Value], Value]  # from queries, keys and values
 LayerMix: TypeAlias = Callable[[Value, Value, Value, RelativeEmbeddings | None], Value]
 
 
-def over_rows(blocks: Blocks, stack: Stack, rows: Rows, window: int | None = None) -> LayerMix:
+def over_rows(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
     """Self-attention within each row, on (tokens, width) in and out. One serves every layer with the same window."""
-    g, is_relative = blocks.g, bool(stack.paths.relative_embeddings)
+    g, window, is_relative = blocks.g, op.window, op.relative is not None
     if window is not None and window <= WIDEST_BAND and not g.is_for_cuda:
-        return _in_bands(blocks, stack, rows, window)
-    bias = _bias_by_distance(blocks, stack, rows, window)
+        return _in_bands(blocks, op, rows, window)
+    bias = _bias_by_distance(blocks, op, rows)
     if g.is_for_cuda:
         # With any other kernel, the lengths would be misread. This one is certain only in half precision.
-        is_fused = blocks.kind == HALF and stack.head_width % FUSED_HEAD_STEP == 0 and not (bias or is_relative)
-        return _by_lengths(blocks, stack, rows) if is_fused else _by_bias(blocks, stack, rows, bias)
+        is_fused = blocks.kind == HALF and op.head_width % FUSED_HEAD_STEP == 0 and not (bias or is_relative)
+        return _by_lengths(blocks, op, rows) if is_fused else _by_bias(blocks, op, rows, bias)
 
     def masked_keys(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
         q, k, v = rows.spread(q), rows.spread_real(k), rows.spread_real(v)
-        terms = _with_relative(blocks, stack, bias, relative, q, k)
+        terms = _with_relative(blocks, op, bias, relative, q, k)
         masked = None if terms else COPY_MASK  # a bias could raise a copy above its original
-        return rows.pack(blocks.attention(stack, q, k, v, key_mask=rows.key_mask, masked=masked, bias=terms)[0])
+        return rows.pack(blocks.attention(op, q, k, v, key_mask=rows.key_mask, masked=masked, bias=terms)[0])
 
-    if blocks.kind == HALF or stack.distance_bias is not None:
+    if blocks.kind == HALF or op.bias is not None:
         return masked_keys
     loops = rows.is_worth_a_loop & ~rows.has_holes if bias or is_relative else rows.is_worth_a_loop
 
     def one_row(relative: RelativeEmbeddings | None, q: Value, k: Value, v: Value) -> Value:
         own = bias and g.Slice(bias, [0, 0], g.sizes(q.size(1), q.size(1)), [2, 3])
-        return blocks.attention(stack, q, k, v, bias=_with_relative(blocks, stack, own, relative, q, k))[0]
+        return blocks.attention(op, q, k, v, bias=_with_relative(blocks, op, own, relative, q, k))[0]
 
     def looped_if_long(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
         looped = partial(rows.by_row, partial(one_row, relative), q, k, v)
@@ -65,30 +64,30 @@ def is_seen(distances: Value, causal: bool, window: int | None) -> Value:
     return (distances >= -window) & (distances <= (0 if causal else window))
 
 
-def _bias_by_distance(blocks: Blocks, stack: Stack, rows: Rows, window: int | None) -> Value | None:
+def _bias_by_distance(blocks: Blocks, op: Attention, rows: PackedRows) -> Value | None:
     """(1, heads or 1, length, length)"""
-    hides, table = stack.paths.causal or window is not None, stack.distance_bias
+    hides, table = op.causal or op.window is not None, op.bias
     if not hides and table is None:
         return None
     order = blocks.g.count_to(rows.ids.size(1))
     distances = order - order.unsqueeze(1)
     bias = None if table is None else blocks.distance_bias(table, distances)
-    return blocks.hiding(is_seen(distances, stack.paths.causal, window).unsqueeze(0, 1), bias) if hides else bias
+    return blocks.hiding(is_seen(distances, op.causal, op.window).unsqueeze(0, 1), bias) if hides else bias
 
 
 def _with_relative(
-    blocks: Blocks, stack: Stack, bias: Value | None, relative: RelativeEmbeddings | None, q: Value, k: Value
+    blocks: Blocks, op: Attention, bias: Value | None, relative: RelativeEmbeddings | None, q: Value, k: Value
 ) -> Value | None:
     if not relative:
         return bias
-    terms = relative_terms(blocks, stack, relative, q, k)
+    terms = relative_terms(blocks, op, relative, q, k)
     return terms + bias if bias else terms
 
 
-def _in_bands(blocks: Blocks, stack: Stack, rows: Rows, window: int) -> LayerMix:
+def _in_bands(blocks: Blocks, op: Attention, rows: PackedRows, window: int) -> LayerMix:
     """Runs of packed queries, whatever their rows, each with the keys around it: so the time is linear in tokens."""
-    g, length, causal = blocks.g, rows.ids.size(1), stack.paths.causal
-    assert stack.distance_bias is None
+    g, length, causal = blocks.g, rows.ids.size(1), op.causal
+    assert op.bias is None
     # Each token's column, with the rows laid end to end and more than a window apart.
     columns = rows.pack_ids(rows.columns + g.count_to(rows.ids.size(0)).unsqueeze(1) * (length + window))
     count, reach = columns.size(0), g.Min(length - 1, window)
@@ -102,13 +101,13 @@ def _in_bands(blocks: Blocks, stack: Stack, rows: Rows, window: int) -> LayerMix
 
     def attend(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
         assert not relative
-        mixed = blocks.attention(stack, g.Gather(q, queries), g.Gather(k, keys), g.Gather(v, keys), bias=bias)[0]
+        mixed = blocks.attention(op, g.Gather(q, queries), g.Gather(k, keys), g.Gather(v, keys), bias=bias)[0]
         return g.Flatten(mixed, axis=2).part(0, 0, count)
 
     return attend
 
 
-def _by_lengths(blocks: Blocks, stack: Stack, rows: Rows) -> LayerMix:
+def _by_lengths(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
     """Each row's real keys are moved to its start, so that a length says it all, whatever holes the mask had."""
     g, batch, length = blocks.g, rows.ids.size(0), rows.ids.size(1)
     starts = g.count_to(batch + 1) * length.on_device()  # of each row's queries, and of its keys
@@ -117,12 +116,12 @@ def _by_lengths(blocks: Blocks, stack: Stack, rows: Rows) -> LayerMix:
 
     def attend(q: Value, k: Value, v: Value, _: RelativeEmbeddings | None) -> Value:
         parts = rows.spread(q), g.Gather(k, sources), g.Gather(v, sources)
-        return rows.pack(blocks.attention(stack, *parts, key_mask=mask)[0])
+        return rows.pack(blocks.attention(op, *parts, key_mask=mask)[0])
 
     return attend
 
 
-def _by_bias(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None) -> LayerMix:
+def _by_bias(blocks: Blocks, op: Attention, rows: PackedRows, bias: Value | None) -> LayerMix:
     g, batch, length = blocks.g, rows.ids.size(0), rows.ids.size(1)
     width = length + filler(length)
     hidden = blocks.hiding(rows.real.unsqueeze(1, 2), bias).expand(1, 1, length, 1)
@@ -132,13 +131,13 @@ def _by_bias(blocks: Blocks, stack: Stack, rows: Rows, bias: Value | None) -> La
 
     def attend(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
         q, k, v = (g.Gather(part, sources) for part in (q, k, v))
-        mixed = blocks.attention(stack, q, k, v, bias=_with_relative(blocks, stack, hidden, relative, q, k))[0]
+        mixed = blocks.attention(op, q, k, v, bias=_with_relative(blocks, op, hidden, relative, q, k))[0]
         return g.Gather(g.Flatten(mixed, axis=2), places)
 
     return attend
 
 
-def with_bias(blocks: Blocks, stack: Stack, bias: Value, keys_are_padded: bool = False) -> Mix:
+def with_bias(blocks: Blocks, op: Attention, bias: Value, keys_are_padded: bool = False) -> Mix:
     """On (batch, length, width), for CUDA. `bias` is (batch, heads or 1, queries, keys), and hides all that is hidden.
 
     Keys and values that are `padded` once for many calls may be (batch, heads, keys, head).
@@ -148,9 +147,7 @@ def with_bias(blocks: Blocks, stack: Stack, bias: Value, keys_are_padded: bool =
 
     def attend(q: Value, k: Value, v: Value) -> Value:
         k, v = (x if keys_are_padded else padded(x, keys) for x in (k, v))
-        return blocks.attention(stack, padded(q, queries), k, v, bias=bias, heads=stack.key_heads)[0].part(
-            1, 0, queries
-        )
+        return blocks.attention(op, padded(q, queries), k, v, bias=bias, heads=op.key_heads)[0].part(1, 0, queries)
 
     return attend
 

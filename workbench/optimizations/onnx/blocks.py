@@ -1,44 +1,99 @@
-"""A transformer's building blocks as ONNX nodes, at one precision. Activations are (tokens, width)."""
+"""An operator list as ONNX nodes, at one precision. Activations are (tokens, width)."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workbench import ops
 from workbench.errors import Unsupported
-from workbench.models.parts import Attention, Dense, Head, Layer, Norm, Stack
-from workbench.models.positions import Rotary
+from workbench.ops import HIDDEN, Attention, Norm, Operator, OperatorList
+from workbench.ops.backend import Backend
+from workbench.ops.passes import fuse_add_norm
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
 from workbench.optimizations.onnx.int8 import UNROUNDED, Int8
 from workbench.optimizations.quantization import Plan
 
 PRECISIONS = ("fp32", "fp16", "int8")
-ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
-    **dict.fromkeys(("gelu", "gelu_python"), lambda g, x: g.fuse("Gelu", x)),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), lambda g, x: g.fuse("FastGelu", x)),
-    **dict.fromkeys(("silu", "swish"), lambda g, x: g.fuse("QuickGelu", x, alpha=1.0)),
+_ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {
+    "gelu": lambda g, x: g.fuse("Gelu", x),
+    "gelu_new": lambda g, x: g.fuse("FastGelu", x),
+    "silu": lambda g, x: g.fuse("QuickGelu", x, alpha=1.0),
     "quick_gelu": lambda g, x: g.fuse("QuickGelu", x, alpha=1.702),
     "relu": lambda g, x: g.Relu(x),
     "tanh": lambda g, x: g.Tanh(x),
 }
-# The features of an anatomy row that these blocks implement.
-BLOCK_FEATURES = {"token_embeddings", "scale_embedding", "positions", "first_position", "embedding_norm", "final_norm"}
-BLOCK_FEATURES |= {"norm_first", "norm_adds_one", "output_norm", "down_norm", "score_scale", "wide_residual", "gate"}
-BLOCK_FEATURES |= {"embedding_projection", "clamps_positions", "sinusoidal"}
-# And those of self-attention that a text encoder and a decoder both implement.
-ATTENTION_FEATURES = {"causal", "window", "relative_bias", "query_norm", "key_norm", "positions_skip_padding"}
-ATTENTION_FEATURES |= {"rotary", "rotary_if", "partial_rotary", "rotary_limit"}
-Attend = Callable[[int, Attention, Value], Value]  # a layer's number, its block, and (tokens, width) in and out
+# The operators that depend on how a graph lays out its rows. Each function takes the operator and then its inputs.
+Translations: TypeAlias = Mapping[type[Operator], Callable[..., Value]]
+
+
+def graph_backend(kinds: set[type[Operator]], options: str = "") -> Backend:
+    """What `Blocks.translate` has, with what one kind of graph adds."""
+    shared = {ops.Embedding, ops.Positions, Norm, ops.Linear, ops.Add, ops.Multiply, ops.Scale, ops.Output}
+    return Backend("the ONNX graph", shared | kinds, f"factor softcap offset {options}", _ACTIVATIONS)
 
 
 class Blocks:
     def __init__(self, graph: Graph, precision: str, plan: Plan | None = None) -> None:
-        self.g, self._int8 = graph, Int8(graph, plan, precision == "int8") if precision in ("int8", UNROUNDED) else None
-        half = precision == "fp16"
+        self.g, self._is_int8, half = graph, precision in ("int8", UNROUNDED), precision == "fp16"
+        self._int8 = Int8(graph, plan, rounds=precision == "int8")
         self.dtype, self.kind = (torch.float16, HALF) if half else (torch.float32, FLOAT)
         self.hidden = -6e4 if half else -1e9  # the score of a key that a query may not see; twice it would overflow
+
+    def prepared(self, stack: OperatorList) -> OperatorList:
+        """In this precision, and ready to be translated."""
+        return (stack.map(self._int8.quantizer) if self._is_int8 else stack).map_layers(fuse_add_norm)
+
+    def layers(self, stack: OperatorList, x: Value, own: Translations, **memory: Value) -> Iterator[Value]:
+        """Each layer's output in turn; the last has been through the final norm."""
+        embedded, x = x, self._widened(x) if any(op.wide for op in stack.layers[0]) else x
+        for index, layer in enumerate(stack.layers):
+            x = self.run(layer, {HIDDEN: x, **memory}, own)
+            x = x if index else self.run(stack.after_first_layer, {HIDDEN: x, ops.EMBEDDED: embedded}, own)
+            yield self.run(stack.final, {HIDDEN: x}) if index == len(stack.layers) - 1 else x
+
+    def run(self, operators: ops.Operators, buffers: dict[str, Any], own: Translations | None = None) -> Any:
+        """Write the nodes of a section, which change `buffers`. Returns HIDDEN."""
+        for op in operators:
+            buffers[op.output] = (own or {}).get(type(op), self.translate)(op, *(buffers[name] for name in op.inputs))
+        return buffers.get(HIDDEN)
+
+    def translate(self, op: Operator, x: Any, other: Any = None) -> Any:
+        g = self.g
+        match op:
+            case ops.Linear() if op.scales is not None:
+                return self.activate(self._int8.linear(op, *x), op.activation)
+            case ops.Linear():
+                weights = g.packable(self.weight(op.weight, op.wide)), self.weight(op.bias, op.wide)
+                return self.activate(g.Gemm(self._widened(x) if op.wide else x, *weights, transB=1), op.activation)
+            case ops.Quantize():
+                return self._int8.quantize(op, x)
+            case Norm() if other:
+                weights = self.weight(op.weight), self.weight(op.bias)
+                return g.fuse("SkipLayerNormalization", other, x, *weights, epsilon=op.eps)
+            case Norm():
+                return self.norm(op, x)
+            case ops.Add():
+                return x + (self._widened(other) if op.wide else other)
+            case ops.Multiply():
+                return self._widened(x) * self._widened(other) if op.wide else x * other
+            case ops.Scale():
+                return x * self.real(op.factor)
+            case ops.Embedding():
+                x = g.Gather(self.weight(op.tokens), x) if op.row_scales is None else self._int8.lookup(op, x)
+                x = x * self.real(op.factor) if op.factor else x
+                return x if op.types is None else x + g.Gather(self.weight(op.types), other)
+            case ops.Positions():
+                rows = x + op.first
+                return g.Gather(self.weight(op.weight), g.Min(rows, len(op.weight) - 1) if op.clamps else rows)
+            case ops.Output():
+                x = x.to(FLOAT)
+                x = g.Tanh(x / float(op.softcap)) * float(op.softcap) if op.softcap else x
+                return x + self.weight(op.offset, wide=True) if op.offset is not None and op.offset.any() else x
+        raise Unsupported(f"The ONNX graph lacks the operator {type(op).__name__}.")
 
     def real(self, value: object) -> Value:
         """A constant in the activations' dtype."""
@@ -48,87 +103,33 @@ class Blocks:
         """An attention bias that is `bias`, or zero, where a key is `seen`."""
         return self.g.Where(seen, bias or self.real(0), self.real(self.hidden))
 
-    def weight(self, tensor: Tensor | None, wide: bool = False) -> Value | None:
+    def weight(self, tensor: Tensor | None, wide: bool = False) -> Any:
         return None if tensor is None else self.g.weight(tensor, torch.float32 if wide else self.dtype)
 
-    def lookup(self, table: Tensor | None, ids: Value) -> Value:
-        return self.g.Gather(self.weight(table), ids)
+    def activate(self, x: Value, name: str | None) -> Value:
+        return _ACTIVATIONS[name](self.g, x) if name else x
 
-    def linear(self, x: Value, layer: Dense, wide: bool = False, order: Tensor | None = None) -> Value:
-        """With `wide`, it takes and gives float32. `order` is that of the layer's inputs, if they were reordered."""
-        if self._int8 and self._int8.takes(layer):
-            return self._int8.linear(x, layer, order)
-        weight = self.g.packable(self.g.weight(layer.weight, torch.float32 if wide else self.dtype))
-        return self.g.Gemm(x, weight, self.weight(layer.bias, wide), transB=1)
-
-    def activate(self, x: Value, name: str) -> Value:
-        if name not in ACTIVATIONS:
-            raise Unsupported(f"The ONNX graph lacks the activation {name}.")
-        return ACTIVATIONS[name](self.g, x)
-
-    def norm(self, x: Value, norm: Norm, wide: bool = False) -> Value:
-        """With `wide`, a root-mean-square norm gives float32."""
+    def norm(self, op: Norm, x: Value) -> Value:
         g = self.g
-        if norm.bias is not None:
-            return g.LayerNormalization(x, self.weight(norm.weight), self.weight(norm.bias), epsilon=norm.eps)
+        if op.bias is not None:
+            return g.LayerNormalization(x, self.weight(op.weight), self.weight(op.bias), epsilon=op.eps)
         x = x.to(FLOAT)  # ONNX Runtime makes one operator of these six when it loads the file
-        normed = x / g.Sqrt(g.ReduceMean(g.Pow(x, 2.0), [-1]) + norm.eps)
-        normed *= self.weight(norm.weight, wide=True)
-        return normed if wide else normed.to(self.kind)
+        normed = x / g.Sqrt(g.ReduceMean(g.Pow(x, 2.0), [-1]) + op.eps)
+        normed *= self.weight(op.weight, wide=True)
+        return normed if op.wide else normed.to(self.kind)
 
-    def project(self, stack: Stack, x: Value, layer: Dense, head_norm: Norm | None, rows: Value) -> Value:
-        """Queries, keys or values, in the shape `rows`."""
-        x = self.linear(x, layer)
-        return (self.norm(x.reshape(-1, stack.head_width), head_norm) if head_norm else x).reshape(rows)
-
-    def by_head(self, stack: Stack, x: Value) -> Value:
+    def by_head(self, op: Attention, x: Value) -> Value:
         """(batch, length, width) becomes (batch, heads, length, head)."""
-        return self.g.Transpose(x.reshape(0, 0, -1, stack.head_width), perm=[0, 2, 1, 3])
-
-    def rotations(self, stack: Stack, positions: Value) -> Callable[[Layer, Value, Value], tuple[Value, Value]]:
-        """What turns a layer's (batch, length, width) queries and keys, at (batch, length) positions."""
-        g, tables = self.g, {}
-        for rotary in dict.fromkeys(layer.rotary for layer in stack.layers if layer.rotary):
-            assert isinstance(rotary, Rotary)
-            angles = positions.reshape(-1, 1).to(FLOAT) * g.constant(rotary.frequencies.float().cpu().numpy())
-            own_row = g.count_to(angles.size(0)).reshape(g.Shape(positions))
-            tables[id(rotary)] = own_row, *((turn(angles) * rotary.scale).to(self.kind) for turn in (g.Cos, g.Sin))
-
-        def turn(layer: Layer, x: Value, heads: int) -> Value:
-            if not layer.rotary:
-                return x
-            part = {"rotary_embedding_dim": 2 * layer.rotary.pairs, "num_heads": heads}
-            return g.fuse("RotaryEmbedding", x, *tables[id(layer.rotary)], **part if stack.paths.partial_rotary else {})
-
-        return lambda layer, q, k: (turn(layer, q, stack.heads), turn(layer, k, stack.key_heads))
-
-    def embed(self, stack: Stack, ids: Value, positions: Value, types: Value | None = None) -> Value:
-        """From three (tokens,) ids."""
-        assert stack.token_embeddings is not None
-        x = (self._int8 or self).lookup(stack.token_embeddings, ids)
-        if stack.embed_scale != 1:
-            x *= self.real(stack.embed_scale)
-        if types:
-            x += self.lookup(stack.token_types, types)
-        return self.positioned(stack, x, positions)
-
-    def positioned(self, stack: Stack, x: Value, positions: Value) -> Value:
-        """The rest of the embeddings."""
-        if stack.positions is not None:
-            rows, last = positions + stack.paths.first_position, len(stack.positions) - 1
-            x += self.lookup(stack.positions, self.g.Min(rows, last) if stack.paths.clamps_positions else rows)
-        if stack.embedding_projection:
-            x = self.linear(x, stack.embedding_projection)
-        return self.norm(x, stack.embedding_norm) if stack.embedding_norm else x
+        return self.g.Transpose(x.reshape(0, 0, -1, op.head_width), perm=[0, 2, 1, 3])
 
     def distance_bias(self, table: Tensor, distances: Value) -> Value:
-        """A (1, heads, queries, keys) bias, from a stack's table and each key's column minus each query's."""
+        """A (1, heads, queries, keys) bias, from attention's table and each key's column minus each query's."""
         reach = table.shape[1] // 2
         return self.g.Gather(self.weight(table), self.g.Clip(distances, -reach, reach) + reach, axis=1).unsqueeze(0)
 
     def attention(
         self,
-        stack: Stack,
+        op: Attention,
         query: Value,
         key: Value,
         value: Value,
@@ -147,58 +148,46 @@ class Blocks:
             "MultiHeadAttention",
             *(query, key, value, None, key_mask, bias, *(past or ())),
             outputs=3 if past else 1,
-            num_heads=heads or stack.heads,
-            scale=stack.score_scale,
+            num_heads=heads or op.heads,
+            scale=op.score_scale,
             mask_filter_value=masked or self.hidden,
         )
         return results if past else [results]
 
-    def layers(
-        self,
-        stack: Stack,
-        x: Value,
-        attend: Attend,
-        attend_across: Attend | None = None,
-        after_first: Callable[[Value], Value] | None = None,
-    ) -> Iterator[Value]:
-        """Each layer's output in turn; the last has been through the final norm."""
-        x = x.to(FLOAT) if stack.paths.wide_residual else x
-        for index, layer in enumerate(stack.layers):
-            for mix, block in ((attend, layer.attention), (attend_across, layer.cross_attention)):
-                if mix and block:
-                    x = self._residual(stack, x, block.norm, partial(mix, index, block), block.output_norm)
-            x = self._residual(stack, x, layer.norm, partial(self._feed_forward, stack, layer), layer.down_norm)
-            x = after_first(x) if after_first and not index else x
-            yield self.norm(x, stack.final_norm) if stack.final_norm and layer is stack.layers[-1] else x
+    def _widened(self, x: Value) -> Value:
+        return x.to(FLOAT) if self.kind == HALF else x
 
-    def head(self, stack: Stack, head: Head, x: Value) -> Value:
-        """Its output, in float32."""
-        x = x * self.real(stack.width**-0.5) if head.scaled else x
-        for step in head.steps:
-            if isinstance(step, str):
-                x = self.activate(x, step)
-            else:
-                x = self.linear(x, step) if isinstance(step, Dense) else self.norm(x, step)
-        x = x.to(FLOAT)
-        x = self.g.Tanh(x / float(head.softcap)) * float(head.softcap) if head.softcap else x
-        return x + self.weight(head.bias, wide=True) if head.bias is not None and head.bias.any() else x
 
-    def _residual(
-        self, stack: Stack, x: Value, norm: Norm | None, body: Callable[[Value], Value], output_norm: Norm | None
-    ) -> Value:
-        if stack.paths.norm_first:
-            change, wide = body(self.norm(x, norm) if norm else x), stack.paths.wide_residual
-            change = self.norm(change, output_norm, wide) if output_norm else change
-            return x + (change.to(FLOAT) if wide else change)
-        assert norm
-        weights = self.weight(norm.weight), self.weight(norm.bias)
-        return self.g.fuse("SkipLayerNormalization", body(x), x, *weights, epsilon=norm.eps)
+class Heads:
+    """The norms and rotations of queries and keys at (batch, length) positions, which give (batch, length, width)."""
 
-    def _feed_forward(self, stack: Stack, layer: Layer, x: Value) -> Value:
-        wide = stack.paths.wide_residual
-        inner = self.activate(self.linear(x, layer.gate or layer.up), stack.activation)
-        inner = inner.to(FLOAT) if wide else inner
-        if layer.gate:
-            up = self.linear(x, layer.up)
-            inner *= up.to(FLOAT) if wide else up
-        return self.linear(inner, layer.down, wide)
+    def __init__(self, blocks: Blocks, positions: Value) -> None:
+        self._blocks, self._g, self._positions = blocks, blocks.g, positions
+        self._angles: dict[int, tuple[Value, ...]] = {}
+        self.in_rows: set[Value] = set()  # the values that have that shape
+
+    @property
+    def translations(self) -> Translations:
+        return {ops.HeadNorm: self._norm, ops.Rotary: self._rotate}
+
+    @cached_property
+    def shape(self) -> Value:
+        return self._g.sizes(self._g.Shape(self._positions), -1)
+
+    def as_rows(self, x: Value) -> Value:
+        if x not in self.in_rows:
+            self.in_rows.add(x := x.reshape(self.shape))
+        return x
+
+    def _norm(self, op: Norm, x: Value) -> Value:
+        return self.as_rows(self._blocks.norm(op, x.reshape(-1, len(op.weight))))
+
+    def _rotate(self, op: ops.Rotary, x: Value) -> Value:
+        g, positions = self._g, self._positions
+        if op.angles_id not in self._angles:
+            angles = positions.reshape(-1, 1).to(FLOAT) * g.constant(op.frequencies.float().cpu().numpy())
+            turns = ((turn(angles) * op.scale).to(self._blocks.kind) for turn in (g.Cos, g.Sin))
+            self._angles[op.angles_id] = g.count_to(angles.size(0)).reshape(g.Shape(positions)), *turns
+        part = {"rotary_embedding_dim": 2 * op.pairs, "num_heads": op.heads} if 2 * op.pairs < op.head_width else {}
+        self.in_rows.add(x := g.fuse("RotaryEmbedding", self.as_rows(x), *self._angles[op.angles_id], **part))
+        return x

@@ -4,55 +4,48 @@ from functools import partial
 
 from transformers import PreTrainedModel
 
-from workbench.models.parts import Attention, Head, SideConvolution, Stack, encoder_of, head_of
-from workbench.models.sentences import Pooling
+from workbench import ops
+from workbench.models.lowering import encoder_of
+from workbench.models.pooling import Pooling
+from workbench.ops import HIDDEN, Attention, OperatorList, of_kind
 from workbench.optimizations.onnx.attention import over_rows
-from workbench.optimizations.onnx.blocks import ATTENTION_FEATURES, BLOCK_FEATURES, Blocks
+from workbench.optimizations.onnx.blocks import Blocks, Heads, Translations, graph_backend
 from workbench.optimizations.onnx.graph import FLOAT, INT64, Graph, Value
 from workbench.optimizations.onnx.pooling import add_embedding
-from workbench.optimizations.onnx.rows import Rows
+from workbench.optimizations.onnx.rows import PackedRows
 from workbench.optimizations.quantization import Plan
 from workbench.tasks import task_of
 
-TEXT_FEATURES = BLOCK_FEATURES | ATTENTION_FEATURES | {"relative_embeddings", "side_convolution", "fills_cache"}
+_KINDS = {Attention, ops.HeadNorm, ops.Rotary, ops.Neighbours, ops.Pool}
+_OPTIONS = "first skipped_id clamps frequencies limit scale causal window bias relative fills_cache"
+ENCODER = graph_backend(_KINDS, f"{_OPTIONS} types")
+GENERATORS_ENCODER = graph_backend(_KINDS, _OPTIONS)  # a generator's file has no input for token types
 ROWS = ("batch", "length")
 
 
-def encode_text(blocks: Blocks, stack: Stack, rows: Rows, types: Value | None = None) -> list[Value]:
-    """The packed hidden states after the embeddings and after each layer."""
+def encode_text(blocks: Blocks, stack: OperatorList, rows: PackedRows, types: Value | None = None) -> list[Value]:
+    """The packed hidden states after the embeddings and after each layer, for a list that `blocks` has prepared."""
     g, positions = blocks.g, rows.columns
-    if stack.skipped_id is not None:
-        counted = (~rows.ids.equals(stack.skipped_id)).to(INT64)
-        positions = g.CumSum(counted, 1) * counted + stack.skipped_id
-    positions, group = rows.pack_ids(positions), stack.heads // stack.key_heads
-    rotate = blocks.rotations(stack, positions.unsqueeze(0))
-    windows = dict.fromkeys(layer.window for layer in stack.layers)
-    mixes = {window: over_rows(blocks, stack, rows, window) for window in windows}
+    if (table := stack.find(ops.Positions)) and table.skipped_id is not None:
+        positions = ops.positions_after(table.skipped_id, (~rows.ids.equals(table.skipped_id)).to(INT64))
+    positions = rows.pack_ids(positions)
+    heads, by_window = Heads(blocks, positions.unsqueeze(0)), {op.window: op for op in of_kind(Attention, stack)}
+    mixes = {window: over_rows(blocks, op, rows) for window, op in by_window.items()}
 
-    def for_each_query_head(x: Value) -> Value:
-        return g.Flatten(x.reshape(0, -1, 1, stack.head_width).expand(1, 1, group, 1), axis=1) if group > 1 else x
+    def attend(op: Attention, *parts: Value) -> Value:
+        q, k, v = (g.Squeeze(x, [0]) if x in heads.in_rows else x for x in parts)
+        if (group := op.heads // op.key_heads) > 1:  # each query head gets its own copy of its key head
+            k, v = (g.Flatten(x.reshape(0, -1, 1, op.head_width).expand(1, 1, group, 1), axis=1) for x in (k, v))
+        return mixes[op.window](q, k, v, op.relative)
 
-    def attend(index: int, block: Attention, x: Value) -> Value:
-        layer = stack.layers[index]
-        if layer.rotary or block.query_norm:
-            parts, one_row = ((block.query, block.query_norm), (block.key, block.key_norm)), g.sizes(1, x.size(0), -1)
-            turned = rotate(layer, *(blocks.project(stack, x, *part, one_row) for part in parts))
-            q, k = (g.Squeeze(part, [0]) for part in turned)
-        else:
-            q, k = blocks.linear(x, block.query), blocks.linear(x, block.key)
-        k, v = for_each_query_head(k), for_each_query_head(blocks.linear(x, block.value))
-        return blocks.linear(mixes[layer.window](q, k, v, layer.relative), block.output)
+    def neighbours(_: ops.Neighbours, x: Value) -> Value:
+        padded, length = g.Pad(rows.spread_with_zeros(x), [0, 1, 0, 0, 1, 0]), rows.ids.size(1)
+        return g.Concat(*(rows.pack(padded.part(1, start, length + start)) for start in range(3)), axis=1)
 
-    x = blocks.embed(stack, rows.pack_ids(rows.ids), positions, types and rows.pack_ids(types))
-    side = stack.side_convolution
-    return [x, *blocks.layers(stack, x, attend, after_first=side and partial(_convolved, blocks, side, rows, x))]
-
-
-def _convolved(blocks: Blocks, side: SideConvolution, rows: Rows, embeddings: Value, output: Value) -> Value:
-    g, length = blocks.g, rows.ids.size(1)
-    padded = g.Pad(rows.spread_with_zeros(embeddings), [0, 1, 0, 0, 1, 0])
-    neighbours = g.Concat(*(rows.pack(padded.part(1, start, length + start)) for start in range(3)), axis=1)
-    return blocks.norm(output + blocks.activate(blocks.linear(neighbours, side.dense), side.activation), side.norm)
+    ids = {ops.TOKENS: rows.pack_ids(rows.ids), ops.TYPES: types and rows.pack_ids(types), ops.POSITIONS: positions}
+    x = blocks.run(stack.embeddings, ids)
+    own: Translations = {Attention: attend, ops.Neighbours: neighbours}
+    return [x, *blocks.layers(stack, x, {**own, **heads.translations})]
 
 
 def encoder_graph(
@@ -64,13 +57,14 @@ def encoder_graph(
     device: str = "cpu",
 ) -> Graph:
     """The model with its head. With `every_layer`, the outputs are its hidden states instead."""
-    g, stack, head, task = Graph(device), encoder_of(model), head_of(model), task_of(model)
-    blocks, types = Blocks(g, precision, plan), None
+    blocks, task, types = Blocks(g := Graph(device), precision, plan), task_of(model), None
+    stack = blocks.prepared(encoder_of(model))
     ids, mask = (g.input(name, INT64, ROWS) for name in ("input_ids", "attention_mask"))
-    if limit := stack.paths.rotary_limit:
-        ids = ids.unless(ids.size(1) - limit, f"this file takes a length of {limit} at most")
-    rows = Rows(ids, mask, keeps_first=bool(head and head.first_token))
-    if stack.token_types is not None:
+    if (rotary := stack.find(ops.Rotary)) and rotary.limit:
+        ids = ids.unless(ids.size(1) - rotary.limit, f"this file takes a length of {rotary.limit} at most")
+    pool = stack.find(ops.Pool)
+    rows = PackedRows(ids, mask, keeps_first=bool(pool and pool.modes == ("first",)))
+    if of_kind(ops.Embedding, stack)[0].types is not None:
         types = g.optional_input("token_type_ids", INT64, ROWS, lambda: rows.ids * 0)
     states = encode_text(blocks, stack, rows, types)
 
@@ -79,25 +73,23 @@ def encoder_graph(
         hidden = rows.spread_with_zeros(state.to(FLOAT))
         g.output(name, hidden, FLOAT, (*ROWS, stack.width))
         if pooling and not every_layer:
-            add_embedding(pooling, hidden, rows.real, stack.width)
-    if head is None or every_layer:
+            add_embedding(pooling.operators, hidden, rows.real, stack.width)
+    if every_layer or not stack.head:
         return g
-    if head.pooling:
-        pooled = _pooled(blocks, stack, head, rows, states[-1], model.config.pad_token_id)
-        g.output("logits" if task.has_head else "pooler_output", pooled, FLOAT, ("batch", head.width))
+    logits = blocks.run(stack.head, {HIDDEN: states[-1]}, {ops.Pool: partial(_pool, blocks, rows)})
+    if pool:
+        g.output("logits" if task.has_head else "pooler_output", logits, FLOAT, ("batch", stack.outputs))
         return g
-    logits = rows.spread_with_zeros(blocks.head(stack, head, states[-1]))
+    logits = rows.spread_with_zeros(logits)
     if task.outputs[1:]:
         for index, name in enumerate(task.outputs):
             g.output(name, g.Gather(logits, index, axis=2), FLOAT, ROWS)
     else:
-        g.output("logits", logits, FLOAT, (*ROWS, head.width))
+        g.output("logits", logits, FLOAT, (*ROWS, stack.outputs))
     return g
 
 
-def _pooled(blocks: Blocks, stack: Stack, head: Head, rows: Rows, x: Value, pad_token: int | None) -> Value:
-    if head.pooling == "late":
-        return rows.means(blocks.head(stack, head, x))
-    if head.pooling == "mean":
-        return blocks.head(stack, head, rows.means(x).to(blocks.kind))
-    return blocks.head(stack, head, rows.firsts(x) if head.first_token else rows.lasts(x, pad_token))
+def _pool(blocks: Blocks, rows: PackedRows, op: ops.Pool, x: Value) -> Value:
+    if op.modes == ("mean",):
+        return rows.means(x) if op.wide else rows.means(x).to(blocks.kind)
+    return rows.firsts(x) if op.modes == ("first",) else rows.lasts(x, op.padding_id)

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +24,20 @@ from workbench.files import staged
 from workbench.measure import front_door
 from workbench.measure.environment import exclusive
 from workbench.measure.ties import token_scores
-from workbench.models.anatomy import ANATOMY, GENERATORS, missing_feature, unsupported_reason
+from workbench.models.anatomy import ANATOMY, GENERATORS, unsupported_reason
 from workbench.models.copies import moved, shared_copy
 from workbench.models.generation import Decoding, decoding_for, prompt_length
 from workbench.models.loading import Subject
-from workbench.models.parts import decoder_of, encoder_of, head_of
+from workbench.models.lowering import decoder_of, encoder_of, outline
 from workbench.models.whisper import HOP, RATE, feature_extractor, other_feature_setting
+from workbench.ops import Embedding, of_kind
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
 from workbench.optimizations.onnx import int8, lengths, storage, tracing
 from workbench.optimizations.onnx.attention import FUSED_HEAD_STEP
-from workbench.optimizations.onnx.blocks import ACTIVATIONS, PRECISIONS
-from workbench.optimizations.onnx.decoder import DECODER_FEATURES
-from workbench.optimizations.onnx.encoder import TEXT_FEATURES, encoder_graph
+from workbench.optimizations.onnx.blocks import PRECISIONS
+from workbench.optimizations.onnx.decoder import DECODER
+from workbench.optimizations.onnx.encoder import ENCODER, GENERATORS_ENCODER, encoder_graph
 from workbench.optimizations.onnx.generation_graph import Interface, generator_graph
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.graph import Graph
@@ -43,7 +45,7 @@ from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.storage import save
 from workbench.optimizations.onnx.transcription import Transcriber
-from workbench.optimizations.onnx.whisper import SPEECH_FEATURES
+from workbench.optimizations.onnx.whisper import SPEECH_ENCODER
 from workbench.optimizations.packed.conversion import original_of
 from workbench.optimizations.quantization import Plan
 from workbench.tasks import Batch, Task
@@ -54,7 +56,7 @@ _HALF_ERROR = 0.02  # each output's median relative error
 _SCORE_ERROR, _HALF_SCORE_ERROR, _RUINED_SCORE_ERROR = 1e-3, 0.1, 2.0
 _ROUNDING_FACTOR = 2  # that an int8 file's score may be off by, over what simulated rounding does to a logit
 _MORE_ROWS = 24  # that an int8 encoder is probed on, since a classifier gives few values for each
-_INT8_ON_CUDA = "ONNX Runtime has its int8 products on the CPU only. Choose cpu, or fp16."
+_INT8_ON_CUDA = "ONNX Runtime has its int8 matmuls on the CPU only. Choose cpu, or fp16."
 _BRIEF: dict[str, Any] = {
     "num_beams": 2,
     "num_return_sequences": 1,
@@ -89,14 +91,9 @@ def _unsupported_reason(config: PreTrainedConfig, task: Task) -> str | None:
     anatomy = ANATOMY[config.model_type]
     if task.has_head and not anatomy.head(task.name, config):
         return f"onnx lacks this head. For {config.model_type} it has: {', '.join(anatomy.heads)}."
-    if (activation := anatomy.activation(config)) not in ACTIVATIONS:
-        return f"The ONNX graph lacks the activation {activation}."
-    encodes = (
-        SPEECH_FEATURES if task.takes == "audio" else TEXT_FEATURES | (set() if task.generates else {"token_types"})
-    )
-    decodes = DECODER_FEATURES if task.generates else encodes
-    for paths, implemented in ((anatomy.encoder, encodes), (anatomy.decoder, decodes)):
-        if paths and (reason := missing_feature(config, paths, implemented, "the ONNX graph")):
+    encoder = SPEECH_ENCODER if task.takes == "audio" else GENERATORS_ENCODER if task.generates else ENCODER
+    for paths, backend in ((anatomy.encoder, encoder), (anatomy.decoder, DECODER if task.generates else encoder)):
+        if paths and (reason := backend.refusal(config.model_type, outline(config, paths, task))):
             return reason
     return unsupported_reason(config)
 
@@ -148,10 +145,10 @@ def export(
         )
     notes += _limits_of_row(subject.model.config)
     if device == "cuda" and not is_traced(subject.model.config, subject.task):
-        stack = decoder_of(subject.model) if decoding else encoder_of(subject.model)
-        if stack.head_width % FUSED_HEAD_STEP:
+        head_width = (decoder_of if decoding else encoder_of)(subject.model).attention.head_width
+        if head_width % FUSED_HEAD_STEP:
             notes.append(
-                f"The model's heads are {stack.head_width} wide, and CUDA's fused attention takes multiples of "
+                f"The model's heads are {head_width} wide, and CUDA's fused attention takes multiples of "
                 f"{FUSED_HEAD_STEP}. So on a GPU the file's attention is unfused, and in fp16 it may overflow."
             )
     if precision != "fp32":
@@ -266,18 +263,17 @@ def open_file(path: Path, device: torch.device, brief: bool = False, trace: Path
 
 def _about_search(subject: Subject, decoding: Decoding) -> dict[str, Any]:
     """What the runner needs to know."""
-    model, config, head = subject.model, subject.model.config, head_of(subject.model)
-    assert head
+    model, config, decoder = subject.model, subject.model.config, decoder_of(subject.model)
     about = {
         "settings": {k: v for k, v in decoding.settings.items() if isinstance(v, int | float | str | list)},
-        "positions": _least(decoding.positions, decoder_of(model).longest),
+        "positions": _least(decoding.positions, decoder.longest),
         "end_tokens": decoding.end_tokens,
         "pad_token": decoding.pad_token,
         "samples": decoding.samples,
     }
     if decoding.whisper:
         features = [config.num_mel_bins, 2 * config.max_source_positions]
-        about |= {"whisper": asdict(decoding.whisper), "features": features, "vocabulary": head.width}
+        about |= {"whisper": asdict(decoding.whisper), "features": features, "vocabulary": decoder.outputs}
     elif config.is_encoder_decoder:
         about |= {"start": decoding.start_token, "longest_input": encoder_of(model).longest}
     if backend := getattr(subject.tokenizer, "backend_tokenizer", None):
@@ -308,8 +304,7 @@ def _simulation(subject: Subject, runner: Any, plan: Plan) -> PreTrainedModel:
     stacks = [decoder_of(model)] if subject.task.generates else []
     if not about.get("traced") and (model.config.is_encoder_decoder or not stacks):
         stacks.append(encoder_of(model))
-    tables = [stack.token_embeddings for stack in stacks if stack.token_embeddings is not None]
-    return int8.simulation(model, plan, about["kept_in_float"], tables)
+    return int8.simulation(model, plan, about["kept_in_float"], of_kind(Embedding, chain(*stacks)))
 
 
 def verify_generator(

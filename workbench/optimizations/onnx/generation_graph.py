@@ -8,15 +8,16 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from workbench.models.generation import Decoding
-from workbench.models.parts import encoder_of
+from workbench.models.lowering import encoder_of
+from workbench.ops import Rotary
 from workbench.optimizations.onnx import whisper
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.encoder import ROWS, encode_text
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Graph, Shape, Size, Value
 from workbench.optimizations.onnx.logits_processors import BANNED, LogitsProcessors, right_aligned
-from workbench.optimizations.onnx.rows import Rows
-from workbench.optimizations.onnx.search import Choose, Search
+from workbench.optimizations.onnx.rows import PackedRows
+from workbench.optimizations.onnx.search import BeamSearch, Choose
 from workbench.optimizations.onnx.settings import check_supported
 from workbench.optimizations.quantization import Plan
 
@@ -80,14 +81,14 @@ def generator_graph(
         forced_first = None if first is None else g.sizes(first)
 
     prompt = source.prompt
-    if limit := decoder.stack.paths.rotary_limit:
+    if (rotary := decoder.stack.find(Rotary)) and (limit := rotary.limit):
         prompt = prompt.unless(max_length.for_shapes() - limit, f"this file takes a max_length of {limit} at most")
-    if decoder.stack.stream_embeddings is not None:  # transformers computes that stream differently for a longer one
+    if decoder.stream:  # transformers computes that stream differently for a longer one
         prompt = prompt.unless(prompt.size(1) - 1, "this file takes decoder_input_ids of one token only")
 
     limits = max_length, source.prompt.size(1).on_device(), min_length, repetition_penalty, beams.value.equals(1)
     processors = LogitsProcessors(g, settings, vocabulary, *limits, every_step, sequences, forced_first)
-    search = Search(decoder, processors, beams, length_penalty, decoding.pad_token, source.choose)
+    search = BeamSearch(decoder, processors, beams, length_penalty, decoding.pad_token, source.choose)
     tokens, scores = search.run(decoder.start(prompt, source.prompt_mask), source.memory, first_step)
 
     best = g.count_to(returned.for_shapes())  # a Gather, so that asking for more than the beams is an error
@@ -121,8 +122,9 @@ def _text(decoder: Decoder, model: PreTrainedModel, decoding: Decoding) -> _Sour
         real = ~mask.equals(0)
         padding = g.ArgMax(real.to(FLOAT), axis=1).unsqueeze(2)  # (batch, 1, 1): how many tokens of it lead each row
         return _Source(ids, {"padding": padding}, prompt_mask=real)
-    rows = Rows(ids, mask)
-    memory = decoder.memory(encode_text(decoder.blocks, encoder_of(model), rows)[-1], rows.spread, rows.real)
+    rows = PackedRows(ids, mask)
+    encoded = encode_text(decoder.blocks, decoder.blocks.prepared(encoder_of(model)), rows)[-1]
+    memory = decoder.memory(encoded, rows.spread, rows.real)
     prompt = _prompt(g, lambda: g.constant(decoding.start_token).expand(ids.size(0), 1))
     return _Source(prompt, memory)
 

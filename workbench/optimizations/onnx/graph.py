@@ -88,6 +88,9 @@ class Value:
             return g.GatherElements(self, indices.expand(1, 1, self.size(2)), axis=1)
         return g.GatherND(self, indices, batch_dims=1)
 
+    def cumsum(self, axis: int) -> "Value":
+        return self.graph.CumSum(self, axis)
+
     def any(self, axis: int) -> "Value":
         """Keeps the axis."""
         return self.graph.ReduceMax(self.to(FLOAT), [axis]) > 0.0
@@ -161,7 +164,7 @@ class Graph:
         return self._known[key]
 
     def packable(self, matrix: Value) -> Value:
-        """ONNX Runtime repacks a product's weights for speed only if they lie at most one graph further out.
+        """ONNX Runtime repacks a matmul's weights for speed only if they lie at most one graph further out.
 
         In a nested loop, a reshape that changes nothing is folded into a weight of that loop's own when the file loads.
         """

@@ -1,9 +1,10 @@
-"""int8 in a file: calibrating for it, its dense layer as nodes, and putting that into a traced graph."""
+"""int8 in a file: calibrating for it, its linear layer as nodes, and putting that into a traced graph."""
 
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,24 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
-from workbench.kernels.encoder.int8 import Smoothing, quantize_weights
 from workbench.measure.forcing import GREEDY
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, prompt_length
-from workbench.models.parts import Dense, decoder_of, dense_of, head_of
+from workbench.models.lowering import decoder_of
+from workbench.models.parts import linear_of
+from workbench.ops import Embedding, Linear, Quantize, of_kind
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
-from workbench.optimizations.quantization import LEAST_WIDTH, Plan, calibrate
-from workbench.optimizations.simulation import Forward, int8_linear, simulated
+from workbench.optimizations.quantization import Plan, Quantizer, calibrate
+from workbench.optimizations.simulation import simulated
 from workbench.tasks import Batch, encoder_name
 
-# Signed weights are what x86's integer products are built for. They follow `narrow`'s rules, so that the same file
+# Signed weights are what x86's integer matmuls are built for. They follow `narrow`'s rules, so that the same file
 # is right without VNNI too.
 WEIGHTS = "signed, and limited so that no CPU saturates"
 # The int8 graph with its rounding left out. It must give the original's outputs as exactly as any float32 graph.
 UNROUNDED = "unrounded int8"
 # The operators whose second input is a matrix or a filter of weights, in float.
-_FLOAT_PRODUCTS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Conv", "FusedConv", "ConvTranspose"}
+_FLOAT_MATMULS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Conv", "FusedConv", "ConvTranspose"}
 # The settings of generate() that calibration follows, since a model may not run without them. The others, such as
 # timestamps, can change from call to call, and so must not change the file's weights.
 _NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
@@ -44,7 +46,7 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
         return None
     with torch.device("meta"):
         modules = list(getattr(transformers, name)(copy.deepcopy(config)).modules())
-    linear = sum(layer.weight.numel() for layer in map(dense_of, modules) if layer)
+    linear = sum(layer.weight.numel() for layer in map(linear_of, modules) if layer)
     convolutions = sum(module.weight.numel() for module in modules if isinstance(module, nn.modules.conv._ConvNd))
     if convolutions <= linear:
         return None
@@ -53,17 +55,11 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
 
 def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequence[Batch]) -> Plan:
     if not decoding:
-        return Plan(calibrate(model, batches, _first_output, lambda model: model), model.get_submodule)
-    layers, head = decoder_of(model).layers, head_of(model)
-    assert head
-    once = {
-        part.module for x in layers if x.cross_attention for part in (x.cross_attention.key, x.cross_attention.value)
-    }
-    steps = {dense.module for layer in layers for dense in layer.products.values()} - once
-    steps |= {step.module for step in head.steps if isinstance(step, Dense)}
-    names = {name for name, module in model.named_modules() if module in steps}
+        return Plan(calibrate(model, batches, _first_output, lambda model: model), model)
+    stack = decoder_of(model)
+    stepwise = {op.name for op in of_kind(Linear, chain(*stack.layers, stack.head))}
     rows = [_continued(moved(model, model.device, torch.float32), decoding, batch) for batch in batches[:1]]
-    return Plan(calibrate(model, rows, _logits, lambda model: model, names), model.get_submodule)
+    return Plan(calibrate(model, rows, _logits, lambda model: model, stepwise), model)
 
 
 def _first_output(model: PreTrainedModel, row: Batch) -> Tensor:
@@ -105,68 +101,40 @@ def _forced(model: PreTrainedModel, batch: Batch, tokens: Tensor) -> Batch:
 
 
 class Int8:
-    """Writes the dense layers that are in int8."""
+    """Writes the operators that its `quantizer` has rounded. Without `rounds`, the same nodes compute in float32."""
 
     def __init__(self, graph: Graph, plan: Plan | None, rounds: bool = True) -> None:
-        self.g, self._plan, self._rounds = graph, plan, rounds
-        self._rounded: dict[tuple[str, Any], tuple[Value, Value]] = {}  # an input that several layers share
+        self.g, self.quantizer = graph, Quantizer(plan or Plan((), nn.Module()), narrow=True, rounds=rounds)
 
-    def takes(self, layer: Dense) -> bool:
-        return min(layer.weight.shape) >= LEAST_WIDTH and not (self._plan and self._plan.in_float(layer))
+    def quantize(self, op: Quantize, x: Value) -> tuple[Value, Value, np.uint8]:
+        """The levels, their scales and their zero point. Each token has a scale, so no result depends on the batch."""
+        g, zero = self.g, op.zero_point
+        if op.center is not None:
+            x = (x - op.center.numpy()) * (1 / op.divisor).numpy()
+        scales = g.Max(g.ReduceMax(x, [1]) * (1 / (255 - zero)), g.ReduceMin(x, [1]) * (-1 / zero), 1e-20)
+        x /= scales
+        return g.QuantizeLinear(x, 1.0, np.uint8(zero)) if self.quantizer.rounds else x, scales, np.uint8(zero)
 
-    def linear(self, x: Value, layer: Dense, order: Tensor | None = None) -> Value:
-        """Each token has its own scale, so that no result depends on the batch. `order` is that of x's channels."""
-        g, smoothing = self.g, self._smoothing(layer)
-        if smoothing and order is not None:
-            smoothing = Smoothing(smoothing.center[order], smoothing.divisor[order], smoothing.zero_point)
-        zero, key = (
-            smoothing.zero_point if smoothing else 128,
-            (x.name, smoothing and smoothing.divisor.numpy().tobytes()),
-        )
-        if key not in self._rounded:
-            if smoothing:
-                x = (x - smoothing.center.numpy()) * (1 / smoothing.divisor).numpy()
-            scales = g.Max(g.ReduceMax(x, [1]) * (1 / (255 - zero)), g.ReduceMin(x, [1]) * (-1 / zero), 1e-20)
-            x /= scales
-            self._rounded[key] = g.QuantizeLinear(x, 1.0, np.uint8(zero)) if self._rounds else x, scales
-        (rounded, scales), (levels, steps) = self._rounded[key], self._quantized(layer.weight, smoothing)
-        if self._rounds:
-            y = g.fuse("MatMulIntegerToFloat", rounded, g.packable(levels), scales, steps, np.uint8(zero))
+    def linear(self, op: Linear, x: Value, scales: Value, zero: np.uint8) -> Value:
+        g, (levels, steps) = self.g, self._stored(op.weight, op.scales)
+        if self.quantizer.rounds:
+            y = g.fuse("MatMulIntegerToFloat", x, g.packable(levels), scales, steps, zero)
         else:
-            y = g.MatMul(rounded, levels) * scales * steps
-        if smoothing:
-            bias = None if layer.bias is None else layer.bias.detach().cpu().float()
-            return y + g.weight(layer.weight, "bias", lambda weight: smoothing.layer(weight.float(), bias)[1])
-        return y if layer.bias is None else y + g.weight(layer.bias, torch.float32)
+            y = g.MatMul(x, levels) * scales * steps
+        return y if op.bias is None else y + g.weight(op.bias, torch.float32)
 
-    def lookup(self, table: Tensor, ids: Value) -> Value:
-        """The table is stored in the form of the output layer that is tied to it, if one is."""
-        g, layer = self.g, (self._plan and self._plan.tied_to(table)) or Dense(table, None)
-        if not self.takes(layer):
-            return g.Gather(g.weight(table, torch.float32), ids)
-        levels, steps = self._quantized(table, smoothing := self._smoothing(layer))
+    def lookup(self, op: Embedding, ids: Value) -> Value:
+        g, (levels, steps) = self.g, self._stored(op.tokens, op.row_scales)
         rows = g.Transpose(g.Gather(levels, ids, axis=1).to(FLOAT) * g.Gather(steps, ids))
-        return rows / smoothing.divisor.numpy() if smoothing else rows
+        return rows if op.divisor is None else rows / op.divisor.numpy()
 
-    def _smoothing(self, layer: Dense) -> Smoothing | None:
-        return self._plan.smoothing(layer) if self._plan else None
-
-    def _quantized(self, weight: Tensor, smoothing: Smoothing | None) -> tuple[Value, Value]:
-        """(inputs, outputs) levels, and each output's scale."""
-        steps: list[Tensor] = []  # the file gets them right after the levels
-
-        def levels(weight: Tensor) -> Tensor:
-            weight = weight.float() * (smoothing.divisor if smoothing else 1)
-            found, scales = quantize_weights(weight, narrow=True) if self._rounds else (weight, torch.ones(len(weight)))
-            steps.append(scales)
-            return found.to(torch.int8).T if self._rounds else found.T
-
-        form = "smoothed" if smoothing else "plain"
-        return self.g.weight(weight, f"levels, {form}", levels), self.g.weight(weight, form, lambda _: steps.pop())
+    def _stored(self, levels: Tensor, scales: Tensor) -> tuple[Value, Value]:
+        """The file holds the levels as (inputs, outputs)."""
+        return self.g.weight(levels, "transposed", torch.t), self.g.weight(scales, torch.float32)
 
 
 def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan | None, rounds: bool) -> Graph:
-    """The same graph, with every product by a constant matrix in int8, unless it is to stay in float."""
+    """The same graph, with every matmul by a constant matrix in int8, unless it is to stay in float."""
     g, constants = Graph(first_number=10**6), {tensor.name: tensor for tensor in traced.initializer}
     int8, owners = Int8(g, plan, rounds), _Owners(model)
 
@@ -186,23 +154,23 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
         )
 
     @cache
-    def matrix(name: str, is_transposed: bool) -> Dense | None:
+    def matrix(name: str, is_transposed: bool) -> Linear | None:
         if (array := constant(name)) is None or array.ndim != 2 or array.dtype != np.float32:
             return None
         weight = torch.tensor(array if is_transposed else array.T)
-        return Dense(weight, None, next(map(model.get_submodule, owners.of(weight)), None))
+        return Linear(weight, None, name=next(iter(owners.of(weight)), ""))
 
     @cache
-    def flattened(name: str) -> Value:
-        return g.Flatten(Value(g, name), axis=-1)
+    def rounded(name: str, rounding: Quantize) -> tuple[Value, Value, np.uint8]:
+        return int8.quantize(rounding, g.Flatten(Value(g, name), axis=-1))
 
     for node in traced.node:
         layer = matrix(node.input[1], bool(_attributes(node).get("transB"))) if _is_linear(node) else None
-        if not (layer and int8.takes(layer)):
+        if not (layer and (rounding := int8.quantizer.rounding(layer))):
             g.nodes.append(node)
             continue
         shape = g.sizes(g.Shape(Value(g, node.input[0]), end=-1), len(layer.weight))
-        y = g.Reshape(int8.linear(flattened(node.input[0]), layer), shape)
+        y = g.Reshape(int8.linear(int8.quantizer.rounded(layer, rounding), *rounded(node.input[0], rounding)), shape)
         if node.op_type == "Attention":
             y = _attend(y, node)
         elif any(node.input[2:]):
@@ -259,7 +227,7 @@ class _Owners:
     def __init__(self, model: PreTrainedModel) -> None:
         self._layers = {}
         for name, module in model.named_modules():
-            if layer := dense_of(module) or (isinstance(module, nn.modules.conv._ConvNd) and module):
+            if layer := linear_of(module) or (isinstance(module, nn.modules.conv._ConvNd) and module):
                 self._layers[name] = self._ranges(layer.weight)
 
     def of(self, weight: Tensor) -> list[str]:
@@ -282,7 +250,7 @@ def kept_in_float(graph: Graph, model: PreTrainedModel) -> list[str]:
         inputs = node.input[:1] if node.op_type == "Reshape" else node.input
         if all(name in behind for name in inputs):
             behind |= {made: [weight for name in inputs for weight in behind[name]] for made in node.output}
-        elif node.op_type in _FLOAT_PRODUCTS:
+        elif node.op_type in _FLOAT_MATMULS:
             multiplied += behind.get(node.input[1], [])
     for name in dict.fromkeys(multiplied):
         if (weight := graph.weights[name]()).ndim > 1:
@@ -291,24 +259,16 @@ def kept_in_float(graph: Graph, model: PreTrainedModel) -> list[str]:
 
 
 def simulation(
-    model: PreTrainedModel, plan: Plan, in_float: Collection[str], tables: Sequence[Tensor]
+    model: PreTrainedModel, plan: Plan, in_float: Collection[str], embeddings: Sequence[Embedding]
 ) -> PreTrainedModel:
-    """The model with a file's rounding: of every linear layer but those `in_float`, and of these embedding `tables`."""
-
-    def forward_for(name: str, layer: Dense) -> Forward | None:
-        if name in in_float or min(layer.weight.shape) < LEAST_WIDTH:
-            return None
-        return int8_linear(layer, plan.smoothing(layer), narrow_weights=True, narrow_tokens=False)
-
-    rounded = simulated(model, forward_for)
-    for table in {table.data_ptr(): table for table in tables}.values():
-        layer = plan.tied_to(table) or Dense(table, None)
-        if min(table.shape) < LEAST_WIDTH or plan.in_float(layer):
+    """The model with a file's rounding: of every linear layer but those `in_float`, and of these embeddings."""
+    quantizer = Quantizer(plan, narrow=True)
+    rounded = simulated(model, quantizer, dict(model.named_modules()).keys() - in_float)
+    for exact in {op.tokens.data_ptr(): op for op in embeddings}.values():
+        if (op := quantizer.embedding(exact)).row_scales is None:
             continue
-        divisor = smoothing.divisor if (smoothing := plan.smoothing(layer)) else 1
-        levels, steps = quantize_weights(table.detach().cpu().float() * divisor, narrow=True)
-        weight = nn.Parameter(levels.mul_(steps[:, None]).div_(divisor).to(table.device), requires_grad=False)
+        table = (op.tokens * op.row_scales[:, None]).div_(1 if op.divisor is None else op.divisor)
         for name, module in model.named_modules():
-            if isinstance(module, nn.Embedding) and module.weight.data_ptr() == table.data_ptr():
-                rounded.get_submodule(name).weight = weight
+            if isinstance(module, nn.Embedding) and module.weight.data_ptr() == exact.tokens.data_ptr():
+                rounded.get_submodule(name).weight = nn.Parameter(table.to(module.weight.device), requires_grad=False)
     return rounded

@@ -1,8 +1,10 @@
 """What sentence-transformers does after the model, as ONNX nodes."""
 
-from workbench.models.parts import Dense, Norm
-from workbench.models.pooling import NORMALIZE, Pooling, TopK, Truncate
+from collections.abc import Sequence
+from typing import Any
+
 from workbench.models.sentences import Sentences
+from workbench.ops import Normalize, Pool, TopK, Truncate
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import FLOAT, Graph, Value
 from workbench.tasks.tensors import EMBEDDING, SCORES
@@ -16,14 +18,14 @@ def add_after_logits(g: Graph, sentences: Sentences) -> None:
         return
     logits, width = Value(g, "logits"), described.type.tensor_type.shape.dim[-1].dim_value
     if sentences.pooling:
-        add_embedding(sentences.pooling, logits, ~Value(g, "attention_mask").equals(0), width)
+        add_embedding(sentences.pooling.operators, logits, ~Value(g, "attention_mask").equals(0), width)
     elif sentences.activation:
         g.output(SCORES, g.node(_ACTIVATIONS[sentences.activation], logits), FLOAT, ("batch", width))
 
 
-def add_embedding(pooling: Pooling, tokens: Value, real: Value, width: int) -> None:
-    """sentence-transformers' modules, in float32. `tokens` is (batch, length, width), and zero where not `real`."""
-    g, blocks = tokens.graph, Blocks(tokens.graph, "fp32")
+def add_embedding(operators: Sequence[Any], tokens: Value, real: Value, width: int) -> None:
+    """A `Pooling`'s operators, in float32. `tokens` is (batch, length, width), and zero where not `real`."""
+    (pooling, *steps), g = operators, tokens.graph
     rank = g.CumSum(real.to(FLOAT), 1)
     pooled = real & (rank > float(pooling.prompt_length))
     if pooling.splade_logs:
@@ -31,22 +33,20 @@ def add_embedding(pooling: Pooling, tokens: Value, real: Value, width: int) -> N
     else:
         x = g.Concat(*(_pool(mode, tokens, pooled, rank) for mode in pooling.modes), axis=1)
     width *= len(pooling.modes)
-    for step in pooling.steps:
-        if isinstance(step, Dense):
-            x, width = blocks.linear(x, step), len(step.weight)
-        elif isinstance(step, Norm):
-            x = blocks.norm(x, step)
-        elif isinstance(step, Truncate):
-            x, width = x.part(1, 0, step.width), min(width, step.width)
-        elif isinstance(step, TopK):
-            places = g.TopK(g.Abs(x), [min(width, step.k)], outputs=2)[1]
+    for op in steps:
+        if isinstance(op, Truncate):
+            x, width = x.part(1, 0, op.width), min(width, op.width)
+        elif isinstance(op, TopK):
+            places = g.TopK(g.Abs(x), [min(width, op.k)], outputs=2)[1]
             x = g.ScatterElements(x * 0.0, places, g.GatherElements(x, places, axis=1), axis=1)
+        elif isinstance(op, Normalize):
+            x /= g.Max(g.ReduceL2(x, [1]), 1e-12)
         else:
-            x = x / g.Max(g.ReduceL2(x, [1]), 1e-12) if step == NORMALIZE else blocks.activate(x, step)
+            x, width = Blocks(g, "fp32").translate(op, x), len(op.weight)
     g.output(EMBEDDING, x, FLOAT, ("batch", width))
 
 
-def _splade(pooling: Pooling, logits: Value) -> Value:
+def _splade(pooling: Pool, logits: Value) -> Value:
     """Padding is zero, and so adds nothing. The logarithm only rises, so a maximum is taken before it, on less."""
     g, is_max = logits.graph, pooling.modes == ("max",)
     x = g.Relu(g.ReduceMax(logits, [1], keepdims=0) if is_max else logits)

@@ -8,7 +8,7 @@ from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Value
 SHORTEST_LOOPED = 32  # tokens in a padded row; on fewer, a turn of the loop costs more than the attention
 
 
-class Rows:
+class PackedRows:
     """Moves values between (batch, length, ...) and (tokens, ...).
 
     With `keeps_first`, the first position of a row is kept even if it is padding: no key looks at it, but poolers read

@@ -27,7 +27,7 @@ def _top_k(scores: Value, count: Value) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Search:
+class BeamSearch:
     decoder: Decoder
     processors: LogitsProcessors
     beams: Size

@@ -49,6 +49,7 @@ def save(graph: Graph, path: Path, about: Mapping[str, Any]) -> None:
         header = _graph_header(file.tell() - start)
         file.seek(start - len(header))
         file.write(header)
+    graph.weights.clear()  # a graph is in a reference cycle, and would hold its rounded weights until a collection
 
 
 def save_traced(model: onnx_ir.Model, path: Path, about: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from workbench.measure.profile import onnx_profile
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.parts import encoder_of
+from workbench.models.lowering import encoder_of
 from workbench.optimizations.base import Calibration, Optimization, Support, Variant
 from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator
@@ -46,7 +46,7 @@ class Onnx(Optimization):
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         found = export.support(config, task, self._precision)
         if found and self._precision == "int8":
-            return Support(True, f"{found.reason} Its products are in int8, which is lossy, and for a CPU.")
+            return Support(True, f"{found.reason} Its linear layers are in int8, which is lossy, and for a CPU.")
         return found
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:

@@ -6,16 +6,17 @@ from collections.abc import Callable
 import numpy as np
 from transformers import PreTrainedModel
 
+from workbench import ops
 from workbench.models.generation import Decoding
-from workbench.models.parts import Attention, encoder_of
+from workbench.models.lowering import encoder_of
 from workbench.models.whisper import HOP, WhisperTokens, feature_extractor
-from workbench.optimizations.onnx.blocks import BLOCK_FEATURES, Blocks
+from workbench.optimizations.onnx.blocks import Blocks, Translations, graph_backend
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import INT64, Size, Value
 from workbench.optimizations.onnx.logits_processors import BANNED
 from workbench.optimizations.onnx.search import Choose
 
-SPEECH_FEATURES = BLOCK_FEATURES | {"convolutions", "padding", "ignores_mask"}
+SPEECH_ENCODER = graph_backend({ops.Convolution, ops.Attention}, "scale")
 
 
 def log_mel(waveform: Value, mels: int, frames: int) -> Value:
@@ -36,18 +37,23 @@ def log_mel(waveform: Value, mels: int, frames: int) -> Value:
 
 def encode_audio(blocks: Blocks, model: PreTrainedModel, features: Value) -> Value:
     """Float32 (batch, mels, frames) becomes (batch × frames / 2, width)."""
-    g, stack, x = blocks.g, encoder_of(model), features.to(blocks.kind)
-    for layer in stack.convolutions:
-        weights = blocks.weight(layer.weight), blocks.weight(layer.bias)
-        x = blocks.activate(g.Conv(x, *weights, pads=layer.padding * 2, strides=layer.stride), "gelu")
-    x = g.Transpose(x, perm=[0, 2, 1]) + blocks.weight(stack.positions)
+    g, stack = blocks.g, blocks.prepared(encoder_of(model))
     rows = (-1, model.config.max_source_positions, stack.width)
 
-    def attend(_: int, block: Attention, x: Value) -> Value:
-        q, k, v = (blocks.linear(x, part).reshape(*rows) for part in (block.query, block.key, block.value))
-        return blocks.linear(g.Flatten(blocks.attention(stack, q, k, v)[0], axis=2), block.output)
+    def convolve(op: ops.Convolution, x: Value) -> Value:
+        weights = blocks.weight(op.weight), blocks.weight(op.bias)
+        return blocks.activate(g.Conv(x, *weights, pads=[op.padding] * 2, strides=[op.stride]), op.activation)
 
-    *_, x = blocks.layers(stack, g.Flatten(x, axis=2), attend)
+    def attend(op: ops.Attention, *parts: Value) -> Value:
+        return g.Flatten(blocks.attention(op, *(x.reshape(*rows) for x in parts))[0], axis=2)
+
+    on_frames: Translations = {
+        ops.Convolution: convolve,
+        ops.Positions: lambda op, _: blocks.weight(op.weight),  # every row has them all, in order
+        ops.Add: lambda _, x, positions: g.Flatten(g.Transpose(x, perm=[0, 2, 1]) + positions, axis=2),
+    }
+    x = blocks.run(stack.embeddings, {ops.HIDDEN: features.to(blocks.kind), ops.POSITIONS: None}, on_frames)
+    *_, x = blocks.layers(stack, x, {ops.Attention: attend})
     return x
 
 

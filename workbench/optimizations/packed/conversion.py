@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,13 +16,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
-from workbench.models.anatomy import ANATOMY, Site, missing_feature, unsupported_reason
+from workbench.models.anatomy import ANATOMY, Site, unsupported_reason
 from workbench.models.copies import own_copy, shared_copy, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
+from workbench.models.lowering import outline
 from workbench.models.parts import root_of
+from workbench.ops.backend import Backend
 from workbench.optimizations.base import Calibration, Optimization, Variant, describe_fallbacks, torch_variant
-from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.packed.forwards import LayeredForward, TaskForward, WholeForward
 from workbench.optimizations.packed.override import FastPath, Override, Reads
 from workbench.optimizations.probe import head_probe, require, stack_probe
@@ -83,22 +85,24 @@ class Conversion(Optimization):
         root, config = root_of(model, site)
         if not type(root).forward.__module__.startswith("transformers."):
             raise Unsupported(f"{type(root).__name__} has a forward of its own, which may differ.")
-        root.forward = forward = _fast_path(model.config)(root, site, config, self)
+        anatomy = ANATOMY.get(model.config.model_type)
+        kind = WholeForward if anatomy and anatomy.is_plain_encoder else LayeredForward
+        root.forward = forward = kind(root, site, config, self)
         forward.engine()
         if model is not model.base_model and site.padding == "tokens" and not model.config.is_encoder_decoder:
             model.forward = TaskForward(model)
 
 
-def unsupported_row(config: PreTrainedConfig, engine: type[Engine], backend: str) -> str | None:
-    """Why an engine cannot compute a model whose type is in the anatomy table."""
-    kind, implemented = config.model_type, _fast_path(config).features | engine.features
-    reasons = (missing_feature(config, paths, implemented, backend) for paths in ANATOMY[kind].stacks)
-    return next(filter(None, reasons), None) or unsupported_reason(config)
-
-
-def _fast_path(config: PreTrainedConfig) -> type[FastPath]:
-    anatomy = ANATOMY.get(config.model_type)
-    return WholeForward if anatomy and anatomy.is_plain_encoder else LayeredForward
+def unsupported_row(config: PreTrainedConfig, backend: Backend) -> str | None:
+    """Why a back end cannot compute a model whose type is in the anatomy table."""
+    kind, anatomy = config.model_type, ANATOMY[config.model_type]
+    for paths in anatomy.stacks:
+        if paths.takes_images:
+            return f"{kind} has images among its tokens, which {backend.name} lacks."
+        stack = outline(config, paths)
+        if reason := backend.refusal(kind, stack if anatomy.is_plain_encoder else chain(*stack.layers)):
+            return reason
+    return unsupported_reason(config)
 
 
 def _verify(original: PreTrainedModel, converted: PreTrainedModel) -> None:

@@ -1,9 +1,9 @@
-"""A stack's layers on packed tokens, through PyTorch's own operators. Subclasses put faster ones in their place."""
+"""An operator list on packed tokens, through PyTorch's own operators. Subclasses put faster ones in their place."""
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,12 @@ from torch import Tensor
 from transformers import Cache
 from transformers.activations import ACT2FN
 
+from workbench import ops
 from workbench.errors import Unsupported
-from workbench.kernels.encoder import AttentionSpec, matmul, torch_ops
-from workbench.models.parts import Dense, Layer, Norm, Stack
-from workbench.models.positions import Rotary, RotaryTable
+from workbench.kernels.encoder import matmul, torch_ops
+from workbench.ops import HIDDEN, KEY, NORMED, QUERY, VALUE, Linear, Operator, OperatorList, Operators, of_kind
+from workbench.ops.backend import Backend
+from workbench.ops.passes import fuse_add_norm
 from workbench.optimizations.packed.packing import (
     COLUMN,
     PLACE,
@@ -30,8 +32,14 @@ from workbench.optimizations.packed.packing import (
 )
 
 CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
-TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # three spellings of one function
-Attend = Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+QKV = "query, key and value"  # the buffer of a joined projection
+Attend = Callable[[Tensor, Tensor, Tensor, ops.Attention], Tensor]
+PACKED_ENGINE = Backend(
+    "the packed engine",
+    {ops.Embedding, ops.Positions, ops.Neighbours, ops.Norm, ops.HeadNorm, Linear, ops.Rotary, ops.Attention}
+    | {ops.Add, ops.Multiply},
+    "types languages skipped_id frequencies table limit scale causal window bias relative fills_cache",
+)
 
 
 @dataclass
@@ -42,6 +50,7 @@ class Group:
     lengths: list[int]
     attend: Attend | None = None  # unless the engine has its own
     memo: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the next
+    kept: list[Tensor] | None = None  # it gets each layer's keys and values, for a cache
 
 
 class Engine:
@@ -50,40 +59,27 @@ class Engine:
     It must make every copy of a weight while it is built, since that is how `WeightSnapshot` learns which to watch.
     """
 
-    # Of an anatomy row, those inside the layers.
-    features = frozenset(
-        {"norm_first", "norm_adds_one", "query_norm", "key_norm", "output_norm", "down_norm", "wide_residual", "gate"}
-        | {"score_scale", "causal", "fills_cache", "window", "shared_groups", "side_convolution"}
-        | {"rotary", "rotary_if", "partial_rotary", "rotary_table", "relative_bias", "relative_embeddings"}
-    )
     add_norm = staticmethod(torch_ops.add_norm)
 
-    def __init__(self, stack: Stack, note: str = "") -> None:
-        self.stack, self._note = stack, note
-        self.device, self.dtype = stack.layers[0].up.weight.device, stack.layers[0].up.weight.dtype
-        self.activate = activation(stack.activation)
-        self._specs = {
-            id(layer): AttentionSpec(
-                stack.score_scale, stack.paths.causal, layer.window, stack.distance_bias, layer.relative
-            )
-            for layer in stack.layers
-        }
-        self._heads = [stack.heads, stack.key_heads, stack.key_heads]
-        self.by_distance = any(spec.by_distance for spec in self._specs.values())
-        self._activate_side = stack.side_convolution and activation(stack.side_convolution.activation)
-        self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens, by the tuned path"
-        self.qkv = self._joined()
+    def __init__(self, stack: OperatorList, note: str = "") -> None:
+        attention, self._note = stack.attention, note
+        self.device, self.dtype, self.width = stack.weight.device, stack.weight.dtype, stack.width
+        self.by_distance = any(op.by_distance for op in of_kind(ops.Attention, stack))
+        self._heads = [attention.heads, attention.key_heads, attention.key_heads]
+        self._has_cache = attention.causal or attention.fills_cache
+        self._activations = {op.activation: _activation(op.activation) for op in of_kind(Linear, stack)}
+        self._embeddings_lack = PACKED_ENGINE.lacks(stack.embeddings)  # no matter, where the model's own code embeds
+        self._layers_text = f"{len(stack.layers)} of {len(stack.layers)} layers on packed tokens"
+        self.stack = replace(stack.map_layers(self.translate), embeddings=fuse_add_norm(stack.embeddings))
 
-    def _joined(self) -> list[Dense]:
-        """Each layer's three projections as one."""
-        layers = {id(layer): layer for layer in self.stack.layers}
-        joined = {key: layer.attention.joined() for key, layer in layers.items()}
-        return [joined[id(layer)] for layer in self.stack.layers]
+    def translate(self, layer: Operators) -> Iterable[Any]:
+        """What the method `layer` runs for these operators."""
+        return fuse_add_norm(join_projections(layer))
 
     def describe(self) -> str:
         """Which operators run."""
-        layers, weight = self._layers_text, self.qkv[0].weight
-        return f"{layers}, with {matmul.describe(weight)}, and attention on each row at its own length.{self._note}"
+        matmuls = matmul.describe(self.stack.weight)
+        return f"{self._layers_text}, with {matmuls}, and attention on each row at its own length.{self._note}"
 
     def encode(self, packing: Packing, given: Tensor | None, embed: bool, every_layer: bool = False) -> list[Tensor]:
         """The last hidden state, padded; with `every_layer`, the first layer's input and each layer's output.
@@ -101,14 +97,13 @@ class Engine:
 
     def stepper(self, packing: Packing) -> Callable[[int, Tensor, dict[str, Any]], Tensor]:
         """For a caller that needs each layer apart. It takes a layer's number, its padded input and its arguments."""
-        groups, paths = list(self.groups(packing)), self.stack.paths
+        groups = list(self.groups(packing))
 
         def step(index: int, hidden: Tensor, call: dict[str, Any]) -> Tensor:
-            cache, parts = cache_in(call) if paths.causal or paths.fills_cache else None, []
+            cache, parts = cache_in(call) if self._has_cache else None, []
             for group in groups:
-                kept: list[Tensor] | None = None if cache is None else []
-                output = self.layer(gather(hidden, group.table[PLACE]), index, group, kept)
-                parts.append([output, *(kept or ())])
+                group.kept = None if cache is None else []
+                parts.append([self.layer(gather(hidden, group.table[PLACE]), index, group), *(group.kept or ())])
             hidden, *keys_and_values = _padded(parts, groups, packing)
             if cache is not None:
                 cache.update(*(x.transpose(1, 2) for x in keys_and_values), index)
@@ -126,91 +121,95 @@ class Engine:
             rows = torch_ops.segments_on(self.device, lengths, table[COLUMN, span] if holes else None)
             yield Group(table[:, span], lengths, rows.attend)
 
-    def states(self, group: Group, x: Tensor | None, embed: bool) -> Iterator[Tensor]:
+    def states(self, group: Group, given: Tensor | None, embed: bool) -> Iterator[Tensor]:
         """The first layer's input, then each layer's output, as (tokens, width)."""
-        x = self._embed(group.table, x) if embed or x is None else x
+        stack, x = self.stack, self.embedded(group, given, embed)
         yield x
-        last = len(self.stack.layers) - 1
-        for index in range(last + 1):
+        for index in range(len(stack.layers)):
             output = self.layer(x, index, group)
-            x = output if index else self._convolved(output, x, group.table)
-            yield self._finished(x, embed and index == last)
+            x = output if index else self.run(stack.after_first_layer, group, hidden=output, embedded=x)
+            yield self.run(stack.final, group, hidden=x) if embed and index == len(stack.layers) - 1 else x
 
-    def output(self, group: Group, x: Tensor | None, embed: bool) -> Tensor:
+    def output(self, group: Group, given: Tensor | None, embed: bool) -> Tensor:
         """The last of `states`."""
-        return deque(self.states(group, x, embed), maxlen=1)[0]
+        return deque(self.states(group, given, embed), maxlen=1)[0]
 
-    def layer(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None = None) -> Tensor:
-        """`kept` gets the layer's keys and values."""
-        layer = self.stack.layers[index]
-        if self.stack.paths.norm_first:
-            change = self._attention(_norm(x, layer.attention.norm), index, group, kept)
-            x = x + _norm(change, layer.attention.output_norm)
-            return x + _norm(self._feed_forward(_norm(x, layer.norm), layer), layer.down_norm)
-        first, second = layer.attention.norm, layer.norm
-        assert first and first.bias is not None and second.bias is not None
-        x = self.add_norm(self._attention(x, index, group, kept), x, first.weight, first.bias, first.eps)
-        return self.add_norm(self._feed_forward(x, layer), x, second.weight, second.bias, second.eps)
+    def embedded(self, group: Group, given: Tensor | None, embed: bool) -> Tensor:
+        if given is not None and not embed:
+            return given
+        if self._embeddings_lack:
+            raise Unsupported(f"The embeddings have {self._embeddings_lack}, which the packed engine lacks.")
+        tokens, types, positions = (group.table[row] for row in (TOKEN, TYPE, POSITION))
+        tokens = tokens if given is None else given
+        return self.run(self.stack.embeddings, group, tokens=tokens, types=types, positions=positions)
 
-    def up_projection(self, x: Tensor, dense: Dense) -> Tensor:
-        return self.activate(_linear(x, dense))
+    def layer(self, x: Tensor, index: int, group: Group) -> Tensor:
+        return self.run(self.stack.layers[index], group, hidden=x)
 
-    def _embed(self, table: Tensor, tokens: Tensor | None) -> Tensor:
-        stack, norm = self.stack, self.stack.embedding_norm
-        assert stack.token_embeddings is not None
-        tokens = F.embedding(table[TOKEN], stack.token_embeddings) if tokens is None else tokens
-        if stack.token_types is not None:
-            tokens = tokens + F.embedding(table[TYPE], stack.token_types)
-        if stack.positions is not None:
-            positions = F.embedding(table[POSITION], stack.positions)
-            if norm and norm.bias is not None and not stack.embedding_projection:
-                return self.add_norm(positions, tokens, norm.weight, norm.bias, norm.eps)
-            tokens = positions.add_(tokens)
-        return _norm(_linear(tokens, stack.embedding_projection) if stack.embedding_projection else tokens, norm)
+    def run(self, operators: Operators, group: Group, **buffers: Tensor) -> Tensor:
+        """Only two buffers are read more than once. The others are freed as they are read, or written over."""
+        for op in operators:
+            inputs = [buffers[name] if name in (HIDDEN, NORMED) else buffers.pop(name) for name in op.inputs]
+            buffers[op.output] = self._compute(op, group, *inputs)
+            if op.output == QKV:  # these three are (tokens, heads, head)
+                heads = buffers.pop(QKV).unflatten(1, (sum(self._heads), -1))
+                buffers[QUERY], buffers[KEY], buffers[VALUE] = heads.split(self._heads, dim=1)
+        return buffers[HIDDEN]
 
-    def _convolved(self, output: Tensor, embeddings: Tensor, table: Tensor) -> Tensor:
-        """The first layer's output, with the stack's side convolution if it has one."""
-        if not (side := self.stack.side_convolution):
-            return output
-        assert self._activate_side
-        touch = ((table[PLACE].diff() == 1) & (table[COLUMN].diff() == 1))[:, None]  # each token and the next
-        before = F.pad(torch.where(touch, embeddings[:-1], 0), (0, 0, 1, 0))
-        after = F.pad(torch.where(touch, embeddings[1:], 0), (0, 0, 0, 1))
-        mixed = _linear(torch.cat([before, embeddings, after], dim=1), side.dense)
-        return _norm(output + self._activate_side(mixed), side.norm)
+    def _compute(self, op: Operator, group: Group, x: Tensor, *others: Tensor) -> Tensor:
+        match op:
+            case Linear():
+                return self.linear(op, x.to(op.weight.dtype) if op.wide else x)
+            case ops.Norm() if others and op.bias is not None:
+                return self.add_norm(others[0], x, op.weight, op.bias, op.eps)
+            case ops.Norm():
+                return _norm(op, sum(others, x))
+            case ops.Add():
+                return x + others[0]
+            case ops.Multiply():
+                return x.mul_(others[0])
+            case ops.Attention():
+                if group.kept is not None:
+                    group.kept += others
+                assert group.attend
+                return group.attend(x, others[0], others[1], op).flatten(1)
+            case ops.Rotary():
+                if op.angles_id not in group.memo:
+                    group.memo[op.angles_id] = _rotation(op, group.table[POSITION], x.dtype)
+                return group.memo[op.angles_id](x)
+            case ops.Embedding():  # `WholeForward` adds XLM's languages, and then gives embeddings in place of ids
+                x = x if x.is_floating_point() else F.embedding(x, op.tokens)
+                return x if op.types is None else x + F.embedding(others[0], op.types)
+            case ops.Positions():
+                return F.embedding(x, op.weight)
+            case ops.Neighbours():
+                return _neighbours(x, group.table)
+        raise Unsupported(f"The packed engine lacks the operator {type(op).__name__}.")
 
-    def _finished(self, x: Tensor, is_last: bool) -> Tensor:
-        return _norm(x, self.stack.final_norm) if is_last else x
-
-    def _attention(self, x: Tensor, index: int, group: Group, kept: list[Tensor] | None) -> Tensor:
-        stack, layer = self.stack, self.stack.layers[index]
-        q, k, v = _linear(x, self.qkv[index]).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
-        q, k = _norm(q, layer.attention.query_norm), _norm(k, layer.attention.key_norm)
-        if rotary := layer.rotary:
-            if rotary not in group.memo:
-                group.memo[rotary] = _rotation(rotary, group.table[POSITION], q.dtype)
-            rotate = group.memo[rotary]
-            q, k, v = rotate(q), rotate(k), rotate(v) if stack.rotates_values else v
-        if kept is not None:
-            kept += [k, v]
-        assert group.attend
-        return _linear(group.attend(q, k, v, self._specs[id(layer)]).flatten(1), layer.attention.output)
-
-    def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        inner = self.up_projection(x, layer.gate or layer.up)
-        if layer.gate:
-            inner *= _linear(x, layer.up)
-        return _linear(inner.to(layer.down.weight.dtype), layer.down)  # half-precision T5 has this in float32
+    def linear(self, op: Linear, x: Tensor) -> Tensor:
+        return self._activations[op.activation](matmul.linear(x, op.weight, op.bias))
 
 
-def activation(name: str) -> Callable[[Tensor], Tensor]:
-    """The model's own activation. It may write over its input."""
-    if name == "gelu" or name in TANH_GELUS:
-        return partial(torch.ops.aten.gelu_, approximate="none" if name == "gelu" else "tanh")
-    function = ACT2FN[name]
-    if list(function.parameters()):
-        raise Unsupported(f"The activation {name} has weights of its own, which the packed path lacks.")
-    return function
+def join_projections(layer: Operators) -> Operators:
+    """With one linear layer for the query, key and value, which holds a copy of their weights."""
+    parts = [op for op in of_kind(Linear, layer) if op.output in (QUERY, KEY, VALUE)]
+    bias = torch.cat(list(map(bias_of, parts))) if any(op.bias is not None for op in parts) else None
+    scales = None if parts[0].scales is None else torch.cat([op.scales for op in parts])
+    joined = replace(parts[0], weight=torch.cat([op.weight for op in parts]), bias=bias, scales=scales, output=QKV)
+    return tuple(joined if op is parts[0] else op for op in layer if op not in parts[1:])
+
+
+def bias_of(op: Linear | ops.Norm) -> Tensor:
+    return op.weight.new_zeros(len(op.weight)) if op.bias is None else op.bias
+
+
+def angles(op: ops.Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each (tokens, pairs)."""
+    if op.frequencies is None:
+        sin, cos = F.embedding(positions, op.table).chunk(2, dim=-1)
+        return cos, sin
+    turns = positions[:, None].float() * op.frequencies.float()
+    return turns.cos() * op.scale, turns.sin() * op.scale
 
 
 def cache_in(call: dict[str, Any]) -> Any:
@@ -218,28 +217,34 @@ def cache_in(call: dict[str, Any]) -> Any:
     return next((value for value in call.values() if isinstance(value, Cache)), None)
 
 
-def _linear(x: Tensor, dense: Dense) -> Tensor:
-    return matmul.linear(x, dense.weight, dense.bias)
+def _activation(name: str | None) -> Callable[[Tensor], Tensor]:
+    """The model's own activation. It may write over its input."""
+    if name is None:
+        return lambda x: x
+    if name in ("gelu", "gelu_new"):
+        return partial(torch.ops.aten.gelu_, approximate="none" if name == "gelu" else "tanh")
+    if list((function := ACT2FN[name]).parameters()):
+        raise Unsupported(f"The activation {name} has weights of its own, which the packed engine lacks.")
+    return function
 
 
-def _norm(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    if norm.bias is not None:
-        return F.layer_norm(x, norm.weight.shape, *norm)
-    if x.dtype == norm.weight.dtype:
-        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
-    if x.dtype.itemsize < norm.weight.dtype.itemsize:  # Gemma in half precision
-        return F.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
-    return F.rms_norm(x, norm.weight.shape, None, norm.eps).to(norm.weight.dtype) * norm.weight
+def _norm(op: ops.Norm, x: Tensor) -> Tensor:
+    weight = op.weight
+    if op.bias is not None:
+        return F.layer_norm(x, weight.shape, weight, op.bias, op.eps)
+    if x.dtype == weight.dtype:
+        return F.rms_norm(x, weight.shape, weight, op.eps)
+    if x.dtype.itemsize < weight.dtype.itemsize:  # Gemma in half precision
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, op.eps).to(x.dtype)
+    return F.rms_norm(x, weight.shape, None, op.eps).to(weight.dtype) * weight
 
 
-def _rotation(rotary: Rotary | RotaryTable, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    cos, sin = (part.to(dtype)[:, None] for part in rotary.angles(positions))
-    if isinstance(rotary, RotaryTable):
+def _rotation(op: ops.Rotary, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    cos, sin = (part.to(dtype)[:, None] for part in angles(op, positions))
+    if op.table is not None:
         return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
     rotate = partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))
-    turned = 2 * rotary.pairs
+    turned = 2 * op.pairs
     return lambda x: rotate(x) if turned == x.shape[2] else torch.cat([rotate(x[..., :turned]), x[..., turned:]], dim=2)
 
 
@@ -247,6 +252,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: tuple[int, int]) -> Tens
     """Turn pairs of (tokens, heads, head): neighbours if `pairs` is (-1, 2), and the two halves if it is (2, -1)."""
     x = x.unflatten(-1, pairs)
     return x.flip(pairs.index(2) - 2).mul_(sin).addcmul_(x, cos).flatten(-2)
+
+
+def _neighbours(x: Tensor, table: Tensor) -> Tensor:
+    touch = ((table[PLACE].diff() == 1) & (table[COLUMN].diff() == 1))[:, None]  # each token and the next
+    before = F.pad(torch.where(touch, x[:-1], 0), (0, 0, 1, 0))
+    after = F.pad(torch.where(touch, x[1:], 0), (0, 0, 0, 1))
+    return torch.cat([before, x, after], dim=1)
 
 
 def _padded(parts: list[list[Tensor]], groups: list[Group], packing: Packing) -> list[Tensor]:

@@ -17,7 +17,8 @@ from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.encoder import matmul
 from workbench.models.anatomy import StackPaths
 from workbench.models.masks import root_mask
-from workbench.models.parts import Stack, layer_modules
+from workbench.models.parts import layer_modules
+from workbench.ops import Embedding, Positions, of_kind, positions_after
 from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.override import (
     FLAGS,
@@ -37,7 +38,6 @@ from workbench.optimizations.packed.packing import (
     Packing,
     gather,
     host,
-    pack,
     to_device,
     unpack,
 )
@@ -75,10 +75,7 @@ class _Hooks:
 class WholeForward(FastPath):
     """For an encoder that the anatomy table describes whole: from token ids on, nothing is padded."""
 
-    features = frozenset(
-        {"token_embeddings", "positions", "positions_skip_padding", "token_types", "languages", "embedding_norm"}
-        | {"embedding_projection", "final_norm"}
-    )
+    site: StackPaths
 
     def _new_engine(self) -> Any:
         parts = (part for name, part in self.module.named_children() if name != "pooler")
@@ -100,15 +97,15 @@ class WholeForward(FastPath):
 
         engine, copies = self.engine_for_call(**{name: call.get(name) for name in _READ_ON_HOST})
         ids, mask = copies["input_ids"], copies["attention_mask"]
-        stack = engine.stack
+        words, positions = engine.stack.embeddings[0], of_kind(Positions, engine.stack.embeddings)
         self._skipped.require_none()
-        if stack.paths.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
+        if self.site.languages and mask is None and ids is not None:  # XLM counts the tokens that are not padding
             mask = torch.arange(ids.shape[1], device=ids.device) < (ids != self.config.pad_index).sum(1, keepdim=True)
-        packing = pack(tokens.shape[:2], mask, copies["position_ids"])
-        _take_ids(packing, stack, copies)
+        packing = self._pack(tokens.shape[:2], mask, copies["position_ids"])
+        _take_ids(packing, copies, words, *positions)
         self._check_packing(packing)
-        if stack.paths.languages:
-            embeds = self._xlm_embeddings(stack, call)
+        if self.site.languages:
+            embeds = self._xlm_embeddings(words, call)
 
         states = engine.encode(packing, embeds, True, bool(every_layer))
         fields = {"last_hidden_state": states[-1], "hidden_states": tuple(states) if every_layer else None}
@@ -119,35 +116,34 @@ class WholeForward(FastPath):
             output = BaseModelOutput(**fields)
         return output if self._setting(call, "return_dict") else output.to_tuple()
 
-    def _xlm_embeddings(self, stack: Stack, call: Call) -> Tensor | None:
+    def _xlm_embeddings(self, words: Embedding, call: Call) -> Tensor | None:
         """XLM adds a language to each word, and looks token types up among the words."""
-        assert stack.token_embeddings is not None
-        tables = {"langs": stack.languages, "token_type_ids": stack.token_embeddings}
+        tables = {"langs": words.languages, "token_type_ids": words.tokens}
         extras = [
             F.embedding(call[k], table) for k, table in tables.items() if table is not None and call.get(k) is not None
         ]
         embeds = call.get("inputs_embeds")
         if not extras:
             return embeds
-        return sum(extras, F.embedding(call["input_ids"], stack.token_embeddings) if embeds is None else embeds)
+        return sum(extras, F.embedding(call["input_ids"], words.tokens) if embeds is None else embeds)
 
 
-def _take_ids(packing: Packing, stack: Stack, call: Call) -> None:
+def _take_ids(packing: Packing, call: Call, words: Embedding, positions: Positions | None = None) -> None:
     ids = None if call.get("input_ids") is None else host(call["input_ids"])
     if ids is not None:
         packing.take(TOKEN, ids)
-    if stack.skipped_id is not None and call.get("position_ids") is None:
-        counted = np.ones(packing.shape, bool) if ids is None else ids != stack.skipped_id
-        packing.take(POSITION, counted.cumsum(axis=1) * counted + stack.skipped_id)
-    if stack.token_types is not None and call.get("token_type_ids") is not None:
+    if positions and positions.skipped_id is not None and call.get("position_ids") is None:
+        counted = np.ones(packing.shape, bool) if ids is None else ids != positions.skipped_id
+        packing.take(POSITION, positions_after(positions.skipped_id, counted))
+    if words.types is not None and call.get("token_type_ids") is not None:
         packing.take(TYPE, host(call["token_type_ids"]))
 
     # On CUDA an index out of range would end the process's use of the GPU. As unsigned, negatives are huge.
     largest = packing.table.view(np.uint64).max(axis=1, initial=0).tolist()
     tables = (
-        ("token id", TOKEN, stack.token_embeddings),
-        ("position", POSITION, stack.positions),
-        ("token type", TYPE, stack.token_types),
+        ("token id", TOKEN, words.tokens),
+        ("position", POSITION, positions.weight if positions else None),
+        ("token type", TYPE, words.types),
     )
     for name, field, table in tables:
         if table is not None and largest[field] >= len(table):
@@ -162,17 +158,11 @@ class LayeredForward(FastPath):
     something looks between layers (hidden states, a cache, a hook), each layer packs and pads for itself instead.
     """
 
-    features = (
-        WholeForward.features
-        | {"scale_embedding", "first_position", "clamps_positions", "sinusoidal", "rotary_limit", "convolutions"}
-        | {"padding", "ignores_mask", "pools", "sequence_first", "stepwise"}
-    )
     tuple_length: int | None = None  # of what a layer returns, or 0 for a bare tensor; learned on the first call
     layers: list[nn.Module]
 
     def _new_engine(self) -> Any:
         engine = super()._new_engine()
-        self._rotary_limit = engine.stack.paths.rotary_limit if isinstance(self.site, StackPaths) else None
         self.layers = layer_modules(self.module, self.site, self.config)
         self._between = _Hooks(self.layers)
         self._skipped = _Hooks(module for layer in self.layers for module in layer.modules() if module is not layer)
@@ -210,10 +200,7 @@ class LayeredForward(FastPath):
         shapes = {hidden.shape[:2], *(given.shape for given in (mask,) if given is not None)}
         if hidden.ndim != 3 or len(shapes) > 1 or (positions is not None and positions.shape[1:] != hidden.shape[1:2]):
             raise Fallback("the mask or the positions are not (batch, length)")
-        limit = self._rotary_limit
-        if limit and (hidden.shape[1] if positions is None else int(positions.max()) + 1) > limit:
-            raise Fallback(f"the input passes {limit} positions, where longrope changes its angles")
-        packing = pack(hidden.shape[:2], mask, positions)
+        packing = self._pack(hidden.shape[:2], mask, positions)
         self._check_packing(packing)
         return packing
 
@@ -314,7 +301,7 @@ class TaskForward(Override):
 
 @stable
 class VocabularyForward(Override):
-    """A product in a language model's head, which can cost as much as three layers, so it skips the padding too."""
+    """A language model's output layer, which can cost as much as three layers, so it skips the padding too."""
 
     def __call__(self, x: Tensor) -> Tensor:
         head = None if torch.compiler.is_compiling() else HEAD_CONTEXT.get()

@@ -20,7 +20,7 @@ from transformers.utils import ModelOutput
 from workbench.errors import Unsupported
 from workbench.kernels.runtime import fork_safe_lock
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
-from workbench.optimizations.packed.packing import Packing, on_host
+from workbench.optimizations.packed.packing import Packing, on_host, pack
 from workbench.optimizations.packed.snapshot import WeightSnapshot
 
 Call = dict[str, Any]  # arguments by name
@@ -76,8 +76,6 @@ class Override:
 
 class FastPath(Override, ABC):
     """The `forward` of the module that runs a stack. Its `conversion` makes the engine that computes the layers."""
-
-    features: frozenset[str]  # of an anatomy row, those outside the layers
 
     def __init__(self, module: nn.Module, site: Site, config: PreTrainedConfig, conversion: Any) -> None:
         super().__init__(module)
@@ -143,6 +141,7 @@ class FastPath(Override, ABC):
         return output
 
     def _new_engine(self) -> Any:
+        self._rotary_limit = self.site.given(self.config).rotary_limit if isinstance(self.site, StackPaths) else None
         return self.conversion.engine(self.module, self.site, self.config)
 
     @abstractmethod
@@ -164,6 +163,11 @@ class FastPath(Override, ABC):
         for name, value in call.items():
             if not (name in understood or value is None or (value is False and name != "is_causal")):
                 raise Fallback(f"{name} was passed")
+
+    def _pack(self, shape: tuple[int, ...], mask: Tensor | None, positions: Tensor | None) -> Packing:
+        if (limit := self._rotary_limit) and (shape[1] if positions is None else int(positions.max()) + 1) > limit:
+            raise Fallback(f"the input passes {limit} positions, where longrope changes its angles")
+        return pack(shape, mask, positions)
 
     def _check_packing(self, packing: Packing) -> None:
         head = HEAD_CONTEXT.get()

@@ -68,7 +68,7 @@ class WeightSnapshot:
         return (
             [weight._version for weight in self._versioned],
             [getattr(storage, _TURN, None) for storage in self._storages],
-            [_holders(view) for view, _ in self._compared if view.is_cpu],  # once the array is gone, the flag will do
+            [_use_count(view) for view, _ in self._compared if view.is_cpu],  # once the array is gone, the flag will do
             list(map(len, self._lists)),
         )
 
@@ -95,7 +95,7 @@ def _is_foreign(weight: Tensor) -> bool:
     """
     storage = weight.untyped_storage()
     if not storage.resizable():
-        return not (hasattr(storage, _TURN) and _holders(weight) > 1)
+        return not (hasattr(storage, _TURN) and _use_count(weight) > 1)
     return weight.is_cpu and storage.is_shared()
 
 
@@ -109,7 +109,7 @@ def _flag(weight: Tensor) -> bool:
     return _is_flagged(weight)
 
 
-def _holders(weight: Tensor) -> int:
+def _use_count(weight: Tensor) -> int:
     """How many tensors and arrays share its storage. One more count is that of the storage's own Python object."""
     return torch._C._storage_Use_Count(weight.untyped_storage()._cdata) - 1
 

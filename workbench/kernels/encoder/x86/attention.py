@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.kernels.encoder import AttentionSpec, RelativeEmbeddings
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import LOG2_E, exp2, transpose
 from workbench.kernels.encoder.x86.language import FLOAT, INT32, Value, Variable, load, loop, store
 from workbench.kernels.encoder.x86.steps import WORD, Arena, Step, Task, read, round_up
+from workbench.ops import Attention, RelativeEmbeddings
 
 WIDEST_HEAD = 256
 HEAD_STEP = 16  # values; a head is padded with zeros to a multiple
@@ -52,11 +52,9 @@ class _Segment(NamedTuple):
     key_stop: Any
 
 
-def attention(
-    arena: Arena, buffers: tuple[int, int], heads: int, key_heads: int, head: int, spec: AttentionSpec
-) -> Step:
+def attention(arena: Arena, buffers: tuple[int, int], spec: Attention) -> Step:
     """A row of the first buffer has the padded heads of the query, then those of the key, then those of the value."""
-    factor, size = LOG2_E * (spec.scale or head**-0.5), 4 * round_up(head, HEAD_STEP)
+    factor, size = LOG2_E * spec.score_scale, 4 * round_up(spec.head_width, HEAD_STEP)
     scale, biases, relative = arena.keep(torch.tensor([factor], dtype=torch.float32)), (0, 0), (0, 0, 0)
     if spec.bias is not None:
         table = F.pad(spec.bias.float().flip(1) * LOG2_E, (_MARGIN, _MARGIN), mode="replicate")
@@ -64,9 +62,9 @@ def attention(
     if spec.relative:
         table = _relative_table(spec.relative, factor)
         relative = arena.keep(table), len(spec.relative.buckets) // 2 + _MARGIN, table[0, 0].nbytes
-    fields = _Fields(*buffers, size, heads, key_heads, scale, spec.window or 0, *biases, *relative)
+    fields = _Fields(*buffers, size, spec.heads, spec.key_heads, scale, spec.window or 0, *biases, *relative)
     choices = spec.causal, spec.window is not None, spec.bias is not None, spec.relative is not None
-    return Step("attention", _attention, fields, choices, parts=heads, mixes_tokens=True)
+    return Step("attention", _attention, fields, choices, parts=spec.heads, mixes_tokens=True)
 
 
 def _relative_table(relative: RelativeEmbeddings, factor: float) -> Tensor:
@@ -123,7 +121,7 @@ class _Tile:
     ) -> None:
         self.step, self.task, self.first, self.count = step, task, first, count
         self.causal, self.windowed, self.biased, self.relative = causal, windowed, biased, relative
-        self.width, self.height = vectors * k.isa().register, k.isa().lanes // 2  # of a product's sums in registers
+        self.width, self.height = vectors * k.isa().register, k.isa().lanes // 2  # of a matmul's sums in registers
         self.offsets = range(0, self.width, k.isa().register)
         self.queries, self.mixed = k.scratch(WIDEST_HEAD * self.width), k.scratch(WIDEST_HEAD * self.width)
         self.scores = k.scratch(_CHUNK * self.width)
@@ -156,7 +154,7 @@ class _Tile:
         for key in loop(0, count, self.height):
             sums = [[Variable(k.constant(0.0)) for _ in self.offsets] for _ in range(self.height)]
             rows = [self.keys + (chunk + key + row) * self.stride for row in range(self.height)]
-            self._product(sums, rows, 4, self.queries, self.step.size >> 2, self.scores + key * self.width)
+            self._matmul(sums, rows, 4, self.queries, self.step.size >> 2, self.scores + key * self.width)
 
     def _score_relative(self, chunk: Value, count: Value) -> None:
         """Neighbouring queries are at neighbouring distances from a key, so each of their embeddings is one load."""
@@ -221,9 +219,9 @@ class _Tile:
                 for row in range(self.height)
             ]
             rows = [self.values + chunk * self.stride + 4 * value + 4 * row for row in range(self.height)]
-            self._product(sums, rows, self.stride, self.scores, count, mixed)
+            self._matmul(sums, rows, self.stride, self.scores, count, mixed)
 
-    def _product(
+    def _matmul(
         self,
         sums: list[list[Variable]],
         rows: list[Value],

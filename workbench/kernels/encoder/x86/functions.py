@@ -11,6 +11,7 @@ from workbench.kernels.encoder.x86.language import INT32, Value, fma, isa, maxim
 
 LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is then in the sum's low bits
+_TANH_SLOPE = math.sqrt(8 / math.pi)  # of the tanh form of GELU, when it is written with a sigmoid
 _GELU_REACH = 6.0  # beyond it, the normal distribution's tail is under 1e-9
 
 
@@ -34,12 +35,11 @@ def _times_sigmoid(x: Value, exact: bool, linear: float, cubic: float = 0.0) -> 
     return x / (exp2(minimum(exponent, 127.0), 5 if exact else 3) + 1.0)
 
 
-_TANH_GELU = functools.partial(_times_sigmoid, linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
-# By transformers' names. Each takes a vector, and whether it must be right to float32's rounding, or only to 1e-4.
+# Each takes a vector, and whether it must be right to float32's rounding, or only to 1e-4.
 ACTIVATIONS: dict[str, Callable[[Value, bool], Value]] = {
-    **dict.fromkeys(("gelu", "gelu_python"), gelu),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _TANH_GELU),
-    **dict.fromkeys(("silu", "swish"), functools.partial(_times_sigmoid, linear=1.0)),
+    "gelu": gelu,
+    "gelu_new": functools.partial(_times_sigmoid, linear=_TANH_SLOPE, cubic=0.044715 * _TANH_SLOPE),
+    "silu": functools.partial(_times_sigmoid, linear=1.0),
     "quick_gelu": functools.partial(_times_sigmoid, linear=1.702),
     "relu": lambda x, _: maximum(x, 0.0),
 }

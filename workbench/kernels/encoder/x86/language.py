@@ -233,7 +233,7 @@ def when(condition: Value) -> Iterator[None]:
 
 
 @contextmanager
-def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
     test, body, after = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
@@ -247,7 +247,7 @@ def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
 def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     """`for index in loop(...)` writes its body once."""
     index = Variable(start)
-    with as_long_as(lambda: index < stop):
+    with while_(lambda: index < stop):
         yield Value(index.ir)
         index.set(index + step)
 

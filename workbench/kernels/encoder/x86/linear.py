@@ -1,4 +1,4 @@
-"""A dense layer on prepacked weights, with its bias, activation, gate and residual in the same pass.
+"""A linear layer on prepacked weights, with its bias, activation, gate and residual in the same pass.
 
 Weights are cut into panels a few vectors wide, which are read from front to back. A tile of up to six tokens meets one
 panel with all its sums in registers. In every precision, four bytes of a token are broadcast against a vector that has
@@ -17,9 +17,10 @@ from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
 from workbench.kernels.encoder.x86.steps import COLUMN_STEP, Arena, Step, Task, padded, read
+from workbench.ops import Linear, Quantize
 
 TILE_ROWS = 6
-DEEPEST = 768  # inputs that a product in float sums at once, where it can stop, so that a panel stays in cache
+DEEPEST = 768  # inputs that a matmul in float sums at once, where it can stop, so that a panel stays in cache
 Write: TypeAlias = Literal["set", "add", "multiply"]  # what becomes of the target's values
 
 
@@ -35,54 +36,38 @@ class _Fields(NamedTuple):
 
 
 def linear(
-    arena: Arena,
-    isa: InstructionSet,
-    weight: Tensor,
-    bias: Tensor,
-    buffers: tuple[int, int],
-    precision: str,
-    zero_point: int = 0,
-    activation: str | None = None,
-    write: Write = "set",
+    arena: Arena, isa: InstructionSet, op: Linear, buffers: tuple[int, int], rounding: Quantize | None, write: Write
 ) -> Iterator[Step]:
-    """From the first buffer, which is in `precision`, to the second, in float32."""
-    weight, bias = padded(weight, COLUMN_STEP, COLUMN_STEP), padded(bias, COLUMN_STEP)
+    """From the first buffer, which `rounding` wrote if there is one, to the second, in float32."""
+    precision, weight = rounding.precision if rounding else "fp32", padded(op.weight, COLUMN_STEP, COLUMN_STEP)
+    bias = torch.zeros(len(weight), device="cpu") if op.bias is None else padded(op.bias, COLUMN_STEP)
     is_deep = write == "add" or (write == "set" and weight.shape[1] > 2 * DEEPEST)
-    is_sum, start = precision != "int8" and is_deep and not activation, 0
+    is_sum, start = precision != "int8" and is_deep and not op.activation, 0
     for part in weight.split(DEEPEST, dim=1) if is_sum else [weight]:
-        panels, depth, scales = _pack(isa, part, bias * (start == 0), precision, zero_point)
-        places = (
-            arena.keep(panels),
-            len(panels),
-            panels[0].nbytes,
-            0 if scales is None else arena.keep_row(scales, bias),
-        )
-        fields, start = _Fields(*buffers, start, depth, *places), start + depth
-        yield Step(f"{precision} matmul", _linear, fields, (precision, activation, write), parts=len(panels))
+        panels, depth = _pack(isa, part, bias * (start == 0), rounding)
+        weights = arena.keep(panels)
+        scales = 0 if op.scales is None else arena.keep_row(padded(op.scales, COLUMN_STEP), bias)
+        fields, start = _Fields(*buffers, start, depth, weights, len(panels), panels[0].nbytes, scales), start + depth
+        yield Step(f"{precision} matmul", _linear, fields, (precision, op.activation, write), parts=len(panels))
         write = "add"
 
 
-def _pack(
-    isa: InstructionSet, weight: Tensor, bias: Tensor, precision: str, zero_point: int
-) -> tuple[Tensor, int, Tensor | None]:
-    """The panels, the size of an input, and for int8 each output's scale."""
-    outputs, scales = len(weight), None
+def _pack(isa: InstructionSet, weight: Tensor, bias: Tensor, rounding: Quantize | None) -> tuple[Tensor, int]:
+    """The panels, and the size of an input."""
+    outputs = len(weight)
     # A run is what a tile sums at once. Each output has 4 bytes that its sum starts from, and then the run's weights.
-    if precision == "int8":
-        levels, scales = int8.quantize_weights(weight, narrow=not isa.vnni)
-        if isa.vnni:
-            starts = (levels.sum(dim=1).long() * -zero_point).int()
-        else:
-            sums = levels.view(outputs, -1, int8.BLOCK // 4, 4).sum(dim=2)
-            starts = ((sums[..., ::2] + sums[..., 1::2]).int() * -zero_point).short()
-        weight = levels.to(torch.int8)
+    if not rounding or rounding.precision == "bf16":
+        weight, starts = weight.to(torch.bfloat16 if rounding else torch.float32), bias
+    elif isa.vnni:
+        starts = weight.sum(dim=1, dtype=torch.int32) * -rounding.zero_point
     else:
-        weight, starts = weight.to(torch.bfloat16 if precision == "bf16" else torch.float32), bias
+        sums = weight.reshape(outputs, -1, int8.BLOCK // 4, 4).sum(dim=2, dtype=torch.int32)
+        starts = ((sums[..., ::2] + sums[..., 1::2]) * -rounding.zero_point).short()
     starts, words = (part.contiguous().view(torch.int32) for part in (starts, weight))
     starts = starts.view(outputs, -1, 1)
     runs = torch.cat([starts, words.view(outputs, starts.shape[1], -1)], dim=2)
     panels = runs.view(-1, _panel_vectors(isa) * isa.lanes, runs[0].numel()).transpose(1, 2)
-    return panels, words[0].nbytes, scales
+    return panels, words[0].nbytes
 
 
 def _panel_vectors(isa: InstructionSet) -> int:

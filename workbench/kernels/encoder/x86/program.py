@@ -150,8 +150,8 @@ def _work(address: Value) -> None:
     k.intrinsic("llvm.x86.sse.ldmxcsr", VOID, k.pointer(mode + 4))
 
     number, place = Variable(k.atomic_add(next_task, 1)), Variable(run.phases)
-    with k.as_long_as(lambda: number < run.tasks):
-        with k.as_long_as(lambda: number >= read(_Phase, place).task_stop):
+    with k.while_(lambda: number < run.tasks):
+        with k.while_(lambda: number >= read(_Phase, place).task_stop):
             place.set(place + WORD * len(_Phase._fields))
         phase = read(_Phase, place)
         block, part = (number - phase.first_task) // phase.parts, (number - phase.first_task) % phase.parts
@@ -173,7 +173,7 @@ def _work(address: Value) -> None:
 
 def _wait(counter: Value, count: Value) -> None:
     spins = Variable(0)
-    with k.as_long_as(lambda: k.atomic_load(counter) < count):
+    with k.while_(lambda: k.atomic_load(counter) < count):
         k.intrinsic("llvm.x86.sse2.pause", VOID)
         spins.set(spins + 1)
         with k.when(spins > _SPINS):

@@ -1,18 +1,17 @@
-"""The passes over one token at a time: a norm with the rounding for the next product, and rotary embeddings."""
+"""The passes over one token at a time: a norm with the rounding for the next matmul, and rotary embeddings."""
 
 import operator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from workbench.kernels.encoder import int8
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ROUNDER, across_lanes, swap_lanes
 from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
 from workbench.kernels.encoder.x86.steps import Arena, Step, Task, read, round_up
+from workbench.ops import Norm, Quantize
 
-Norm: TypeAlias = tuple[Tensor, Tensor | None, float]  # weight, bias and epsilon; a root-mean-square norm has no bias
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -38,24 +37,23 @@ class _Rotate(NamedTuple):
 
 
 def prepare(
-    arena: Arena,
-    width: int,
-    buffers: tuple[int, int, int],
-    norm: Norm | None,
-    precision: str,
-    smoothing: int8.Smoothing | None = None,
+    arena: Arena, width: int, buffers: tuple[int, int, int], norm: Norm | None, rounding: Quantize | None
 ) -> Step:
-    """Normalize the first buffer into the second, and round that into the third, for a product in `precision`."""
-    affine = arena.keep_row(1 / smoothing.divisor, -smoothing.center / smoothing.divisor) if smoothing else 0
-    zero_point = smoothing.zero_point if smoothing else 0
+    """Normalize the first buffer into the second, and round that into the third."""
+    precision, affine, zero_point = rounding.precision if rounding else "fp32", 0, 0
+    if rounding and precision == "int8":
+        center = torch.zeros(width, device="cpu") if rounding.center is None else rounding.center
+        divisor = torch.ones_like(center) if rounding.divisor is None else rounding.divisor
+        divisor = divisor + (divisor == 0)  # as in the padding of a head
+        affine, zero_point = arena.keep_row(1 / divisor, -center / divisor), rounding.zero_point
     fields = _Prepare(*buffers, width, 4 * round_up(width), _keep_norm(arena, norm), affine, zero_point)
-    name = " and ".join(["norm"] * bool(norm) + ["rounding"] * (precision != "fp32"))
+    name = " and ".join(["norm"] * bool(norm) + ["rounding"] * bool(rounding))
     return Step(name, _prepare, fields, (_kind(norm), precision))
 
 
-def add_normed(arena: Arena, width: int, buffers: tuple[int, int], norm: Norm) -> Step:
+def add_normed(arena: Arena, buffers: tuple[int, int], norm: Norm) -> Step:
     """Add the norm of the first buffer to the second."""
-    fields = _Prepare(*buffers, 0, width, 4 * round_up(width), _keep_norm(arena, norm), 0, 0)
+    fields = _Prepare(*buffers, 0, len(norm.weight), 4 * round_up(len(norm.weight)), _keep_norm(arena, norm), 0, 0)
     return Step("norm", _add_normed, fields, (_kind(norm),))
 
 
@@ -68,13 +66,13 @@ def rotate(arena: Arena, buffer: int, columns: range, values: int, norm: Norm | 
 
 
 def _kind(norm: Norm | None) -> str | None:
-    return norm and ("rms" if norm[1] is None else "layer")
+    return ("rms" if norm.bias is None else "layer") if norm else None
 
 
 def _keep_norm(arena: Arena, norm: Norm | None) -> int:
     if not norm:
         return 0
-    weight, bias, eps = norm
+    weight, bias, eps = norm.weight, norm.bias, norm.eps
     return arena.keep_row(weight, torch.zeros_like(weight) if bias is None else bias, torch.full_like(weight, eps))
 
 

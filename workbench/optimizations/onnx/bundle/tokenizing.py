@@ -11,7 +11,7 @@ from workbench.errors import Unsupported
 from workbench.hub.reading import quiet
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.parts import decoder_of
+from workbench.models.lowering import decoder_of
 from workbench.models.sentences import CROSS_ENCODER
 from workbench.optimizations.onnx.bundle import marian
 

@@ -1,4 +1,4 @@
-"""The general path, for a type outside the anatomy table: the model's own layers, called on one row of packed tokens.
+"""For a type outside the anatomy table: the model's own layers, called on one row of packed tokens.
 
 Only attention mixes tokens, and it is replaced through transformers' `AttentionInterface`. The layers that run are
 copies with their own config, so the model's original forward stays as it was.
@@ -20,11 +20,13 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported, explain
 from workbench.kernels.compiling import TritonAttempt
-from workbench.kernels.encoder import AttentionSpec, torch_ops
+from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import Site, unsupported_reason
 from workbench.models.copies import computed_tensors
 from workbench.models.parts import layer_modules
+from workbench.ops import Attention
 from workbench.optimizations.base import Support
+from workbench.optimizations.packed.engine import Attend
 from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, to_device, unpack
 from workbench.tasks import Task, class_name
 
@@ -33,6 +35,7 @@ ATTENTION = "workbench_jagged"
 _UNSEEN = re.compile(
     r"window|softcap|soft_cap|alibi|(?<!ff_)chunk(?!_size_feed)|temperature_tuning|block_size|index_topk"
 )
+_LACKS = "which jagged lacks where it runs a model's own layers"
 _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_hidden_states", "return_dict"}
 
 
@@ -40,29 +43,29 @@ _HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "output_h
 class _LayerCall:
     """One layer's turn."""
 
-    attend: Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+    attend: Attend
     attended: bool = False
 
 
-_LAYER_CALL: ContextVar[_LayerCall] = ContextVar("visit")
+_LAYER_CALL: ContextVar[_LayerCall] = ContextVar("layer_call")
 
 
 def support(config: PreTrainedConfig, task: Task) -> Support:
     kind = config.model_type
     source = sys.modules[getattr(transformers, class_name(config) or "PreTrainedModel").__module__]
     if not task.takes_text or config.sub_configs.keys() - {"attn_config", "ffn_config"}:
-        return Support(False, f"{kind} is unverified, and the general path takes text models only.")
+        return Support(False, f"{kind} is unverified, and of such types jagged tries only text models.")
     if getattr(config, "relative_attention", False):
-        return Support(False, f"{kind} adds a relative-position term to attention, which the general path lacks.")
+        return Support(False, f"{kind} adds a relative-position term to attention, {_LACKS}.")
     if not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
         return Support(False, f"{kind} is unverified, and computes attention its own way, which cannot be replaced.")
     for name, value in config.to_dict().items():
         if value and _UNSEEN.search(name) and not name.startswith(("use_", "max_window_layers")):
-            return Support(False, f"This {kind} sets {name} to {value}, which the general path lacks.")
+            return Support(False, f"This {kind} sets {name} to {value}, {_LACKS}.")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        return Support(False, f"This {kind} has {min(others)} layers, which the general path lacks.")
+        return Support(False, f"This {kind} has {min(others)} layers, {_LACKS}.")
     reason = unsupported_reason(config)
-    return Support(not reason, reason or f"{kind} is unverified: it is tried on the general path, and then probed.")
+    return Support(not reason, reason or f"{kind} is unverified: its own layers are packed, and then probed.")
 
 
 def site_of(model: PreTrainedModel) -> Site:
@@ -70,7 +73,7 @@ def site_of(model: PreTrainedModel) -> Site:
     root = "encoder" if model.config.is_encoder_decoder else "decoder"
     root = root if isinstance(getattr(model.base_model, root, None), PreTrainedModel) else ""
     if model.config.is_encoder_decoder and not root and model.can_generate():
-        raise Unsupported(f"{type(model).__name__} has no one encoder to pack, and the general path lacks the rest.")
+        raise Unsupported(f"{type(model).__name__} has no one encoder to pack, and jagged packs no other part.")
     lists = {
         name: m for name, m in model.base_model.get_submodule(root).named_modules() if isinstance(m, nn.ModuleList)
     }
@@ -80,7 +83,7 @@ def site_of(model: PreTrainedModel) -> Site:
     return Site(root=root, layers=largest, stepwise=True)
 
 
-class GeneralEngine:
+class OwnLayersEngine:
     def __init__(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> None:
         AttentionInterface.register(ATTENTION, _attention)
         layers = layer_modules(root, site, config)
@@ -94,13 +97,13 @@ class GeneralEngine:
         self._device, self._triton = weight.device, False
         if not torch_ops.triton_unsupported_reason(weight, head_width):
             with TritonAttempt("PyTorch's own attention"):
-                self._tiles(np.ones(1, np.int64)).attend(*weight.new_zeros(3, 1, 1, head_width))
+                self._tiles(np.ones(1, np.int64)).attend(*weight.new_zeros(3, 1, 1, head_width), Attention())
                 self._triton = True
 
     def describe(self) -> str:
         count, kernel = len(self._layers), "a Triton kernel" if self._triton else "PyTorch's operators"
         return (
-            f"{count} of {count} layers on packed tokens, by the general path: the model's own layers, with attention "
+            f"{count} of {count} layers on packed tokens, by the model's own layers, with attention "
             f"by {kernel} through transformers' attention interface."
         )
 
@@ -173,10 +176,10 @@ def _attention(
     """(1, heads, tokens, head) in, and (1, tokens, heads, head) out."""
     for name, given in {"a mask of its own": attention_mask, **others}.items():
         if name not in _HARMLESS and given is not None and given is not False:
-            raise Unsupported(f"Its attention takes {name}, which the general path lacks.")
+            raise Unsupported(f"Its attention takes {name}, {_LACKS}.")
     if value.shape[-1] != query.shape[-1] or key.shape[2] != query.shape[2]:
-        raise Unsupported("Its keys or values are shaped unlike its queries, which the general path lacks.")
+        raise Unsupported(f"Its keys or values are shaped unlike its queries, {_LACKS}.")
     visit, causal = _LAYER_CALL.get(), getattr(module, "is_causal", False) if is_causal is None else is_causal
     visit.attended = True
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    return visit.attend(q, k, v, AttentionSpec(scaling, bool(causal)))[None], None
+    return visit.attend(q, k, v, Attention(scaling, bool(causal)))[None], None

@@ -1,0 +1,127 @@
+"""An operator list that was saved and loaded is the same list, and loading it needs no torch."""
+
+import json
+import subprocess
+import sys
+from dataclasses import is_dataclass, replace
+
+import pytest
+import torch
+from architectures import build, build_variant
+from small_models import encoder, generator, ragged, whisper
+
+import workbench as wb
+from workbench import ops
+from workbench.errors import BadArgument, Unsupported
+from workbench.kernels.encoder import x86
+from workbench.models.lowering import decoder_of, encoder_of
+from workbench.models.pooling import Pooling
+from workbench.ops import storage
+from workbench.optimizations.jagged.native import NativeEngine
+from workbench.optimizations.packed.conversion import fast_paths
+from workbench.optimizations.packed.engine import Engine
+from workbench.optimizations.packed.packing import TOKEN, pack
+from workbench.optimizations.quantization import Plan, Quantizer
+
+needs_x86 = pytest.mark.skipif(not x86.host(), reason="needs x86-64 with AVX2")
+MODELS = {"bert": encoder, "qwen3": lambda: build("qwen3"), "deberta": lambda: build_variant("deberta-v2-xlarge")}
+NAMES = ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "deberta"))]
+
+
+def reloaded(stack, folder):
+    storage.save(stack, folder)
+    return storage.load(folder, torch.from_numpy)
+
+
+def run(engine, batch):
+    packing = pack(batch["input_ids"].shape, batch["attention_mask"])
+    packing.take(TOKEN, batch["input_ids"].numpy())
+    return engine.encode(packing, None, embed=True)[0]
+
+
+def assert_equal(actual, expected):
+    assert isinstance(actual, torch.Tensor) if isinstance(expected, torch.Tensor) else type(actual) is type(expected)
+    if is_dataclass(expected):
+        assert_equal(tuple(vars(actual).values()), tuple(vars(expected).values()))
+    elif isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_equal(*pair)
+    elif isinstance(expected, torch.Tensor):
+        assert actual.dtype == expected.dtype and torch.equal(actual, expected)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("engine", [Engine, pytest.param(NativeEngine, marks=needs_x86)])
+def test_a_float_list_runs_to_the_same_bits(name, engine, tmp_path):
+    model = MODELS[name]()
+    stack, batch = encoder_of(model), ragged(model)
+    expected, real = run(engine(stack), batch), batch["attention_mask"] != 0
+    assert torch.equal(run(engine(reloaded(stack, tmp_path)), batch), expected)
+    torch.testing.assert_close(expected[real], model(**batch).last_hidden_state[real], atol=1e-4, rtol=1e-4)
+
+
+@needs_x86
+@pytest.mark.parametrize("name", NAMES)
+def test_an_int8_list_runs_to_the_bits_of_the_converted_model(name, tmp_path):
+    model = MODELS[name]()
+    converted = wb.jagged.substitute(model, "int8", dict(batch := ragged(model, (19, 23, 12, 17))))
+    quantizer = fast_paths(converted)[0].conversion.quantizer(model)
+    stack = reloaded(encoder_of(model).map_layers(quantizer), tmp_path)
+    assert torch.int8 in {op.weight.dtype for op in ops.of_kind(ops.Linear, stack)}
+    assert torch.equal(run(NativeEngine(stack), batch), converted(**batch).last_hidden_state)
+
+
+@needs_x86
+def test_weights_that_need_vnni_are_refused_without_it(monkeypatch):
+    monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
+    with pytest.raises(Unsupported, match="need VNNI"):
+        NativeEngine(encoder_of(model := encoder()).map_layers(Quantizer(Plan((), model), narrow=False)))
+
+
+def test_every_record_comes_back(tmp_path):
+    steps = ops.Linear(torch.randn(4, 48), None, activation="tanh"), ops.Normalize(), ops.Truncate(3), ops.TopK(2)
+    embedder = replace(encoder_of(encoder()), head=Pooling(("mean", "max"), steps, prompt_length=2).operators)
+    decoders = [decoder_of(generator(name)) for name in ("prophetnet", "bart", "gemma3")]
+    for stack in (embedder, encoder_of(whisper()), *decoders):
+        assert_equal(reloaded(stack, tmp_path), stack)
+
+
+def test_shared_layers_and_tied_weights_stay_so(tmp_path):
+    layers = reloaded(encoder_of(build("albert")), tmp_path).layers
+    assert (len(layers), len(set(layers))) == (8, 4)
+    exact = decoder_of(model := generator("gpt2"))
+    for stack in (exact, exact.map(Quantizer(Plan((), model)))):
+        stack = reloaded(stack, tmp_path)
+        assert ops.of_kind(ops.Linear, stack.head)[0].weight is stack.find(ops.Embedding).tokens
+
+
+def test_a_process_without_torch_loads_and_saves_it(tmp_path):
+    stack, again = encoder_of(encoder("bert", "SequenceClassification")), tmp_path / "again"
+    storage.save(stack, tmp_path)
+    again.mkdir()
+    code = (
+        "import sys; sys.modules['torch'] = None; from pathlib import Path; from workbench.ops import storage; "
+        "storage.save(stack := storage.load(Path(sys.argv[1])), Path(sys.argv[2])); print(type(stack.weight).__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path, again], text=True) == "ndarray\n"
+    assert_equal(storage.load(again, torch.from_numpy), stack)
+
+
+def test_what_cannot_be_saved_or_loaded_is_refused(tmp_path):
+    with pytest.raises(BadArgument, match="no bfloat16"):
+        storage.save(encoder_of(encoder().bfloat16()), tmp_path)
+    with pytest.raises(BadArgument, match="no whole operator list"):
+        storage.load(tmp_path)
+    storage.save(encoder_of(encoder()), tmp_path)
+    text = (file := tmp_path / storage.RECORDS).read_text()
+    damages = {"format 2.*Upgrade": json.dumps(json.loads(text) | {"format": 2}), "JSONDecodeError": text[:-9]}
+    for message, damaged in (damages | {"Sinks": text.replace('"Add"', '"Sinks"')}).items():
+        file.write_text(damaged)
+        with pytest.raises(BadArgument, match=message):
+            storage.load(tmp_path)
+    file.write_text(text)
+    (tmp_path / storage.ARRAYS).write_bytes((tmp_path / storage.ARRAYS).read_bytes()[:-9])
+    with pytest.raises(BadArgument, match="no whole operator list"):
+        storage.load(tmp_path)
