@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.measure import timing
-from workbench.report.data import direction
+from workbench.records import direction
 from workbench.report.verdict import speed
 
 FACTOR = 1.5

@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer
 import workbench as wb
 from workbench.data.batches import padding_share, place
 from workbench.data.samples import FOLDER
-from workbench.measure.parity import ParityChecker
+from workbench.measure.parity.outputs import ParityChecker
 
 MODELS = ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"]
 

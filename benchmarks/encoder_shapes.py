@@ -17,9 +17,9 @@ from transformers import BertConfig, BertModel
 import workbench as wb
 from workbench.data.batches import padding_share, place
 from workbench.data.samples import random_tokens
-from workbench.measure.parity import ParityChecker
+from workbench.measure.parity.outputs import ParityChecker
 from workbench.measure.timing import timed
-from workbench.runs.operators.workload import OperatorCase
+from workbench.runs.operators.case import OperatorCase
 from workbench.tasks import Batch
 
 

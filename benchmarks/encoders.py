@@ -21,7 +21,7 @@ from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel, PreTra
 import workbench as wb
 from workbench.data.batches import padding_share, place
 from workbench.data.samples import FOLDER, random_tokens
-from workbench.measure.parity import ParityChecker
+from workbench.measure.parity.outputs import ParityChecker
 from workbench.tasks import Batch
 
 BARE = "nn.TransformerEncoder"

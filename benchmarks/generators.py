@@ -16,7 +16,8 @@ import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import FOLDER, random_inputs
 from workbench.measure.environment import exclusive
-from workbench.models.generation import Decoding, prompt_length
+from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.settings import prompt_length
 from workbench.models.loading import Subject
 from workbench.tasks import Batch
 
@@ -83,7 +84,7 @@ def run_case(title: str, subject: Subject, found: dict[str, Search], batches: li
 
 def on_cpu(name: str, inputs: list, generate: dict, targets: dict[int, float]) -> None:
     subject = wb.load(name, device="cpu")
-    decoding = Decoding(subject.model, {"num_beams": 4, **generate})
+    decoding = decoding_of(subject.model, {"num_beams": 4, **generate})
     inputs = list(itertools.islice(itertools.cycle(inputs), 8))
     with tempfile.TemporaryDirectory() as folder:
         found = searches(subject, decoding, Path(folder))
@@ -108,7 +109,7 @@ def on_cuda() -> None:
     model = WhisperForConditionalGeneration(WhisperConfig(d_model=512, init_std=0.05, **sides)).eval()
     for dtype in ("float32", "float16"):
         subject = wb.load(model, device="cuda", dtype=dtype)
-        decoding = Decoding(subject.model, {"num_beams": 4, "max_new_tokens": 64})
+        decoding = decoding_of(subject.model, {"num_beams": 4, "max_new_tokens": 64})
         with tempfile.TemporaryDirectory() as folder:
             found = searches(subject, decoding, Path(folder))
         for size in (1, 8, 32):

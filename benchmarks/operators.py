@@ -8,9 +8,9 @@ import torch
 from common import Times, announce, ratio, target
 
 from workbench.models.devices import choose_device, choose_dtype
+from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, PADDED
-from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.units import duration
 
 EXP = "values.exp()"

@@ -13,7 +13,7 @@ import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.measure.environment import exclusive
 from workbench.models.loading import Subject
-from workbench.report.data import Result
+from workbench.records import Result
 from workbench.runs.catalog import resolve
 from workbench.runs.model_measurement import ModelMeasurement, Original
 from workbench.runs.work import Settings, Work

@@ -9,7 +9,7 @@ from torch import Tensor
 import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import for_subject
-from workbench.measure.parity import ParityChecker
+from workbench.measure.parity.outputs import ParityChecker
 
 MODELS = [
     "dslim/bert-base-NER",

@@ -11,8 +11,8 @@ import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import FOLDER
 from workbench.measure.environment import exclusive
-from workbench.measure.tokens import TokenChecker
-from workbench.models.generation import Decoding
+from workbench.measure.parity.tokens import TokenChecker
+from workbench.models.generation import decoding_of
 from workbench.models.loading import Subject
 
 MODELS = {  # with the prefix of each text
@@ -37,7 +37,7 @@ def settings_by_file(full_stop: int, ends: list[int]) -> list[tuple[dict, list[d
 
 
 def check(subject: Subject, inputs: list, length: int) -> None:
-    workload, plain = prepare(subject, inputs, len(inputs), None), Decoding(subject.model)
+    workload, plain = prepare(subject, inputs, len(inputs), None), decoding_of(subject.model)
     workload.batches = [plain.prompted(subject.model, batch) for batch in workload.batches]
     full_stop = subject.tokenizer.encode("end.", add_special_tokens=False)[-1]
     same = total = 0
@@ -46,7 +46,7 @@ def check(subject: Subject, inputs: list, length: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             runner = wb.onnx.load(wb.onnx.export(subject, Path(folder, "model.onnx"), generate=baked), "cpu")
         for call in calls:
-            decoding = Decoding(subject.model, baked | call)
+            decoding = decoding_of(subject.model, baked | call)
             checker = TokenChecker(subject, workload, lambda b, d=decoding: d.generate(subject.model, b), decoding)
             for pair in checker.check(lambda b, r=runner, c=call: r.generate(**b, **c)).parity.texts:
                 same, total = same + pair.same, total + 1

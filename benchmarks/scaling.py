@@ -8,8 +8,8 @@ import torch
 from common import announce, measure, ratio
 
 from workbench.models.devices import choose_device
+from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.implementations import OPERATORS, OURS, Call
-from workbench.runs.operators.workload import Data, OperatorCase
 
 MOST = 12
 

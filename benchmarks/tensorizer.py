@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoTokenizer
 import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.hub.reading import reading
-from workbench.measure.differences import relative_errors
+from workbench.measure.parity.differences import relative_errors
 from workbench.measure.thresholds import FLOAT32_TOLERANCE
 from workbench.runs.tokenization import SideBySide
 

@@ -20,8 +20,9 @@ import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import FOLDER
 from workbench.kernels.encoder import x86
-from workbench.measure.profile import onnx_profile
-from workbench.models.generation import Decoding, prompt_length
+from workbench.measure.timing.profile import onnx_profile
+from workbench.models.generation import decoding_of
+from workbench.models.generation.settings import prompt_length
 from workbench.optimizations.onnx.export import open_file
 from workbench.tasks import Batch
 from workbench.units import duration
@@ -42,7 +43,7 @@ def build(name: str, label: str, clips: list[Any], all_beams: tuple[int, ...], f
     runners = [wb.onnx.load(path, "cpu")] if path else []
 
     def search(beams: int) -> Callable[[Batch], list[list[int]]]:
-        decoding = Decoding(subject.model, {"num_beams": beams})
+        decoding = decoding_of(subject.model, {"num_beams": beams})
         if tool == "CTranslate2":
             (own := folder / str(beams)).mkdir()
             return ctranslate2_search(subject, decoding, own, precision)
@@ -61,7 +62,7 @@ def build(name: str, label: str, clips: list[Any], all_beams: tuple[int, ...], f
         print("    its profile:", ", ".join(f"{each.name} {each.share:.0%}" for each in profile.operators), flush=True)
         return profile.product_share
 
-    english = Decoding(subject.model, {"language": "en"})
+    english = decoding_of(subject.model, {"language": "en"})
     batches = [english.prompted(subject.model, batch) for batch in prepare(subject, clips, 1, None).batches]
     calls = {str(beams): [partial(run, batch) for batch in batches] for beams in all_beams for run in [search(beams)]}
     decode = partial(subject.tokenizer.decode, skip_special_tokens=True)

@@ -11,7 +11,7 @@ import soundfile
 import workbench as wb
 from workbench.data.audio import read_audio
 from workbench.data.samples import FOLDER
-from workbench.models.generation import Decoding
+from workbench.models.generation import decoding_of
 
 pytestmark = pytest.mark.hub
 
@@ -56,7 +56,7 @@ def test_whisper_from_a_waveform_in_silence_and_with_timestamps(tmp_path):
     runner = wb.onnx.load(wb.onnx.export(subject, tmp_path / "model.onnx", waveform=True), "cpu")
     batch = {"input_features": subject.processor(waves, sampling_rate=16000, return_tensors="pt").input_features}
     for settings in ({"return_timestamps": True, "ban_pattern": r"\d"}, {"language": "fr", "task": "translate"}):
-        decoding = Decoding(subject.model, {"max_new_tokens": 24, **settings}, subject.tokenizer)
+        decoding = decoding_of(subject.model, {"max_new_tokens": 24, **settings}, subject.tokenizer)
         expected = decoding.generate(subject.model, decoding.prompted(subject.model, batch))
         assert runner.generate(waves, **decoding.asked).tolist() == expected.tolist()
 

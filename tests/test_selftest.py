@@ -13,7 +13,7 @@ from workbench.cli import main
 from workbench.kernels import compiling
 from workbench.measure import timing
 from workbench.optimizations.packed import engine
-from workbench.report.data import BASELINE, Result
+from workbench.records import BASELINE, Result
 from workbench.selftest import checks, command, isolation
 from workbench.selftest.isolation import Check, Outcome, run_checks
 

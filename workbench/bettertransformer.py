@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from workbench.measure.front_door import verify_conversion
-from workbench.models.adapters import is_adapted, merged
+from workbench.measure.reference_pipeline import verify_conversion
 from workbench.models.copies import model_in
+from workbench.models.loading.adapters import is_adapted, merged
 from workbench.optimizations.bettertransformer import BETTERTRANSFORMER
 from workbench.optimizations.bettertransformer.torchtext import from_torchtext, from_torchtext_encoder
 from workbench.optimizations.packed import conversion

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 from workbench.data.calibration import own_calibration
 from workbench.errors import BadArgument
-from workbench.measure.front_door import verify_conversion
-from workbench.models.adapters import merged
+from workbench.measure.reference_pipeline import verify_conversion
 from workbench.models.loading import Subject
+from workbench.models.loading.adapters import merged
 from workbench.optimizations.jagged import JAGGED
 from workbench.optimizations.jagged.lossy import PRECISIONS, LossyJagged
 from workbench.optimizations.packed.conversion import Model, describe, revert

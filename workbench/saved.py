@@ -35,9 +35,10 @@ _FORMER = {
     "optimizations.bettertransformer.fused": "optimizations.bettertransformer",
     "optimizations.jagged.general": "optimizations.jagged.own_layers",
     "models.reading": "data.readers",
-    "measure.findings": "report.data",
-    "study.report": "report.data",
-    "study.curves": "report.data",
+    "measure.findings": "records",
+    "study.report": "records",
+    "study.curves": "records",
+    "report.data": "records",
 }
 
 

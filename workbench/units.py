@@ -33,3 +33,12 @@ def counted(count: int, noun: str) -> str:
 def clock(seconds: float) -> str:
     """A place in a recording, such as 1:05."""
     return f"{int(seconds // 60)}:{int(seconds % 60):02}"
+
+
+def points(share: float) -> str:
+    """A difference between two percentages."""
+    return f"{100 * share:.{1 if abs(share) >= 0.001 or not share else 3}f}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.{3 if 0.999 < share < 0.999995 else 1}%}"

@@ -13,7 +13,7 @@ from safetensors.torch import load
 from small_models import encoder, generator, word_tokenizer
 
 import workbench as wb
-from workbench.measure import front_door
+from workbench.measure import reference_pipeline
 from workbench.models.loading import wrap
 
 NAME = "acme/model"
@@ -114,7 +114,7 @@ def test_what_transformers_cached_does_not_tell_of_the_pooling_and_the_advice_wo
 def test_an_object_from_another_cache_is_checked(hub, embedder, tmp_path):
     pytest.importorskip("sentence_transformers")
     model = transformers.AutoModel.from_pretrained(NAME, cache_dir=tmp_path / "other")
-    assert front_door.check(wrap(model), None).door == "SentenceTransformer.encode()"
+    assert reference_pipeline.check(wrap(model), None).call == "SentenceTransformer.encode()"
 
 
 def pickled(weights):
@@ -140,9 +140,24 @@ def test_bin_weights_are_never_sent_for_conversion(hub, embedder, layout, monkey
             (name / file).parent.mkdir(exist_ok=True)
             (name / file).write_bytes(embedder[file])
     subject = wb.load(name, device="cpu")
-    assert front_door.check(subject, None).door == "SentenceTransformer.encode()"
+    assert reference_pipeline.check(subject, None).call == "SentenceTransformer.encode()"
     for thread in threading.enumerate():
         if "conversion" in thread.name:
             thread.join()
     assert not asked and len(hub.sent) == len(set(hub.sent)) and subject.model.name_or_path == NAME
     torch.testing.assert_close(subject.model.state_dict(), weights)
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_classifier_that_transformers_cached_loads_offline_and_a_reranker_does_not(
+    hub, tmp_path, monkeypatch, labels
+):
+    model = encoder(head="SequenceClassification", vocab_size=len(word_tokenizer()), num_labels=labels)
+    hub.models[NAME] = files_of(model, tmp_path / "saved")
+    transformers.pipeline("text-classification", NAME)
+    go_offline(monkeypatch)
+    if labels == 1:
+        with pytest.raises(wb.WorkbenchError, match="does not say whether"):
+            wb.load(NAME)
+    else:
+        assert torch.equal(wb.load(NAME).model.classifier.weight, model.classifier.weight)

@@ -6,8 +6,8 @@ from small_models import encoder, word_tokenizer
 
 import workbench as wb
 from workbench.data.batches import Workload
-from workbench.measure import changes
-from workbench.report.data import Entity, Move
+from workbench.measure.quality import changes
+from workbench.records import Entity, Move
 from workbench.tasks.base import Search
 
 NAMES = ["query", "a", "b", "c " * 150]

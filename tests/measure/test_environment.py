@@ -12,7 +12,7 @@ import workbench as wb
 from workbench.cli import main
 from workbench.measure import environment, timing
 from workbench.measure.environment import exclusive
-from workbench.measure.noise import NoiseMonitor
+from workbench.measure.timing.noise import NoiseMonitor
 
 CPU = torch.device("cpu")
 

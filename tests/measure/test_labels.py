@@ -12,8 +12,8 @@ from workbench.cli import main
 from workbench.data.inputs import prepare
 from workbench.data.readers import Inputs
 from workbench.data.samples import FOLDER
-from workbench.measure.finding import Predictions
-from workbench.measure.labels import Scorer, rows_of
+from workbench.measure.parity.checker import Predictions, rows_of
+from workbench.measure.quality.labels import Scorer
 from workbench.tasks.labels import Listed, Named
 from workbench.tasks.tallies import word_errors
 
@@ -105,7 +105,7 @@ def classifier():
     return subject, texts, (logits - logits.mean(0)).argmax(1).tolist()
 
 
-@pytest.mark.parametrize("kind", ["mostly right", "swapped", "unrelated", "all one class"])
+@pytest.mark.parametrize("kind", ["mostly right", "swapped", "unrelated", "all one class", "mostly one class"])
 def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(classifier, kind):
     subject, texts, answers = classifier
     labels = {
@@ -113,12 +113,13 @@ def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(cl
         "swapped": [1 - answer for answer in answers],
         "unrelated": np.random.default_rng(0).integers(0, 2, len(texts)).tolist(),
         "all one class": [1] * len(texts),
+        "mostly one class": [answer or int(row % 2 == 0) for row, answer in enumerate(answers)],
     }[kind]
     report, is_sound = wb.compare(subject, [wb.lossy(flipped)], Inputs(texts, list(map(str, labels)))), "right" in kind
     quality = report["flipped"].quality
     assert (quality.labelled, quality.metric) == ((True, "accuracy") if is_sound else (False, "same label"))
     assert not quality.is_within and by_labels(report["flipped"]).metric == "accuracy"
-    assert ("no better than chance" in report.headline) == ("labels decide nothing" in report.verdict) != is_sound
+    assert ("not shown to beat chance" in report.headline) == ("labels decide nothing" in report.verdict) != is_sound
 
 
 def test_a_tables_own_class_names_count_unless_the_model_knows_none_of_them(classifier):

@@ -17,9 +17,9 @@ from small_models import encoder, ragged
 
 import workbench as wb
 from workbench.measure.environment import exclusive
-from workbench.measure.noise import NoiseMonitor
+from workbench.measure.timing.noise import NoiseMonitor
+from workbench.runs.operators.case import OperatorCase
 from workbench.runs.operators.compare import compare_operator
-from workbench.runs.operators.workload import OperatorCase
 
 CPU = torch.device("cpu")
 

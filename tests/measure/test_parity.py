@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 
 import workbench as wb
 from workbench.data.readers import Inputs
-from workbench.measure import reference
+from workbench.measure.parity import reference
 
 
 def nudged_weight(model):

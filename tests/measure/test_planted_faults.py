@@ -11,8 +11,8 @@ from small_models import encoder, features, generator, ragged, whisper
 import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import random_inputs
-from workbench.measure.layers import hidden_states_of
-from workbench.measure.parity import ParityChecker
+from workbench.measure.parity.layers import hidden_states_of
+from workbench.measure.parity.outputs import ParityChecker
 
 LENGTHS = (5, 17, 3, 16, 9, 4, 12, 7, 6, 14, 3, 10, 8, 17, 5, 11, 4, 13, 6, 9, 15, 3, 7, 12)
 
@@ -94,12 +94,10 @@ def with_a_shifted_layer(model):
 
 ONE_RULE_EACH = {
     "drift": changing_logits(lambda x, at, length: x * 1.25),
-    "lost inputs": changing_logits(lambda x, at, length: x.where(length != 11, -x)),
+    "lost inputs": changing_logits(lambda x, at, length: x.where(length != 11, 1.28 * x)),
     "late tokens": changing_logits(lambda x, at, length: x.where(at < 66, 1.2 * x)),
     "inputs of a length": changing_logits(lambda x, at, length: x.where(length > 6, 1.2 * x)),
-    "stretch of tokens": changing_logits(
-        lambda x, at, length: x.where((length != 78) | ((at - 30).abs() > 6), 1.6 * x)
-    ),
+    "lost tokens": changing_logits(lambda x, at, length: x.where((length != 78) | (at % 20 != 3), 1.6 * x)),
     "wrong mask": changing_logits(lambda x, at, length: x.where(length == len(at), 1.06 * x)),
     "one step": with_a_shifted_layer,
     "constant answer": changing_logits(lambda x, at, length: x.mean((0, 1)).expand_as(x)),

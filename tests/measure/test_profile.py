@@ -7,7 +7,7 @@ import torch
 
 import workbench as wb
 from workbench.data.samples import FOLDER
-from workbench.measure.profile import torch_profile
+from workbench.measure.timing.profile import torch_profile
 
 CPU = torch.device("cpu")
 TEXTS = wb.read_inputs(FOLDER / "texts.txt")

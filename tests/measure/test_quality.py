@@ -74,7 +74,7 @@ def test_bad_arguments(bad):
 def test_too_few_inputs_are_said_with_how_many_would_do():
     result = wb.compare(encoder(head="SequenceClassification"), [wb.lossy(int8_weights)], numbered(8))["int8_weights"]
     assert (result.status, result.quality.needed) == ("close", 60)
-    assert "With 8, the inputs are too few to be sure: about 60 would do" in result.reason and result.is_unproved
+    assert "too few inputs to be sure: it has 8, and about 60 would do" in result.reason and result.is_unproved
 
 
 REPEATED = {
@@ -105,7 +105,7 @@ def test_repeats_are_not_neighbours_and_add_no_certainty(task):
         wb.compare(subject, [wb.lossy(coarse)], x, **options) for x in (inputs, inputs[:1] * 9 + inputs * 2 + shouted)
     )
     assert replace(log["coarse"].quality, others=()) == replace(once["coarse"].quality, others=())
-    assert f"on the {len(inputs)} distinct inputs" in " ".join(log.notes) and "distinct" not in " ".join(once.notes)
+    assert f"on {len(inputs)} distinct inputs" in " ".join(log.notes) and "distinct" not in " ".join(once.notes)
 
 
 @pytest.mark.parametrize("fault", past_token(40)[:2], ids=lambda fault: fault.__name__)

@@ -156,7 +156,7 @@ def test_another_kind_works_as_its_refusal_advises():
 
 
 def test_without_peft(classifier, monkeypatch):
-    monkeypatch.setattr("workbench.models.adapters.find_spec", lambda _: None)
+    monkeypatch.setattr("workbench.models.loading.adapters.find_spec", lambda _: None)
     assert "pip install peft" in wb.check(classifier[1])["onnx"].reason
     with pytest.raises(wb.WorkbenchError, match="pip install peft"):
         wb.load(classifier[1])

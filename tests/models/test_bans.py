@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from workbench.models.bans import bans_for, token_bytes
+from workbench.models.generation.bans import bans_for, token_bytes
 
 MERGES = [("c", "a"), ("ca", "t"), ("Ġ", "cat"), ("C", "a"), ("Ca", "t"), ("cat", ","), ("4", "2")]
 

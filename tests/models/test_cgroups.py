@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from workbench.measure.environment import SETTINGS, exclusive, hardware
-from workbench.measure.noise import NoiseMonitor
+from workbench.measure.timing.noise import NoiseMonitor
 from workbench.models import cgroups
 from workbench.models.devices import free_bytes
 

@@ -43,8 +43,8 @@ def test_optimize_can_choose_it_and_save_it(bert_folder, tmp_path, monkeypatch):
         "workbench.runs.catalog.plugins", lambda chosen=False: {"openvino": plugins(chosen)["openvino"]}
     )
     monkeypatch.setattr("workbench.runs.screening.CLEARLY_SLOWER", float("inf"))
-    monkeypatch.setattr("workbench.report.data.fastest", lambda results: results[-1])
-    monkeypatch.setattr("workbench.measure.noise.NoiseMonitor.during", lambda _, rounds: rounds)
+    monkeypatch.setattr("workbench.records.fastest", lambda results: results[-1])
+    monkeypatch.setattr("workbench.measure.timing.noise.NoiseMonitor.during", lambda _, rounds: rounds)
     best = wb.optimize(bert_folder, device="cpu")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))

@@ -11,8 +11,8 @@ from saved_files import SAVED
 from small_models import encoder, generator, ragged, word_tokenizer
 
 import workbench as wb
+from workbench.records import Result
 from workbench.report import figures
-from workbench.report.data import Result
 
 HOSTILE = "<script>$x$</script>"
 

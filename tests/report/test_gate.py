@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from workbench.cli import main
+from workbench.records import Budget
 from workbench.report import gate
-from workbench.report.data import Budget
 
 TEXTS = "thanks\nthe soup was cold\n"
 

@@ -7,8 +7,8 @@ import pytest
 from saved_files import SAVED
 
 import workbench as wb
+from workbench.records import Bulk, Objective, Quality, Result
 from workbench.report import identity
-from workbench.report.data import Bulk, Objective, Quality, Result
 
 REPORT = wb.Report.load(SAVED / "first_report.json")
 WITHIN = Quality("accuracy", 0.99, 1.0, 0.01, (0.0, 0.015), 500, max_drop=0.02)

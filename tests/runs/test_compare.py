@@ -9,7 +9,7 @@ import transformers
 from small_models import encoder, ragged, word_tokenizer
 
 import workbench as wb
-from workbench.models.generation import plain_settings
+from workbench.models.generation.settings import plain_settings
 
 
 @pytest.mark.profiled

@@ -64,7 +64,7 @@ def test_one_failure_never_stops_the_others():
     assert report["<lambda> 2"].parity.max_abs == 0
 
 
-@pytest.mark.parametrize("calls_before", range(9))
+@pytest.mark.parametrize("calls_before", range(12))
 @pytest.mark.profiled
 def test_a_variant_that_exits_at_any_step_fails_alone(calls_before):
     def exits(model):
@@ -78,7 +78,7 @@ def test_a_variant_that_exits_at_any_step_fails_alone(calls_before):
     model = encoder(num_hidden_layers=1)
     _, exited, jagged = report = wb.compare(model, [exits, "jagged"], ragged(model, (5, 5)))
     assert "SystemExit: gone" in f"{exited.reason} {report.notes}" and jagged.speedup
-    assert exited.status == ("failed" if calls_before < 8 else "match")  # the last call is the profiler's
+    assert exited.status == ("failed" if calls_before < 11 else "match")  # the last call is the profiler's
 
 
 def test_variants_that_ran_one_at_a_time_are_paired_with_their_own_rounds(monkeypatch):
@@ -102,3 +102,14 @@ def test_variants_that_ran_one_at_a_time_are_paired_with_their_own_rounds(monkey
     report = wb.compare(model, [twice_as_fast, four_times], ragged(model))
     assert [result.speedup for result in report] == pytest.approx([1, 2, 4])
     assert report.winner.name == "four_times" and "not measurably slower" not in report.verdict
+
+
+@pytest.mark.parametrize(("rows", "buffers"), [(1, 1), (2, 3)])
+def test_an_answer_that_a_later_call_overwrites_is_a_mismatch(rows, buffers):
+    def in_turns(model):
+        ring = itertools.cycle(torch.empty(buffers, rows, 2))
+        return lambda **batch: next(ring).copy_(model(**batch).logits)
+
+    model = encoder(head="SequenceClassification", num_hidden_layers=1)
+    result = wb.compare(model, [in_turns], ragged(model, [5] * rows))["in_turns"]
+    assert result.status == "mismatch" and "A later call overwrites" in result.reason

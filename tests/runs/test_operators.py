@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from workbench import kernels
-from workbench.report.data import Result
+from workbench.records import Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.operators import implementations
+from workbench.runs.operators.case import DISTRIBUTIONS, OperatorCase
 from workbench.runs.operators.compare import _ran, compare_operator
-from workbench.runs.operators.workload import DISTRIBUTIONS, OperatorCase
 
 SMALL = OperatorCase("jagged_softmax", 6, 5, 8)
 

@@ -16,7 +16,7 @@ from workbench.cli import main
 from workbench.errors import BadArgument
 from workbench.kernels.encoder import x86
 from workbench.measure import timing
-from workbench.measure.noise import NoiseMonitor
+from workbench.measure.timing.noise import NoiseMonitor
 from workbench.runs import model_measurement, optimize, screening
 
 pytestmark = [

@@ -31,7 +31,7 @@ def variants_are_faster(monkeypatch):
         return call(), taken[-1], None
 
     monkeypatch.setattr("workbench.measure.timing.timed", timed)
-    monkeypatch.setattr("workbench.measure.noise.LEAST_S", float("inf"))
+    monkeypatch.setattr("workbench.measure.timing.noise.LEAST_S", float("inf"))
     return taken
 
 

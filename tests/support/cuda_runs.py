@@ -6,7 +6,7 @@ The fields are filled as measure/timing.py, profile.py and environment.py fill t
 import statistics
 from dataclasses import replace
 
-from workbench.report.data import Bulk, Operator
+from workbench.records import Bulk, Operator
 from workbench.stats import median_interval, speedup
 
 GPU = "NVIDIA Made-Up 80GB PCIe"  # the device's name alone, with no count of threads

@@ -13,16 +13,16 @@ from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect
 
 import workbench as wb
-from workbench.report.data import Recording, Segment
+from workbench.records import Recording, Segment
 
 pytestmark = pytest.mark.browser
 
 # Whatever the clock says, the last variant that kept parity wins.
 LAST_WINS = """
 from unittest.mock import patch
-patch("workbench.report.data.fastest", lambda found: [r for r in found if r.kept_parity][-1]).start()
+patch("workbench.records.fastest", lambda found: [r for r in found if r.kept_parity][-1]).start()
 patch("workbench.runs.screening.CLEARLY_SLOWER", float("inf")).start()
-patch("workbench.measure.noise.NoiseMonitor.during", lambda _, rounds: rounds).start()
+patch("workbench.measure.timing.noise.NoiseMonitor.during", lambda _, rounds: rounds).start()
 "ready"
 """
 # The texts of a chart that pass its edge, and the parts of a table that would need scrolling.

@@ -29,11 +29,11 @@ def calibration_batches(subject: Subject, inputs: Any = None) -> list[Batch]:
 def own_calibration(model: Any, inputs: Any) -> list[Batch]:
     """`calibration_batches` for a model as a user gave it, with a warning where they will serve poorly."""
     if not isinstance(model, Subject):
-        holder = model if hasattr(model, "tokenizer") else model_in(model)
-        model = wrap(holder)
+        wrapper = model if hasattr(model, "tokenizer") else model_in(model)
+        model = wrap(wrapper)
         if not isinstance(inputs, Mapping):
             with suppress(WorkbenchError):  # what follows says that there is no processor
-                model = load(holder)
+                model = load(wrapper)
     if inputs is None and model.processor is None:
         advice = "Give calibration, as the dict of tensors that its processor returns."
         warnings.warn(f"{model.name} has no processor, so int8 is calibrated on random tensors. {advice}", stacklevel=2)

@@ -7,9 +7,9 @@ from typing import Any
 from workbench.data.long_form import Config, Window, cut_off_note, language_of, no_speech_token
 from workbench.errors import Unsupported
 from workbench.models.generation import Decoding
+from workbench.models.generation.whisper_tokens import WhisperTokens, other_feature_setting
 from workbench.models.loading import Subject
-from workbench.models.whisper import WhisperTokens, other_feature_setting
-from workbench.report.data import Segment
+from workbench.records import Segment
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which files a model on the Hub has. The Hub's answer is kept in its cache, so that it is still known offline."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from workbench.errors import WorkbenchError
 from workbench.files import staged
 
 PATIENCE_S = 5.0  # for answers that a person waits for, and can do without
+_WEIGHTS, _HEAD = re.compile(r"\.(safetensors|bin)$"), re.compile(r"For[A-Z]|LMHead")
 
 
 def listed_files(name: str, revision: str | None = None) -> list[str] | None:
@@ -53,4 +55,18 @@ def _remembered(name: str, revision: str | None) -> list[str] | None:
     # Only a download of the whole repository takes .gitattributes, and only sentence-transformers takes the model card
     # with its modules. Both leave every file that shapes the model in the cache.
     files = files_in(folder)
-    return files if ".gitattributes" in files or {"README.md", "modules.json"} <= set(files) else None
+    is_whole = ".gitattributes" in files or {"README.md", "modules.json"} <= set(files)
+    return files if is_whole or _is_whole_in_transformers(folder, files) else None
+
+
+def _is_whole_in_transformers(folder: Path, files: list[str]) -> bool:
+    """Whether transformers has loaded it, and its own head gives its answer, as `pipeline()` then takes it.
+
+    An embedder's answer, and a reranker's, depend on files of sentence-transformers that transformers never asks for.
+    """
+    if "config.json" not in files or "modules.json" in files or not any(map(_WEIGHTS.search, files)):
+        return False
+    config = json.loads((folder / "config.json").read_bytes())
+    kind = str(config.get("architectures"))
+    is_reranker = "SequenceClassification" in kind and len(config.get("id2label") or ()) == 1
+    return bool(_HEAD.search(kind)) and not is_reranker

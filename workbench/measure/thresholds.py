@@ -29,7 +29,8 @@ FROM_PADDING = 0.1  # From this error on, an input is run again alone, to see wh
 IN_A_GROUP = 0.1  # This is the least error that stands out in a group. A truncated classifier's long inputs have 0.2.
 MOST_OF_A_GROUP = 0.6  # So much of a group must stand out. Not all does, since a sure answer hardly moves.
 FEWEST_INPUTS, FEWEST_TOKENS = 3, 8  # A smaller group could stand out by luck, as one long name's tokens do.
-STRETCH, IN_A_STRETCH = 16, 0.8  # Half of so many tokens in a row must pass this error. ModernBERT's int8 reaches 0.7.
+LOST_TOKEN_ERROR = 0.8  # A token of zeros, or another token's, is off by about 1. int8 stays under 0.2 at a stable one.
+FEWEST_LOST_TOKENS, MOST_TRIED = 3, 4  # Noise may miss one unstable token. Each input that is tried costs seven runs.
 
 # Ties between a generator's tokens. A margin is a difference of log-probabilities under the original.
 TIE = 1e-4  # Summing in another order moves a float32 log-probability by about 1e-5.

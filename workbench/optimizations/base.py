@@ -12,11 +12,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
-from workbench.measure.finding import Run
-from workbench.measure.layers import HiddenStates, hidden_states_of
+from workbench.measure.parity.checker import Run
+from workbench.measure.parity.layers import HiddenStates, hidden_states_of
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.report.data import ExportedFile, Profile
+from workbench.records import ExportedFile, Profile
 from workbench.tasks import Batch, Task
 
 # Gives batches to calibrate on. They depend on the model alone, so a run measures what an export writes.

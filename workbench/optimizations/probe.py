@@ -10,9 +10,9 @@ from workbench.data.batches import place
 from workbench.data.preprocessing import position_count
 from workbench.data.samples import random_inputs, random_tokens
 from workbench.errors import Unsupported
-from workbench.measure.finding import Finding, Run
-from workbench.measure.parity import ParityChecker
-from workbench.measure.reference import Reference
+from workbench.measure.parity.checker import Finding, Run
+from workbench.measure.parity.outputs import ParityChecker
+from workbench.measure.parity.reference import Reference
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
 from workbench.tasks import Batch, task_of

@@ -11,8 +11,8 @@ from typing import Any
 
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, parse_json, staged
+from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report import verdict, views
-from workbench.report.data import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report.headline import headline
 
 FORMAT = 1

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import plotly.graph_objects as go
 
+from workbench.records import BASELINE, Comparison, Parity, Result
 from workbench.report import verdict
-from workbench.report.data import BASELINE, Comparison, Parity, Result
 from workbench.report.operators import OperatorReport
 from workbench.report.tables import status, timed_rows
 from workbench.report.theme import INK, TEMPLATE
@@ -104,8 +104,8 @@ def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figur
     heat = parity.heat_maps[which]
     tokens, errors = [plain(token) for token in heat.tokens], heat.errors
     kept = [(), *parity.kept_in_float, *[()] * len(errors)][: len(errors)]
-    names = [layer_name(row) + f" ({len(products)} in float)" * bool(products) for row, products in enumerate(kept)]
-    notes = [f"<br>in float: {'; '.join(map(plain, products))}" * bool(products) for products in kept]
+    names = [layer_name(row) + f" ({len(matmuls)} in float)" * bool(matmuls) for row, matmuls in enumerate(kept)]
+    notes = [f"<br>in float: {'; '.join(map(plain, matmuls))}" * bool(matmuls) for matmuls in kept]
     ticks = list(range(0, len(tokens), math.ceil(len(tokens) / MOST_TICKS) or 1))
     trace = go.Heatmap(ygap=1, hovertemplate="%{text}<extra></extra>")
     trace.text = [

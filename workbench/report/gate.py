@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.errors import BadArgument
-from workbench.report import verdict
-from workbench.report.data import Comparison, Result
+from workbench.records import Comparison, Result
+from workbench.units import points
 
 MAX_SLOWDOWN = 0.2
 _RANKS = {"match": 0, "close": 1, "unsupported": 2, "mismatch": 3, "failed": 3}
@@ -75,7 +75,7 @@ def _parity(before: Result, now: Result) -> Iterator[Line]:
     if now.detoured and not before.detoured:
         yield Line(True, "now falls back to the original")
     if before.quality and now.quality and now.quality.interval[0] > max(before.quality.drop, 0) + 1e-6:
-        falls = (verdict.points(result.drop) for result in (now.quality, before.quality))
+        falls = (points(result.drop) for result in (now.quality, before.quality))
         yield Line(True, "loses {} points of {metric}, where it lost {}".format(*falls, metric=now.quality.metric))
 
 

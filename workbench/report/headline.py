@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from workbench.report.data import BASELINE, Comparison, Result, Sweep, direction
+from workbench.records import BASELINE, Comparison, Result, Sweep, direction
 from workbench.units import counted
 
 
@@ -15,7 +15,7 @@ class Headline(NamedTuple):
 def headline(run: Comparison | Sweep) -> Headline:
     text, tone = _of_sweep(run) if isinstance(run, Sweep) else _of_report(run)
     if run.chance:
-        text, tone = f"{text}; the labels were not used, as the original is no better than chance on them", "plain"
+        text, tone = f"{text}; the labels were not used, as the original is not shown to beat chance on them", "plain"
     if run.complete:
         return Headline(text, tone)
     progress = f" at {len(run)} of {len(run.planned)} points" if isinstance(run, Sweep) else ""

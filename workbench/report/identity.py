@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from workbench.report.data import Comparison, Sweep
+from workbench.records import Comparison, Sweep
 from workbench.report.verdict import listed
 from workbench.units import counted
 

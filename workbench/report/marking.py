@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from workbench.report.data import Entity, Recording, Result, Segment
+from workbench.records import Entity, Recording, Result, Segment
 
 MOST_RECORDINGS = 6  # on a page
 

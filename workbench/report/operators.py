@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workbench.report.data import Result
+from workbench.records import Result
 from workbench.report.verdict import NO_DIFFERENCE, NOISY, UNRELIABLE, ratio
 from workbench.report.views import templates
 

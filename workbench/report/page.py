@@ -8,8 +8,8 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from workbench.records import Comparison, Result, Sweep
 from workbench.report import sections, views
-from workbench.report.data import Comparison, Result, Sweep
 from workbench.report.sections import Section
 
 

@@ -1,4 +1,4 @@
-"""The figures of what speed costs: against quality, against error, and in each of int8's products."""
+"""The figures of what speed costs: against quality, against error, and in each of int8's matmuls."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 
+from workbench.records import BASELINE, Comparison, Parity, Result
 from workbench.report import tables, verdict
-from workbench.report.data import BASELINE, Comparison, Parity, Result
 from workbench.report.figures import (
     AXIS,
     CHARACTER_PX,
@@ -22,6 +22,7 @@ from workbench.report.figures import (
 )
 from workbench.report.theme import INK
 from workbench.report.views import colour, symbol
+from workbench.units import percent
 
 _HEIGHT, _PLOT_PX, _LINE_PX = 320, 250, 17
 _MOST_CHARACTERS = 22  # of a name beside its point
@@ -113,16 +114,16 @@ def tradeoff_figure(report: Comparison) -> go.Figure:
 
 
 def int8_shares(parity: Parity) -> list[dict[str, float]]:
-    """Each product's share of the error that rounding all of them would give."""
+    """Each matmul's share of the error that rounding all of them would give."""
     total = sum(error for layer in parity.int8_errors for error in layer.values())
     return [{name: error / total for name, error in layer.items()} for layer in parity.int8_errors] if total else []
 
 
 def int8_figure(parity: Parity) -> go.Figure:
-    """A cell for each product of each layer. Those that were kept in float are outlined."""
+    """A cell for each matmul of each layer. Those that were kept in float are outlined."""
     shares = int8_shares(parity)
-    products = list(dict.fromkeys(name for layer in shares for name in layer))
-    kept = {(row, name) for row, names in enumerate(parity.kept_in_float) for name in names if name in products}
+    matmuls = list(dict.fromkeys(name for layer in shares for name in layer))
+    kept = {(row, name) for row, names in enumerate(parity.kept_in_float) for name in names if name in matmuls}
 
     def text(row: int, name: str) -> str:
         if (share := shares[row].get(name)) is None:
@@ -130,12 +131,12 @@ def int8_figure(parity: Parity) -> go.Figure:
         return f"<b>{share:.1%} · in float</b>" if (row, name) in kept else f"{share:.1%}"
 
     trace = go.Heatmap(showscale=False, zmin=0, xgap=3, ygap=3, texttemplate="%{text}", hoverinfo="skip")
-    trace.z = [[layer.get(name) for name in products] for layer in shares]
-    trace.text = [[text(row, name) for name in products] for row in range(len(shares))]
+    trace.z = [[layer.get(name) for name in matmuls] for layer in shares]
+    trace.text = [[text(row, name) for name in matmuls] for row in range(len(shares))]
     trace.update(colorscale=HEAT, textfont={"size": 12, "color": INK})
-    boxes = [(products.index(name), row) for row, name in sorted(kept)]
+    boxes = [(matmuls.index(name), row) for row, name in sorted(kept)]
     shapes = [{"type": "rect", "x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5} for x, y in boxes]
-    xaxis = {**AXIS, "tickvals": [*range(len(products))], "ticktext": [wrapped(name, 14) for name in products]}
+    xaxis = {**AXIS, "tickvals": [*range(len(matmuls))], "ticktext": [wrapped(name, 14) for name in matmuls]}
     xaxis |= {"side": "top", "showgrid": False, "tickangle": 0}
     yaxis = {**AXIS, **row_ticks([layer_name(row + 1) for row in range(len(shares))]), "showgrid": False}
     figure = go.Figure([trace], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "shapes": shapes})
@@ -194,5 +195,5 @@ def _names(
 def _about(result: Result) -> str:
     quality = result.quality
     lines = [result.name, verdict.speed(result) if result.name != BASELINE else "", tables.status(result)]
-    lines += [f"{quality.metric} {verdict.percent(quality.value)}"] if quality else []
+    lines += [f"{quality.metric} {percent(quality.value)}"] if quality else []
     return "<br>".join(map(plain, filter(None, lines)))

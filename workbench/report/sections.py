@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
+from workbench.records import Comparison, Result, Sweep
 from workbench.report import figures, identity, quality_figures, tables, views
-from workbench.report.data import Comparison, Result, Sweep
 from workbench.report.sweep_figure import Values, sweep_figure
 from workbench.units import counted
 
@@ -73,9 +73,9 @@ def changes(report: Comparison, result: Result) -> list[Section]:
     if shares := quality_figures.int8_shares(parity):
         pairs = zip(shares, parity.kept_in_float, strict=False)
         spared = [layer.get(name, 0.0) for layer, names in pairs for name in names]
-        key = "Each matrix product's share of the error that rounding adds to the output, on the calibration inputs. "
+        key = "Each matmul's share of the error that rounding adds to the output, on the calibration inputs. "
         key += (
-            f"Keeping the outlined {counted(len(spared), 'product')} in float removes {sum(spared):.0%} of it."
+            f"Keeping the outlined {counted(len(spared), 'matmul')} in float removes {sum(spared):.0%} of it."
             if spared
             else "None needed to stay in float."
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from workbench.report.data import AXES, BASELINE, Point, Sweep
+from workbench.records import AXES, BASELINE, Point, Sweep
 from workbench.report.figures import AXIS, LAYOUT, NAME_CHARACTERS, plain, wrapped
 from workbench.report.tables import point_cell
 from workbench.report.theme import INK

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from workbench.records import BASELINE, Comparison, Point, Result, Sweep
 from workbench.report import verdict
-from workbench.report.data import BASELINE, Comparison, Point, Result, Sweep
-from workbench.units import counted, duration, number, size_text
+from workbench.units import counted, duration, number, percent, points, size_text
 
 MARKS = {"match": "✓", "close": "≈", "mismatch": "✕", "failed": "✕", "unsupported": "–"}
 
@@ -66,7 +66,7 @@ def evidence(result: Result) -> str:
     """Why it has its status, and how alike its answers are."""
     measures = [found.text for found in (result.parity.agreement, result.parity.ranking) if found]
     others = result.quality.others if result.quality else ()
-    measures += [f"{found.metric} {verdict.percent(found.value)}" for found in others]
+    measures += [f"{found.metric} {percent(found.value)}" for found in others]
     agreed = [f"{capital(text)}." for text in measures if text[1:] not in result.reason]
     return " ".join(filter(None, (result.reason, *agreed, *result.parity.skipped)))
 
@@ -120,10 +120,10 @@ def _quality(result: Result) -> Cell:
     if not (quality := result.quality):
         return Cell()
     if max(map(abs, quality.interval)) < 5e-6:  # it would read as zeros
-        return Cell(verdict.percent(quality.value))
-    low, high = map(verdict.points, quality.interval)
+        return Cell(percent(quality.value))
+    low, high = map(points, quality.interval)
     interval = f", {low} to {high}" * (quality.count > 1)
-    return Cell(verdict.percent(quality.value), f"loss {verdict.points(quality.drop)}{interval}")
+    return Cell(percent(quality.value), f"loss {points(quality.drop)}{interval}")
 
 
 def _budget(result: Result) -> Cell:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from workbench.report.data import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
+from workbench.records import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
 from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure, speedup
-from workbench.units import counted
+from workbench.units import counted, percent, points
 
 NO_DIFFERENCE = "no measurable difference"
 IN_NOISE = "within the noise"
@@ -40,40 +40,13 @@ def ratio(median: float, low: float, high: float) -> str:
     return f"{NO_DIFFERENCE if low <= 1 <= high else f'{median:.2f}×'} ({low:.2f}–{high:.2f}×)"
 
 
-def points(share: float) -> str:
-    """A difference between two percentages."""
-    return f"{100 * share:.{1 if abs(share) >= 0.001 or not share else 3}f}"
-
-
-def percent(share: float) -> str:
-    return f"{share:.{3 if 0.999 < share < 0.999995 else 1}%}"
-
-
-def quality_against_limit(quality: Quality) -> str:
-    limit, (low, high) = quality.max_drop or 0, quality.interval
-    interval = f" ({points(low)} to {points(high)})" * (quality.count > 1)  # one input has no spread to tell it from
-    return (
-        f"{quality.metric} {percent(quality.value)} where the original has {percent(quality.baseline)}, a loss of "
-        f"{points(quality.drop)} points{interval}, {'within' if quality.is_within else 'over'} "
-        f"the limit of {100 * limit:g}"
-    )
-
-
-def too_few(quality: Quality) -> str:
-    if quality.needed is None:
-        return ""
-    if quality.needed <= quality.count:
-        return "That is too near the limit to be sure, and more inputs would not tell."
-    return f"With {quality.count:,}, the {quality.unit} are too few to be sure: about {quality.needed:,} would do."
-
-
 def at_chance(chance: Chance | None) -> list[str]:
     if chance is None:
         return []
     return [
         f"The labels decide nothing: the original's {chance.metric} on them is {percent(chance.value)}, which is not "
-        f"surely better than the {percent(chance.shuffled)} of its answers in a shuffled order. Check that they are "
-        "the right ones, and enough. Quality is judged against the original's answers instead."
+        f"surely better than the {percent(chance.by_chance)} that guessing gets. They may be the wrong "
+        "ones, or too few. Quality is judged against the original's answers instead."
     ]
 
 
@@ -82,10 +55,10 @@ def unproved(results: Iterable[Result]) -> list[str]:
     sentences = []
     for result in results:
         if result.is_unproved and (quality := result.quality):
-            gain = f"{speed(result)} the original's speed and " * bool(result.timing.speedup)
+            gain = f"{speed(result)} the original's speed and " * (direction(result) == 1)
             sentences.append(
                 f"{result.name} has {gain}{_loss(quality)}, but cannot win, as it is not shown to be within the limit "
-                f"of {100 * (quality.max_drop or 0):g}. {too_few(quality)}"
+                f"of {100 * (quality.max_drop or 0):g}. {quality.doubt}"
             )
     return sentences
 
@@ -165,7 +138,7 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
     if best:
         said = [f"{best.name} has {speed(best)} the original's speed on {work}"]
         if best.lossy and best.quality:
-            said.append(f"It has {quality_against_limit(best.quality)}")
+            said.append(f"It has {best.quality.against_limit}")
         else:
             said.append("Its answers are the original's" if best.status == "match" else best.reason)
         said += _fallbacks([best])
@@ -180,7 +153,7 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
         enough = max(1, math.ceil(100 * limit_to_be_sure(quality.count, quality.interval) - 1e-7))
         limit = f"a quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g})"
         allowing = f"On these {quality.count:,} {quality.unit}, {limit} would allow it"
-        said.append(allowing if rival.kept_parity else "It did not pass: its result says why")
+        said.append(allowing if rival.kept_parity else quality.doubt or f"It did not pass: {rival.reason}")
     return said + _unsure_gains(report)
 
 
@@ -255,7 +228,7 @@ def of_sweep(curves: Sweep) -> str:
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:
     quality, alone, sentences = best.quality, report.sorted_baseline, _serving_and_bulk(report, best)
     if quality and best.lossy:
-        sentences.append(f"It has {quality_against_limit(quality)}")
+        sentences.append(f"It has {quality.against_limit}")
     if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
         sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
     if calls := repaid_after(report.results[0], best):
@@ -324,7 +297,7 @@ def _why(report: Comparison, level: list[Result]) -> list[str]:
     if padding is None or padding < LITTLE_PADDING:
         causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
     if matmuls and matmuls >= MOSTLY_MATMULS:
-        causes.append(f"the baseline is already bound by matrix products ({matmuls:.0%} of its time)")
+        causes.append(f"the baseline is already bound by matmuls ({matmuls:.0%} of its time)")
     if any(
         result.timing.speedup_interval and result.timing.speedup_interval[1] > 1.5 * result.timing.speedup_interval[0]
         for result in level

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from workbench.records import Comparison, Result, Sweep
 from workbench.report import identity, marking, tables, verdict
-from workbench.report.data import Comparison, Result, Sweep
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
 from workbench.variants import VARIANTS

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.data.batches import place
 from workbench.measure.timing import timed
-from workbench.report.data import Budget, BudgetAnswer
+from workbench.records import Budget, BudgetAnswer
 from workbench.runs.measurement import Candidate
 from workbench.runs.model_measurement import ModelMeasurement
 from workbench.runs.work import Settings, Work

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from workbench.data.batches import copied, padding_share, rows_in, sorted_by_length
-from workbench.report.data import Bulk, Result
+from workbench.records import Bulk, Result
 from workbench.runs.measurement import Floor
 from workbench.runs.model_measurement import ModelMeasurement
 from workbench.stats import speedup

@@ -14,7 +14,7 @@ from workbench.optimizations.external import GROUP, Compile, Function, Plugin
 from workbench.optimizations.jagged import JAGGED
 from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.onnx.variant import Onnx
-from workbench.report.data import BASELINE
+from workbench.records import BASELINE
 from workbench.variants import DEFAULT, precisions_of
 
 Choice: TypeAlias = str | Callable[[Any], Any]

@@ -17,11 +17,11 @@ import torch
 from workbench.data.batches import copied, rows_in
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.measure import environment
-from workbench.measure.finding import Run
-from workbench.measure.noise import Noise, NoiseMonitor
+from workbench.measure.parity.checker import Run
 from workbench.measure.timing import Timer, benchmark, race, timed, undecided
+from workbench.measure.timing.noise import Noise, NoiseMonitor
 from workbench.optimizations.base import Variant, describe_fallbacks
-from workbench.report.data import Result
+from workbench.records import Result
 from workbench.stats import median_interval, speedup
 from workbench.tasks import Batch
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,27 +17,28 @@ from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, WorkbenchError, explain, wording
 from workbench.hub.reading import quiet
-from workbench.measure import front_door
-from workbench.measure.finding import Calls, Check, Checker, Finding, Run, unless_declined
-from workbench.measure.forcing import sequences_in
-from workbench.measure.parity import ParityChecker
-from workbench.measure.quality import Grader
+from workbench.measure import reference_pipeline
+from workbench.measure.parity.checker import Calls, Check, Checker, Finding, Run, unless_declined
+from workbench.measure.parity.outputs import ParityChecker
+from workbench.measure.parity.teacher_forcing import sequences_in
+from workbench.measure.parity.tokens import TokenChecker
+from workbench.measure.quality.grader import Grader
 from workbench.measure.thresholds import RECHECK_GROWTH
 from workbench.measure.timing import timed
-from workbench.measure.tokens import TokenChecker
 from workbench.models.devices import dtype_name
-from workbench.models.generation import Decoding, decoding_for, prompt_length
+from workbench.models.generation import Decoding, decoding_for
+from workbench.models.generation.settings import prompt_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
-from workbench.report import verdict
-from workbench.report.data import BASELINE, Parity, Quality, Result
+from workbench.records import BASELINE, Parity, Quality, Result
 from workbench.runs import snippets
 from workbench.runs.measurement import Builders, Candidate, Measurement, ObservedCalls
 from workbench.tasks.tensors import Batch, named
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
+MOST_BUFFERS, OVERWRITING_S = 4, 2.0  # calls that may overwrite an earlier answer, and the time after which none starts
 FIRST_TOKEN_CALLS, FIRST_TOKEN_MS = 5, 500  # it is timed so many times, or for so long
 
 
@@ -58,7 +60,7 @@ class Original:
             notes.append(f"Parity covers the final embedding: {pooling}.")
         decoding = decoding_for(subject, generate)
         notes = [*subject.notes, *notes, *(decoding.notes if decoding else ())]
-        notes += front_door.check(subject, decoding).notes
+        notes += reference_pipeline.check(subject, decoding).notes
         return cls(replace(subject, notes=tuple(notes)), decoding)
 
     def prompt_for(self, batch: Batch) -> Batch:
@@ -255,7 +257,7 @@ class ModelMeasurement(Measurement):
         # A lossy generator can give the same tokens on a few inputs by luck, so its quality must still be shown.
         is_lossy = variant.lossy and (status != "match" or self.original.decoding is not None)
         if is_lossy and status == "match":
-            reason = f"{reason} {verdict.too_few(quality) if quality else ''}".strip()
+            reason = f"{reason} {quality.doubt if quality else ''}".strip()
         elif is_lossy:
             status, reason = as_lossy
         elif status == "mismatch" and variant.to_declare_lossy and as_lossy[0] == "close":
@@ -284,7 +286,7 @@ class ModelMeasurement(Measurement):
                     )
                     candidate.update(parity=finding.parity)
                 elif name := calls.overwritten():
-                    reason = f"The next call overwrites the {name} that it returned. Return a copy of that buffer."
+                    reason = f"A later call overwrites the {name} that it returned. Return a copy of that buffer."
                 if reason:
                     candidate.update(status="mismatch", reason=reason, quality=None)
 
@@ -310,10 +312,13 @@ class _Overwrites:
         return output
 
     def overwritten(self) -> str | None:
-        """The first of those outputs that has changed, after a call with the same shape and other values."""
-        if self._held:
+        """The first of those outputs that has changed, after calls with the same shape and other values."""
+        start = time.perf_counter()
+        for _ in range(MOST_BUFFERS if self._held else 0):
             name, value = next(iter(self._batch.items()))
             self._run(self._batch | {name: value.roll(1, -1)})
+            if time.perf_counter() - start > OVERWRITING_S:
+                break
         return next(
             (name for name, (now, then) in self._held.items() if not torch.equal(now.nan_to_num(), then.nan_to_num())),
             None,

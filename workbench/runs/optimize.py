@@ -12,23 +12,22 @@ from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, checked_sample, listed
 from workbench.errors import BadArgument, WorkbenchError, check_watch, flag, optional_count, optional_share
-from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.devices import dtype_name
 from workbench.models.generation import decoding_for
-from workbench.models.loading import ModelLike, Subject, config_of
+from workbench.models.loading import ModelLike, Subject, adapters, config_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
 from workbench.optimizations.onnx import bundle
 from workbench.optimizations.onnx.export import is_traced
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion
-from workbench.report.data import BASELINE
+from workbench.records import BASELINE
 from workbench.runs import catalog
 from workbench.runs.measurement import cancel_checker
 from workbench.runs.memory import Cached, placement, plan_memory, run_on_model
 from workbench.runs.optimized import NO_SCRIPT, Optimized
-from workbench.runs.search import Search
+from workbench.runs.selection import Selection
 from workbench.runs.work import Progress, Settings, warn_of_long_runs
 from workbench.variants import VARIANTS
 
@@ -77,10 +76,10 @@ def optimize(
     )
     chosen, notes = _candidates(model, device, dtype)
     inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read again
-    search = Search(chosen, inputs, settings, goal, watch or warn_of_long_runs, cancel_checker(stop))
-    search.watch(Progress("Loading the model", 0.0, None))
+    selection = Selection(chosen, inputs, settings, goal, watch or warn_of_long_runs, cancel_checker(stop))
+    selection.watch(Progress("Loading the model", 0.0, None))
     given, plan = Cached(model, cache) if cache else model, partial(plan_memory, chosen=chosen)
-    report, subject, made = run_on_model(given, device, dtype, settings.threads, plan, search)
+    report, subject, made = run_on_model(given, device, dtype, settings.threads, plan, selection)
 
     report = replace(report, notes=(*said, *report.notes, *notes))
     if isinstance(made, nn.Module):  # or a call outside `torch.no_grad()` would fall back

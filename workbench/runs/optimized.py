@@ -21,12 +21,12 @@ from workbench.files import as_path, check_folder, finish_swap, parse_json, stag
 from workbench.hub.reading import quiet
 from workbench.models.devices import choose_device
 from workbench.models.loading import load
-from workbench.models.sentences import KINDS, kind_of
+from workbench.models.loading.sentences import KINDS, kind_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.onnx import bundle
 from workbench.optimizations.packed.conversion import revert
+from workbench.records import BASELINE
 from workbench.report.api import Report
-from workbench.report.data import BASELINE
 from workbench.runs import catalog
 
 FORMAT, MANIFEST = 1, "optimized.json"
@@ -81,14 +81,14 @@ class Optimized:
         return ()
 
     def _write(self, folder: Path) -> None:
-        holder, optimization = None, self._optimization
+        wrapper, optimization = None, self._optimization
         (folder / "variant").mkdir()
         if optimization and not self._loaded:
             optimization.save(self.model, folder / "variant")
         if optimization is None or optimization.loads_from_original:
             if not isinstance(original := revert(self.model), PreTrainedModel):
-                holder = kind_of(original)
-                if not holder:
+                wrapper = kind_of(original)
+                if not wrapper:
                     raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
             original.save_pretrained(str(folder / "original"))
         if self.processor is not None:
@@ -96,7 +96,7 @@ class Optimized:
         if self._loaded:
             self._loaded.copy_model(folder)
         self.report.save(folder / "report.json")
-        about = {"format": FORMAT, "name": self.name, "verdict": self.verdict, "holder": holder}
+        about = {"format": FORMAT, "name": self.name, "verdict": self.verdict, "holder": wrapper}
         about["files"] = digests = {}
         for path in filter(Path.is_file, sorted(folder.rglob("*"))):
             with path.open("rb") as file:
@@ -111,8 +111,8 @@ class Optimized:
         place, name = choose_device(report.device if device is None else device), saved.name
 
         def original() -> nn.Module:
-            if saved.holder:
-                kind = getattr(import_module("sentence_transformers"), saved.holder)
+            if saved.wrapper:
+                kind = getattr(import_module("sentence_transformers"), saved.wrapper)
                 return kind(str(folder / "original"), device=str(place), local_files_only=True).requires_grad_(False)
             return load(folder / "original", processor or object(), place, report.dtype).model.requires_grad_(False)
 
@@ -155,7 +155,7 @@ class _SavedFiles:
                     f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench."
                 )
             self.name, self.verdict, self._digests = str(about["name"]), str(about["verdict"]), dict(about["files"])
-            self.holder = about["holder"] and KINDS[KINDS.index(about["holder"])]
+            self.wrapper = about["holder"] and KINDS[KINDS.index(about["holder"])]
         except OSError as error:
             raise BadArgument(
                 f"{folder} is not a folder that optimize saved: it has no readable {MANIFEST}."

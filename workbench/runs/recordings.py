@@ -12,15 +12,16 @@ from torch import Tensor
 from workbench.data.batches import Workload, copied
 from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript, unusual_features
-from workbench.measure.finding import Run
-from workbench.measure.forcing import sequences_in
-from workbench.measure.long_form import Transcription, first_window, whispers_generate
-from workbench.measure.profile import torch_profile
-from workbench.measure.transcripts import TranscriptChecker
-from workbench.models.generation import Decoding
+from workbench.measure.parity.checker import Run
+from workbench.measure.parity.long_form import Transcription, first_window, whispers_generate
+from workbench.measure.parity.teacher_forcing import sequences_in
+from workbench.measure.parity.transcripts import TranscriptChecker
+from workbench.measure.timing.profile import torch_profile
+from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.whisper import has_whispers_generate
 from workbench.optimizations.base import Optimization, Variant
 from workbench.optimizations.onnx.transcription import Transcriber
-from workbench.report.data import Profile
+from workbench.records import Profile
 from workbench.runs.measurement import Candidate
 from workbench.runs.model_measurement import Original
 from workbench.tasks import Batch
@@ -48,7 +49,7 @@ class OnRecordings(Original):
     def instead_of(cls, original: Original) -> "OnRecordings":
         assert original.decoding
         subject, settings = original.subject, original.decoding.asked | {"return_timestamps": True}
-        return cls(subject, Decoding(subject.model, settings, subject.tokenizer))
+        return cls(subject, decoding_of(subject.model, settings, subject.tokenizer))
 
     def prompt_for(self, batch: Any) -> Batch:
         return {}
@@ -102,7 +103,7 @@ class OnRecordings(Original):
         model = variant.model
         if isinstance(model, Transcriber):
             return lambda clip: model.transcribe_quietly(clip.audio), "Recordings go through its transcribe()."
-        if getattr(getattr(model, "generate", None), "__qualname__", "") == "WhisperGenerationMixin.generate":
+        if has_whispers_generate(model):
             own = partial(self._transcription, whispers_generate(self.subject, self.decoding, model))
             return own, "Recordings go through Whisper's own long-form generate(), a window at a time."
         how = "Its generate() is called for each window of a recording."
@@ -121,4 +122,4 @@ class OnRecordings(Original):
     def _unprompted(self) -> Decoding:
         """A window's prompt and limit are set by the long form."""
         given = {name: value for name, value in self.decoding.given.items() if name not in ("prompt_ids", "max_length")}
-        return Decoding(self.subject.model, given | {"max_new_tokens": 1})
+        return decoding_of(self.subject.model, given | {"max_new_tokens": 1})

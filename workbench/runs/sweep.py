@@ -16,12 +16,12 @@ from workbench.data.preprocessing import longest_input
 from workbench.data.shaping import Shaper
 from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, named, optional_count, optional_share
 from workbench.measure import environment, timing
-from workbench.measure.finding import Finding
+from workbench.measure.parity.checker import Finding
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import ModelLike, Subject
+from workbench.records import BASELINE, Point, Result, Shape, result_named
 from workbench.report.api import Curves
-from workbench.report.data import BASELINE, Point, Result, Shape, result_named
 from workbench.runs.catalog import Choice, resolve
 from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Cancelled, Candidate, CheckCancelled, cancel_checker

@@ -13,8 +13,8 @@ import torch
 from workbench.data.preprocessing import position_count
 from workbench.errors import BadArgument, named
 from workbench.measure import environment
-from workbench.measure.noise import Noise, NoiseMonitor
 from workbench.measure.timing import Timer, benchmark
+from workbench.measure.timing.noise import Noise, NoiseMonitor
 from workbench.models.loading import ModelLike, config_of
 from workbench.report import views
 from workbench.stats import speedup

@@ -8,10 +8,10 @@ from functools import partial
 from workbench.data.batches import copied, padding_share, size_of
 from workbench.errors import explain
 from workbench.measure import environment, timing
-from workbench.measure.profile import torch_profile
+from workbench.measure.timing.profile import torch_profile
 from workbench.models.devices import dtype_name
+from workbench.records import InputSummary, Objective
 from workbench.report.api import Report
-from workbench.report.data import InputSummary, Objective
 from workbench.runs.bulk import BulkTimes
 from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Builders, CheckCancelled

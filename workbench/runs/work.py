@@ -8,10 +8,11 @@ from typing import Any
 from workbench.data.batches import Workload, padding_share
 from workbench.data.inputs import MOST_INPUTS, Sample, prepare, sample_size
 from workbench.data.recordings import Recordings
-from workbench.measure.labels import as_searches, check_count
+from workbench.measure.quality.labels import as_searches, check_count
 from workbench.report.api import Report
 from workbench.runs.model_measurement import Original
 from workbench.runs.recordings import OnRecordings, wants_whole_recordings
+from workbench.units import counted
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class Work:
                 "The inputs fit in one batch, so sorting removed no padding. Give more, or a smaller batch size."
             )
         if (distinct := len(set(workload.without_repeats().sample))) < len(workload.sample):
-            notes.append(f"Quality is measured on the {distinct:,} distinct inputs. Repeats count only for the times.")
+            notes.append(
+                f"Quality is measured on {counted(distinct, 'distinct input')}. Repeats count only for the times."
+            )
         workload.notes += notes
         return cls(original, workload, settings)
 

@@ -10,11 +10,11 @@ import torch
 from workbench import kernels, runtimes
 from workbench.kernels import compiling
 from workbench.measure import timing
-from workbench.measure.differences import tolerance_for
+from workbench.measure.parity.differences import tolerance_for
 from workbench.models.devices import DTYPES
-from workbench.report.data import BASELINE, Result
+from workbench.records import BASELINE, Result
+from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.implementations import OPERATORS, OURS
-from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.selftest.isolation import Check, Outcome
 from workbench.variants import FLOATS, PRECISIONS, VARIANTS
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.report.data import Agreement
+from workbench.records import Agreement
 from workbench.tasks.tallies import TOP, Tally, entity_f1, mean
 from workbench.tasks.tensors import EMBEDDING, Outputs, RowBuffer
 

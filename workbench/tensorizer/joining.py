@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import as_path, staged
-from workbench.measure.differences import Differences
 from workbench.measure.environment import exclusive
+from workbench.measure.parity.differences import Differences
 from workbench.measure.thresholds import FLOAT32_TOLERANCE
 from workbench.models import loading
 from workbench.models.anatomy import ANATOMY, unsupported_reason

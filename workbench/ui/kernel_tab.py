@@ -8,9 +8,9 @@ import torch
 from workbench.models.devices import choose_device, choose_dtype, device_names
 from workbench.report import figures
 from workbench.report.operators import OperatorReport
+from workbench.runs.operators.case import DISTRIBUTIONS, LARGEST, OperatorCase
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import OPERATORS, WITH_HEADS
-from workbench.runs.operators.workload import DISTRIBUTIONS, LARGEST, OperatorCase
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.tab import Tab

@@ -11,7 +11,7 @@ from workbench.data.chat import has_template, is_conversation
 from workbench.data.readers import Inputs
 from workbench.errors import BadArgument
 from workbench.hub.reading import Checkpoint
-from workbench.measure.labels import as_searches
+from workbench.measure.quality.labels import as_searches
 from workbench.models.loading import Subject, config_of, read_processor
 from workbench.tasks import Task
 from workbench.tasks.base import Rows

@@ -6,9 +6,9 @@ from html import escape
 
 import ipywidgets as widgets
 
+from workbench.records import Result
 from workbench.report import figures, sections, sweep_figure, views
 from workbench.report.api import Curves, Report
-from workbench.report.data import Result
 from workbench.report.sections import Section
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, offer, row, show, styled

@@ -14,7 +14,7 @@ from small_speech import save_whisper, sound
 import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
-from workbench.models.generation import Decoding
+from workbench.models.generation import decoding_of
 from workbench.models.lowering import decoder_of
 from workbench.ops import KEY
 from workbench.optimizations.onnx.blocks import Blocks
@@ -78,7 +78,7 @@ def test_a_table_that_is_tied_to_the_output_layer_is_stored_once(tmp_path):
 
 def test_layers_that_read_the_encoder_share_one_smoothing():
     model = generator("bart")
-    plan = plan_for(model, Decoding(model, {}), [ragged(model)])
+    plan = plan_for(model, decoding_of(model, {}), [ragged(model)])
     across = {group.modules for name, group in plan.by_name.items() if "encoder_attn.k_proj" in name}
     assert [len(names) for names in across] == [2 * model.config.decoder_layers] and model.config.decoder_layers > 1
 

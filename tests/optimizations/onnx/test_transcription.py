@@ -18,9 +18,9 @@ from workbench.data import long_form, samples
 from workbench.data.audio import read_audio
 from workbench.data.readers import Inputs
 from workbench.data.recordings import Clip
-from workbench.measure import long_form as with_torch
-from workbench.models.generation import Decoding
-from workbench.models.whisper import feature_extractor
+from workbench.measure.parity import long_form as with_torch
+from workbench.models.generation import decoding_of
+from workbench.models.generation.whisper_tokens import feature_extractor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Speech may be missing", "ignore:The checkpoint's max_length")
 
@@ -117,7 +117,7 @@ def test_the_language_is_reported(subject, runner):
 
 def test_a_files_probabilities_are_the_originals(subject, runner):
     settings = {"return_timestamps": True, "num_beams": 2, "length_penalty": 0.5}
-    decoding, wave = Decoding(subject.model, settings), sound(2)
+    decoding, wave = decoding_of(subject.model, settings), sound(2)
     transcription = with_torch.Transcription(subject, decoding)
     generate = with_torch.whispers_generate(subject, decoding, subject.model)
     original = with_torch._Decoder(transcription, generate, Clip("a", wave, 2, 1), {})

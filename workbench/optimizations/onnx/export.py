@@ -21,15 +21,16 @@ from workbench.data.batches import place
 from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.files import staged
-from workbench.measure import front_door
+from workbench.measure import reference_pipeline
 from workbench.measure.environment import exclusive
-from workbench.measure.ties import token_scores
+from workbench.measure.parity.ties import token_scores
 from workbench.models.anatomy import ANATOMY, GENERATORS, unsupported_reason
 from workbench.models.copies import moved, shared_copy
-from workbench.models.generation import Decoding, decoding_for, prompt_length
+from workbench.models.generation import Decoding, decoding_for, decoding_of
+from workbench.models.generation.settings import prompt_length
+from workbench.models.generation.whisper_tokens import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.models.loading import Subject
 from workbench.models.lowering import decoder_of, encoder_of, outline
-from workbench.models.whisper import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.ops import Embedding, of_kind
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
@@ -127,7 +128,7 @@ def export(
         raise BadArgument(f"max_length limits a text or audio encoder's file, and that of {subject.name} is none.")
 
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
-        notes += [*(decoding.notes if decoding else ()), *front_door.require(subject, decoding)]
+        notes += [*(decoding.notes if decoding else ()), *reference_pipeline.require(subject, decoding)]
         plan = plan_for(subject, precision, decoding, calibration)
         about = write(subject, draft, precision, decoding, interface, plan=plan, device=device, max_length=max_length)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
@@ -316,7 +317,7 @@ def verify_generator(
     Returns the file's inputs and outputs. A runner that no one else holds is freed before the original runs.
     """
     exact = moved(subject.model, subject.device, torch.float32)
-    brief, config = Decoding(exact, decoding.given | _BRIEF), exact.config
+    brief, config = decoding_of(exact, decoding.given | _BRIEF), exact.config
     if decoding.whisper:
         window = 2 * config.max_source_positions * HOP
         if subject.processor is None:  # as for a model built from a config, which so needs no audio reader

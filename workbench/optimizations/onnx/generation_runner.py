@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from workbench.errors import BadArgument
-from workbench.models.bans import BAN_SETTINGS, Bans, bans_for
-from workbench.models.generation import as_list, check_search, length_limit, with_start
+from workbench.models.generation.bans import BAN_SETTINGS, Bans, bans_for
+from workbench.models.generation.settings import as_list, check_search, length_limit, with_start
 from workbench.models.loading import GIVE_A_TOKENIZER
 from workbench.optimizations.onnx.logits_processors import right_aligned
 from workbench.optimizations.onnx.runners import Runner

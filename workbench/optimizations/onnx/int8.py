@@ -17,9 +17,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
-from workbench.measure.forcing import GREEDY
+from workbench.measure.parity.teacher_forcing import GREEDY
 from workbench.models.copies import moved
-from workbench.models.generation import Decoding, prompt_length
+from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.settings import prompt_length
 from workbench.models.lowering import decoder_of
 from workbench.models.parts import linear_of
 from workbench.ops import Embedding, Linear, Quantize, of_kind
@@ -77,7 +78,7 @@ def _logits(model: PreTrainedModel, row: Batch) -> Tensor:
 def _continued(model: PreTrainedModel, decoding: Decoding, batch: Batch) -> Batch:
     """With what the model writes for it, so that one pass shows the decoder all its steps."""
     needed = {name: decoding.given[name] for name in _NEEDED_SETTINGS if name in decoding.given}
-    decoding = Decoding(model, needed | {"max_new_tokens": 1})
+    decoding = decoding_of(model, needed | {"max_new_tokens": 1})
     batch = decoding.prompted(model, place(batch, model.device, torch.float32))
     most = max(1, min(NEW_TOKENS, (decoding.positions or 2**31) - prompt_length(model, batch)))
     tokens = decoding.generate(model, batch, (), **GREEDY, max_new_tokens=most, min_new_tokens=0)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from workbench.data.preprocessing import WINDOW_S, longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.loading import Subject
-from workbench.models.sentences import Sentences
+from workbench.models.loading.sentences import Sentences
 
 USUAL_TOKENS = 2048  # a probe's time and memory grow with the square of its length
 USUAL_SAMPLES = WINDOW_S * 16_000

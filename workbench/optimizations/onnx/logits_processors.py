@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.models.generation import as_list
+from workbench.models.generation.settings import as_list
 from workbench.optimizations.onnx.graph import Graph, Size, Value
 
 BANNED = -math.inf

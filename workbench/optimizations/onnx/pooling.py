@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.models.sentences import Sentences
+from workbench.models.loading.sentences import Sentences
 from workbench.ops import Normalize, Pool, TopK, Truncate
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import FLOAT, Graph, Value

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.models.generation import as_list
+from workbench.models.generation.settings import as_list
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import FLOAT, Size, Value
 from workbench.optimizations.onnx.logits_processors import LogitsProcessors

@@ -5,15 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import BadArgument, Unsupported
-from workbench.models.bans import BAN_SETTINGS
-from workbench.models.generation import (
-    DESCRIPTIONS,
-    WHISPER_EXTRAS,
-    WHISPER_SETTINGS,
-    as_list,
-    check_search,
-    plain_settings,
-)
+from workbench.models.generation.bans import BAN_SETTINGS
+from workbench.models.generation.settings import DESCRIPTIONS, as_list, check_search, plain_settings
+from workbench.models.generation.whisper import WHISPER_EXTRAS, WHISPER_SETTINGS
 
 SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
 BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)

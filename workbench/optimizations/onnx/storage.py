@@ -12,7 +12,7 @@ import onnx_ir
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from workbench.models.bans import token_bytes
+from workbench.models.generation.bans import token_bytes
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN, Graph
 
 OPSET, IR_VERSION = 18, 8

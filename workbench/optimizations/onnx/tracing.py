@@ -24,8 +24,8 @@ from workbench.errors import BadArgument, Unsupported, explain
 from workbench.measure.environment import Setting
 from workbench.models.copies import shared_copy
 from workbench.models.loading import Subject
+from workbench.models.loading.sentences import Sentences
 from workbench.models.pooling import activate
-from workbench.models.sentences import Sentences
 from workbench.optimizations.base import Support
 from workbench.optimizations.onnx import lengths, storage
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
-from workbench.measure.profile import onnx_profile
+from workbench.measure.timing.profile import onnx_profile
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -24,7 +24,7 @@ from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import CUDA_OPTIONS, Encoder
 from workbench.optimizations.quantization import Plan, describe_float
-from workbench.report.data import ExportedFile, Profile
+from workbench.records import ExportedFile, Profile
 from workbench.tasks import Task
 from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
 from workbench.variants import PRECISIONS, VARIANTS
@@ -122,7 +122,9 @@ class _Draft:
         return export.open_file(self.path, self._device, brief, trace)
 
 
-def _call(runner: Encoder | Generator, batch: Batch, **changes: Any) -> Any:
+def _call(runner: Encoder | Generator, batch: Batch, processors: Collection[Any] = (), **changes: Any) -> Any:
+    if processors:
+        raise Unsupported("An ONNX file takes no logits processors.")
     return runner.generate(**batch, **changes) if isinstance(runner, Generator) else runner(**batch)
 
 

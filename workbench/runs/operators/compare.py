@@ -12,15 +12,15 @@ from torch import Tensor
 
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.kernels.library import backend, failures
-from workbench.measure.differences import finite, tolerance_for
 from workbench.measure.environment import exclusive, hardware
+from workbench.measure.parity.differences import finite, tolerance_for
 from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Variant
-from workbench.report.data import Parity, Result
+from workbench.records import Parity, Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
+from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
-from workbench.runs.operators.workload import Data, OperatorCase
 from workbench.units import size_text
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device

@@ -17,7 +17,7 @@ from torch import Tensor
 from workbench import kernels
 from workbench.errors import BadArgument, Unsupported
 from workbench.kernels import reference
-from workbench.runs.operators.workload import Data
+from workbench.runs.operators.case import Data
 
 OURS, PADDED, NESTED, FBGEMM = "workbench", "padded PyTorch", "torch.nested", "FBGEMM"
 Call = Callable[[], Tensor]

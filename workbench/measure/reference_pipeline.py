@@ -32,12 +32,12 @@ from workbench.data.preprocessing import longest_input, position_count
 from workbench.errors import Unsupported, WorkbenchError, explain
 from workbench.hub.checkpoints import fetched
 from workbench.hub.reading import Checkpoint, quiet, without_progress_bars
-from workbench.models import adapters
 from workbench.models.copies import model_in, shared_copy
-from workbench.models.generation import WHISPER_EXTRAS, Decoding
-from workbench.models.loading import Subject
+from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.whisper import WHISPER_EXTRAS
+from workbench.models.loading import Subject, adapters
+from workbench.models.loading.sentences import CROSS_ENCODER, kind_of
 from workbench.models.pooling import activate
-from workbench.models.sentences import CROSS_ENCODER, kind_of
 from workbench.tasks import Batch
 from workbench.tasks.tensors import real_outputs
 
@@ -64,14 +64,14 @@ _PIPELINES = {
 }
 
 
-class Check(NamedTuple):
-    """All empty where nothing is read: a model that takes tensors is its own front door."""
+class PipelineCheck(NamedTuple):
+    """All empty where nothing is read: a model that takes tensors has no other call to be held to."""
 
-    door: str = ""
+    call: str = ""
     notes: list[str] = []  # noqa: RUF012
 
 
-def check(subject: Subject, decoding: Decoding | None) -> Check:
+def check(subject: Subject, decoding: Decoding | None) -> PipelineCheck:
     """Raise `Unsupported` unless our reading is shown to be the model's. It costs one call on a few tokens, or less."""
     sentences, advice = subject.sentences, _ALONE
     if sentences.unfollowed:
@@ -81,19 +81,21 @@ def check(subject: Subject, decoding: Decoding | None) -> Check:
             f"that sentence-transformers loads. {advice}"
         )
     if decoding and decoding.whisper:
-        door, compare = "Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding)
+        call, compare = "Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding)
         advice = "Give language and task in generate."
     elif sentences.kind and sentences.source is not None and (sentences.pooling or sentences.activation):
-        door, compare = _door_of(sentences.kind), functools.partial(_against_sentence_transformers, subject)
+        call, compare = _call_of(sentences.kind), functools.partial(_against_sentence_transformers, subject)
         if not find_spec("sentence_transformers"):
-            return Check(notes=[f"Install sentence-transformers to have the answers here checked against {door}."])
+            return PipelineCheck(
+                notes=[f"Install sentence-transformers to have the answers here checked against {call}."]
+            )
     elif subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
-        door, compare = _PIPELINE, functools.partial(_against_pipeline, subject, name)
+        call, compare = _PIPELINE, functools.partial(_against_pipeline, subject, name)
     else:
-        return Check()
-    if difference := _attempt(door, compare, _ALONE):
-        raise Unsupported(f"The answers here would not be those of {door}: {difference}. {advice}")
-    return Check(door)
+        return PipelineCheck()
+    if difference := _attempt(call, compare, _ALONE):
+        raise Unsupported(f"The answers here would not be those of {call}: {difference}. {advice}")
+    return PipelineCheck(call)
 
 
 def require(subject: Subject, decoding: Decoding | None) -> list[str]:
@@ -112,11 +114,11 @@ def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool 
         allowed = _SAME_IF_LOSSY if is_lossy else _SAME if model_in(original).dtype.itemsize > 2 else _SAME_IN_HALF
         return _difference_in_answers(want, got, allowed, least_size=float(kind == CROSS_ENCODER))
 
-    if found := _attempt(_door_of(kind), difference, "Convert the transformers model inside it instead."):
-        raise Unsupported(f"The converted model differs from the original in {_door_of(kind)}: {found}.")
+    if found := _attempt(_call_of(kind), difference, "Convert the transformers model inside it instead."):
+        raise Unsupported(f"The converted model differs from the original in {_call_of(kind)}: {found}.")
 
 
-def _attempt(door: str, difference: Callable[[], str], advice: str) -> str:
+def _attempt(call: str, difference: Callable[[], str], advice: str) -> str:
     with quiet(), warnings.catch_warnings(action="ignore"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         try:
             return difference()
@@ -124,10 +126,10 @@ def _attempt(door: str, difference: Callable[[], str], advice: str) -> str:
             raise
         except Exception as error:  # another library's call may raise anything
             cause = explain(error)[:300].rstrip(".")
-            raise Unsupported(f"The check against {door} failed ({cause}). {advice}") from error
+            raise Unsupported(f"The check against {call} failed ({cause}). {advice}") from error
 
 
-def _door_of(kind: str) -> str:
+def _call_of(kind: str) -> str:
     return f"{kind}.{'predict' if kind == CROSS_ENCODER else 'encode'}()"
 
 
@@ -173,7 +175,7 @@ def _against_whisper(original: PreTrainedModel, decoding: Decoding) -> str:
     for name in WHISPER_EXTRAS:  # a note names those that are set
         vars(model.generation_config).pop(name, None)
     features = noise.new_zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
-    brief = Decoding(model, decoding.given | _BRIEF | {"do_sample": False, "temperature": None})
+    brief = decoding_of(model, decoding.given | _BRIEF | {"do_sample": False, "temperature": None})
     ours = brief.generate(model, brief.prompted(model, {"input_features": features}))[0].tolist()
 
     arguments = {name: value for name, value in brief.given.items() if value is not None}
@@ -193,8 +195,8 @@ def _against_sentence_transformers(subject: Subject) -> str:
     source = sentences.source
     opened = _opened(source, sentences.kind, subject.is_trusted) if isinstance(source, Checkpoint) else source
     assert opened is not None
-    holder = _around(opened, recorder.model)
-    for later in list(holder.children())[1:]:
+    wrapper = _around(opened, recorder.model)
+    for later in list(wrapper.children())[1:]:
         later.to(subject.device, torch.float32)
 
     def item(text: str) -> Any:
@@ -205,12 +207,12 @@ def _against_sentence_transformers(subject: Subject) -> str:
         items = [item(_TEXT), item(" ".join(itertools.islice(itertools.cycle(_TEXT.split()), words)))]
         for given, batch in zip(items, _our_batches(subject, items), strict=True):
             with recorder.inputs_only():
-                _answers(holder, [given])
+                _answers(wrapper, [given])
             fits = recorder.fed["input_ids"].shape[1] <= position_count(subject.model.config)  # or it fails there
             if fits and (found := _difference_in_inputs(recorder.fed, batch)):
                 return found
 
-    theirs, outputs = _answers(holder, [item(_TEXT)]), recorder.outputs
+    theirs, outputs = _answers(wrapper, [item(_TEXT)]), recorder.outputs
     if pooling := sentences.pooling:
         ours = pooling(outputs[pooling.source], recorder.fed["attention_mask"])
     else:
@@ -238,14 +240,14 @@ def _opened(checkpoint: Checkpoint, kind: str | None, trust: bool) -> nn.Module:
         return loader(str(folder), device="cpu", local_files_only=True, trust_remote_code=trust)
 
 
-def _around(holder: Any, model: PreTrainedModel) -> Any:
+def _around(wrapper: Any, model: PreTrainedModel) -> Any:
     """A copy that holds this model. Its tokenizer's tables are shared, since copying a large one takes a second."""
-    return shared_copy(holder, {id(model_in(holder)): model, id(holder.tokenizer): copy.copy(holder.tokenizer)})
+    return shared_copy(wrapper, {id(model_in(wrapper)): model, id(wrapper.tokenizer): copy.copy(wrapper.tokenizer)})
 
 
-def _answers(holder: Any, items: list[Any]) -> Tensor:
+def _answers(wrapper: Any, items: list[Any]) -> Tensor:
     """(items, width)"""
-    call = holder.predict if kind_of(holder) == CROSS_ENCODER else holder.encode
+    call = wrapper.predict if kind_of(wrapper) == CROSS_ENCODER else wrapper.encode
     return call(items, convert_to_tensor=True, show_progress_bar=False).to_dense().reshape(len(items), -1)
 
 
@@ -272,9 +274,8 @@ def _against_pipeline(subject: Subject, name: str) -> str:
     if activation := subject.sentences.activation:
         score = activate(activation, recorder.outputs["logits"])
         return _difference_in_answers(torch.tensor([[best["score"]]]), score, _SAME)
-    if (
-        task.answer == "relevance" or config.problem_type == "multi_label_classification"
-    ):  # it names the best, and we all that apply
+    # The pipeline names only the best label, where we name all that apply.
+    if task.answer == "relevance" or config.problem_type == "multi_label_classification":
         return ""
     labels = task.decode(real_outputs({"logits": recorder.outputs["logits"]}, (), batch), batch, config, None)
     return "" if labels == [best["label"]] else f"its label is {best['label']!r}, and ours {labels}"

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from workbench.units import percent, points
+
 Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
 Shape: TypeAlias = tuple[int, int | None, float | None]  # of a point in a sweep
 BudgetAnswer: TypeAlias = Literal["meets", "misses", "too few samples"]
@@ -125,8 +127,8 @@ class Parity:
     worst: tuple[WorstInput, ...] = ()  # worst first
     later_heat_maps: tuple[HeatMap, ...] = ()  # of the next worst inputs
     changed: tuple[Change, ...] = ()
-    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such products in each layer
-    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what rounding each product alone adds to the output
+    kept_in_float: tuple[tuple[str, ...], ...] = ()  # for int8, the names of such matmuls in each layer
+    int8_errors: tuple[dict[str, float], ...] = ()  # in each layer, what rounding each matmul alone adds to the output
     searches: tuple[ChangedSearch, ...] = ()  # of an embedder or a reranker, the most changed first
     entities: tuple[TaggedText, ...] = ()  # of a token classifier, the changed first
     skipped: tuple[str, ...] = ()  # a sentence on each further check that the variant would not take
@@ -157,14 +159,32 @@ class Quality:
         """A drop that equals the limit is, however the two were rounded."""
         return self.max_drop is None or self.drop <= self.max_drop + 1e-9
 
+    @property
+    def against_limit(self) -> str:
+        limit, side, (low, high) = self.max_drop or 0, "within" if self.is_within else "over", self.interval
+        interval = f" ({points(low)} to {points(high)})" * (self.count > 1)  # one input has no spread to tell it from
+        return (
+            f"{self.metric} {percent(self.value)} where the original has {percent(self.baseline)}, a loss of "
+            f"{points(self.drop)} points{interval}, {side} the limit of {100 * limit:g}"
+        )
+
+    @property
+    def doubt(self) -> str:
+        """A sentence, if it is not sure which side of the limit the drop is on."""
+        if self.needed is None:
+            return ""
+        if self.needed <= self.count:
+            return "That is too near the limit to be sure, and more inputs would not tell."
+        return f"There are too few {self.unit} to be sure: it has {self.count:,}, and about {self.needed:,} would do."
+
 
 @dataclass(frozen=True)
 class Chance:
-    """The original does no better on a user's labels than its answers would in a shuffled order."""
+    """The original does no better on a user's labels than answers that ignore the inputs would."""
 
     metric: str
     value: float  # the original's
-    shuffled: float
+    by_chance: float
 
 
 @dataclass(frozen=True)
@@ -217,7 +237,7 @@ class Operator:
 @dataclass(frozen=True)
 class Profile:
     operators: tuple[Operator, ...]
-    product_share: float  # of matrix products and convolutions
+    product_share: float  # of matmuls and convolutions
     peak_bytes: int | None
 
 

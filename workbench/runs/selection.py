@@ -9,8 +9,8 @@ from typing import Any
 from workbench.measure import timing
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization
+from workbench.records import Objective
 from workbench.report.api import Report
-from workbench.report.data import Objective
 from workbench.runs import snippets
 from workbench.runs.measurement import Builders, Cancelled, CheckCancelled
 from workbench.runs.memory import MemoryPlan
@@ -26,7 +26,7 @@ ROUNDS_SHARE, RACE_SHARE = 0.4, 2  # of a comparison's time: for rounds of all v
 
 
 @dataclass(frozen=True)
-class Search:
+class Selection:
     chosen: Mapping[str, Optimization]
     inputs: Any
     settings: Settings

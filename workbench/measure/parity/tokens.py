@@ -12,15 +12,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.data.batches import Workload, place, rows_in
-from workbench.measure import thresholds, ties
-from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run, unless_declined
-from workbench.measure.forcing import Steps, TopTokenCount, count_top_tokens, follow, sequences_in
-from workbench.measure.reference import stable_dtype
+from workbench.measure import thresholds
+from workbench.measure.parity import ties
+from workbench.measure.parity.checker import Calls, Check, Checker, Fault, Finding, Predictions, Run, unless_declined
+from workbench.measure.parity.reference import stable_dtype
+from workbench.measure.parity.teacher_forcing import Steps, TopTokenCount, count_top_tokens, follow, sequences_in
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
-from workbench.models.generation import Decoding, length_limit, prompt_length
+from workbench.models.generation import Decoding
+from workbench.models.generation.settings import length_limit, prompt_length
 from workbench.models.loading import Subject
-from workbench.report.data import Agreement, Divergence, Generated, Parity, Status, TextPair
+from workbench.records import Agreement, Divergence, Generated, Parity, Status, TextPair
 from workbench.tasks import Batch
 from workbench.tasks.tallies import Tally, word_errors
 

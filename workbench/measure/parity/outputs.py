@@ -7,17 +7,16 @@ from dataclasses import replace
 import torch
 
 from workbench.data.batches import Workload, rows_in
-from workbench.measure.differences import Differences, finite
-from workbench.measure.faults import OutputErrors, faults_in
-from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run
-from workbench.measure.labels import rows_of
-from workbench.measure.layers import with_layers
-from workbench.measure.reference import Reference
+from workbench.measure.parity.checker import Calls, Check, Checker, Fault, Finding, Predictions, Run, rows_of
+from workbench.measure.parity.differences import Differences, finite
+from workbench.measure.parity.faults import OutputErrors, faults_in
+from workbench.measure.parity.layers import with_layers
+from workbench.measure.parity.reference import Reference
+from workbench.measure.parity.tolerance import Worst, excess_over_rounding, worst_vectors
 from workbench.measure.thresholds import HALF_FACTOR
-from workbench.measure.tolerance import Worst, excess_over_rounding, worst_vectors
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
-from workbench.report.data import Parity, Status, WorstInput
+from workbench.records import Parity, Status, WorstInput
 from workbench.tasks.metrics import Metric
 from workbench.tasks.tensors import Batch, Outputs
 

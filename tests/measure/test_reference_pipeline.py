@@ -11,9 +11,9 @@ import transformers as T
 from small_models import encoder, features, generator, shaken, whisper, word_tokenizer
 
 import workbench as wb
-from workbench.measure import front_door
+from workbench.measure import reference_pipeline
 from workbench.models.generation import decoding_for
-from workbench.models.whisper import WhisperTokens
+from workbench.models.generation.whisper_tokens import WhisperTokens
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 FRENCH = [[1, 50265], [2, 50359], [3, 50363]]
@@ -21,7 +21,7 @@ TABLES = ("lang_to_id", "task_to_id", "is_multilingual", "no_timestamps_token_id
 
 
 def check(subject, generate=None):
-    return front_door.check(subject, decoding_for(subject, generate))
+    return reference_pipeline.check(subject, decoding_for(subject, generate))
 
 
 def text_model(head, **changes):
@@ -66,9 +66,11 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pipeline_agrees_and_would_show_other_inputs(family, monkeypatch):
-    subject, ours = FAMILIES[family](), front_door._our_batches
-    assert check(subject).door == "pipeline()"
-    monkeypatch.setattr(front_door, "_our_batches", lambda *given: [{k: v + 1 for k, v in ours(*given)[0].items()}])
+    subject, ours = FAMILIES[family](), reference_pipeline._our_batches
+    assert check(subject).call == "pipeline()"
+    monkeypatch.setattr(
+        reference_pipeline, "_our_batches", lambda *given: [{k: v + 1 for k, v in ours(*given)[0].items()}]
+    )
     with pytest.raises(wb.WorkbenchError, match="it feeds the model other"):
         check(subject)
 
@@ -200,7 +202,7 @@ def test_a_whisper_that_conditions_on_earlier_windows_is_refused_and_the_advice_
     model.generation_config.condition_on_prev_tokens = True
     with pytest.raises(wb.WorkbenchError, match="sets condition_on_prev_tokens"):
         wb.onnx.export(model, tmp_path / "model.onnx")
-    assert check(wb.load(model), {"condition_on_prev_tokens": False}).door == "Whisper's own generate()"
+    assert check(wb.load(model), {"condition_on_prev_tokens": False}).call == "Whisper's own generate()"
 
 
 @pytest.mark.hub
@@ -215,7 +217,7 @@ def test_a_whisper_that_conditions_on_earlier_windows_is_refused_and_the_advice_
 )
 def test_real_checkpoints_agree_and_leave_nothing_to_note(name, door):
     subject = wb.load(name, device="cpu")
-    assert (check(subject).door, subject.notes) == (door, ())
+    assert (check(subject).call, subject.notes) == (door, ())
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from workbench.measure import thresholds
-from workbench.measure.differences import Differences
-from workbench.measure.reference import Reference
+from workbench.measure.parity.differences import Differences
+from workbench.measure.parity.reference import Reference
 from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
 from workbench.models.copies import shared_copy
 from workbench.tasks.tensors import Batch, Outputs
@@ -57,7 +57,7 @@ def excess_over_rounding(reference: Reference, differences: Differences, toleran
         return math.inf
     excess = 0.0
     for row in sorted(peaks, key=peaks.__getitem__, reverse=True)[:most_rows]:
-        moves = _rounding_error(reference, reference.row(row))
+        moves = rounding_error(reference, reference.row(row), reference.subject.dtype)
         for name, (errors, norms, rows) in found.items():
             limits, here = tolerances[name][: len(errors)], rows == row
             if int(here.sum()) != len(moves[name]):
@@ -73,11 +73,12 @@ def excess_over_rounding(reference: Reference, differences: Differences, toleran
     return max(excess, HALF_FACTOR + 1e-6) if is_far else excess
 
 
-def _rounding_error(reference: Reference, batch: Batch) -> dict[str, Tensor]:
-    """For each output, the farthest that each of its vectors moves when every matmul is rounded another way."""
+def rounding_error(reference: Reference, batch: Batch, dtype: torch.dtype) -> dict[str, Tensor]:
+    """For each output, the farthest that each of its vectors moves when every matmul is rounded to `dtype` anew."""
     model, batch = reference.exact, reference.in_float32(batch) if reference.is_half else batch
     masks, draws = reference.masks_of(batch, model), torch.Generator(model.device).manual_seed(0)
-    loudness = torch.finfo(reference.subject.dtype).eps / 2 if reference.is_half else thresholds.MATMUL_NOISE
+    half = dtype.itemsize < 4
+    loudness = torch.finfo(dtype).eps / 2 if half else thresholds.MATMUL_NOISE
 
     def outputs_of(which: Any) -> Outputs:
         return reference.real(reference.call(lambda batch: which(**batch), batch), batch, masks)
@@ -98,5 +99,5 @@ def _rounding_error(reference: Reference, batch: Batch) -> dict[str, Tensor]:
         return {name: (moved[name].values - vectors.values).norm(dim=1) / multiple for name, vectors in still.items()}
 
     still, copy = outputs_of(model), shared_copy(model)
-    runs = list(map(shaken, thresholds.NOISE_DRAWS[reference.is_half]))
+    runs = list(map(shaken, thresholds.NOISE_DRAWS[half]))
     return {name: torch.stack([run[name] for run in runs]).amax(dim=0) for name in still}

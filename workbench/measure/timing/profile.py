@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from workbench.kernels.runtime import profiled
-from workbench.report.data import Operator, Profile
+from workbench.records import Operator, Profile
 
 TOP = 6
 _MATMULS = re.compile(r"^(?!.*(fmha|flash)).*(mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet)", re.IGNORECASE)

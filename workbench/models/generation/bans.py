@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import BadArgument
+from workbench.models.generation.spellings import MOST_SEQUENCES, Ids, Speller
 from workbench.models.loading import GIVE_A_TOKENIZER
-from workbench.models.spellings import MOST_SEQUENCES, Ids, Speller
 
 BAN_SETTINGS = ("ban_words", "ban_first_words", "ban_pattern")
 SHORT_WORD = 4  # letters

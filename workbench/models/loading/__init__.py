@@ -31,11 +31,11 @@ from workbench.files import as_path
 from workbench.hub.checkpoints import fetched
 from workbench.hub.reading import Checkpoint, Unanswered, check_name, hub_id, read_config, reading
 from workbench.hub.unread import notes_on_files, refuse_later_stages
-from workbench.models import adapters, sentences
-from workbench.models.adapters import SavedAdapter
 from workbench.models.copies import model_in, moved
 from workbench.models.devices import choose_device, choose_dtype, dtype_name
-from workbench.models.sentences import Sentences
+from workbench.models.loading import adapters, sentences
+from workbench.models.loading.adapters import SavedAdapter
+from workbench.models.loading.sentences import Sentences
 from workbench.tasks import Task, class_name, encoder_name, task_of
 from workbench.tasks.definitions import SPARSE_EMBEDDING
 

@@ -13,12 +13,12 @@ from workbench.data.batches import Workload
 from workbench.data.long_form import FRAME_RATE
 from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript
-from workbench.measure.finding import Calls, Check, Checker, Fault, Finding, Predictions, Run
-from workbench.measure.long_form import features_of, window_of
-from workbench.measure.tokens import TokenChecker, parity_of, score_drift
-from workbench.models.generation import Decoding
+from workbench.measure.parity.checker import Calls, Check, Checker, Fault, Finding, Predictions, Run
+from workbench.measure.parity.long_form import features_of, window_of
+from workbench.measure.parity.tokens import TokenChecker, parity_of, score_drift
+from workbench.models.generation import Decoding, decoding_of
 from workbench.models.loading import Subject
-from workbench.report.data import Generated, Recording, TextPair
+from workbench.records import Generated, Recording, TextPair
 
 MOST_SEGMENTS = 3000  # that a report holds of one variant, unless its first recording has more
 
@@ -43,7 +43,7 @@ class TranscriptChecker(Checker):
         self.notes = [f"{clip.name}: {note}" for clip, transcript in pairs for note in transcript.notes][:3]
         # The long form's `max_length` grows from one window to the next.
         limit = {} if "max_new_tokens" in decoding.settings else {"max_length": decoding.positions}
-        self._decoding = Decoding(subject.model, decoding.given | limit)
+        self._decoding = decoding_of(subject.model, decoding.given | limit)
 
     @cached_property
     def own(self) -> Finding:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workbench.measure.differences import finite
-from workbench.measure.forcing import Steps
+from workbench.measure.parity.differences import finite
+from workbench.measure.parity.teacher_forcing import Steps
 from workbench.measure.thresholds import HALF_FACTOR, MOST_TIES, TIE, TIE_SIGMAS
-from workbench.models.generation import Decoding, prompt_length
-from workbench.report.data import Divergence
+from workbench.models.generation import Decoding
+from workbench.models.generation.settings import prompt_length
+from workbench.records import Divergence
 from workbench.tasks import Batch
 
 

@@ -1,6 +1,7 @@
 """A model's answers, scored against a user's labels."""
 
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,18 +12,11 @@ import numpy as np
 from workbench.data.batches import Workload
 from workbench.data.readers import Inputs
 from workbench.errors import BadArgument
-from workbench.measure.finding import Predictions
+from workbench.measure.parity.checker import Predictions
 from workbench.measure.thresholds import SHUFFLES
-from workbench.models.loading import Subject
 from workbench.tasks.base import Answers, Rows, Task
 from workbench.tasks.definitions import relevance
 from workbench.tasks.tallies import Tally
-
-
-def rows_of(subject: Subject, workload: Workload) -> Rows:
-    distinct = workload.without_repeats()
-    count, has_labels = len(distinct.display_names), workload.labels is not None
-    return Rows(subject.name, subject.model.config, subject.tokenizer, count, distinct.texts, has_labels)
 
 
 class Scorer:
@@ -42,16 +36,19 @@ class Scorer:
         return self._task.labelled_quality(self.labels, answers, found.values, self._rows)
 
     def by_chance(self, found: Predictions) -> Tally:
-        """The first metric when each input gets another's answer, averaged over a few shuffles.
+        """The first metric without reading the inputs: from shuffled answers, or the commonest label if that is better.
 
-        A single input has no other, and gets an empty answer.
+        A single input has no other answer to get, and gets an empty one.
         """
         count, draws, tallies = self._rows.count, np.random.default_rng(0), []
         for _ in range(SHUFFLES):
             order = draws.permutation(count)
             others = np.roll(order, 1)[order.argsort()].tolist()  # no row keeps its own
             tallies.append(self.tallies(found.of_rows(others) if count > 1 else replace(found, answers=[""]))[0])
-        return replace(tallies[0], counts=np.mean([tally.counts for tally in tallies], axis=0))
+        guesses = [replace(tallies[0], counts=np.mean([tally.counts for tally in tallies], axis=0))]
+        if self._task.pools and isinstance(self.labels[0], str) and count > 1:
+            guesses.append(self.tallies(replace(found, answers=[statistics.mode(self.labels)] * count))[0])
+        return max(guesses, key=lambda tally: tally.total)
 
     def _by_input(self, found: Predictions) -> Answers:
         if found.answers is None or len(found.answers) != self._rows.count:

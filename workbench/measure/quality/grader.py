@@ -8,13 +8,12 @@ import numpy as np
 
 from workbench.data.batches import Workload
 from workbench.errors import wording
-from workbench.measure import changes
-from workbench.measure.finding import Finding, Predictions
-from workbench.measure.labels import Scorer, rows_of
+from workbench.measure.parity.checker import Finding, Predictions, rows_of
+from workbench.measure.quality import changes
+from workbench.measure.quality.labels import Scorer
 from workbench.measure.thresholds import LABELLED_MAX_DROP
 from workbench.models.loading import Subject
-from workbench.report import verdict
-from workbench.report.data import Chance, Parity, Quality, Status
+from workbench.records import Chance, Parity, Quality, Status
 from workbench.stats import inputs_to_decide, paired_bootstrap
 from workbench.tasks.tallies import Tally
 
@@ -75,9 +74,9 @@ class Grader:
             return "mismatch", f"{max(finding.faults, key=lambda fault: fault.excess).reason}."
         if quality is None or quality.max_drop is None:
             return "mismatch", "Its outputs differ, and these inputs are too few to measure any quality on."
-        summary = f"Lossy: {verdict.quality_against_limit(quality)}."
+        summary = f"Lossy: {quality.against_limit}."
         if not quality.is_within:
-            return "mismatch", f"{summary} {verdict.too_few(quality)}".strip()
+            return "mismatch", f"{summary} {quality.doubt}".strip()
         # A limit beyond the default accepts a model that computes something else, as after pruning.
         usual = self._against_original(self._baseline)[0].max_drop
         least = max((fault.least_limit(usual) for fault in finding.faults), default=0.0)
@@ -87,7 +86,7 @@ class Grader:
             limit = wording(f"max_drop to {points / 100:g}", f"“Quality limit” to {points}")
             advice = f" If it is meant, set {limit} or more." if least <= 1 else ""
             return "mismatch", f"{cause}, which is more than rounding explains.{advice} {summary}"
-        return "close", f"{summary} {verdict.too_few(quality)}".strip()
+        return "close", f"{summary} {quality.doubt}".strip()
 
     def _against_original(self, found: Predictions) -> list[Tally]:
         right, answers = self._baseline.answers, found.answers

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.data.batches import Workload
-from workbench.report.data import Change, ChangedSearch, Entity, Move, TaggedText
+from workbench.records import Change, ChangedSearch, Entity, Move, TaggedText
 from workbench.tasks.base import Search
 from workbench.tasks.metrics import TIE
 from workbench.tasks.tallies import TOP, entities

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from workbench.data.batches import place, rows_in
 from workbench.errors import Overflow, WorkbenchError
-from workbench.measure.differences import Differences, tolerance_for
-from workbench.measure.finding import Run
+from workbench.measure.parity.checker import Run
+from workbench.measure.parity.differences import Differences, tolerance_for
 from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from workbench.data.batches import Workload
 from workbench.measure import thresholds
-from workbench.measure.differences import Differences
-from workbench.measure.finding import Fault, Run
-from workbench.measure.reference import Reference
+from workbench.measure.parity.checker import Fault, Run
+from workbench.measure.parity.differences import Differences
+from workbench.measure.parity.reference import Reference
+from workbench.measure.parity.tolerance import rounding_error
 from workbench.tasks.tensors import EMBEDDING, token_mask
 
 
@@ -48,6 +49,7 @@ def faults_in(
         if typical > allowed:
             yield Fault("drift", f"Typically, {output.off_by(typical)}", typical / allowed)
         yield from _harmed_groups(output, reference.lengths[output.inputs], workload)
+        yield from _lost_tokens(output, reference, workload)
     yield from _lost_inputs(outputs, workload)
     yield from _wrong_mask(outputs, reference, run, workload)
     for depth, (before, after) in enumerate(itertools.pairwise([0.0, *by_layer])):
@@ -74,26 +76,42 @@ def _lost_inputs(outputs: Sequence[OutputErrors], workload: Workload) -> Iterato
 
 
 def _harmed_groups(output: OutputErrors, lengths: Tensor, workload: Workload) -> Iterator[Fault]:
-    """Harm to a stretch of tokens, or to inputs of some lengths, which a median over the whole run would not show."""
+    """Harm to the later tokens, or to inputs of some lengths, which a median over the whole run would not show."""
 
     def fault(rule: str, where: str, errors: Tensor) -> Fault:
         reason = f"{where}, {output.off_by(errors.median())}, and elsewhere by far less"
         return Fault(rule, reason, float(errors.median()) / thresholds.IN_A_GROUP)
 
-    errors, positions, stretch = output.by_vector, output.positions, thresholds.STRETCH
+    distinct = torch.tensor(workload.distinct_rows)  # repeats do not make a group
+    errors, positions = (each[torch.isin(output.rows, distinct)] for each in (output.by_vector, output.positions))
+    by_input, lengths = (each[torch.isin(output.inputs, distinct)] for each in (output.by_input, lengths))
     if len(found := _harmed_end(errors, positions, thresholds.FEWEST_TOKENS)):
         yield fault("late tokens", f"From token {int(positions[found].min()) + 1} on", errors[found])
     for sign, side in ((1, "more"), (-1, "fewer")):
-        if len(found := _harmed_end(output.by_input, sign * lengths, thresholds.FEWEST_INPUTS)):
+        if len(found := _harmed_end(by_input, sign * lengths, thresholds.FEWEST_INPUTS)):
             edge = abs(int((sign * lengths[found]).min()))
-            yield fault("inputs of a length", f"For inputs of {edge} tokens or {side}", output.by_input[found])
-    if len(errors) >= stretch:
-        is_over = errors > max(thresholds.IN_A_STRETCH, thresholds.OUTLIER * float(errors.median()))
-        counts = is_over.unfold(0, stretch, 1).sum(dim=1) * (positions[stretch - 1 :] >= stretch - 1)
-        if counts[first := int(counts.argmax())] >= stretch / 2:
-            here, number = slice(first, first + stretch), workload.number(int(output.rows[first])) + 1
-            where = f"Near token {int(positions[first]) + stretch // 2} of input {number}"
-            yield fault("stretch of tokens", where, errors[here][is_over[here]])
+            yield fault("inputs of a length", f"For inputs of {edge} tokens or {side}", by_input[found])
+
+
+def _lost_tokens(output: OutputErrors, reference: Reference, workload: Workload) -> Iterator[Fault]:
+    """Some models do amplify rounding that far at a few tokens. Noise on the original's matmuls shows at which."""
+    errors, rows = output.by_vector, output.rows
+    is_lost = errors > max(thresholds.LOST_TOKEN_ERROR, thresholds.OUTLIER * float(errors.median()))
+    if len(errors) == len(output.inputs) or is_lost.sum() < thresholds.FEWEST_LOST_TOKENS:
+        return
+    counts, is_stable = rows[is_lost].bincount(), []
+    tried = counts.argsort(descending=True, stable=True)[
+        : min(thresholds.MOST_TRIED, int(counts.count_nonzero()))
+    ].tolist()
+    for row in tried:
+        moves, here = rounding_error(reference, reference.row(row), torch.bfloat16)[output.name], is_lost[rows == row]
+        is_stable += (moves <= thresholds.OUTLIER * moves.median())[here].tolist() if len(moves) == len(here) else []
+    if sum(is_stable) >= max(thresholds.FEWEST_LOST_TOKENS, thresholds.MOST_OF_A_GROUP * len(is_stable)):
+        first, error = int(output.positions[is_lost & (rows == tried[0])][0]), float(errors[is_lost].median())
+        where = f"At token {first + 1} of input {workload.number(tried[0]) + 1} and {int(is_lost.sum()) - 1:,} others"
+        yield Fault(
+            "lost tokens", f"{where}, {output.off_by(error)}, and elsewhere by far less", error / thresholds.IN_A_GROUP
+        )
 
 
 def _harmed_end(errors: Tensor, keys: Tensor, fewest: int) -> Tensor:

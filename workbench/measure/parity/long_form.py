@@ -15,7 +15,7 @@ from workbench.data.long_form import DYNAMIC_RANGE, HOP, RATE
 from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript, long_form_of, transcript_of
 from workbench.hub.reading import quiet
-from workbench.measure.forcing import sequences_in
+from workbench.measure.parity.teacher_forcing import sequences_in
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.tasks import Batch

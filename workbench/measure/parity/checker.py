@@ -10,8 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from workbench.data.batches import Workload
 from workbench.errors import BadArgument, Unsupported, explain
-from workbench.report.data import Generated, Parity, Recording, Status
+from workbench.models.loading import Subject
+from workbench.records import Generated, Parity, Recording, Status
+from workbench.tasks.base import Rows
 from workbench.tasks.tallies import Tally
 
 Run: TypeAlias = Callable[[Any], Any]  # from a batch to its outputs
@@ -123,6 +126,13 @@ class Checker(ABC):
         return check.finding()
 
 
+def rows_of(subject: Subject, workload: Workload) -> Rows:
+    """What the task's metric may know of this run."""
+    distinct = workload.without_repeats()
+    count, has_labels = len(distinct.display_names), workload.labels is not None
+    return Rows(subject.name, subject.model.config, subject.tokenizer, count, distinct.texts, has_labels)
+
+
 @contextmanager
 def unless_declined(skipped: dict[str, str] | None = None, what: str = "") -> Iterator[None]:
     """Around a call with an argument that a variant need not take. Any other error is the variant's failure.
@@ -132,5 +142,7 @@ def unless_declined(skipped: dict[str, str] | None = None, what: str = "") -> It
     try:
         yield
     except (TypeError, NotImplementedError, BadArgument, Unsupported) as error:
+        if isinstance(error, TypeError) and "unexpected keyword argument" not in str(error):
+            raise
         if skipped is not None:
             skipped.setdefault(what, f"{what}, since it refused that call ({explain(error).rstrip('.')}).")

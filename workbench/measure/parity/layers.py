@@ -10,9 +10,9 @@ from torch import Tensor
 
 from workbench.data.batches import copied
 from workbench.errors import explain
-from workbench.measure.differences import finite, relative_errors, tolerance_for
-from workbench.measure.reference import Reference
-from workbench.report.data import HeatMap, Parity
+from workbench.measure.parity.differences import finite, relative_errors, tolerance_for
+from workbench.measure.parity.reference import Reference
+from workbench.records import HeatMap, Parity
 from workbench.tasks.tensors import Batch, real_vectors, token_mask
 
 MOST_COLUMNS = 256  # of a heat map

@@ -1,0 +1,1 @@
+"""What a variant's differences cost, in the task's own metric."""
