@@ -36,7 +36,7 @@ def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> Op
 
 
 def outline(config: PreTrainedConfig, paths: StackPaths, task: Task | None = None) -> OperatorList:
-    """From the config alone: the operators that a back end would be given, with no weights, and fewer layers."""
+    """From the config alone: what a back end would be given, with no weights, and one layer of each type."""
     stack = _Lowering(blank := Reader(None, {}), paths, text_config(config)).stack()
     return replace(stack, head=tuple(_head(blank, paths, config, task, stack.width))) if task else stack
 
@@ -64,7 +64,8 @@ class _Lowering:
         read, paths = self._read, self._paths
         layers: list[ops.Operators] = []
         if read.root is None:
-            layers += [tuple(self.layer(read.in_layer(None, n))) for n in range(len(self._layer_types or [None]))]
+            by_type = {layer_type: number for number, layer_type in enumerate(self._layer_types or [None])}
+            layers += [tuple(self.layer(read.in_layer(None, number))) for number in by_type.values()]
         else:
             for number, module in enumerate(modules := layer_modules(read.root, paths, self._config)):
                 first = modules.index(module)  # a shared layer is read once

@@ -15,6 +15,7 @@ from workbench.ops import of_kind, positions_after
 from workbench.ops.backend import Backend
 from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE, FUSED_LAYER
 from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, bias_of, join_projections
+from workbench.optimizations.packed.packing import runs_of
 from workbench.tensorizer.torchscript import exported
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -56,8 +57,10 @@ class TextModel(nn.Module):
         places = (order.unsqueeze(1) * width + torch.arange(width)).masked_select(mask[order] != 0)
         hidden = self.embeddings(ids, language_ids, positions, places)
 
+        # On a CPU the fused layer pads its attention to the longest row, so rows of like length go together.
+        most, share = (self.GROUP_TOKENS, self.GROUP_SHARE) if device.type == "cpu" else (len(hidden), 0.0)
         start = 0
-        for group in self._groups(torch.jit.annotate(list[int], lengths.tolist()), device.type == "cpu"):
+        for group in runs_of(torch.jit.annotate(list[int], lengths.tolist()), most, share):
             sizes = torch.tensor([[length, hidden.size(1)] for length in group])
             span = hidden[start : start + sum(group)]
             nested = _nest(span.clone(), sizes)  # a nested tensor starts where its storage does
@@ -82,18 +85,6 @@ class TextModel(nn.Module):
         count, reason = len(self.layers), self.layers[0].unfused_because()
         how = "as PyTorch's fused encoder layer" if reason == "" else f"with only their attention fused, as {reason}"
         return f"From {self.input_type()} to {self.output}; {count} of {count} layers {how}."
-
-    def _groups(self, lengths: list[int], on_cpu: bool) -> list[list[int]]:
-        """On a CPU the fused layer pads its attention to the longest row, so rows of like length go together."""
-        groups: list[list[int]] = []
-        for length in lengths:
-            if len(groups) == 0 or (
-                on_cpu and (sum(groups[-1]) + length > self.GROUP_TOKENS or length < self.GROUP_SHARE * groups[-1][0])
-            ):
-                groups.append([length])
-            else:
-                groups[-1].append(length)
-        return groups
 
 
 class Embeddings(nn.Module):

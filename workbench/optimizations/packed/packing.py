@@ -43,16 +43,24 @@ class Packing:
         self.table[field] = whole.take(self.table[PLACE])
 
     def groups(self, most_tokens: int, least_share: float = 0.0) -> Iterator[tuple[slice, list[int]]]:
-        """Runs of whole rows, as their tokens and lengths. None is shorter than `least_share` of its run's longest."""
-        start = end = 0
-        lengths: list[int] = []
-        for length in self.lengths.tolist():
-            if lengths and (end - start + length > most_tokens or length < least_share * lengths[0]):
-                yield slice(start, end), lengths
-                start, lengths = end, []
-            lengths.append(length)
-            end += length
-        yield slice(start, end), lengths
+        """The tokens and the lengths of each of `runs_of`."""
+        end = 0
+        for lengths in runs_of(self.lengths.tolist(), most_tokens, least_share):
+            yield slice(end, end := end + sum(lengths)), lengths
+
+
+def runs_of(lengths: list[int], most_tokens: int, least_share: float) -> list[list[int]]:
+    """Runs of whole rows, longest first. None is shorter than `least_share` of its run's first. It also scripts."""
+    runs: list[list[int]] = []
+    tokens = 0
+    for length in lengths:
+        if len(runs) == 0 or tokens + length > most_tokens or length < least_share * runs[-1][0]:
+            runs.append([length])
+            tokens = length
+        else:
+            runs[-1].append(length)
+            tokens += length
+    return runs
 
 
 def pack(shape: tuple[int, ...], mask: Tensor | None, positions: Tensor | None = None) -> Packing:
