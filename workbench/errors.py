@@ -1,6 +1,7 @@
 """The errors that a user can mend, and the checks of arguments that raise them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
@@ -25,6 +26,17 @@ def explain(error: BaseException) -> str:
     """One line for a person: our own messages as they are, any other with its type."""
     text = " ".join(str(error).split())
     return text if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {text}"
+
+
+@contextmanager
+def as_bad_argument(message: Callable[[Exception], str]) -> Iterator[None]:
+    """Around code that may fail in any way: its error becomes ours, with this message. Our own errors pass."""
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        raise BadArgument(message(error)) from error
 
 
 def wording(in_code: str, at_form: str) -> str:

@@ -352,8 +352,23 @@ class Objective:
     lossy: tuple[str, ...] = ()  # the variants that give up precision, whether or not it showed
 
 
+class _Results:
+    """Indexing gives a result by its name, and iterating gives them all, the baseline's first."""
+
+    results: tuple[Result, ...]
+
+    def __getitem__(self, name: str) -> Result:
+        for result in self:
+            if result.name == name:
+                return result
+        raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in self)}.")
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.results)
+
+
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(_Results):
     """The data of a `Report`."""
 
     model: str
@@ -380,12 +395,6 @@ class Comparison:
     chance: Chance | None = None  # if so, the labels decide nothing
     stopped: bool = False
 
-    def __getitem__(self, name: str) -> Result:
-        return result_named(self.results, name)
-
-    def __iter__(self) -> Iterator[Result]:
-        return iter(self.results)
-
     def __contains__(self, name: object) -> bool:
         return any(result.name == name for result in self)
 
@@ -406,7 +415,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Point:
+class Point(_Results):
     """`point["jagged"]` is that variant's result on one batch. Images and audio have no length or padding."""
 
     batch_size: int
@@ -417,12 +426,6 @@ class Point:
     noisy: bool = False
     starved: bool = False
     notes: tuple[str, ...] = ()
-
-    def __getitem__(self, name: str) -> Result:
-        return result_named(self.results, name)
-
-    def __iter__(self) -> Iterator[Result]:
-        return iter(self.results)
 
     @property
     def shape(self) -> Shape:
@@ -504,10 +507,3 @@ def direction(result: Result) -> int | None:
 def fastest(results: Sequence[Result]) -> Result | None:
     faster = [result for result in results if result.kept_parity and not result.is_unproved and direction(result) == 1]
     return max(faster, key=lambda result: result.timing.speedup or 0, default=None)
-
-
-def result_named(results: Sequence[Result], name: str) -> Result:
-    for result in results:
-        if result.name == name:
-            return result
-    raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in results)}.")

@@ -88,6 +88,11 @@ def test_the_second_attempt_in_float32_is_planned_anew(overflowing, monkeypatch)
     assert (planned, report.dtype, report.notes[0]) == (["auto", "float32"], "float32", loading.OVERFLOW_NOTE)
 
 
+def test_the_second_attempt_still_has_the_inputs_of_an_iterator(overflowing):
+    report = wb.compare(overflowing, [], iter(["the soup " * 9]), device="cpu")
+    assert (report.dtype, report.inputs.count) == ("float32", 1)
+
+
 @pytest.mark.parametrize("found", ["as it loads", "in the run"])
 def test_a_cached_model_overflows_once(overflowing, found, monkeypatch):
     loads, read, cache = [], loading._read_model, ModelCache()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -98,7 +98,7 @@ def _is_one(inputs: Any, takes: str) -> bool:
 def _checked_items(subject: Subject, inputs: Any) -> list[Any]:
     if not hasattr(inputs, "__iter__"):
         raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
-    items = listed(inputs)
+    items = _listed(inputs)
     if subject.task.takes_text:
         check_texts(subject, items)
     if subject.task.takes == "tensors":
@@ -144,7 +144,12 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
     return workload.fill(lambda rows: {name: value[list(rows)] for name, value in tensors.items()}, batch_size)
 
 
-def listed(inputs: Iterable[Any]) -> list[Any]:
+def rereadable(inputs: Any) -> Any:
+    """An iterator becomes a list, since a run reads its inputs again for a larger sample, or after an overflow."""
+    return _listed(inputs) if isinstance(inputs, Iterator) else inputs
+
+
+def _listed(inputs: Iterable[Any]) -> list[Any]:
     items = list(itertools.islice(inputs, MOST_INPUTS + 1))
     if len(items) > MOST_INPUTS:
         raise BadArgument(f"A run takes {MOST_INPUTS:,} inputs at most. Give a part of them.")

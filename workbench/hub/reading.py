@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -21,7 +21,7 @@ from huggingface_hub.utils import get_session, hf_raise_for_status
 from safetensors.torch import load_file
 from transformers import AutoConfig, PreTrainedConfig
 
-from workbench.errors import FORM_TITLES, BadArgument, WorkbenchError, explain
+from workbench.errors import FORM_TITLES, BadArgument, WorkbenchError, as_bad_argument, explain
 from workbench.hub.listing import files_in, listed_files, snapshot
 
 _AT_A_REVISION = ("tree", "blob", "resolve", "raw", "commit")  # in an address, what a revision follows
@@ -165,13 +165,8 @@ def read_config(name: str, **options: Any) -> PreTrainedConfig:
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn a failure to read the checkpoint `name` into one sentence, and hold back transformers' own output."""
-    with quiet(), without_progress_bars(), _telling_of_rate_limits():
-        try:
-            yield
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            raise BadArgument(_diagnose(name, error)) from error
+    with quiet(), without_progress_bars(), _telling_of_rate_limits(), as_bad_argument(partial(_diagnose, name)):
+        yield
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""What a run found: plain data in `data`, rendering above it, and the public classes on top. It needs no torch."""
+"""A run's records in words, tables and figures, with the public classes on top. It needs no torch."""

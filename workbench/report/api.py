@@ -7,13 +7,14 @@ from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, parse_json, staged
 from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
-from workbench.report import verdict, views
+from workbench.report import views
 from workbench.report.headline import headline
+from workbench.report.verdict import findings
 
 FORMAT = 1
 
@@ -25,6 +26,19 @@ class _Run:
     def headline(self: Any) -> str:
         """The answer in one line."""
         return headline(self).text
+
+    @property
+    def verdict(self: Any) -> str:
+        """The findings in a few sentences."""
+        return " ".join(findings(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        if isinstance(run := load(path), cls):
+            return run
+        if isinstance(run, Curves):
+            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison. Open it with wb.Curves.load.")
+        raise BadArgument(f"{path} is the report of a comparison, not a sweep. Open it with wb.Report.load.")
 
     def save(self: Any, path: str | os.PathLike[str]) -> Path:
         """As JSON that `load` reads, or as one HTML page that opens offline."""
@@ -38,6 +52,9 @@ class _Run:
         with staged(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="replace")
         return path
+
+    def __repr__(self: Any) -> str:
+        return f"{self.verdict}\n\n{views.sweep_as_text(self) if isinstance(self, Sweep) else views.as_text(self)}"
 
     def _repr_html_(self) -> str:
         """The verdict and the table, with no script or style."""
@@ -57,36 +74,9 @@ class _Run:
 class Report(Comparison, _Run):
     """`report["jagged"]` is that variant's result, and `report["baseline"]` the untouched model's."""
 
-    @property
-    def verdict(self) -> str:
-        """The findings in a few sentences."""
-        return verdict.of_report(self)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Report":
-        if not isinstance(run := load(path), Report):
-            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison. Open it with wb.Curves.load.")
-        return run
-
-    def __repr__(self) -> str:
-        return views.as_text(self)
-
 
 class Curves(Sweep, _Run):
     """Iterating gives the points, in the order that they were measured. In a notebook it draws itself."""
-
-    @property
-    def verdict(self) -> str:
-        return verdict.of_sweep(self)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Curves":
-        if not isinstance(run := load(path), Curves):
-            raise BadArgument(f"{path} is the report of a comparison, not a sweep. Open it with wb.Report.load.")
-        return run
-
-    def __repr__(self) -> str:
-        return views.sweep_as_text(self)
 
 
 def load(path: str | os.PathLike[str]) -> Report | Curves:

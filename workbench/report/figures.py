@@ -23,12 +23,7 @@ NAME_CHARACTERS = 24  # in one line of a row's name
 CHARACTER_PX, LEAST_PLOT_PX = 7, 240  # for making room; the second is a plot's width in a narrow window
 # From nearly clear, so that the page shows through, and its text colour reads on every cell.
 HEAT = [(0, "rgba(230, 120, 0, 0.04)"), (1, "rgba(230, 100, 0, 0.85)")]
-LAYOUT = {
-    "template": TEMPLATE,
-    "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
-    "showlegend": False,
-    "autosize": True,
-}
+LAYOUT = {"template": TEMPLATE, "margin": {"l": 8, "r": 8, "t": 8, "b": 8}, "showlegend": False, "autosize": True}
 AXIS = {"automargin": True, "fixedrange": True, "zeroline": False, "exponentformat": "none"}
 BARS = {"orientation": "h", "hoverinfo": "text"}
 MOST_STEPS = 400
@@ -43,28 +38,27 @@ class Label(NamedTuple):
     text: str
 
 
+def chart(traces: Sequence[Any], xaxis: dict[str, Any], yaxis: dict[str, Any], **layout: Any) -> go.Figure:
+    """A figure with one pair of axes, in the look that they all share."""
+    return go.Figure(traces, {**LAYOUT, "xaxis": AXIS | xaxis, "yaxis": AXIS | yaxis}).update_layout(layout)
+
+
 def bar_figure(
-    traces: Sequence[Any],
-    names: Sequence[str],
-    title: str,
-    labels: Sequence[Label],
-    row_px: int = 40,
-    reach: float = 0.0,
+    traces: Sequence[Any], names: Sequence[str], title: str, labels: Sequence[Label], row_px: int = 40, reach: float = 0
 ) -> go.Figure:
     """Horizontal bars, with a row for each name from the top down. The margin holds what a label needs beyond them.
 
     The axis ends at the farthest label, or at `reach` if that is farther.
     """
-    rows, reach, ticks = max(len(names), 2), max(reach, *(label.end for label in labels)), row_ticks(names)
+    rows, reach = max(len(names), 2), max(reach, *(label.end for label in labels))
     text = go.Scatter(mode="text", textposition="middle right", cliponaxis=False, hoverinfo="skip")
     text.x, text.y = [label.end for label in labels], [label.row for label in labels]
     text.text = [f"  {label.text}" for label in labels]
     beyond = max(CHARACTER_PX * (len(x.text) + 2) - LEAST_PLOT_PX * (1 - x.end / reach) for x in labels)
-    row_px = max(row_px, *(18 + 16 * tick.count("<br>") for tick in ticks["ticktext"]))
-    xaxis = {**AXIS, "title": title, "range": (0, 1.001 * reach)}
-    yaxis = {**AXIS, **ticks, "showgrid": False, "range": (rows - 0.5, -0.5)}
-    figure = go.Figure([*traces, text], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 60 + row_px * rows})
-    return figure.update_layout(margin_r=max(8, beyond))
+    xaxis, yaxis = {"title": title, "range": (0, 1.001 * reach)}, row_axis(names)
+    row_px = max(row_px, *(18 + 16 * tick.count("<br>") for tick in yaxis["ticktext"]))
+    yaxis["range"] = rows - 0.5, -0.5
+    return chart([*traces, text], xaxis, yaxis, height=60 + row_px * rows, margin_r=max(8, beyond))
 
 
 def timing_figure(report: Comparison) -> go.Figure:
@@ -72,9 +66,7 @@ def timing_figure(report: Comparison) -> go.Figure:
     times = [result.timing.latency_ms or 0.0 for result in rows]
     spans = [result.timing.latency_interval_ms or (time, time) for result, time in zip(rows, times, strict=True)]
     labels = [Label(spans[place][1], place, _label(result, brief=True)) for place, result in enumerate(rows)]
-    on_device = {
-        place: result.timing.device_ms for place, result in enumerate(rows) if result.timing.device_ms is not None
-    }
+    on_device = {place: ms for place, result in enumerate(rows) if (ms := result.timing.device_ms) is not None}
     bars = go.Bar(x=times, y=list(range(len(rows))), width=0.6, hovertext=list(map(_label, rows)), **BARS)
     bars.error_x = {**whiskers(times, spans), "thickness": 1.5}
     bars.marker = {
@@ -88,14 +80,8 @@ def timing_figure(report: Comparison) -> go.Figure:
     device = go.Scatter(x=list(on_device.values()), y=[place - 0.3 for place in on_device], mode="markers")
     device.update(marker={"symbol": "diamond", "size": 8, "color": INK}, hoverinfo="text", cliponaxis=False)
     device.hovertext = [f"{duration(ms)} between CUDA events" for ms in on_device.values()]
-    names = [result.name for result in rows]
-    return bar_figure(
-        [bars, rounds, device],
-        names,
-        "Milliseconds per batch (shorter is faster)",
-        labels,
-        reach=max(rounds.x, default=0),
-    )
+    names, title = [result.name for result in rows], "Milliseconds per batch (shorter is faster)"
+    return bar_figure([bars, rounds, device], names, title, labels, reach=max(rounds.x, default=0))
 
 
 def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figure:
@@ -108,12 +94,10 @@ def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figur
     notes = [f"<br>in float: {'; '.join(map(plain, matmuls))}" * bool(matmuls) for matmuls in kept]
     ticks = list(range(0, len(tokens), math.ceil(len(tokens) / MOST_TICKS) or 1))
     trace = go.Heatmap(ygap=1, hovertemplate="%{text}<extra></extra>")
+    amounts = [["not finite" if error is None else f"{error:.1e}" for error in layer] for layer in errors]
     trace.text = [
-        [
-            f"{token} · {name} · {'not finite' if e is None else f'{e:.1e}'}{note}"
-            for token, e in zip(tokens, layer, strict=True)
-        ]
-        for name, note, layer in zip(names, notes, errors, strict=True)
+        [f"{token} · {name} · {amount}{note}" for token, amount in zip(tokens, layer, strict=True)]
+        for name, note, layer in zip(names, notes, amounts, strict=True)
     ]
     trace.colorbar = {"thickness": 12, "outlinewidth": 0, "ypad": 0}
     if lossy:
@@ -128,10 +112,9 @@ def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figur
         blues = [(0, "rgba(33, 113, 181, 0.06)"), (edge * 0.35, "rgba(33, 113, 181, 0.28)"), (edge, "#2171b5")]
         trace.update(zmin=LEAST_ERROR, zmax=0, colorscale=[*blues, (edge, "#fdb863"), (1, "#c5161d")])
         trace.colorbar.update(tickvals=[*marks], ticktext=[*marks.values()])
-    xaxis = {**AXIS, "tickangle": -60, "showgrid": False, "tickfont": {"size": 11}}
+    xaxis = {"tickangle": -60, "showgrid": False, "tickfont": {"size": 11}}
     xaxis |= {"tickvals": ticks, "ticktext": [tokens[index] for index in ticks]}
-    yaxis = {**AXIS, **row_ticks(names), "showgrid": False}
-    return go.Figure([trace], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 100 + 20 * max(len(names), 7)})
+    return chart([trace], xaxis, row_axis(names), height=100 + 20 * max(len(names), 7))
 
 
 def layer_name(row: int) -> str:
@@ -158,9 +141,9 @@ def overlay_figure(first: Comparison, second: Comparison) -> go.Figure:
     return figure.update_layout(barmode="overlay")
 
 
-def row_ticks(names: Sequence[str]) -> dict[str, Any]:
+def row_axis(names: Sequence[str]) -> dict[str, Any]:
     ticks = [wrapped(name, NAME_CHARACTERS) for name in names]
-    return {"tickvals": list(range(len(names))), "ticktext": ticks, "ticklabelstandoff": 6}
+    return {"tickvals": list(range(len(names))), "ticktext": ticks, "ticklabelstandoff": 6, "showgrid": False}
 
 
 def wrapped(text: str, width: int) -> str:
@@ -188,9 +171,8 @@ def _after_time(result: Result, brief: bool) -> str:
     """A brief one leaves the interval to the table."""
     speed = "" if result.name == BASELINE else verdict.speed(result)
     if brief:
-        speed = speed.partition(" (")[0].replace(
-            verdict.NO_DIFFERENCE, f"{result.timing.speedup or 1:.2f}×, {verdict.IN_NOISE}"
-        )
+        in_noise = f"{result.timing.speedup or 1:.2f}×, {verdict.IN_NOISE}"
+        speed = speed.partition(" (")[0].replace(verdict.NO_DIFFERENCE, in_noise)
     return "".join(f" · {part}" for part in (speed, status(result) * (result.status != "match")) if part)
 
 
@@ -211,10 +193,10 @@ def lengths_figure(lengths: np.ndarray) -> go.Figure:
     real = go.Scatter(fill="tozeroy", fillcolor=_OURS, hovertemplate="%{y:,} rows<extra></extra>", **style)
     real.x, real.y = places.tolist(), np.sort(lengths)[::-1][places.clip(max=count - 1)].tolist()
     padding = go.Scatter(x=[0, count], y=[longest] * 2, fill="tonexty", fillcolor=_PADDING, hoverinfo="skip", **style)
-    axis = {**AXIS, "showgrid": False, "tickformat": ","}
+    axis = {"showgrid": False, "tickformat": ","}
     xaxis = {**axis, "title": "Segments, longest first", "range": (0, count)}
     yaxis = {**axis, "title": {"text": "Rows", "standoff": 8}, "ticksuffix": " ", "range": (0, longest)}
-    return go.Figure([real, padding], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "height": 170, "hovermode": "x"})
+    return chart([real, padding], xaxis, yaxis, height=170, hovermode="x")
 
 
 def bandwidth_figure(report: OperatorReport) -> go.Figure:

@@ -32,17 +32,13 @@ def _of_report(report: Comparison) -> Headline:
     if report.objective and report.stopped:
         return Headline("Nothing was chosen")
     if best := report.winner:
-        return Headline(
-            f"{best.name} is {_times(best.timing.speedup or 1)} as fast{_in_bulk(best)}, {_answers(best)}", "good"
-        )
+        return Headline(f"{_as_fast(best)}{_in_bulk(best)}, {_answers(best)}", "good")
     if not report.complete and all(direction(result) is None for result in variants):
         return Headline("Too few timing rounds to tell")
     if faster := [result for result in variants if direction(result) == 1]:
         if unproved := [result for result in faster if result.is_unproved and report.allows(result)]:
             best = max(unproved, key=lambda result: result.timing.speedup or 0)
-            return Headline(
-                f"{best.name} is {_times(best.timing.speedup or 1)} as fast, but too few inputs show its quality"
-            )
+            return Headline(f"{_as_fast(best)}, but too few inputs show its quality")
         is_barred = any(result.kept_parity for result in faster)
         return Headline("Nothing lossless is faster" if is_barred else "What is faster changes the answers too much")
     if kept or report.objective:
@@ -50,6 +46,10 @@ def _of_report(report: Comparison) -> Headline:
     if any(result.status == "mismatch" for result in variants):
         return Headline("No variant keeps the original's answers", "bad")
     return Headline("No variant could run", "bad") if variants else Headline("Only the baseline ran")
+
+
+def _as_fast(result: Result) -> str:
+    return f"{result.name} is {_times(result.timing.speedup or 1)} as fast"
 
 
 def _times(speedup: float) -> str:

@@ -46,9 +46,8 @@ class OperatorReport:
             best = max(peers, key=lambda peer: peer.timing.speedup or 0)
             lead = self.lead(best)
             how = f"shows {lead} from" if lead.startswith(NO_DIFFERENCE) else f"runs at {lead} the speed of"
-            text += (
-                f", and on this {'CPU' if self.device == 'cpu' else self.hardware} {how} its fastest peer, {best.name}"
-            )
+            where = "CPU" if self.device == "cpu" else self.hardware
+            text += f", and on this {where} {how} its fastest peer, {best.name}"
         if self.floors and (copy := self.floors[0].timing.speedup) and self.operator != "jagged_attention":
             text += f". It reaches {1 / copy:.0%} of a copy's bandwidth"  # attention is bound by arithmetic instead
         return f"{text}. {NOISY}." if self.noisy else f"{text}."

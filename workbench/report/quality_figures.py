@@ -7,19 +7,8 @@ from typing import Any, NamedTuple
 import plotly.graph_objects as go
 
 from workbench.records import BASELINE, Comparison, Parity, Result
-from workbench.report import tables, verdict
-from workbench.report.figures import (
-    AXIS,
-    CHARACTER_PX,
-    HEAT,
-    LAYOUT,
-    LEAST_ERROR,
-    layer_name,
-    plain,
-    row_ticks,
-    whiskers,
-    wrapped,
-)
+from workbench.report import figures, tables, verdict
+from workbench.report.figures import CHARACTER_PX, HEAT, LEAST_ERROR, chart, plain, row_axis, whiskers, wrapped
 from workbench.report.theme import INK
 from workbench.report.views import colour, symbol
 from workbench.units import percent
@@ -27,6 +16,8 @@ from workbench.units import percent
 _HEIGHT, _PLOT_PX, _LINE_PX = 320, 250, 17
 _MOST_CHARACTERS = 22  # of a name beside its point
 _GUIDE = {"type": "line", "layer": "below", "line": {"color": "#8c939d", "width": 1, "dash": "dot"}}
+_BASELINE_GUIDE = _GUIDE | {"xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+_ABOVE_THE_PLOT = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
 _OVER = "#e0524d"
 
 
@@ -46,10 +37,8 @@ def has_quality_figure(report: Comparison) -> bool:
 
 def quality_figure(report: Comparison) -> go.Figure:
     """Speed-up against the points of quality lost. Before the rounds, a pale point stands at a first estimate."""
-    own_ms, qualities = (
-        report.results[0].timing.latency_ms or 1.0,
-        [result.quality for result in report if result.quality],
-    )
+    own_ms = report.results[0].timing.latency_ms or 1.0
+    qualities = [result.quality for result in report if result.quality]
     points = [
         _Point(r, 100 * r.quality.drop if r.quality else 0.0, r.timing.speedup or own_ms / r.timing.latency_ms)
         for r in report
@@ -70,15 +59,14 @@ def quality_figure(report: Comparison) -> go.Figure:
     names = _names(lossless, top, dict.fromkeys(sides, "left"), report.winner)
     names += _names([point for point in points if point not in lossless], top, sides, report.winner, lift=15)
     over = {"type": "rect", "x0": limit, "x1": right, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    shapes = [over | {"fillcolor": _OVER, "opacity": 0.08, "line": {"width": 0}}, _baseline_guide()]
+    shapes = [over | {"fillcolor": _OVER, "opacity": 0.08, "line": {"width": 0}}, _BASELINE_GUIDE]
     shapes += [over | {"type": "line", "x1": limit, "line": {"color": _OVER, "width": 2, "dash": "dash"}}]
     said = f"limit: {limit:g} {'point' if limit == 1 else 'points'}" if limit else "limit: lossless"
-    names += [{"text": said, "x": limit, "yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}]
+    names += [{"text": said, "x": limit, **_ABOVE_THE_PLOT}]
     metric = f" of {plain(qualities[0].metric)}" if qualities else ""
-    xaxis = {**AXIS, "title": f"Quality lost, in points{metric}", "range": (left, right)}
+    xaxis = {"title": f"Quality lost, in points{metric}", "range": (left, right)}
     room = 24 + CHARACTER_PX * max(len(_name(point)) for point in lossless or points)
-    layout = {"xaxis": xaxis, "yaxis": _speed_axis(top) | {"side": "right"}, "shapes": shapes, "annotations": names}
-    return go.Figure([trace], {**LAYOUT, **layout, "height": _HEIGHT, "margin": {"l": room, "r": 8, "t": 24, "b": 8}})
+    return _speed_chart(trace, xaxis, top, shapes=shapes, annotations=names, margin_l=room, yaxis_side="right")
 
 
 def tradeoffs(report: Comparison) -> list[tuple[Result, float]]:
@@ -92,7 +80,7 @@ def tradeoff_figure(report: Comparison) -> go.Figure:
     by_words = bool(results[0].parity.texts)
     places = errors if by_words else [math.log10(max(error, 10.0**LEAST_ERROR)) for error in errors]
     points = [_Point(result, x, result.speedup or 0.0) for result, x in zip(results, places, strict=True)]
-    trace, top, shapes = _markers(points, report.winner), _top(points), [_baseline_guide()]
+    trace, top, shapes = _markers(points, report.winner), _top(points), [_BASELINE_GUIDE]
     trace.hovertext = [f"{_about(result)}<br>error {error:.2g}" for result, error in tradeoffs(report)]
     xaxis: dict[str, Any]
     if by_words:
@@ -107,10 +95,8 @@ def tradeoff_figure(report: Comparison) -> go.Figure:
     if tolerance := results[0].parity.tolerance:
         x = math.log10(tolerance)
         shapes += [_GUIDE | {"yref": "paper", "x0": x, "x1": x, "y0": 0, "y1": 1}]
-        names += [{"text": "tolerance", "x": x, "yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}]
-    layout = {"xaxis": {**AXIS, **xaxis, "range": (left, right)}, "yaxis": _speed_axis(top), "height": _HEIGHT}
-    figure = go.Figure([trace], {**LAYOUT, **layout, "shapes": shapes, "annotations": names})
-    return figure.update_layout(margin_t=24)
+        names += [{"text": "tolerance", "x": x, **_ABOVE_THE_PLOT}]
+    return _speed_chart(trace, xaxis | {"range": (left, right)}, top, shapes=shapes, annotations=names)
 
 
 def int8_shares(parity: Parity) -> list[dict[str, float]]:
@@ -136,11 +122,11 @@ def int8_figure(parity: Parity) -> go.Figure:
     trace.update(colorscale=HEAT, textfont={"size": 12, "color": INK})
     boxes = [(matmuls.index(name), row) for row, name in sorted(kept)]
     shapes = [{"type": "rect", "x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5} for x, y in boxes]
-    xaxis = {**AXIS, "tickvals": [*range(len(matmuls))], "ticktext": [wrapped(name, 14) for name in matmuls]}
+    xaxis: dict[str, Any] = {"tickvals": [*range(len(matmuls))], "ticktext": [wrapped(name, 14) for name in matmuls]}
     xaxis |= {"side": "top", "showgrid": False, "tickangle": 0}
-    yaxis = {**AXIS, **row_ticks([layer_name(row + 1) for row in range(len(shares))]), "showgrid": False}
-    figure = go.Figure([trace], {**LAYOUT, "xaxis": xaxis, "yaxis": yaxis, "shapes": shapes})
-    return figure.update_shapes(line={"color": INK, "width": 1.5}).update_layout(height=56 + 24 * len(shares))
+    yaxis = row_axis([figures.layer_name(row + 1) for row in range(len(shares))])
+    figure = chart([trace], xaxis, yaxis, shapes=shapes, height=56 + 24 * len(shares))
+    return figure.update_shapes(line={"color": INK, "width": 1.5})
 
 
 def _markers(points: Sequence[_Point], winner: Result | None) -> go.Scatter:
@@ -163,12 +149,9 @@ def _top(points: Sequence[_Point]) -> float:
     return 1.15 * max(1.0, *(min(point.speeds[1], most) for point in points))
 
 
-def _speed_axis(top: float) -> dict[str, Any]:
-    return {**AXIS, "title": "Speed-up (higher is faster)", "ticksuffix": "× ", "tickprefix": " ", "range": (0, top)}
-
-
-def _baseline_guide() -> dict[str, Any]:
-    return _GUIDE | {"xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+def _speed_chart(trace: go.Scatter, xaxis: dict[str, Any], top: float, **layout: Any) -> go.Figure:
+    yaxis = {"title": "Speed-up (higher is faster)", "ticksuffix": "× ", "tickprefix": " ", "range": (0, top)}
+    return chart([trace], xaxis, yaxis, height=_HEIGHT, margin_t=24, **layout)
 
 
 def _name(point: _Point) -> str:

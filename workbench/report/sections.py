@@ -63,10 +63,9 @@ def changes(report: Comparison, result: Result) -> list[Section]:
         key = f"Each result that moved, with its rank for the original and for {result.name}. The most changed lead."
         found.append(Section("searches", "Queries whose results changed", key, html=macros.searches(result)))
     if parity.entities:
-        same = all(text.same for text in parity.entities)
-        key = (
-            "None changed. These are the first found." if same else "A marked entity is one that the other side lacks."
-        )
+        key = "A marked entity is one that the other side lacks."
+        if all(text.same for text in parity.entities):
+            key = "None changed. These are the first found."
         found.append(Section("entities", "Entities", key, html=macros.entities(result)))
     elif parity.changed:
         found.append(Section("answers", "Changed answers", html=macros.answers(result)))
@@ -74,11 +73,10 @@ def changes(report: Comparison, result: Result) -> list[Section]:
         pairs = zip(shares, parity.kept_in_float, strict=False)
         spared = [layer.get(name, 0.0) for layer, names in pairs for name in names]
         key = "Each matmul's share of the error that rounding adds to the output, on the calibration inputs. "
-        key += (
-            f"Keeping the outlined {counted(len(spared), 'matmul')} in float removes {sum(spared):.0%} of it."
-            if spared
-            else "None needed to stay in float."
-        )
+        if spared:
+            key += f"Keeping the outlined {counted(len(spared), 'matmul')} in float removes {sum(spared):.0%} of it."
+        else:
+            key += "None needed to stay in float."
         found.append(Section("int8", "What each layer costs in int8", key, quality_figures.int8_figure(parity)))
     return found
 
@@ -87,14 +85,11 @@ def heat(result: Result, which: int = 0) -> list[Section]:
     parity = result.parity
     if not parity.heat_maps:
         return []
-    key = (
-        f"Relative error of {result.name} at each token of input {parity.heat_maps[which].row + 1}, after each layer. "
-    )
-    key += (
-        "A lossy variant is judged by its quality, and not by this."
-        if result.lossy
-        else f"Blue is within the tolerance of {parity.tolerance:.1e}; orange and red are over it."
-    )
+    key = f"Relative error of {result.name} at each token of input {parity.heat_maps[which].row + 1}, after each layer."
+    if result.lossy:
+        key += " A lossy variant is judged by its quality, and not by this."
+    else:
+        key += f" Blue is within the tolerance of {parity.tolerance:.1e}; orange and red are over it."
     return [Section("heat", "Error at each token", key, figures.heat_figure(parity, which, result.lossy))]
 
 

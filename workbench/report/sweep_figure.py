@@ -35,9 +35,7 @@ def sweep_figure(curves: Sweep, through: Values | None = None, other: Sweep | No
                 on_line = [p for p in run if all(p.shape[a] == through[a] for a in range(len(AXES)) if a != axis)]
                 points, names = sorted(on_line, key=lambda point: point.shape), [BASELINE, *run.variants]
                 figure.add_traces([_line(name, points, axis, measure, panel, is_other) for name in names])
-            held = ",<br>".join(
-                axis_value(a, through[a]) for a in range(len(AXES)) if a != axis and through[a] is not None
-            )
+            held = ",<br>".join(axis_value(a, x) for a, x in enumerate(through) if a != axis and x is not None)
             title = f"{_TITLES[axis]}{f'<br>at {held}' if held else ''}" if level else ""
             ticks = [f"{100 * value:.3g}%" if axis == 2 else str(value) for value in values[axis]]
             x, y = _add_axes(figure, panel)
@@ -76,16 +74,13 @@ def _add_map(figure: go.Figure, curves: Sweep, sizes: list[int], through: Values
     cells.z = [[winners.index(point.winner or "") if point else 0 for point in row] for row in grid]
     cells.text = [[_cell(point) if point else "" for point in row] for row in grid]
     cells.hovertext = [["<br>".join(plain(f"{r.name}: {point_cell(r)}") for r in p or ()) for p in row] for row in grid]
-    figure.add_trace(
-        cells.update(colorscale=bands, zmin=-0.5, zmax=len(winners) - 0.5, textfont={"size": 12, "color": INK})
-    )
+    cells.update(colorscale=bands, zmin=-0.5, zmax=len(winners) - 0.5, textfont={"size": 12, "color": INK})
+    figure.add_trace(cells)
     x, y = _add_axes(figure, _MAP_PANEL)
     x.update(tickvals=list(range(len(sizes))), ticktext=[axis_value(0, size) for size in sizes], showgrid=False)
     x.update(side="top", range=(-0.5, len(sizes) - 0.5), domain=(0.1, 1), automargin=False)
-    y.update(
-        tickvals=list(range(len(rows))), ticktext=[f"{shape_name((None, *row))}  " for row in rows], showgrid=False
-    )
-    y.update(range=(len(rows) - 0.5, -0.5), domain=(0, top))
+    y.update(tickvals=list(range(len(rows))), ticktext=[f"{shape_name((None, *row))}  " for row in rows])
+    y.update(range=(len(rows) - 0.5, -0.5), domain=(0, top), showgrid=False)
     column, row = sizes.index(through[0]), rows.index(through[1:])
     corners = {"x0": column - 0.5, "x1": column + 0.5, "y0": row - 0.5, "y1": row + 0.5}
     references = {"xref": f"x{_MAP_PANEL}", "yref": f"y{_MAP_PANEL}"}

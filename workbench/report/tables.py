@@ -50,12 +50,10 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
 
 
 def table_key(report: Comparison) -> str:
-    times = "Per batch is the median of the rounds."
+    p95 = "of single calls, on batches of every length. Ranges are 95% intervals."
     if report.budget_ms:
-        return (
-            f"{times} The p95 is the budget's: the inputs as often as they come, from raw inputs, so with tokenizing."
-        )
-    return f"{times} The p95 is of single calls, on batches of every length. Ranges are 95% intervals."
+        p95 = "the budget's: the inputs as often as they come, from raw inputs, so with tokenizing."
+    return f"Per batch is the median of the rounds. The p95 is {p95}"
 
 
 def status(result: Result) -> str:
@@ -92,10 +90,8 @@ def capital(text: str) -> str:
 
 
 def _time(result: Result) -> Cell:
-    return Cell(
-        duration(result.timing.latency_ms),
-        f"{number(result.timing.throughput)} inputs/s" if result.timing.throughput else "",
-    )
+    rate = result.timing.throughput
+    return Cell(duration(result.timing.latency_ms), f"{number(rate)} inputs/s" if rate else "")
 
 
 def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
@@ -103,9 +99,8 @@ def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
         return Cell("" if median is None else f"about {median:.2f}×")
     low, high = interval
     digits = 2 if low < 10 else 1
-    return Cell(
-        f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×" + f", {verdict.IN_NOISE}" * (low <= 1 <= high)
-    )
+    doubt = f", {verdict.IN_NOISE}" if low <= 1 <= high else ""
+    return Cell(f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×{doubt}")
 
 
 def _bulk(result: Result) -> Cell:

@@ -19,11 +19,10 @@ WORK = {"throughput": "batches sorted by length", "latency": "one input at a tim
 
 def repaid_after(baseline: Result, result: Result) -> int | None:
     """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
-    if direction(result) != 1 or not (
-        result.timing.speedup and baseline.timing.latency_ms and result.costs.conversion_s is not None
-    ):
+    gain, baseline_ms = result.timing.speedup, baseline.timing.latency_ms
+    if direction(result) != 1 or not (gain and baseline_ms) or result.costs.conversion_s is None:
         return None
-    saved_ms = baseline.timing.latency_ms * (1 - 1 / result.timing.speedup)
+    saved_ms = baseline_ms * (1 - 1 / gain)
     slow_start_ms = max(0.0, (result.costs.first_call_ms or 0) - (baseline.costs.first_call_ms or 0))
     return max(1, math.ceil((1e3 * result.costs.conversion_s + slow_start_ms) / saved_ms))
 
@@ -67,20 +66,15 @@ def _loss(quality: Quality) -> str:
     return f"a loss of {points(quality.drop)} points in {quality.metric}"
 
 
-def of_report(report: Comparison) -> str:
-    return " ".join(findings(report))
-
-
-def findings(report: Comparison) -> list[str]:
-    """The verdict, sentence by sentence."""
+def findings(report: Comparison | Sweep) -> list[str]:
+    """The verdict, sentence by sentence. A sweep's is one paragraph."""
+    if isinstance(report, Sweep):
+        return [_of_sweep(report)]
     objective, is_over = report.objective, report.complete or report.stopped
     sentences = _of_choice(report, objective) if objective and is_over else _of_comparison(report)
-    sentences += (
-        at_chance(report.chance)
-        + _caveats(report)
-        + _budget(report)
-        + ([NOISY] if report.noisy and not report.starved else [])
-    )
+    sentences += at_chance(report.chance) + _caveats(report) + _budget(report)
+    if report.noisy and not report.starved:
+        sentences.append(NOISY)
     if not (report.complete or (objective and is_over)):
         sentences[0] = f"So far: {sentences[0]}"
     return [f"{sentence.removesuffix('.')}." for sentence in sentences if sentence]
@@ -93,38 +87,30 @@ def _of_comparison(report: Comparison) -> list[str]:
     where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
 
     if report.starved:
-        sentences = [UNRELIABLE, *([f"{_names(kept, 'keeps', 'keep')} parity"] if kept else [])]
+        sentences = [UNRELIABLE, *_clause(kept, "keeps", "keep", "parity")]
     elif best:
         same = "keeps parity" if best.status == "match" else "stays close to the original, though not identical"
         sentences = [f"{best.name} runs at {speed(best)} the speed of transformers {where} and {same}"]
         sentences += _about_the_winner(report, best)
     elif timed:
         level, slower = ([result for result in timed if direction(result) == way] for way in (0, -1))
-        clauses = [f"{_names(level, 'makes', 'make')} {NO_DIFFERENCE}"] if level else []
-        clauses += [f"{_names(slower, 'is', 'are')} slower than transformers"] if slower else []
-        sentences = [
-            f"Nothing measurably helps {where}: {'; '.join(clauses)}",
-            *_why(report, level),
-        ]
-    elif kept and not any(result.is_unproved for result in kept):
-        sentences = [f"{_names(kept, 'keeps', 'keep')} parity, with too few timing rounds to tell the speed"]
+        clauses = _clause(level, "makes", "make", NO_DIFFERENCE)
+        clauses += _clause(slower, "is", "are", "slower than transformers")
+        sentences = [f"Nothing measurably helps {where}: {'; '.join(clauses)}", *_why(report, level)]
+    elif not any(result.is_unproved for result in kept):
+        sentences = _clause(kept, "keeps", "keep", "parity, with too few timing rounds to tell the speed")
     else:
         sentences = []
 
-    if barred := [result for result in kept if not report.allows(result)]:
-        sentences.append(f"{_names(barred, 'is', 'are')} lossy, and no loss is allowed")
+    sentences += _clause([r for r in kept if not report.allows(r)], "is", "are", "lossy, and no loss is allowed")
     sentences += unproved(filter(report.allows, kept)) + _unsure_gains(report) + _fallbacks(kept)
     wrong = [result for result in variants if result.status == "mismatch"]
-    if costly := [result for result in wrong if result.quality and not result.quality.is_within]:
-        unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
-        sentences.append(f"{_names(costly, 'loses', 'lose')} more quality than the limit allows{unsure}")
-    if wrong := [result for result in wrong if result not in costly]:
-        sentences.append(f"{_names(wrong, 'does', 'do')} not give the original's answers")
-    if failed := [result for result in variants if result.status == "failed"]:
-        sentences.append(_names(failed, "failed", "failed"))
-    if sentences:
-        return sentences
-    return [f"{_names(variants, 'does', 'do')} not support this model" if variants else "Only the baseline ran"]
+    costly = [result for result in wrong if result.quality and not result.quality.is_within]
+    unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
+    sentences += _clause(costly, "loses", "lose", f"more quality than the limit allows{unsure}")
+    sentences += _clause([r for r in wrong if r not in costly], "does", "do", "not give the original's answers")
+    sentences += _clause([r for r in variants if r.status == "failed"], "failed", "failed")
+    return sentences or _clause(variants, "does", "do", "not support this model") or ["Only the baseline ran"]
 
 
 def _of_choice(report: Comparison, objective: Objective) -> list[str]:
@@ -165,10 +151,8 @@ def _unsure_gains(report: Comparison) -> list[str]:
     """Why a variant did not win, though it kept parity and its median is the lower."""
     leader = report.winner or report.results[0]
     unsure = [r for r in report.results[1:] if r.kept_parity and direction(r) == 0 and _is_lower(r, leader)]
-    if report.starved or not unsure:
-        return []
-    who = _names(unsure, "has a lower median time", "have lower median times")
-    return [f"{who} than {'the baseline' if leader.name == BASELINE else leader.name}, but within the noise"]
+    than = f"than {'the baseline' if leader.name == BASELINE else leader.name}, but within the noise"
+    return [] if report.starved else _clause(unsure, "has a lower median time", "have lower median times", than)
 
 
 def _is_lower(result: Result, other: Result) -> bool:
@@ -177,9 +161,7 @@ def _is_lower(result: Result, other: Result) -> bool:
 
 def _fallbacks(results: Sequence[Result]) -> list[str]:
     found = [result for result in results if result.detoured]
-    return (
-        [f"{_names(found, 'fell', 'fell')} back to the original model on some or all of these inputs"] if found else []
-    )
+    return _clause(found, "fell", "fell", "back to the original model on some or all of these inputs")
 
 
 def passed_over(point: Point) -> list[str]:
@@ -195,7 +177,7 @@ def passed_over(point: Point) -> list[str]:
     return [f"{r.name} {why(r)}" for r in point if point.winner and _is_lower(r, point[point.winner])]
 
 
-def of_sweep(curves: Sweep) -> str:
+def _of_sweep(curves: Sweep) -> str:
     total, wins = len(curves), Counter(point.winner for point in curves if not point.starved)
     if not total:
         return "No point was measured."
@@ -214,35 +196,30 @@ def of_sweep(curves: Sweep) -> str:
         lead = f"{'Stopped' if curves.stopped else 'So far,'} with {total} of {len(curves.planned)} points measured:"
         among, where = "them", "each of them"
     clauses = [f"{what} at {n} of {among}" for what, n in counts.items() if n]
-    held = f" Parity holds at {where}." * bool(
-        results and not (faults or failures or any(r.is_unproved for r in results))
-    )
-    judged = [
-        f"On the inputs themselves, {r.name} did not pass. {r.reason}" for r in curves.judged if not r.kept_parity
-    ]
-    return " ".join(
-        [f"{lead} {'; '.join(clauses)}.{held}", *judged, *unproved(curves.judged), *at_chance(curves.chance)]
-    )
+    said = [f"{lead} {'; '.join(clauses)}."]
+    if results and not (faults or failures or any(r.is_unproved for r in results)):
+        said.append(f"Parity holds at {where}.")
+    said += [f"On the inputs themselves, {r.name} did not pass. {r.reason}" for r in curves.judged if not r.kept_parity]
+    return " ".join([*said, *unproved(curves.judged), *at_chance(curves.chance)])
 
 
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:
     quality, alone, sentences = best.quality, report.sorted_baseline, _serving_and_bulk(report, best)
     if quality and best.lossy:
         sentences.append(f"It has {quality.against_limit}")
-    if rivals := [result for result in report.results[1:] if result is not best and _ties(report, result, best)]:
-        sentences.append(f"{_names(rivals, 'is', 'are')} not measurably slower")
+    rivals = [result for result in report.results[1:] if result is not best and _ties(report, result, best)]
+    sentences += _clause(rivals, "is", "are", "not measurably slower")
     if calls := repaid_after(report.results[0], best):
         sentences.append(f"Converting takes {best.costs.conversion_s:,.2f} s, repaid after {counted(calls, 'call')}")
     if quality and quality.labelled and not best.lossy:
         moved = f"goes from {percent(quality.baseline)} to" if quality.drop else "stays at"
         sentences.append(f"The {quality.metric} {moved} {percent(quality.value)}")
-    if alone and alone.timing.speedup and best.timing.speedup and direction(alone) == 1 and not best.timing.bulk:
-        share = (1 - 1 / alone.timing.speedup) / (1 - 1 / best.timing.speedup)  # of the time that the winner saves
+    by_sorting = alone.timing.speedup if alone and direction(alone) == 1 else None
+    if by_sorting and best.timing.speedup and not best.timing.bulk:
+        share = (1 - 1 / by_sorting) / (1 - 1 / best.timing.speedup)  # of the time that the winner saves
         if share > 0.5:
             gain = "all" if share >= 1 else "most"
-            sentences.append(
-                f"Sorting the inputs by length alone gives {alone.timing.speedup:.2f}×, {gain} of that gain"
-            )
+            sentences.append(f"Sorting the inputs by length alone gives {by_sorting:.2f}×, {gain} of that gain")
     return sentences
 
 
@@ -263,10 +240,8 @@ def _serving_and_bulk(report: Comparison, best: Result) -> list[str]:
 def _caveats(report: Comparison) -> list[str]:
     """What makes the original itself a poor standard."""
     sentences, own = [], report.results[0].generated
-    if report.stable_dtype:
-        sentences.append(
-            f"In {report.dtype} the original is itself too unstable to judge by: use {report.stable_dtype}"
-        )
+    if better := report.stable_dtype:
+        sentences.append(f"In {report.dtype} the original is itself too unstable to judge by: use {better}")
     if own and own.empty:
         nothing = ", so this run says nothing about generating" * (own.empty == own.sequences)
         sentences.append(f"The original's output is empty for {own.empty:,} of {own.sequences:,} sequences{nothing}")
@@ -277,15 +252,11 @@ def _caveats(report: Comparison) -> list[str]:
 
 def _ties(report: Comparison, result: Result, best: Result) -> bool:
     """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
-    if not (
-        _could_win(report, result)
-        and direction(result) == 1
-        and result.timing.speedup_interval
-        and best.timing.speedup_interval
-    ):
+    own, winners = result.timing.speedup_interval, best.timing.speedup_interval
+    if not (own and winners and _could_win(report, result) and direction(result) == 1):
         return False
     if not report.interleaved:
-        return result.timing.speedup_interval[1] >= best.timing.speedup_interval[0]
+        return own[1] >= winners[0]
     shared = min(len(result.timing.rounds_ms), len(best.timing.rounds_ms))
     paired = speedup(result.timing.rounds_ms[:shared], best.timing.rounds_ms[:shared])[1]
     return bool(paired and paired[0] <= 1)
@@ -298,27 +269,20 @@ def _why(report: Comparison, level: list[Result]) -> list[str]:
         causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
     if matmuls and matmuls >= MOSTLY_MATMULS:
         causes.append(f"the baseline is already bound by matmuls ({matmuls:.0%} of its time)")
-    if any(
-        result.timing.speedup_interval and result.timing.speedup_interval[1] > 1.5 * result.timing.speedup_interval[0]
-        for result in level
-    ):
+    if any(high > 1.5 * low for low, high in filter(None, (result.timing.speedup_interval for result in level))):
         causes.append("the timings are too spread out to show a small gain")
     return [f"Here {', and '.join(causes)}"] if causes else []
 
 
 def _budget(report: Comparison) -> list[str]:
-    held = [(result, result.timing.budget) for result in report if result.timing.budget and result.kept_parity]
-    if not held:
-        return []
-    clauses = []
-    for answer, verbs in (("meets", ("meets", "meet")), ("misses", ("misses", "miss"))):
-        if group := [result for result, budget in held if budget.answer == answer]:
-            clauses.append(f"{_names(group, *verbs)} it")
-    if unsure := [(result, budget) for result, budget in held if budget.answer == "too few samples"]:
-        count, who = unsure[0][1].samples, _names([result for result, _ in unsure], "has", "have")
-        need = f"meeting it takes {FEWEST_TO_MEET}" if count < FEWEST_TO_MEET else "the p95 is close to it"
-        clauses.append(f"{who} too few samples ({count} batches, and {need})")
-    return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"]
+    def answered(answer: str) -> list[Result]:
+        return [r for r in report if r.kept_parity and r.timing.budget and r.timing.budget.answer == answer]
+
+    clauses = _clause(answered("meets"), "meets", "meet", "it") + _clause(answered("misses"), "misses", "miss", "it")
+    if (unsure := answered("too few samples")) and (budget := unsure[0].timing.budget):
+        need = f"meeting it takes {FEWEST_TO_MEET}" if budget.samples < FEWEST_TO_MEET else "the p95 is close to it"
+        clauses += _clause(unsure, "has", "have", f"too few samples ({budget.samples} batches, and {need})")
+    return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"] if clauses else []
 
 
 def listed(words: Sequence[str]) -> str:
@@ -326,5 +290,7 @@ def listed(words: Sequence[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _names(results: Sequence[Result], one: str, many: str) -> str:
-    return f"{listed([result.name for result in results])} {many if results[1:] else one}"
+def _clause(results: Sequence[Result], one: str, many: str, rest: str = "") -> list[str]:
+    """Their names, the verb for one or for many, and the rest. With no results there is nothing to say."""
+    names = [result.name for result in results]
+    return [f"{listed(names)} {many if names[1:] else one} {rest}".rstrip()] if names else []

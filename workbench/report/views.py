@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from workbench.records import Comparison, Result, Sweep
+from workbench.records import Comparison, Sweep
 from workbench.report import identity, marking, tables, verdict
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
@@ -21,12 +21,14 @@ _OTHERS = (("#aa4499", "pentagon"), ("#999933", "cross"), ("#a6761d", "hourglass
 def as_text(report: Comparison) -> str:
     titles, rows = tables.table(report)
     cells = [["Variant", "Parity", *titles], *([row.result.name, row.status, *row.cells] for row in rows)]
-    lines = [verdict.of_report(report), "", *context(report), "", *_aligned(cells), ""]
+    lines = [*context(report), "", *_aligned(cells), ""]
     lines += [" ".join(filter(None, (f"{r.name}:", tables.evidence(r), r.ran, tables.costs(r)))) for r in report]
     for result in report:
         changed = result.parity.changed[:SHOWN_CHANGES]
         lines += [f"{result.name} changes input {c.row + 1} from {c.expected!r} to {c.actual!r}." for c in changed]
-    lines += [f"Time in {result.name}: {operators(result)}." for result in report if result.costs.operators]
+    for result in report:
+        if shares := [f"{operator.name} {operator.share:.0%}" for operator in result.costs.operators[:4]]:
+            lines.append(f"Time in {result.name}: {', '.join(shares)}.")
     lines += [f"Note: {note}" for note in report.notes]
     return "\n".join(lines).rstrip()
 
@@ -34,7 +36,7 @@ def as_text(report: Comparison) -> str:
 def sweep_as_text(curves: Sweep) -> str:
     titles, rows = tables.sweep_table(curves)
     notes = (f"Note: {note}" for note in sweep_notes(curves))
-    return "\n".join([verdict.of_sweep(curves), "", *_aligned([titles, *rows]), *notes])
+    return "\n".join([*_aligned([titles, *rows]), *notes])
 
 
 @functools.cache
@@ -42,16 +44,12 @@ def templates() -> Any:
     import jinja2
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("workbench.report", "."), autoescape=True)
-    helpers: list[Any] = [clock, colour, context, duration, findings, headline, sweep_notes]
+    helpers: list[Any] = [clock, colour, context, duration, headline, sweep_notes, verdict.findings]
     helpers += [tables.costs, tables.evidence, tables.sweep_table, tables.table, tables.table_key]
     helpers += [identity.label, identity.unlike_settings, identity.unlike_work]
     helpers += [marking.marked_entities, marking.marked_words, marking.time_lines]
     environment.globals |= {helper.__name__: helper for helper in helpers} | {"marks": tables.MARKS}
     return environment
-
-
-def findings(run: Comparison | Sweep) -> list[str]:
-    return [verdict.of_sweep(run)] if isinstance(run, Sweep) else verdict.findings(run)
 
 
 def html(name: str = "views") -> Any:
@@ -75,10 +73,6 @@ def shape_name(shape: tuple[Any, ...]) -> str:
 
 def axis_value(axis: int, value: Any) -> str:
     return f"{100 * value:.3g}% padding" if axis == 2 else f"length {value}" if axis else f"batch {value}"
-
-
-def operators(result: Result) -> str:
-    return ", ".join(f"{operator.name} {operator.share:.0%}" for operator in result.costs.operators[:4])
 
 
 def context(report: Comparison) -> list[str]:

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from workbench.data.batches import place
+from workbench.measure.parity.checker import Run
 from workbench.measure.timing import timed
 from workbench.records import Budget, BudgetAnswer
-from workbench.runs.measurement import Candidate
 from workbench.runs.model_measurement import ModelMeasurement
 from workbench.runs.work import Settings, Work
 from workbench.stats import DOUBT, FEWEST_TO_MEET, chance_of_at_most
@@ -55,16 +55,15 @@ def check_budget(measurement: ModelMeasurement, settings: Settings) -> Iterator[
     def prepared(chosen: list[int]) -> Batch:
         return place(workload.encode(chosen), device, original.subject.dtype)
 
-    def request(candidate: Candidate, chosen: list[int], prompt: Batch) -> None:
-        assert candidate.variant
-        candidate.variant.run(prepared(chosen) | prompt if prompt else prepared(chosen))
+    def request(run: Run, chosen: list[int], prompt: Batch) -> None:
+        run(prepared(chosen) | prompt if prompt else prepared(chosen))
 
     for done, chosen in enumerate(batches[:count], 1):
         prompt = original.prompt_for(prepared(chosen)) if original.decoding else {}
-        for candidate in order.sample(measurement.running, len(measurement.running)):
+        for candidate, variant in order.sample(list(measurement.running.items()), len(measurement.running)):
             measurement.check_cancelled()
             with measurement.guard(candidate, "While it was being measured: "):
-                candidate.requests_ms.append(timed(partial(request, candidate, chosen, prompt), device)[1])
+                candidate.requests_ms.append(timed(partial(request, variant.run, chosen, prompt), device)[1])
                 candidate.update(budget=against_budget(candidate.requests_ms, budget_ms))
                 measurement.note_what_ran(candidate)
         yield done / count

@@ -41,21 +41,19 @@ class BulkTimes:
         least = FULL_TOKENS if measurement.device.type == "cpu" else math.inf
         copies = [max(1, math.ceil(min(size // rows_in(g), least / g["input_ids"].numel()))) for g in groups]
         batches = [{name: x.repeat(n, 1) for name, x in group.items()} for group, n in zip(groups, copies, strict=True)]
-        weights = (
-            [1 / (count * len(timed)) for count in copies] if len(groups) > len(timed) or max(copies) > 1 else None
-        )
+        is_regrouped = len(groups) > len(timed) or max(copies) > 1
+        weights = [1 / (count * len(timed)) for count in copies] if is_regrouped else None
 
         def floor(name: str, reason: str, run: Callable[[Batch], Any]) -> Floor:
             return Floor(Result(name, "match", reason), [partial(run, copied(batch)) for batch in batches], weights)
 
         reason = f"The untouched model on the same inputs sorted by length, at {padding_share(groups):.0%} padding."
-        first, *variants = measurement.running
-        assert first.variant
-        floors = [floor(SORTED_BASELINE, reason, first.variant.run)]
+        (_, original), *others = measurement.running.items()
+        floors = [floor(SORTED_BASELINE, reason, original.run)]
         self._baseline = self._baseline or floors[0]
-        for candidate in variants if is_padded else ():
-            if candidate.variant and candidate.result.kept_parity and not candidate.variant.recompiles:
-                floors.append(floor(f"sorted {candidate.result.name}", "", candidate.variant.run))
+        for candidate, variant in others if is_padded else ():
+            if candidate.result.kept_parity and not variant.recompiles:
+                floors.append(floor(f"sorted {candidate.result.name}", "", variant.run))
                 self._pairs[candidate.result.name] = floors[0], floors[-1]
         return floors
 
@@ -72,6 +70,5 @@ class BulkTimes:
             return None
         (ratio, interval), baseline = speedup(*times), self.baseline()
         assert ratio
-        return Bulk(
-            ratio, interval, baseline.timing.latency_ms / ratio if baseline and baseline.timing.latency_ms else None
-        )
+        baseline_ms = baseline.timing.latency_ms if baseline else None
+        return Bulk(ratio, interval, baseline_ms / ratio if baseline_ms else None)

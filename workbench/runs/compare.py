@@ -1,16 +1,14 @@
 """`compare`: the one call behind the panel, the command line and scripts."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 
-from workbench.data.inputs import Sample, checked_sample
-from workbench.errors import BadArgument, check_watch, count_of, flag, optional_count, optional_share
+from workbench.data.inputs import Sample, rereadable
+from workbench.errors import check_watch
 from workbench.models.loading import ModelLike, Subject
 from workbench.report.api import Report
 from workbench.runs import snippets
@@ -54,20 +52,8 @@ def compare(
     `watch` is told of each step, with the report so far. Setting `stop` ends the run at the next measurement, and the
     report holds what was measured.
     """
-    chosen = resolve(optimizations)
-    if budget_ms is not None and not (isinstance(budget_ms, Real) and 0 < budget_ms < math.inf):
-        raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget_ms!r}.")
-    settings = Settings(
-        count_of("batch_size", batch_size),
-        optional_count("max_length", max_length),
-        generate,
-        optional_count("threads", threads),
-        budget_ms and float(budget_ms),
-        checked_sample(sample),
-        optional_share("max_drop", max_drop),
-        flag("sort", sort),
-        flag("chat_template", chat_template),
-    )
+    chosen, inputs = resolve(optimizations), rereadable(inputs)
+    settings = Settings(batch_size, max_length, generate, threads, budget_ms, sample, max_drop, sort, chat_template)
     check_watch(watch)
     tell, check_cancelled = watch or warn_of_long_runs, cancel_checker(stop)
 

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -98,8 +98,7 @@ class Measurement(ABC):
     """A baseline and its variants on the same batches. A subclass says how their outputs are checked.
 
     The steps are `start`, `check`, `time` and `recheck`. `on_step` is told what comes next, and the share that is done.
-    Whenever it is called, and after
-    `Cancelled`, the results, the noise and the notes hold all that has been measured.
+    Whenever it is called, and after `Cancelled`, the results, the noise and the notes hold all that has been measured.
     """
 
     device: torch.device
@@ -144,14 +143,13 @@ class Measurement(ABC):
     def race(self, candidates: Sequence[Candidate], seconds: float) -> bool:
         """After `time`, go on with those of these variants that may be the fastest. Returns whether that is known."""
         timers = {c: c.timer for c in (self.candidates[0], *candidates) if c.timer}
-        self._take(
-            race(list(timers.values()), self.device, seconds, self.check_cancelled), timers, "Timing the fastest"
-        )
+        rounds = race(list(timers.values()), self.device, seconds, self.check_cancelled)
+        self._take(rounds, timers, "Timing the fastest")
         return not undecided(list(timers.values()))
 
     def recheck(self) -> None:
         self.on_step("Checking once more", 1.0)
-        self._recheck([candidate for candidate in self.running if candidate.result.kept_parity])
+        self._recheck({each: variant.run for each, variant in self.running.items() if each.result.kept_parity})
 
     @abstractmethod
     def _check(self, candidate: Candidate, run: "ObservedCalls") -> None:
@@ -161,21 +159,21 @@ class Measurement(ABC):
         """Any checking that is done for all the variants together."""
 
     @abstractmethod
-    def _recheck(self, candidates: list[Candidate]) -> None:
+    def _recheck(self, runs: dict[Candidate, Run]) -> None:
         """Catch an answer that depends on earlier calls, as through a stale buffer."""
 
-    @contextmanager
-    def baseline_errors(self) -> Iterator[None]:
+    def baseline_errors(self) -> AbstractContextManager[None]:
         """Around a call of the baseline."""
-        yield
+        return nullcontext()
 
-    def guard(self, candidate: Candidate, when: str = "") -> Any:
+    def guard(self, candidate: Candidate, when: str = "") -> AbstractContextManager[None]:
         """Around any call of a candidate: a variant's failure is its result, and the baseline's is raised."""
         return self.baseline_errors() if candidate is self.candidates[0] else candidate.failing_alone(when)
 
     @property
-    def running(self) -> list[Candidate]:
-        return [candidate for candidate in self.candidates if candidate.variant]
+    def running(self) -> dict[Candidate, Variant]:
+        """The candidates that still have a variant, the baseline first."""
+        return {candidate: candidate.variant for candidate in self.candidates if candidate.variant}
 
     def release(self) -> None:
         """Keep the figures of the variants so far, and free their models."""

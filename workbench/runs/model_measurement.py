@@ -3,8 +3,8 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.calibration import calibration_batches
-from workbench.errors import BadArgument, WorkbenchError, explain, wording
+from workbench.errors import as_bad_argument, explain, wording
 from workbench.hub.reading import quiet
 from workbench.measure import reference_pipeline
 from workbench.measure.parity.checker import Calls, Check, Checker, Finding, Run, unless_declined
@@ -29,11 +29,11 @@ from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding, decoding_for
 from workbench.models.generation.settings import prompt_length
 from workbench.models.loading import Subject
-from workbench.optimizations.base import Optimization, torch_variant
+from workbench.optimizations.base import Optimization, Variant, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
 from workbench.records import BASELINE, Parity, Quality, Result
 from workbench.runs import snippets
-from workbench.runs.measurement import Builders, Candidate, Measurement, ObservedCalls
+from workbench.runs.measurement import Builders, Candidate, CheckCancelled, Measurement, ObservedCalls
 from workbench.tasks.tensors import Batch, named
 
 ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
@@ -62,6 +62,11 @@ class Original:
         notes = [*subject.notes, *notes, *(decoding.notes if decoding else ())]
         notes += reference_pipeline.check(subject, decoding).notes
         return cls(replace(subject, notes=tuple(notes)), decoding)
+
+    @property
+    def generate(self) -> dict[str, Any] | None:
+        """The generation settings that were asked for, as a report records them."""
+        return (self.decoding.asked or None) if self.decoding else None
 
     def prompt_for(self, batch: Batch) -> Batch:
         """What a decoder starts from, where that is worked out once for all variants, as Whisper's language is."""
@@ -107,15 +112,15 @@ class ModelMeasurement(Measurement):
         self,
         original: Original,
         workload: Workload,
+        check_cancelled: CheckCancelled,
         max_drop: float | None = None,
-        on_first_calls: Callable[[float, Batch], None] = lambda *_: None,
-        **options: Any,
+        is_timed: bool = True,
     ) -> None:
-        super().__init__(original.subject.device, workload.batches, **options)
-        self.original, self.workload, self._on_first_calls = original, workload, on_first_calls
+        super().__init__(original.subject.device, workload.batches, check_cancelled, is_timed=is_timed)
+        self.original, self.workload = original, workload
+        self.on_first_calls: Callable[[float, Batch], None] = lambda *_: None
         self.grader = Grader(original.subject, workload, max_drop)
-        self._worst: dict[Candidate, float] = {}  # the size of each one's worst error
-        self._new_tokens: dict[Candidate, Sequence[int]] = {}  # in each batch
+        self._findings: dict[Candidate, Finding] = {}
         self._checker: Checker | None = None
         self._unfinished: dict[Candidate, Check] = {}  # those with streamed batches still to check
 
@@ -144,16 +149,10 @@ class ModelMeasurement(Measurement):
             )
         return notes
 
-    @contextmanager
-    def baseline_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            in_code = "If it needs more than its processor gives, pass inputs as a dict of tensors."
-            advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
-            raise BadArgument(f"The untouched model fails on these inputs ({explain(error)}). {advice}") from error
+    def baseline_errors(self) -> AbstractContextManager[None]:
+        in_code = "If it needs more than its processor gives, pass inputs as a dict of tensors."
+        advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
+        return as_bad_argument(lambda error: f"The untouched model fails on these inputs ({explain(error)}). {advice}")
 
     def recheck(self) -> None:
         super().recheck()
@@ -163,9 +162,7 @@ class ModelMeasurement(Measurement):
     def _time_first_tokens(self) -> None:
         """The median time of a call that is asked for one new token, on the timed batches in turn."""
         indices = itertools.islice(itertools.cycle(self.timed_batches), FIRST_TOKEN_CALLS)
-        times = {
-            candidate: list[float]() for candidate in self.running if candidate.result.timing.first_token_ms is None
-        }
+        times = {each: list[float]() for each in self.running if each.result.timing.first_token_ms is None}
         for batch in map(cache(lambda index: self.original.one_call(self.batches[index])), indices):
             length = prompt_length(self.original.subject.model, batch) + 1
             for candidate, samples in times.items():
@@ -179,10 +176,10 @@ class ModelMeasurement(Measurement):
                     candidate.update(first_token_ms=statistics.median(samples) if samples else None)
 
     def _with_times(self, candidate: Candidate) -> Result:
-        result, counts = super()._with_times(candidate), self._new_tokens.get(candidate)
-        if not (counts and result.timing.rounds_ms and result.timing.latency_ms):
+        result, finding = super()._with_times(candidate), self._findings.get(candidate)
+        if not (finding and finding.new_tokens and result.timing.rounds_ms and result.timing.latency_ms):
             return result
-        mean = statistics.mean(counts[index] for index in self.timed_batches)
+        mean = statistics.mean(finding.new_tokens[index] for index in self.timed_batches)
         return result.updated(tokens_per_s=1e3 * mean / result.timing.latency_ms)
 
     def _check(self, candidate: Candidate, run: ObservedCalls) -> None:
@@ -192,7 +189,7 @@ class ModelMeasurement(Measurement):
             self._run_baseline(run)
             return
         check = self._checker.start(Calls(run, variant.generate, variant.hidden_states, variant.lossy))
-        self._record(candidate, check.finding())
+        self._record(candidate, variant, check.finding())
         self._unfinished |= {candidate: check} if self._checker.streamed else {}
 
     def _run_baseline(self, run: ObservedCalls) -> None:
@@ -201,11 +198,11 @@ class ModelMeasurement(Measurement):
         def baseline(batch: Batch) -> Any:
             output = run(batch)
             if len(run.times) == min(2, count):  # the first call may be a slow one
-                self._on_first_calls(run.times[-1], batch)
+                self.on_first_calls(run.times[-1], batch)
             return output
 
         self._checker = self.original.checker(self.workload, baseline)
-        self._score_baseline()
+        self._record_baseline(self._checker.own)
         if (fitting := max(FEWEST_TIMED_BATCHES, int(ROUND_MS / statistics.median(run.times)))) < count:
             self.timed_batches = ((np.arange(fitting) + 0.5) * count / fitting).astype(int).tolist()
 
@@ -221,37 +218,29 @@ class ModelMeasurement(Measurement):
             for candidate, check in self._unfinished.items():
                 with self.guard(candidate):
                     check.update(index)
-        self._score_baseline()
-        for candidate in self.running[1:]:
+        self._record_baseline(checker.own)
+        for candidate, variant in list(self.running.items())[1:]:
             with self.guard(candidate):
-                self._record(candidate, self._unfinished[candidate].finding())
+                self._record(candidate, variant, self._unfinished[candidate].finding())
                 self.note_what_ran(candidate)
         self._unfinished = {}
 
-    def _score_baseline(self) -> None:
-        assert self._checker
-        own = self._checker.own
+    def _record_baseline(self, own: Finding) -> None:
+        self._findings[self.candidates[0]] = own
         self.grader.set_baseline(own.predictions)
-        self.candidates[0].update(quality=_without_limit(self.grader.quality(own.predictions)))
-        self._record_generated(self.candidates[0], own)
+        quality = _without_limit(self.grader.quality(own.predictions))
+        self.candidates[0].update(quality=quality, generated=own.generated, recordings=own.recordings)
 
-    def _record_generated(self, candidate: Candidate, finding: Finding) -> None:
-        self._new_tokens[candidate] = finding.new_tokens
-        candidate.update(generated=finding.generated, recordings=finding.recordings)
-
-    def _record(self, candidate: Candidate, finding: Finding) -> None:
-        assert candidate.variant
-        variant, grader, found = candidate.variant, self.grader, finding.predictions
+    def _record(self, candidate: Candidate, variant: Variant, finding: Finding) -> None:
+        self._findings[candidate] = finding
         parity = replace(finding.parity, kept_in_float=variant.kept_in_float, int8_errors=variant.int8_errors)
-        self._worst[candidate] = finding.worst_error
-        candidate.update(parity=grader.with_changes(parity, found))
-        self._record_generated(candidate, finding)
-        self._judge(candidate, finding)
+        parity = self.grader.with_changes(parity, finding.predictions)
+        candidate.update(parity=parity, generated=finding.generated, recordings=finding.recordings)
+        self._judge(candidate, variant, finding)
 
-    def _judge(self, candidate: Candidate, finding: Finding) -> None:
+    def _judge(self, candidate: Candidate, variant: Variant, finding: Finding) -> None:
         """Give a candidate its status and its quality."""
-        assert candidate.variant
-        variant, status, reason = candidate.variant, finding.status, finding.reason
+        status, reason = finding.status, finding.reason
         quality = self.grader.quality(finding.predictions)
         as_lossy = self.grader.judge_lossy(finding, quality)
         # A lossy generator can give the same tokens on a few inputs by luck, so its quality must still be shown.
@@ -266,9 +255,8 @@ class ModelMeasurement(Measurement):
         quality = quality if is_lossy else _without_limit(quality)
         candidate.update(status=status, reason=reason, lossy=is_lossy, quality=quality)
 
-    def _recheck(self, candidates: list[Candidate]) -> None:
+    def _recheck(self, runs: dict[Candidate, Run]) -> None:
         """Run the smallest timed batch with its rows reversed: the shape is the same, and the contents are not."""
-        runs = {c: c.variant.run for c in candidates if c.variant}
         baseline = runs.pop(self.candidates[0])
         if not runs:
             return
@@ -281,9 +269,8 @@ class ModelMeasurement(Measurement):
                 calls = _Overwrites(ObservedCalls(run, self.device, self.check_cancelled))
                 finding, reason = checker.check(calls), ""
                 if finding.status == "mismatch" and not self._is_no_worse(finding, candidate):
-                    reason = (
-                        f"It was right at first, but not on a batch in reverse order after the timing: {finding.reason}"
-                    )
+                    reason = "It was right at first, but not on a batch in reverse order after the timing: "
+                    reason += finding.reason
                     candidate.update(parity=finding.parity)
                 elif name := calls.overwritten():
                     reason = f"A later call overwrites the {name} that it returned. Return a copy of that buffer."
@@ -292,11 +279,9 @@ class ModelMeasurement(Measurement):
 
     def _is_no_worse(self, finding: Finding, candidate: Candidate) -> bool:
         """One batch is too few inputs to judge quality by, or to set a tolerance in half precision."""
-        assert candidate.variant
-        is_strict = not candidate.variant.lossy and (
-            self.original.decoding or self.original.subject.dtype.itemsize >= 4
-        )
-        return not (is_strict or finding.is_broken) and finding.worst_error <= RECHECK_GROWTH * self._worst[candidate]
+        is_half_encoder = not self.original.decoding and self.original.subject.dtype.itemsize < 4
+        allowed = RECHECK_GROWTH * self._findings[candidate].worst_error
+        return (candidate.is_lossy or is_half_encoder) and not finding.is_broken and finding.worst_error <= allowed
 
 
 class _Overwrites:
@@ -319,10 +304,10 @@ class _Overwrites:
             self._run(self._batch | {name: value.roll(1, -1)})
             if time.perf_counter() - start > OVERWRITING_S:
                 break
-        return next(
-            (name for name, (now, then) in self._held.items() if not torch.equal(now.nan_to_num(), then.nan_to_num())),
-            None,
-        )
+        for name, (now, then) in self._held.items():
+            if not torch.equal(now.nan_to_num(), then.nan_to_num()):
+                return name
+        return None
 
 
 def _without_limit(quality: Quality | None) -> Quality | None:

@@ -1,7 +1,7 @@
 """`optimize`: a search among all that can pay on this machine, and the model that wins it."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from workbench.data.inputs import Sample, checked_sample, listed
-from workbench.errors import BadArgument, WorkbenchError, check_watch, flag, optional_count, optional_share
+from workbench.data.inputs import Sample, rereadable
+from workbench.errors import BadArgument, WorkbenchError, check_watch
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.devices import dtype_name
 from workbench.models.generation import decoding_for
@@ -64,19 +64,12 @@ def optimize(
     model, cache = model if isinstance(model, Cached) else (model, None)
     said = [adapters.NOTE] if adapters.is_adapted(model) else []
     model = adapters.merged(model)
-    settings = Settings(
-        batch_size=BULK_ROWS if goal == "throughput" else 1,
-        max_length=optional_count("max_length", max_length),
-        generate=generate,
-        threads=optional_count("threads", threads),
-        sample=checked_sample(sample),
-        max_drop=optional_share("max_drop", max_drop) or None,
-        sort=goal == "throughput",
-        chat_template=flag("chat_template", chat_template),
-    )
+    settings = Settings(1, max_length, generate, threads, sample=sample, max_drop=max_drop, chat_template=chat_template)
+    settings.max_drop = settings.max_drop or None
+    if goal == "throughput":
+        settings = replace(settings, batch_size=BULK_ROWS, sort=True)
     chosen, notes = _candidates(model, device, dtype)
-    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read again
-    selection = Selection(chosen, inputs, settings, goal, watch or warn_of_long_runs, cancel_checker(stop))
+    selection = Selection(chosen, rereadable(inputs), settings, goal, watch or warn_of_long_runs, cancel_checker(stop))
     selection.watch(Progress("Loading the model", 0.0, None))
     given, plan = Cached(model, cache) if cache else model, partial(plan_memory, chosen=chosen)
     report, subject, made = run_on_model(given, device, dtype, settings.threads, plan, selection)

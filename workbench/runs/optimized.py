@@ -6,7 +6,7 @@ import mmap
 import os
 import warnings
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from transformers import AutoProcessor, PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported, WorkbenchError
+from workbench.errors import BadArgument, Unsupported, WorkbenchError, as_bad_argument
 from workbench.files import as_path, check_folder, finish_swap, parse_json, staged_folder, writing
 from workbench.hub.reading import quiet
 from workbench.models.devices import choose_device
@@ -54,13 +54,8 @@ class Optimized:
         """
         check_folder(folder := as_path(folder), MANIFEST)
         with staged_folder(folder, MANIFEST, [*_PARTS, *bundle.written_in(folder)]) as draft, quiet():
-            try:
-                with writing(folder):
-                    self._write(draft)
-            except WorkbenchError:
-                raise
-            except Exception as error:  # a plug-in's writer may fail in any way
-                raise BadArgument(f"Cannot write {folder}. Check that its disk has room. {_said(error)}") from error
+            with _failing_with(f"Cannot write {folder}. Check that its disk has room."), writing(folder):
+                self._write(draft)
             notes = self._write_bundle(draft)
         for note in notes:
             warnings.warn(note, stacklevel=2)
@@ -117,15 +112,10 @@ class Optimized:
             return load(folder / "original", processor or object(), place, report.dtype).model.requires_grad_(False)
 
         optimization = None if name == BASELINE else _installed(name, folder)
-        try:
-            with quiet():
-                has_processor = (folder / "processor").is_dir()
-                processor = AutoProcessor.from_pretrained(folder / "processor") if has_processor else None
-                model = optimization.load(folder / "variant", original, place) if optimization else original()
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            raise BadArgument(f"{folder} cannot be opened, and may be damaged. {_said(error)}") from error
+        with _failing_with(f"{folder} cannot be opened, and may be damaged."), quiet():
+            has_processor = (folder / "processor").is_dir()
+            processor = AutoProcessor.from_pretrained(folder / "processor") if has_processor else None
+            model = optimization.load(folder / "variant", original, place) if optimization else original()
         if not saved.is_current():
             raise WorkbenchError(f"{folder} was saved over while it was being loaded. Load it again.")
         return cls(model, name, report, saved.verdict, processor, optimization, None, saved)
@@ -150,10 +140,8 @@ class _SavedFiles:
         try:
             self._manifest = (folder / MANIFEST).read_bytes()
             about = parse_json(self._manifest)
-            if about["format"] > FORMAT:
-                raise WorkbenchError(
-                    f"{folder} has format {about['format']}, newer than {FORMAT}. Upgrade the workbench."
-                )
+            if (number := about["format"]) > FORMAT:
+                raise WorkbenchError(f"{folder} has format {number}, newer than {FORMAT}. Upgrade the workbench.")
             self.name, self.verdict, self._digests = str(about["name"]), str(about["verdict"]), dict(about["files"])
             self.wrapper = about["holder"] and KINDS[KINDS.index(about["holder"])]
         except OSError as error:
@@ -226,8 +214,9 @@ def _content(file: BinaryIO) -> mmap.mmap | bytes:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
-def _said(error: Exception) -> str:
-    return " ".join(str(error).split())
+def _failing_with(message: str) -> AbstractContextManager[None]:
+    """A plug-in's writer or reader may fail in any way. What it says follows the message."""
+    return as_bad_argument(lambda error: " ".join([message, *str(error).split()]))
 
 
 def _installed(name: str, folder: Path) -> Optimization:

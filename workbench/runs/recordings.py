@@ -82,7 +82,7 @@ class OnRecordings(Original):
     def _transcribing(self, candidate: Candidate) -> Candidate:
         if not (variant := candidate.variant):
             return candidate
-        transcribe, how = self._way_of(variant)
+        run, how = self._way_of(variant)
 
         def profile(batch: Batch) -> Profile:
             window, device = self.one_call(batch), self.subject.device
@@ -91,12 +91,7 @@ class OnRecordings(Original):
                 found = variant.profile(window) if variant.profile else torch_profile(call, device)
             return replace(found, peak_bytes=None)  # one window's is not a recording's
 
-        candidate.variant = replace(
-            variant,
-            run=transcribe,
-            describe=lambda: f"{variant.describe()} {how}",
-            profile=profile,
-        )
+        candidate.variant = replace(variant, run=run, describe=lambda: f"{variant.describe()} {how}", profile=profile)
         return candidate
 
     def _way_of(self, variant: Variant) -> tuple[Callable[[Clip], Transcript], str]:

@@ -53,9 +53,8 @@ def screen(measurement: Measurement, builders: Builders, tell: Callable[[str], N
             if not loses_again(staying[loser], staying[leader]):
                 del times[loser]
                 continue
-            notes.append(
-                f"{loser} was dropped early: it took {times[loser] / times[leader]:.1f} times as long as {leader}."
-            )
+            ratio = times[loser] / times[leader]
+            notes.append(f"{loser} was dropped early: it took {ratio:.1f} times as long as {leader}.")
             del staying[loser]
             free_memory()
     return {name: partial(staying.pop, name) for name in staying}, notes

@@ -69,9 +69,8 @@ class Selection:
         if earlier:
             held = {c.result.name: c.anew for c in earlier.measurement.running}
             builders = {name: held.get(name, builders[name]) for name in earlier.builders}
-        code = snippets.optimizing(
-            original.subject, self.goal, self.inputs, work.asked | {"sample": self.settings.sample}
-        )
+        asked = work.asked | {"sample": self.settings.sample}
+        code = snippets.optimizing(original.subject, self.goal, self.inputs, asked)
         objective = Objective(self.goal, self.settings.max_drop)
         return Trial(work, builders, plan, self.watch, self.check_cancelled, code, objective)
 
@@ -83,7 +82,7 @@ class Selection:
             if not is_lossless and self.settings.sample == "auto" and (larger := _larger_sample(trial)):
                 return larger
             measurement.time(ROUNDS_SHARE * timing.BUDGET_S)
-            passed = [each for each in measurement.running[1:] if each.result.kept_parity]
+            passed = [each for each in list(measurement.running)[1:] if each.result.kept_parity]
             allowed = [each for each in passed if not (each.result.is_unproved or (each.is_lossy and is_lossless))]
             if not measurement.race(allowed, seconds := RACE_SHARE * timing.BUDGET_S) and seconds:
                 trial.notes.append(f"{seconds:.0f} s of further rounds did not tell the fastest variants apart.")
@@ -95,19 +94,15 @@ class Selection:
 def _larger_sample(trial: Trial) -> int | None:
     """None if no variant that could win is in doubt, or if more inputs cannot be had or would take too long."""
     workload, results = trial.measurement.workload, [candidate.result for candidate in trial.measurement.running]
-    best_ms = min(
-        result.timing.latency_ms or math.inf for result in results if result.kept_parity and not result.is_unproved
-    )
+    times_ms = {result.name: result.timing.latency_ms or 0 for result in results}
+    best_ms = min(times_ms[each.name] or math.inf for each in results if each.kept_parity and not each.is_unproved)
     growths = [
         quality.needed / max(1, quality.count)
         for result in results
         if (quality := result.quality) and quality.needed and quality.needed > quality.count
-        if (result.kept_parity or not quality.is_within) and (result.timing.latency_ms or 0) < CLEARLY_SLOWER * best_ms
+        if (result.kept_parity or not quality.is_within) and times_ms[result.name] < CLEARLY_SLOWER * best_ms
     ]
-    size, seconds = (
-        len(workload.sample),
-        sum(result.timing.latency_ms or 0 for result in results) * len(workload.batches) / 1e3,
-    )
+    size, seconds = len(workload.sample), sum(times_ms.values()) * len(workload.batches) / 1e3
     if not growths or size == workload.given:
         return None
     growth = min(max(LEAST_GROWTH, min(growths)), MOST_GROWTH, MOST_CHECKING_S / seconds)

@@ -72,9 +72,8 @@ def _inputs(inputs: Any) -> str:
     if isinstance(inputs, str | os.PathLike):
         return repr(str(Path(inputs).expanduser().absolute()))
     if isinstance(inputs, list) and (origin := getattr(inputs, "origin", None)):
-        return (
-            f"wb.read_inputs({', '.join(f'{name}={value!r}' for name, value in origin.items() if value is not None)})"
-        )
+        arguments = (f"{name}={value!r}" for name, value in origin.items() if value is not None)
+        return f"wb.read_inputs({', '.join(arguments)})"
     if isinstance(inputs, list) and not getattr(inputs, "labels", None) and len(inputs) < MOST_INLINE:
         plain = [str(Path(item).absolute()) if isinstance(item, os.PathLike) else item for item in inputs]
         is_text = all(isinstance(part, str) for item in plain for part in (item if isinstance(item, tuple) else [item]))

@@ -2,25 +2,27 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
 from workbench.data.batches import Workload, padding_share, rows_in
-from workbench.data.inputs import listed, prepare, sample_size
+from workbench.data.inputs import prepare, rereadable, sample_size
 from workbench.data.preprocessing import longest_input
 from workbench.data.shaping import Shaper
-from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, named, optional_count, optional_share
+from workbench.errors import BadArgument, WorkbenchError, check_watch, explain, named
 from workbench.measure import environment, timing
 from workbench.measure.parity.checker import Finding
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import ModelLike, Subject
-from workbench.records import BASELINE, Point, Result, Shape, result_named
+from workbench.optimizations.base import Variant
+from workbench.records import AXES, BASELINE, Point, Result, Shape
 from workbench.report.api import Curves
 from workbench.runs.catalog import Choice, resolve
 from workbench.runs.fingerprint import fingerprint
@@ -58,16 +60,10 @@ def sweep(
     one. Images and audio vary in batch size only. `watch` gets the curves so far after each point, and `stop` keeps
     the finished points. A lossy variant's quality is judged once, on `inputs` themselves, as `compare` judges it.
     """
-    chosen = resolve(optimizations)
-    threads, check_cancelled = optional_count("threads", threads), cancel_checker(stop)
-    max_drop = optional_share("max_drop", max_drop)
+    chosen, inputs, check_cancelled = resolve(optimizations), rereadable(inputs), cancel_checker(stop)
+    settings = Settings(generate=generate, threads=threads, max_drop=max_drop)
     check_watch(watch)
-    inputs = listed(inputs) if isinstance(inputs, Iterator) else inputs  # they may be read again
-    axes = {
-        "batch_size": _axis("batch_size", batch_size),
-        "length": _axis("length", length),
-        "padding": _axis("padding", padding),
-    }
+    axes = list(map(_axis, AXES, (batch_size, length, padding)))
 
     def plan(model: ModelLike, device: Any, dtype: Any) -> MemoryPlan:
         if (found := plan_memory(model, device, dtype, chosen)).one_at_a_time or found.refused:
@@ -79,13 +75,12 @@ def sweep(
         subject = original.subject
         workload = prepare(subject, inputs, 32, None, most=sample_size("auto", subject.task), chat_template=False)
         shaper = Shaper(subject, workload)
-        shapes = _grid(subject, shaper.has_tokens, original.decoding, **axes)
+        shapes = _grid(subject, shaper.has_tokens, original.decoding, *axes)
         place = dtype_name(subject.dtype), str(subject.device), environment.hardware(subject.device)
         notes = (*subject.notes, *(workload.notes if subject.task.takes == "audio" else ()))
         curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=notes, complete=False)
-        asked = {"generate": original.decoding.asked or None if original.decoding else None}
         curves = replace(curves, created=environment.now(), source=workload.source, versions=environment.versions())
-        curves = replace(curves, fingerprint=fingerprint(subject, workload, asked))
+        curves = replace(curves, fingerprint=fingerprint(subject, workload, {"generate": original.generate}))
         with suppress(Cancelled):
             built = []
             for name, optimization in chosen.items():
@@ -97,15 +92,16 @@ def sweep(
                     curves = replace(curves, failed=(*curves.failed, *[name] * (candidate.result.status == "failed")))
             judged = None
             if lossy := {each.result.name: each for each in built if each.is_lossy}:
-                work = Work.prepare(original, inputs, Settings(generate=generate, max_drop=max_drop))
-                builders = work.original.builders({name: chosen[name] for name in lossy}, {})
+                work, builders = Work.prepare(original, inputs, settings), {n: each.anew for n, each in lossy.items()}
+                if (
+                    work.original is not original
+                ):  # Whisper takes these inputs whole, so its variants are built for that
+                    builders = {name: partial(work.original.optimized, name, chosen[name]) for name in lossy}
                 judged = ModelMeasurement(
-                    work.original, work.workload, max_drop, check_cancelled=check_cancelled, is_timed=False
+                    work.original, work.workload, check_cancelled, settings.max_drop, is_timed=False
                 )
                 judged.start(work.original.baseline())
-                judged.check(
-                    {name: each.anew for name, each in lossy.items()} if work.original is original else builders
-                )
+                judged.check(builders)
                 judged.release()
                 curves = replace(curves, judged=tuple(map(_brief, judged.results()[1:])), chance=judged.grader.chance)
             for shape in shapes:
@@ -117,7 +113,7 @@ def sweep(
             return replace(curves, complete=True)
         return replace(curves, notes=(*curves.notes, "The sweep was stopped early."), stopped=True)
 
-    return run_on_model(model, device, dtype, threads, plan, run)
+    return run_on_model(model, device, dtype, settings.threads, plan, run)
 
 
 class _PointMeasurement(ModelMeasurement):
@@ -130,14 +126,14 @@ class _PointMeasurement(ModelMeasurement):
         self, original: Original, batch: Batch, judged: ModelMeasurement | None, check_cancelled: CheckCancelled
     ) -> None:
         workload = Workload([batch], [f"row {row + 1}" for row in range(rows_in(batch))], "")
-        super().__init__(original, workload, check_cancelled=check_cancelled)
+        super().__init__(original, workload, check_cancelled)
         self._judged = judged
 
-    def _judge(self, candidate: Candidate, finding: Finding) -> None:
+    def _judge(self, candidate: Candidate, variant: Variant, finding: Finding) -> None:
         if not (self._judged and candidate.is_lossy):
-            super()._judge(candidate, finding)
+            super()._judge(candidate, variant, finding)
             return
-        overall = result_named(self._judged.results(), candidate.result.name)
+        overall = next(result for result in self._judged.results() if result.name == candidate.result.name)
         status, reason = overall.status, overall.reason
         if overall.kept_parity and finding.status != "match":
             status, reason = self._judged.grader.judge_lossy(finding, overall.quality)
@@ -146,14 +142,8 @@ class _PointMeasurement(ModelMeasurement):
 
 def _brief(result: Result) -> Result:
     """A sweep keeps no heat maps, texts or searches."""
-    left_out: dict[str, Any] = {
-        "texts": None,
-        "searches": (),
-        "int8_errors": (),
-        "heat_map": None,
-        "later_heat_maps": (),
-    }
-    return replace(result, parity=replace(result.parity, **left_out), recordings=())
+    parity = replace(result.parity, texts=None, searches=(), int8_errors=(), heat_map=None, later_heat_maps=())
+    return replace(result, parity=parity, recordings=())
 
 
 def _measure(measurement: ModelMeasurement, built: list[Candidate], shape: Shape) -> Point:
@@ -171,14 +161,8 @@ def _measure(measurement: ModelMeasurement, built: list[Candidate], shape: Shape
     results = tuple(map(_brief, measurement.results()))
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1
     notes = [f"A row needs a token, so there is only {padding:.0%} padding."] if is_off else []
-    return Point(
-        *shape,
-        padding,
-        results,
-        noise.noisy,
-        noise.starved,
-        (*notes, *measurement.checker_notes, *noise.notes),
-    )
+    notes += [*measurement.checker_notes, *noise.notes]
+    return Point(*shape, padding, results, noise.noisy, noise.starved, tuple(notes))
 
 
 def _axis(name: str, given: Any) -> list[Any] | None:
@@ -211,8 +195,6 @@ def _grid(
     if batch_size or length or padding:
         usual = [batch_size or (8,), length or usual[1][-1:], padding or (0.5,)]
     shapes = list(itertools.product(*usual))
-    if len(shapes) > MOST_POINTS:
-        raise BadArgument(
-            f"That is {len(shapes):,} points, and a sweep takes {MOST_POINTS} at most. Give fewer values."
-        )
+    if (count := len(shapes)) > MOST_POINTS:
+        raise BadArgument(f"That is {count:,} points, and a sweep takes {MOST_POINTS} at most. Give fewer values.")
     return sorted(shapes, key=lambda shape: sum(a != b for a, b in zip(shape, shapes[-1], strict=True)) > 1)

@@ -1,11 +1,11 @@
 """A scripted tensorizer beside the Hub's tokenizer: where their tokens differ, and what each takes."""
 
 import difflib
-import functools
 import itertools
 import statistics
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,11 +65,10 @@ class Times:
 
     scripted: list[float]
     hub: list[float]
-    noise: Noise | None = None
+    noise: Noise = Noise()  # noqa: RUF009 - it is immutable
 
     def __str__(self) -> str:
-        notes = self.noise.notes if self.noise else ()
-        return " ".join(notes if self.noise and self.noise.starved else (self._comparison(), *notes))
+        return " ".join(self.noise.notes if self.noise.starved else (self._comparison(), *self.noise.notes))
 
     def _comparison(self) -> str:
         ratio, interval = speedup(self.scripted, self.hub)
@@ -150,10 +149,7 @@ class SideBySide:
         given = probe.arguments(self.hub, rows, self.scripted.input_type())
         options = {"truncation": True, "max_length": self.scripted.max_length, "padding": True, "return_tensors": "pt"}
         batch = [row[0] if len(row) == 1 else tuple(row) for row in rows]
-        return (
-            functools.partial(self.scripted, **given, languages=languages),
-            functools.partial(self.hub, batch, **options),
-        )
+        return partial(self.scripted, **given, languages=languages), partial(self.hub, batch, **options)
 
     def benchmark(
         self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None

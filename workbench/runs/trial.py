@@ -40,14 +40,8 @@ class Trial:
         self.builders, self._watch = builders, watch
         self._blank = replace(_blank_report(work, plan), code=code, objective=objective)
         self.notes = list(self._blank.notes)
-        self.measurement = ModelMeasurement(
-            work.original,
-            work.workload,
-            work.settings.max_drop,
-            on_first_calls=self._estimate,
-            on_step=self._measuring,
-            check_cancelled=check_cancelled,
-        )
+        self.measurement = ModelMeasurement(work.original, work.workload, check_cancelled, work.settings.max_drop)
+        self.measurement.on_step, self.measurement.on_first_calls = self._measuring, self._estimate
         self.bulk = BulkTimes(self.measurement)
         self._group, self._time_in_all = 0, ""
 
@@ -111,12 +105,11 @@ class Trial:
 def _profile(measurement: ModelMeasurement) -> Iterator[str]:
     """Profile each variant on the largest batch. Yields a note for any that cannot be."""
     batch = max(measurement.batches, key=size_of)
-    for candidate in measurement.running:
+    for candidate, variant in measurement.running.items():
         measurement.check_cancelled()
-        assert candidate.variant
-        own, call = candidate.variant.profile, partial(candidate.variant.run, copied(batch))
+        call = partial(variant.run, copied(batch))
         try:
-            found = own(batch) if own else torch_profile(call, measurement.device)
+            found = variant.profile(batch) if variant.profile else torch_profile(call, measurement.device)
         except (Exception, SystemExit) as error:  # as when the user's own profiler is on
             yield f"{candidate.result.name} could not be profiled. {explain(error)}"
             continue

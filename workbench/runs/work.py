@@ -1,14 +1,17 @@
 """What a run is asked to do: its settings, and the original model with the batches that it will take."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from workbench.data.batches import Workload, padding_share
-from workbench.data.inputs import MOST_INPUTS, Sample, prepare, sample_size
+from workbench.data.inputs import MOST_INPUTS, Sample, checked_sample, prepare, sample_size
 from workbench.data.recordings import Recordings
-from workbench.measure.quality.labels import as_searches, check_count
+from workbench.errors import BadArgument, count_of, flag, optional_count, optional_share
+from workbench.measure.quality.labels import as_searches
 from workbench.report.api import Report
 from workbench.runs.model_measurement import Original
 from workbench.runs.recordings import OnRecordings, wants_whole_recordings
@@ -34,9 +37,9 @@ def warn_of_long_runs(progress: Progress) -> None:
         print(f"workbench: {progress.message}", file=sys.stderr, flush=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
-    """These are `compare`'s arguments of the same names."""
+    """These are `compare`'s arguments of the same names. Each is checked here, for every kind of run."""
 
     batch_size: int = 32
     max_length: int | None = None
@@ -47,6 +50,18 @@ class Settings:
     max_drop: float | None = None
     sort: bool = False
     chat_template: bool = True
+
+    def __post_init__(self) -> None:
+        if (budget := self.budget_ms) is not None and not (isinstance(budget, Real) and 0 < budget < math.inf):
+            raise BadArgument(f"budget_ms must be a number of milliseconds above 0, not {budget!r}.")
+        self.budget_ms = budget and float(budget)
+        self.batch_size = count_of("batch_size", self.batch_size)
+        self.max_length = optional_count("max_length", self.max_length)
+        self.threads = optional_count("threads", self.threads)
+        self.sample = checked_sample(self.sample)
+        self.max_drop = optional_share("max_drop", self.max_drop)
+        self.sort = flag("sort", self.sort)
+        self.chat_template = flag("chat_template", self.chat_template)
 
 
 @dataclass(frozen=True)
@@ -60,8 +75,8 @@ class Work:
         subject, new_tokens = original.subject, original.decoding.new_tokens if original.decoding else 0
         most = sample_size(settings.sample, subject.task, 100 * settings.batch_size if settings.budget_ms else 0)
         labels, notes = getattr(inputs, "labels", None) if isinstance(inputs, list) else None, []
-        if labels is not None:
-            check_count(labels, len(inputs))
+        if labels is not None and len(labels) != len(inputs):
+            raise BadArgument(f"There are {len(labels)} labels for {len(inputs)} inputs. Read the file again.")
         if labels is not None and subject.task.answer == "embedding":
             inputs, labels, note = as_searches(subject.name, inputs, labels, most)
             most, notes = MOST_INPUTS, [note]
@@ -85,5 +100,4 @@ class Work:
     @property
     def asked(self) -> dict[str, Any]:
         """The settings as a report records them."""
-        decoding = self.original.decoding
-        return vars(self.settings) | {"generate": decoding.asked or None if decoding else None}
+        return vars(self.settings) | {"generate": self.original.generate}

@@ -56,11 +56,6 @@ class Scorer:
         return [[found.answers[row] for row in rows] for rows in self._windows.values()]
 
 
-def check_count(labels: Sequence[Any], count: int) -> None:
-    if len(labels) != count:
-        raise BadArgument(f"There are {len(labels)} labels for {count} inputs. Read the file again.")
-
-
 def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) -> tuple[Inputs, list[Any], str]:
     """For an embedder: the queries and then the texts to search, with their labels, and a note on them.
 

@@ -25,9 +25,9 @@ LEAST_S = 0.25  # the system counts time in ticks of 10 ms
 
 @dataclass(frozen=True)
 class Noise:
-    noisy: bool
-    starved: bool  # a thread pool waits for its slowest thread, so one that loses a core can be 100 times as slow
-    notes: tuple[str, ...]
+    noisy: bool = False
+    starved: bool = False  # a thread pool waits for its slowest thread, so losing a core can make it 100 times as slow
+    notes: tuple[str, ...] = ()
 
 
 class NoiseMonitor:
@@ -71,14 +71,11 @@ class NoiseMonitor:
         intervals = filter(None, (median_interval(rounds) for rounds in variants_ms if len(rounds) >= 6))
         if (widest := max((high / low for low, high in intervals), default=1)) > VAGUE:
             signs.append(f"a variant's time is known only within a factor of {widest:.1f}")
-        advice = (
-            "Run it again on a quiet machine, or with fewer threads." if starved else "Run it again on a quiet machine."
-        )
+        advice = "Run it again on a quiet machine" + (", or with fewer threads." if starved else ".")
         notes = [f"The run was noisy: {', and '.join(signs)}. {advice}"] if signs else []
         self._changed |= {name for name, value in settings().items() if value != self._settings.get(name, value)}
-        notes += [
-            f"torch's {name} was changed during the run, which may have altered it." for name in sorted(self._changed)
-        ]
+        for name in sorted(self._changed):
+            notes.append(f"torch's {name} was changed during the run, which may have altered it.")
         return Noise(bool(notes), starved, tuple(notes))
 
     def _clocks(self) -> np.ndarray:

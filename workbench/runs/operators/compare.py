@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.kernels.library import backend, failures
 from workbench.measure.environment import exclusive, hardware
+from workbench.measure.parity.checker import Run
 from workbench.measure.parity.differences import finite, tolerance_for
 from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Variant
@@ -88,12 +89,11 @@ class _OperatorMeasurement(Measurement):
         status, reason = ("match", "") if worst <= tolerance else ("mismatch", f"A row is off by {worst:.1e}{when}.")
         candidate.update(status=status, reason=reason, parity=Parity(max_rel=finite(worst), tolerance=tolerance))
 
-    def _recheck(self, candidates: list[Candidate]) -> None:
-        for candidate in candidates:
-            assert candidate.variant
+    def _recheck(self, runs: dict[Candidate, Run]) -> None:
+        for candidate, run in runs.items():
             with self.guard(candidate):
-                run = ObservedCalls(candidate.variant.run, self.device, self.check_cancelled)
-                self._check(candidate, run, " after the timing, though it was right at first")
+                calls = ObservedCalls(run, self.device, self.check_cancelled)
+                self._check(candidate, calls, " after the timing, though it was right at first")
 
 
 def _ran(case: OperatorCase) -> str:
