@@ -42,9 +42,8 @@ def examine() -> Iterator[Line]:
         try:
             yield from check()
         except Exception as error:
-            yield Line(
-                name, f"does not load. {explain(error)}", f"Install it again: pip install --force-reinstall {name}"
-            )
+            cure = f"Install it again: pip install --force-reinstall {name}"
+            yield Line(name, f"does not load. {explain(error)}", cure)
     for name, purpose in _NEEDED.items():
         try:
             import_module(name)
@@ -73,9 +72,8 @@ def _torch() -> Iterator[Line]:
     elif not count:
         cause = " ".join(str(warning.message) for warning in caught) or "No device is visible."
         cure = f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later."
-        yield Line(
-            "cuda", f"torch sees no GPU. {cause}", f"{cure} If not, update the driver or install an older build."
-        )
+        cure += " If not, update the driver or install an older build."
+        yield Line("cuda", f"torch sees no GPU. {cause}", cure)
     for index in range(count):
         gpu = torch.cuda.get_device_properties(index)
         about = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, sm_{gpu.major}{gpu.minor}"

@@ -15,9 +15,9 @@ from workbench.tasks.tensors import Batch, token_mask
 
 @dataclass
 class Workload:
-    batches: list[Any]  # each a `Batch`, or in `recordings.py` a clip, which the functions below take too
-    display_names: list[str]  # for each row, what a person would call it
-    source: str
+    batches: list[Any] = field(default_factory=list)  # each a `Batch`, or a `Clip`, which the functions below take too
+    display_names: list[str] = field(default_factory=list)  # for each row, what a person would call it
+    source: str = ""
     notes: list[str] = field(default_factory=list)
     truncated: int = 0
     texts: list[Any] = field(default_factory=list)  # each row's text or pair, where those were given
@@ -29,7 +29,6 @@ class Workload:
 
     given: int = 0  # how many inputs there were
     sample: Sequence[int] = ()  # which of them are here
-    is_chat: bool = False  # whether the texts are in the chat template
     labels: Sequence[Any] | None = None  # for each input that was given
 
     def number(self, row: int) -> int:
@@ -62,7 +61,7 @@ class Workload:
         """One batch alone, with its rows in reverse order."""
         first, batch = sum(map(rows_in, self.batches[:index])), self.batches[index]
         rows, flipped = range(first, first + rows_in(batch))[::-1], {name: x.flip(0) for name, x in batch.items()}
-        return Workload([flipped], [self.display_names[row] for row in rows], "", sample=list(map(self.number, rows)))
+        return Workload([flipped], [self.display_names[row] for row in rows], sample=list(map(self.number, rows)))
 
     def fill(self, encode: Callable[[Sequence[int]], Batch], batch_size: int) -> "Workload":
         self.encode, rows = encode, range(len(self.display_names))
@@ -142,9 +141,8 @@ def sorted_by_length(batches: Sequence[Batch], count: int) -> list[Batch] | None
         if mask is None or any(value.shape != mask.shape for value in batch.values()):
             return None
         rows += [{name: value[i][mask[i]] for name, value in batch.items()} for i in range(len(mask))]
-    if not batches[0].keys() >= {"input_ids", "attention_mask"} or not (
-        rows := [r for r in rows if len(r["input_ids"])]
-    ):
+    rows = [row for row in rows if row.keys() >= {"input_ids", "attention_mask"} and len(row["input_ids"])]
+    if not rows:
         return None
     rows.sort(key=lambda row: -len(row["input_ids"]))
     size = math.ceil(len(rows) / count)

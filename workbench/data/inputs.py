@@ -21,7 +21,7 @@ from workbench.errors import BadArgument, wording
 from workbench.models.loading import Subject
 from workbench.tasks import Task, vocabulary_size
 from workbench.tasks.metrics import by_query
-from workbench.tasks.tensors import token_mask
+from workbench.tasks.tensors import take_rows, token_mask
 
 Sample: TypeAlias = int | Literal["auto", "all"]
 MOST_INPUTS = 2_000_000
@@ -32,7 +32,7 @@ def prepare(
     subject: Subject,
     inputs: Any,
     batch_size: int,
-    max_length: int | None,
+    max_length: int | None = None,
     new_tokens: int = 0,
     most: int = MOST_INPUTS,
     sort: bool = False,
@@ -55,26 +55,24 @@ def prepare(
         inputs = inputs.tolist()
 
     if isinstance(inputs, Mapping):
-        workload = _from_tensors(subject, inputs, batch_size, most, source)
+        workload = _from_tensors(subject, inputs, batch_size, most)
     else:
         everything = _checked_items(subject, inputs)
         chosen = {number: everything[number] for number in _sample_of(everything, subject.task, most)}
         if subject.task.takes == "images":
-            workload = from_images(subject, list(chosen.values()), batch_size, source)
+            workload = from_images(subject, list(chosen.values()), batch_size, source, list(chosen))
         elif subject.task.takes_text:
-            workload = from_texts(subject, chosen, batch_size, max_length, new_tokens, source, chat_template)
+            workload = from_texts(subject, chosen, batch_size, max_length, new_tokens, chat_template)
         else:
-            whole = whole_recordings is not False and as_recordings(subject, chosen, source, bool(whole_recordings))
-            workload = whole or from_audio(subject, chosen, batch_size, source)
+            whole = whole_recordings is not False and as_recordings(subject, chosen, bool(whole_recordings))
+            workload = whole or from_audio(subject, chosen, batch_size)
         workload.given, workload.sample = len(everything), list(chosen)
-    workload.notes[:0] = notes
+    workload.source = source
     if len(workload.sample) < workload.given:
         how = wording("set sample='all', or --sample all", "tick “Check every input”")
-        workload.notes.insert(
-            0,
-            f"{len(workload.sample):,} of {workload.given:,} inputs were checked: a seeded sample across the lengths, "
-            f"with the longest. To check them all, {how}.",
-        )
+        checked = f"{len(workload.sample):,} of {workload.given:,} inputs were checked"
+        notes = (f"{checked}: a seeded sample across the lengths, with the longest. To check them all, {how}.", *notes)
+    workload.notes[:0] = notes
     if sort:
         workload.sort(batch_size)
     workload.batches = [place(batch, subject.device, subject.dtype) for batch in workload.batches]
@@ -119,7 +117,7 @@ def _sample_of(items: list[Any], task: Task, most: int) -> list[int]:
     return (task.answer == "relevance" and _whole_queries(items, lengths, most)) or across_lengths(lengths, most)
 
 
-def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int, source: str) -> Workload:
+def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, most: int) -> Workload:
     try:
         tensors = {name: torch.as_tensor(value) for name, value in inputs.items()}
     except (TypeError, ValueError, RuntimeError) as error:
@@ -136,12 +134,12 @@ def _from_tensors(subject: Subject, inputs: Mapping[str, Any], batch_size: int, 
             raise BadArgument(f"input_ids are {ids.shape[-1]} wide, and {subject.name} takes {limit} tokens at most.")
     mask = token_mask(tensors)
     sample = across_lengths([0] * count if mask is None else mask.sum(dim=1).tolist(), most)
-    tensors = {name: value[sample] for name, value in tensors.items()}
-    workload = Workload([], [f"row {row + 1}" for row in sample], source, is_raw=False, given=count, sample=sample)
+    tensors = take_rows(tensors, sample)
+    workload = Workload([], [f"row {row + 1}" for row in sample], is_raw=False, given=count, sample=sample)
     first = next(iter(tensors.values())).detach().cpu().contiguous().view(torch.uint8).numpy()
     workload.keys = [key_of(row.tobytes()) for row in first]
     workload.lengths = [] if mask is None else mask.sum(dim=1)[sample].tolist()
-    return workload.fill(lambda rows: {name: value[list(rows)] for name, value in tensors.items()}, batch_size)
+    return workload.fill(lambda rows: take_rows(tensors, list(rows)), batch_size)
 
 
 def rereadable(inputs: Any) -> Any:

@@ -68,20 +68,14 @@ def check_texts(subject: Subject, items: list[Any]) -> None:
 
 
 def from_texts(
-    subject: Subject,
-    by_number: dict[int, Any],
-    batch_size: int,
-    max_length: int | None,
-    new_tokens: int,
-    source: str,
-    chat_template: bool = True,
+    subject: Subject, by_number: dict[int, Any], batch_size: int, max_length: int | None, new_tokens: int, as_chat: bool
 ) -> Workload:
     items: list[Any] = [item if isinstance(item, str) else tuple(item) for item in by_number.values()]
     tokenizer = subject.sentences.tokenizer(subject.tokenizer)
-    workload = Workload([], list(map(_display_name, items)), source)
-    prompts, workload.notes = chat.prompts(subject, by_number, chat_template)
+    workload = Workload(display_names=list(map(_display_name, items)))
+    prompts, workload.notes = chat.prompts(subject, by_number, as_chat)
     if prompts:  # a cut must spare the prompt's end, which asks for the answer
-        items, workload.is_chat, tokenizer.truncation_side = list(prompts), True, "left"
+        items, tokenizer.truncation_side = list(prompts), "left"
     tokenize = partial(tokenizer, add_special_tokens=not prompts)
     prompted = list(map(subject.sentences.prompted, items))
     if tokenizer.pad_token is None:
@@ -135,16 +129,16 @@ def _display_name(item: Any) -> str:
     return item if isinstance(item, str) else chat.words_of(item) if chat.is_conversation(item) else " | ".join(item)
 
 
-def clip_name(number: int, item: Any) -> str:
-    return Path(item).name if isinstance(item, str | os.PathLike) else f"clip {number + 1}"
+def media_name(noun: str, number: int, item: Any) -> str:
+    return Path(item).name if isinstance(item, str | os.PathLike) else f"{noun} {number + 1}"
 
 
-def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, source: str) -> Workload:
+def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int) -> Workload:
     extractor, fixed = getattr(subject.processor, "feature_extractor", subject.processor), subject.task.generates
     rate, window = extractor.sampling_rate, extractor.n_samples if fixed else WINDOW_S * extractor.sampling_rate
-    workload, windows, owners = Workload([], [], source), [], []
+    workload, windows, owners = Workload(), [], []
     for owner, (number, item) in enumerate(by_number.items()):
-        wave = read_audio(item, rate, label := clip_name(number, item), note=workload.notes.append)
+        wave = read_audio(item, rate, label := media_name("clip", number, item), note=workload.notes.append)
         for start, end in windows_of(wave, window, at_pauses=subject.task.writes_text):
             piece, least = wave[start:end], rate // 10  # a convolution needs some samples
             windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)
@@ -164,9 +158,11 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int, sou
     return workload.fill(encode, batch_size)
 
 
-def from_images(subject: Subject, items: list[Any], batch_size: int, source: str) -> Workload:
-    is_file = [isinstance(item, str | os.PathLike) for item in items]
-    names = [Path(item).name if is_file[row] else f"image {row + 1}" for row, item in enumerate(items)]
+def from_images(
+    subject: Subject, items: list[Any], batch_size: int, source: str, numbers: Sequence[int] = ()
+) -> Workload:
+    """Where the images are a sample, `numbers` has each one's place among those that were given."""
+    names = [media_name("image", numbers[row] if numbers else row, item) for row, item in enumerate(items)]
     keys: list[Hashable] = [""] * len(items)
     taken = inspect.signature(subject.model.forward).parameters
 

@@ -8,23 +8,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from workbench.data import tables
 from workbench.data.chat import is_conversation
 from workbench.data.grids import has_letters, key_of_name
 from workbench.data.media_files import is_media
-from workbench.data.tables import (
-    TABLE_SUFFIXES,
-    Table,
-    as_python,
-    from_frame,
-    has_roles,
-    is_frame,
-    is_table,
-    read_table,
-)
+from workbench.data.tables import TABLE_SUFFIXES, Table, as_python, has_roles, is_frame, is_table, read_table
 from workbench.data.text_files import File, lines_of
 from workbench.errors import BadArgument, wording
 from workbench.files import as_path, writing
 from workbench.tasks.labels import Listed, Named
+
+Origin = dict[str, Any]  # arguments of `read_inputs`
 
 
 class Inputs(list[Any]):
@@ -33,9 +27,7 @@ class Inputs(list[Any]):
     notes: tuple[str, ...] = ()  # on what was assumed in reading it
     source = ""  # what a report calls it
 
-    def __init__(
-        self, inputs: list[Any], labels: list[str] | None = None, origin: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, inputs: list[Any], labels: list[str] | None = None, origin: Origin | None = None) -> None:
         super().__init__(inputs)
         self._as_read, self._labels, self._origin = list(inputs), labels, origin
         self.source = Path(origin["path"]).name if origin else ""
@@ -47,11 +39,11 @@ class Inputs(list[Any]):
         return self._labels
 
     @property
-    def origin(self) -> dict[str, Any] | None:
+    def origin(self) -> Origin | None:
         return self._origin if self._origin and self == self._as_read else None
 
     @origin.setter
-    def origin(self, origin: dict[str, Any] | None) -> None:
+    def origin(self, origin: Origin | None) -> None:
         self._origin = origin
 
     def __getitem__(self, index: Any) -> Any:
@@ -81,12 +73,12 @@ def read_inputs(
     if is_frame(path):
         if not is_plain:
             raise BadArgument(f"header and sheet are for files, and this is a {type(path).__name__}.")
-        return from_table(from_frame(path, f"The {type(path).__name__}"), Path(), text, pair, label)
+        return from_table(tables.from_frame(path, f"The {type(path).__name__}"), Path(), text, pair, label)
     if isinstance(path, str | os.PathLike) and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
         advice = wording("If it is a text and no path, put it in a list.", "Check the path, or upload the file.")
         raise BadArgument(f"{str(path)[:200]} does not exist. {advice}")
     file = File(path := as_path(path))
-    origin: dict[str, Any] = {"path": str(path.absolute()), "text": text, "pair": pair, "label": label}
+    origin: Origin = {"path": str(path.absolute()), "text": text, "pair": pair, "label": label}
     origin |= {} if is_plain else {"header": header or False, "sheet": sheet}
     inputs: list[Any]
     if path.is_dir():
@@ -106,12 +98,7 @@ def read_inputs(
 
 
 def from_table(
-    table: Table,
-    folder: Path,
-    text: str | None,
-    pair: str | None,
-    label: str | None,
-    origin: dict[str, Any] | None = None,
+    table: Table, folder: Path, text: str | None, pair: str | None, label: str | None, origin: Origin | None = None
 ) -> Inputs:
     """With no `text`, that is the one column that holds words. Names of media files are relative to `folder`."""
     if table.problem:

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.data.audio import read_blocks
 from workbench.data.batches import Workload, copied, place, rows_in, size_of
-from workbench.data.preprocessing import clip_name
+from workbench.data.preprocessing import media_name
 from workbench.errors import wording
 from workbench.models.loading import Subject
 from workbench.tasks.tensors import token_mask
@@ -35,14 +35,14 @@ class Recordings(Workload):
 
     def reversed_batch(self, index: int) -> Workload:
         names, keys = self.display_names[index : index + 1], self.keys[index : index + 1]
-        return Recordings([self.batches[index]], names, "", keys=keys, sample=[self.number(index)])
+        return Recordings([self.batches[index]], names, keys=keys, sample=[self.number(index)])
 
 
-def as_recordings(subject: Subject, by_number: dict[int, Any], source: str, always: bool) -> Recordings | None:
+def as_recordings(subject: Subject, by_number: dict[int, Any], always: bool) -> Recordings | None:
     """None if every clip fits in one window, unless `always`. No audio is kept."""
-    extractor, clips, workload = subject.processor.feature_extractor, list[Any](), Recordings([], [], source)
+    extractor, clips, workload = subject.processor.feature_extractor, list[Any](), Recordings()
     for number, item in by_number.items():
-        name, digest, samples = clip_name(number, item), hashlib.sha256(), 0
+        name, digest, samples = media_name("clip", number, item), hashlib.sha256(), 0
         for block in read_blocks(item, extractor.sampling_rate, name, workload.notes.append):
             digest.update(block.tobytes())
             samples += len(block)

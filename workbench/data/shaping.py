@@ -7,7 +7,7 @@ import torch
 
 from workbench.data.batches import Workload, place
 from workbench.models.loading import Subject
-from workbench.tasks.tensors import Batch, token_mask
+from workbench.tasks.tensors import Batch, real_ids
 
 
 class Shaper:
@@ -16,7 +16,7 @@ class Shaper:
         self.has_tokens = subject.task.takes_text and "input_ids" in workload.batches[0]
         if not self.has_tokens:
             return
-        rows = [row for batch in workload.batches for row in _real_rows(batch) if row]
+        rows = [row for batch in workload.batches for row in real_ids(batch) if row]
         special = set(getattr(subject.tokenizer, "all_special_ids", ()))
         self._opening = list(itertools.takewhile(special.__contains__, rows[0]))[:1]
         self._closing = list(itertools.takewhile(special.__contains__, rows[0][::-1]))[:1]
@@ -48,9 +48,3 @@ def row_lengths(size: int, length: int, padding: float) -> list[int]:
     reach = min(mean - 1, length - mean, mean / 2) if count > 1 else 0
     ends = np.rint(np.linspace(mean + reach, mean - reach, count).cumsum())  # rounding the sums keeps the total
     return [*full, *np.diff(ends, prepend=0).clip(1, length).astype(int).tolist()]
-
-
-def _real_rows(batch: Batch) -> list[list[int]]:
-    mask = token_mask(batch)
-    assert mask is not None
-    return [ids[real].tolist() for ids, real in zip(batch["input_ids"], mask, strict=True)]

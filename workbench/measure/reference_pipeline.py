@@ -39,6 +39,7 @@ from workbench.models.loading import Subject, adapters
 from workbench.models.loading.sentences import CROSS_ENCODER, kind_of
 from workbench.models.pooling import activate
 from workbench.tasks import Batch
+from workbench.tasks.base import Rows
 from workbench.tasks.tensors import real_outputs
 
 _TEXT, _SECOND = "The Café is OPEN", "Thanks!"  # with what normalizers change
@@ -86,9 +87,8 @@ def check(subject: Subject, decoding: Decoding | None) -> PipelineCheck:
     elif sentences.kind and sentences.source is not None and (sentences.pooling or sentences.activation):
         call, compare = _call_of(sentences.kind), functools.partial(_against_sentence_transformers, subject)
         if not find_spec("sentence_transformers"):
-            return PipelineCheck(
-                notes=[f"Install sentence-transformers to have the answers here checked against {call}."]
-            )
+            note = f"Install sentence-transformers to have the answers here checked against {call}."
+            return PipelineCheck(notes=[note])
     elif subject.processor is not None and (name := _PIPELINES.get((subject.task.name, subject.task.takes))):
         call, compare = _PIPELINE, functools.partial(_against_pipeline, subject, name)
     else:
@@ -205,7 +205,7 @@ def _against_sentence_transformers(subject: Subject) -> str:
     if subject.processor is not None and not subject.processor_is_given:
         words = min(longest_input(subject), sentences.longest or _MOST_WORDS, _MOST_WORDS) + 8
         items = [item(_TEXT), item(" ".join(itertools.islice(itertools.cycle(_TEXT.split()), words)))]
-        for given, batch in zip(items, _our_batches(subject, items), strict=True):
+        for given, batch in zip(items, prepare(subject, items, batch_size=1).batches, strict=True):
             with recorder.inputs_only():
                 _answers(wrapper, [given])
             fits = recorder.fed["input_ids"].shape[1] <= position_count(subject.model.config)  # or it fails there
@@ -254,20 +254,18 @@ def _answers(wrapper: Any, items: list[Any]) -> Tensor:
 def _against_pipeline(subject: Subject, name: str) -> str:
     task, config, recorder = subject.task, subject.model.config, _Recorder(subject.model)
     extractor = getattr(subject.processor, "feature_extractor", subject.processor)
-    parts = {"images": {"image_processor": subject.processor}, "audio": {"feature_extractor": extractor}}.get(
-        task.takes, {}
-    )
+    processors = {"images": {"image_processor": subject.processor}, "audio": {"feature_extractor": extractor}}
+    parts = processors.get(task.takes, {})
     parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
     ours, theirs = _raw_input(subject)
     pipeline = getattr(transformers, name)(model=recorder.model, device=subject.device, **parts)
-    [batch] = _our_batches(subject, [ours])
+    [batch] = prepare(subject, [ours], batch_size=1).batches
 
     if not task.pools:
         with recorder.inputs_only():
             pipeline(theirs, **({"prefix": "", "max_new_tokens": 1} if task.generates else {}))
-        return _difference_in_inputs(
-            {"input_ids": recorder.fed["input_ids"]} if task.generates else recorder.fed, batch
-        )
+        fed = {"input_ids": recorder.fed["input_ids"]} if task.generates else recorder.fed
+        return _difference_in_inputs(fed, batch)
     best = pipeline(theirs, top_k=1)[0]
     if found := _difference_in_inputs(recorder.fed, batch):
         return found
@@ -277,7 +275,8 @@ def _against_pipeline(subject: Subject, name: str) -> str:
     # The pipeline names only the best label, where we name all that apply.
     if task.answer == "relevance" or config.problem_type == "multi_label_classification":
         return ""
-    labels = task.decode(real_outputs({"logits": recorder.outputs["logits"]}, (), batch), batch, config, None)
+    outputs = real_outputs({"logits": recorder.outputs["logits"]}, (), batch)
+    labels = task.decode(outputs, batch, Rows(subject.name, config, tokenizer=None, count=1))
     return "" if labels == [best["label"]] else f"its label is {best['label']!r}, and ours {labels}"
 
 
@@ -296,10 +295,6 @@ def _raw_input(subject: Subject) -> tuple[Any, Any]:
     elif task.name == "fill-mask":
         item = f"{subject.tokenizer.mask_token} {_TEXT}"
     return item, item
-
-
-def _our_batches(subject: Subject, items: list[Any]) -> list[Batch]:
-    return prepare(subject, items, 1, None).batches
 
 
 def _difference_in_inputs(theirs: Batch, ours: Batch) -> str:

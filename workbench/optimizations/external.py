@@ -125,11 +125,11 @@ class Plugin(Optimization):
             except SystemExit as error:
                 raise self._broken(f"optimize() raised {explain(error)}") from error
 
-        function = Function(optimize)
+        function = Function(lossy(optimize) if _is_lossy(module) else optimize)
         function.name = self.name
         variant = function.build(subject, decoding, calibration)
-        variant = replace(variant, lossy=_is_lossy(module), to_declare_lossy="set LOSSY = True in the plug-in")
-        return replace(variant, describe=lambda: self._summary(module))
+        advice = "set LOSSY = True in the plug-in"
+        return replace(variant, describe=lambda: self._summary(module), to_declare_lossy=advice)
 
     def save(self, model: Any, folder: Path) -> None:
         self._saving().save(model, folder)
@@ -147,19 +147,19 @@ class Plugin(Optimization):
         return self._module()
 
     def _module(self) -> Any:
-        try:
-            module = self._entry.load()
-        except (Exception, SystemExit) as error:
-            raise self._broken(f"importing {self._entry.value} raised {explain(error)}") from error
+        module = self._call(f"importing {self._entry.value}", self._entry.load)
         if not callable(getattr(module, "optimize", None)):
             raise self._broken(f"{self._entry.value} is not a module with a function optimize(model)")
         return module
 
     def _refusal(self, module: Any, config: PreTrainedConfig) -> str:
+        return self._call("refusal()", lambda: str(module.refusal(config) or "")) if hasattr(module, "refusal") else ""
+
+    def _call(self, what: str, call: Callable[[], Any]) -> Any:
         try:
-            return str(module.refusal(config) or "") if hasattr(module, "refusal") else ""
+            return call()
         except (Exception, SystemExit) as error:
-            raise self._broken(f"refusal() raised {explain(error)}") from error
+            raise self._broken(f"{what} raised {explain(error)}") from error
 
     def _summary(self, module: Any) -> str:
         purpose = " ".join(inspect.cleandoc(module.__doc__ or "").partition("\n\n")[0].split())

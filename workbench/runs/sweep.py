@@ -125,7 +125,7 @@ class _PointMeasurement(ModelMeasurement):
     def __init__(
         self, original: Original, batch: Batch, judged: ModelMeasurement | None, check_cancelled: CheckCancelled
     ) -> None:
-        workload = Workload([batch], [f"row {row + 1}" for row in range(rows_in(batch))], "")
+        workload = Workload([batch], [f"row {row + 1}" for row in range(rows_in(batch))])
         super().__init__(original, workload, check_cancelled)
         self._judged = judged
 

@@ -18,9 +18,8 @@ _TAKES: dict[str, Any] = {"input_ids": "text", "input_values": "audio", "pixel_v
 
 def class_name(config: PreTrainedConfig) -> str | None:
     """The transformers class that the checkpoint was saved from, or else the bare model of its type."""
-    saved = [
-        name for name in config.architectures or () if hasattr(getattr(transformers, name, None), "main_input_name")
-    ]
+    named = config.architectures or ()
+    saved = [name for name in named if hasattr(getattr(transformers, name, None), "main_input_name")]
     bare = modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)
     if config.model_type == "whisper":
         bare = "WhisperForConditionalGeneration"

@@ -90,10 +90,8 @@ class Task:
         """How alike two models' outputs are. Generated tokens are compared as they are."""
         return metrics.Cosine()
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
-        """Each row's answer in words. `inputs` has their texts or pairs, where those are known.
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
+        """Each row's answer in words. `rows` has the inputs of this batch alone, where those are known.
 
         None where the answer is a vector, or needs a tokenizer that is not there.
         """

@@ -18,7 +18,7 @@ from workbench.tasks import metrics, tallies
 from workbench.tasks.base import Answers, Head, Rows, Search, Task
 from workbench.tasks.labels import Listed, Named
 from workbench.tasks.tallies import Tally
-from workbench.tasks.tensors import Batch, Outputs, token_mask
+from workbench.tasks.tensors import Batch, Outputs, real_ids
 
 LONGEST_ANSWER = 30  # tokens, as in the SQuAD recipes of BERT and transformers
 
@@ -74,11 +74,9 @@ class Classification(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same label", "inputs")
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
-        classes, names = _classes(config, outputs).tolist(), config.id2label
-        if _is_multi_label(config):
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
+        classes, names = _classes(rows.config, outputs).tolist(), rows.config.id2label
+        if _is_multi_label(rows.config):
             return [", ".join(names[label] for label, has in enumerate(row) if has) for row in classes]
         return [names[label] for (label,) in classes]
 
@@ -107,9 +105,7 @@ class Reranking(Classification):
         by_query = [Search(found[0], np.array(found), predictions[found], is_of_pairs=True) for found in groups]
         return by_query or [Search(None, np.arange(len(predictions)), predictions)]
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
         return [str(int(score > 0)) for score in outputs["logits"].values[:, 0].tolist()]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
@@ -118,9 +114,7 @@ class Reranking(Classification):
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
         """Where no query has a choice to make, there is only the accuracy."""
         gains = np.array(labels)
-        searches = [
-            (gains[found], predictions[found]) for found in metrics.by_query(rows.queries) if gains[found].any()
-        ]
+        searches = [(gains[own], predictions[own]) for own in metrics.by_query(rows.queries) if gains[own].any()]
         accuracy = tallies.accuracy_and_macro_f1([str(int(gain > 0)) for gain in labels], tallies.voted(answers))[0]
         return [*(tallies.search_quality(searches, "MRR") if searches else ()), accuracy]
 
@@ -133,15 +127,13 @@ class TokenClassification(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameEntities(_tags(rows.config))
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
-        if (ids := _real_ids(batch, tokenizer)) is None:
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
+        if "input_ids" not in batch or not hasattr(tokenizer := rows.tokenizer, "decode"):
             return None
-        found, tags = [logits.argmax(dim=1).tolist() for logits in outputs["logits"].by_row()], _tags(config)
+        found, tags = [logits.argmax(dim=1).tolist() for logits in outputs["logits"].by_row()], _tags(rows.config)
         return [
             ", ".join(f"{tokenizer.decode([i])}: {tags[tag]}" for i, tag in zip(*row, strict=True) if tags[tag] != "O")
-            for row in zip(ids, found, strict=True)
+            for row in zip(real_ids(batch), found, strict=True)
         ]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
@@ -186,13 +178,11 @@ class QuestionAnswering(Task):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(self._spans, "same span", "inputs")
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
-        if (ids := _real_ids(batch, tokenizer)) is None:
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
+        if "input_ids" not in batch or not hasattr(rows.tokenizer, "decode"):
             return None
-        logits = ([row.flatten() for row in outputs[name].by_row()] for name in self.outputs)
-        return list(map(partial(_answer_text, tokenizer), inputs or [None] * len(ids), ids, *logits))
+        ids, logits = real_ids(batch), ([row.flatten() for row in outputs[name].by_row()] for name in self.outputs)
+        return list(map(partial(_answer_text, rows.tokenizer), rows.inputs or [None] * len(ids), ids, *logits))
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
         return list(labels)
@@ -219,12 +209,10 @@ class SpeechCTC(Speech):
     def metric(self, rows: Rows) -> metrics.Metric:
         return metrics.SameAnswer(partial(_classes, rows.config), "same letter", "frames")
 
-    def decode(
-        self, outputs: Outputs, batch: Batch, config: PreTrainedConfig, tokenizer: Any, inputs: Sequence[Any] = ()
-    ) -> list[str] | None:
-        if not hasattr(tokenizer, "decode"):
+    def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
+        if not hasattr(rows.tokenizer, "decode"):
             return None
-        return [tokenizer.decode(frames.argmax(dim=1).tolist()) for frames in outputs["logits"].by_row()]
+        return [rows.tokenizer.decode(frames.argmax(dim=1).tolist()) for frames in outputs["logits"].by_row()]
 
 
 class Seq2Seq(Task):
@@ -320,13 +308,6 @@ def _answer_text(tokenizer: Any, pair: Any, ids: list[int], start_logits: Tensor
     if not has_offsets:
         return tokenizer.decode(ids[start : end + 1], skip_special_tokens=True)
     return pair[1][tokens["offset_mapping"][start][0] : tokens["offset_mapping"][end][1]].strip() if end else ""
-
-
-def _real_ids(batch: Batch, tokenizer: Any) -> list[list[int]] | None:
-    """Each row's ids without its padding, if they can be decoded."""
-    if (mask := token_mask(batch)) is None or "input_ids" not in batch or not hasattr(tokenizer, "decode"):
-        return None
-    return [ids[real].tolist() for ids, real in zip(batch["input_ids"], mask, strict=True)]
 
 
 def _tags(config: PreTrainedConfig) -> dict[int, str]:

@@ -20,7 +20,7 @@ TIE = 2e-6  # relative: scores this near, as of two copies of a text, have no or
 
 
 class Metric(ABC):
-    """Whether a variant answers as the original does, added up batch by batch."""
+    """Whether a variant answers as the original does, added up batch by batch. Read it only once it has a `count`."""
 
     count = 0
 
@@ -57,15 +57,11 @@ class SameAnswer(Metric):
         self.count += len(same)
 
     def agreement(self) -> Agreement | None:
-        if not self.count:
-            return None
-        same = int(self._by_row.read()[:, 0].sum())
-        return Agreement(
-            self._measure, same / self.count, f"{self._measure} on {same:,} of {self.count:,} {self._unit}"
-        )
+        same, count = int(self._by_row.read()[:, 0].sum()), self.count
+        return Agreement(self._measure, same / count, f"{self._measure} on {same:,} of {count:,} {self._unit}")
 
     def tallies(self) -> list[Tally]:
-        return [Tally(self._measure, self._by_row.read().numpy())] if self.count else []
+        return [Tally(self._measure, self._by_row.read().numpy())]
 
 
 class SameEntities(SameAnswer):
@@ -102,13 +98,11 @@ class Cosine(Metric):
         self.count += len(want)
 
     def agreement(self) -> Agreement | None:
-        if not self.count:
-            return None
         lowest = float(self._cosines.read().min())
         return Agreement("lowest cosine of embeddings", lowest, f"cosine of embeddings {lowest:.6f} or more")
 
     def tallies(self) -> list[Tally]:
-        return [mean("mean cosine", self._cosines.read().tolist(), max_drop=0.01)] if self.count else []
+        return [mean("mean cosine", self._cosines.read().tolist(), max_drop=0.01)]
 
 
 class Retrieval(Cosine):
@@ -149,8 +143,8 @@ class Retrieval(Cosine):
 class Ranking(Metric):
     """Of a reranker's scores. Only the inputs that share a query compete; if none do, all are one search."""
 
-    def __init__(self, queries: Sequence[str] | None) -> None:
-        self._queries, self._scores = queries or (), (RowBuffer(), RowBuffer())
+    def __init__(self, queries: Sequence[str]) -> None:
+        self._queries, self._scores = queries, (RowBuffer(), RowBuffer())
 
     def update(self, expected: Outputs, actual: Outputs) -> None:
         for buffer, outputs in zip(self._scores, (expected, actual), strict=True):

@@ -48,6 +48,17 @@ def token_mask(batch: Mapping[str, Tensor]) -> Tensor | None:
     return mask != 0
 
 
+def real_ids(batch: Batch) -> list[list[int]]:
+    """Each row's `input_ids`, without its padding."""
+    mask = token_mask(batch)
+    assert mask is not None
+    return [ids[real].tolist() for ids, real in zip(batch["input_ids"], mask, strict=True)]
+
+
+def take_rows(batch: Batch, rows: list[int]) -> Batch:
+    return {name: value[rows] for name, value in batch.items()}
+
+
 def named(output: Any, names: Sequence[str] = ()) -> dict[str, Tensor]:
     """The tensors or arrays that a model returned, with those of its parts as `part.name`.
 

@@ -100,6 +100,7 @@ class Checker(ABC):
 
     streamed = range(0)
     notes: Sequence[str] = ()
+    _stable_dtype: str | None = None
 
     @property
     @abstractmethod
@@ -107,9 +108,9 @@ class Checker(ABC):
         """The original's own predictions, and what it generated."""
 
     @property
-    @abstractmethod
     def stable_dtype(self) -> str | None:
         """A dtype to use, if the original has turned out too unstable in the run's own to judge by."""
+        return self._stable_dtype
 
     @abstractmethod
     def start(self, calls: Calls) -> Check:

@@ -22,9 +22,8 @@ def tolerance_for(dtype: torch.dtype, baseline_errors: Tensor) -> Tensor:
     """
     if dtype.itemsize >= 4:
         return torch.full_like(baseline_errors, thresholds.FLOAT32_TOLERANCE)
-    usual = max(
-        float(min(baseline_errors.max(), thresholds.USUAL_ERROR * baseline_errors.median())), torch.finfo(dtype).eps
-    )
+    usual = float(min(baseline_errors.max(), thresholds.USUAL_ERROR * baseline_errors.median()))
+    usual = max(usual, torch.finfo(dtype).eps)
     return (thresholds.HALF_FACTOR * baseline_errors.clamp(min=usual)).clamp(max=thresholds.HALF_CAP)
 
 
@@ -111,10 +110,8 @@ class _Moments:
     def add(self, values: Tensor) -> None:
         total, count = self._sums.get(values.shape[1], (0.0, 0))
         self._sums[values.shape[1]] = total + values.sum(dim=0).double(), count + len(values)
-        self.count, self.squares = (
-            self.count + len(values),
-            self.squares + float(values.norm(dim=1).double().square().sum()),
-        )
+        self.count += len(values)
+        self.squares += float(values.norm(dim=1).double().square().sum())
 
     def spread(self) -> float:
         common = sum(float(torch.as_tensor(total).square().sum()) / count for total, count in self._sums.values())

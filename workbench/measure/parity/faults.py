@@ -36,6 +36,11 @@ class OutputErrors:
     def off_by(self, error: float | Tensor) -> str:
         return f"{self.name} is off by {float(error):.0%} of its spread between inputs"
 
+    def in_a_group(self, rule: str, where: str, errors: Tensor) -> Fault:
+        """The fault of some tokens or inputs that have these errors, while the others are right."""
+        error = float(errors.median())
+        return Fault(rule, f"{where}, {self.off_by(error)}, and elsewhere by far less", error / thresholds.IN_A_GROUP)
+
 
 def faults_in(
     outputs: Sequence[OutputErrors], by_layer: Sequence[float], reference: Reference, run: Run, workload: Workload
@@ -67,9 +72,8 @@ def _lost_inputs(outputs: Sequence[OutputErrors], workload: Workload) -> Iterato
         return
     worst = max(outputs, key=lambda output: float(output.by_input.max()))
     number = workload.number(int(worst.inputs[worst.by_input.argmax()])) + 1
-    reason = (
-        f"For input {number}{f', like {len(lost) - 1:,} more' * (len(lost) > 1)}, {worst.off_by(worst.by_input.max())}"
-    )
+    others = f", like {len(lost) - 1:,} more" if len(lost) > 1 else ""
+    reason = f"For input {number}{others}, {worst.off_by(worst.by_input.max())}"
     distinct = workload.distinct_rows  # many repeats must not make the lost inputs look few
     share = max(len(lost) / len(workload.display_names), len(lost.intersection(distinct)) / len(distinct))
     yield Fault("lost inputs", reason, 0.0, share)
@@ -77,20 +81,15 @@ def _lost_inputs(outputs: Sequence[OutputErrors], workload: Workload) -> Iterato
 
 def _harmed_groups(output: OutputErrors, lengths: Tensor, workload: Workload) -> Iterator[Fault]:
     """Harm to the later tokens, or to inputs of some lengths, which a median over the whole run would not show."""
-
-    def fault(rule: str, where: str, errors: Tensor) -> Fault:
-        reason = f"{where}, {output.off_by(errors.median())}, and elsewhere by far less"
-        return Fault(rule, reason, float(errors.median()) / thresholds.IN_A_GROUP)
-
     distinct = torch.tensor(workload.distinct_rows)  # repeats do not make a group
     errors, positions = (each[torch.isin(output.rows, distinct)] for each in (output.by_vector, output.positions))
     by_input, lengths = (each[torch.isin(output.inputs, distinct)] for each in (output.by_input, lengths))
     if len(found := _harmed_end(errors, positions, thresholds.FEWEST_TOKENS)):
-        yield fault("late tokens", f"From token {int(positions[found].min()) + 1} on", errors[found])
+        yield output.in_a_group("late tokens", f"From token {int(positions[found].min()) + 1} on", errors[found])
     for sign, side in ((1, "more"), (-1, "fewer")):
         if len(found := _harmed_end(by_input, sign * lengths, thresholds.FEWEST_INPUTS)):
             edge = abs(int((sign * lengths[found]).min()))
-            yield fault("inputs of a length", f"For inputs of {edge} tokens or {side}", by_input[found])
+            yield output.in_a_group("inputs of a length", f"For inputs of {edge} tokens or {side}", by_input[found])
 
 
 def _lost_tokens(output: OutputErrors, reference: Reference, workload: Workload) -> Iterator[Fault]:
@@ -100,18 +99,15 @@ def _lost_tokens(output: OutputErrors, reference: Reference, workload: Workload)
     if len(errors) == len(output.inputs) or is_lost.sum() < thresholds.FEWEST_LOST_TOKENS:
         return
     counts, is_stable = rows[is_lost].bincount(), []
-    tried = counts.argsort(descending=True, stable=True)[
-        : min(thresholds.MOST_TRIED, int(counts.count_nonzero()))
-    ].tolist()
+    most = min(thresholds.MOST_TRIED, int(counts.count_nonzero()))
+    tried = counts.argsort(descending=True, stable=True)[:most].tolist()
     for row in tried:
         moves, here = rounding_error(reference, reference.row(row), torch.bfloat16)[output.name], is_lost[rows == row]
         is_stable += (moves <= thresholds.OUTLIER * moves.median())[here].tolist() if len(moves) == len(here) else []
     if sum(is_stable) >= max(thresholds.FEWEST_LOST_TOKENS, thresholds.MOST_OF_A_GROUP * len(is_stable)):
-        first, error = int(output.positions[is_lost & (rows == tried[0])][0]), float(errors[is_lost].median())
+        first = int(output.positions[is_lost & (rows == tried[0])][0])
         where = f"At token {first + 1} of input {workload.number(tried[0]) + 1} and {int(is_lost.sum()) - 1:,} others"
-        yield Fault(
-            "lost tokens", f"{where}, {output.off_by(error)}, and elsewhere by far less", error / thresholds.IN_A_GROUP
-        )
+        yield output.in_a_group("lost tokens", where, errors[is_lost])
 
 
 def _harmed_end(errors: Tensor, keys: Tensor, fewest: int) -> Tensor:
@@ -138,8 +134,8 @@ def _wrong_mask(outputs: Sequence[OutputErrors], reference: Reference, run: Run,
         return
     alone = {key: value[mask][None] for key, value in batch.items()}
     masks, name = reference.masks_of(alone), output.name
-    expected = reference.real(reference.call(reference.run_exact, alone), alone, masks)
-    actual = reference.real(reference.call(run, alone), alone, masks, list(expected))
+    expected = reference.outputs_on(reference.run_exact, alone, masks)
+    actual = reference.outputs_on(run, alone, masks, list(expected))
     if name not in actual or actual[name].shape != expected[name].shape:
         yield Fault("broken output", f"For input {workload.number(row) + 1} alone, {name} is missing or misshapen")
     elif error > thresholds.OUTLIER * (actual[name].values - expected[name].values).norm(dim=1).mean() / output.unit:

@@ -13,7 +13,7 @@ from workbench.errors import explain
 from workbench.measure.parity.differences import finite, relative_errors, tolerance_for
 from workbench.measure.parity.reference import Reference
 from workbench.records import HeatMap, Parity
-from workbench.tasks.tensors import Batch, real_vectors, token_mask
+from workbench.tasks.tensors import Batch, real_vectors, take_rows, token_mask
 
 MOST_COLUMNS = 256  # of a heat map
 # The output of the embeddings, then of each layer; None where the model does not give them.
@@ -43,7 +43,7 @@ def with_layers(
         if maps or not failed:
             tokens = token_mask(batch)
             kept = list(dict.fromkeys([*places, places[0] if tokens is None else int(tokens.sum(dim=1).argmax())]))
-            batch, places = {name: value[kept] for name, value in batch.items()}, list(range(len(places)))
+            batch, places = take_rows(batch, kept), list(range(len(places)))
         expected = reference.call(hidden_states_of(reference.exact), reference.in_float32(batch))
         try:
             actual = expected and reference.call(hidden_states, copied(batch))
@@ -85,11 +85,8 @@ def _errors(expected: Sequence[Tensor], actual: Sequence[Tensor] | None, mask: T
     shapes = [state.shape for state in expected]
     if actual is None or [state.shape for state in actual] != shapes or any(s[:-1] != mask.shape for s in shapes):
         return None
-    errors = [
-        relative_errors(real_vectors(want, [mask]).values, real_vectors(got, [mask]).values)
-        for want, got in zip(expected, actual, strict=True)
-    ]
-    return torch.stack(errors)
+    want, got = ((real_vectors(state, [mask]).values for state in states) for states in (expected, actual))
+    return torch.stack(list(map(relative_errors, want, got)))
 
 
 def _heat_map(errors: Tensor, mask: Tensor, batch: Batch, row: int, number: int, tokenizer: Any) -> HeatMap:

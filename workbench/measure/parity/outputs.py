@@ -85,7 +85,7 @@ class _Accumulator:
 
         rows, by_layer = differences.worst_rows(largest.output, WORST_INPUTS), list[float]()
         parity = Parity(finite(differences.max_abs), finite(largest.error), largest.tolerance)
-        if metric := self._answers.metric:
+        if (metric := self._answers.metric) and metric.count:
             parity = replace(parity, agreement=metric.agreement(), ranking=metric.ranking())
         if workload:
             listed = tuple(WorstInput(number(row), workload.display_names[row][:200], finite(e)) for row, e in rows)
@@ -110,11 +110,9 @@ class _Accumulator:
             reason = f"{unstable} too far from float32 to judge anything by. Use {self._checker.stable_dtype}."
             return "mismatch" if self._checker.workload else "close", reason  # a probe can ask no more than that
         if excess == math.inf:
-            cause = (
-                fault or f"{worst.output} is off by {worst.error:.1e} {where}, over the {worst.tolerance:.1e} allowed"
-            )
+            too_far = f"{worst.output} is off by {worst.error:.1e} {where}, over the {worst.tolerance:.1e} allowed"
             layer = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
-            return "mismatch", f"{cause}.{layer}"
+            return "mismatch", f"{fault or too_far}.{layer}"
         reason = f"Relative error {worst.error:.1e}, within {worst.tolerance:.1e}."
         if excess:
             reason = (
@@ -155,10 +153,8 @@ class _Answers:
         if self.metric:
             self.metric.update(expected, actual)
         if self.so_far is not None:
-            rows, first = self._rows, len(self.so_far)
-            more = self._task.decode(
-                actual, batch, rows.config, rows.tokenizer, rows.inputs[first : first + rows_in(batch)]
-            )
+            inputs = self._rows.inputs[len(self.so_far) : len(self.so_far) + rows_in(batch)]
+            more = self._task.decode(actual, batch, replace(self._rows, inputs=inputs))
             if more is None:
                 self.so_far = None
             else:

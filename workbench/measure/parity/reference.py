@@ -20,7 +20,7 @@ from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
 from workbench.models.masks import masks_of, same_draws
-from workbench.tasks.tensors import EMBEDDING, Batch, Outputs, named, real_outputs
+from workbench.tasks.tensors import EMBEDDING, Batch, Outputs, named, real_outputs, take_rows
 
 KEPT_BYTES = 2**24
 
@@ -91,8 +91,8 @@ class Reference:
         def is_stable(model: PreTrainedModel) -> bool:
             batch, found = self.row(row), Differences()
             masks, narrow = self.masks_of(batch), place(batch, model.device, model.dtype)
-            exact, own = self.call(self.run_exact, batch), self.call(lambda given: model(**given), narrow)
-            found.add(self.real(exact, batch, masks), self.real(own, batch, masks), 0)
+            own = self.outputs_on(lambda given: model(**given), narrow, masks)
+            found.add(self.outputs_on(self.run_exact, batch, masks), own, 0)
             return not found.fault and max(found.worst().values())[0] <= HALF_CAP / HALF_FACTOR
 
         if row not in self._advice:
@@ -100,11 +100,11 @@ class Reference:
         return self._advice[row]
 
     def outputs(self, run: Run, index: int, names: Sequence[str] = ()) -> Outputs:
-        return self.real(self.call(run, self.batches[index]), self.batches[index], self._masks[index], names)
+        return self.outputs_on(run, self.batches[index], self._masks[index], names)
 
-    def real(self, returned: Any, batch: Batch, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
+    def outputs_on(self, run: Run, batch: Batch, masks: list[Tensor], names: Sequence[str] = ()) -> Outputs:
         """With an embedder's final embedding, which is made here for a variant that ends at the hidden states."""
-        output = named(returned, [name for name in names if name != EMBEDDING])
+        output = named(self.call(run, batch), [name for name in names if name != EMBEDDING])
         pooling = self.subject.sentences.pooling
         if pooling and EMBEDDING not in output and pooling.source in output:
             with suppress(RuntimeError):  # a changed shape, which the differences will name
@@ -126,7 +126,7 @@ class Reference:
     def row(self, row: int) -> Batch:
         """One row of the run, as a batch."""
         index, place = self.find(row)
-        return {name: value[[place]] for name, value in self.batches[index].items()}
+        return take_rows(self.batches[index], [place])
 
     def in_float32(self, batch: Batch) -> Batch:
         return place(batch, self.exact.device, self.exact.dtype)

@@ -57,12 +57,15 @@ def follow(
         seen.append((scores.gather(1, tokens[:, step, None])[:, 0], scores.gather(1, best), best, average))
         return torch.full_like(offered, -math.inf).scatter_(1, tokens[:, step, None], 0.0)
 
-    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
-        return ids.new_full((len(ids),), len(seen) >= tokens.shape[1], dtype=torch.bool)
-
+    finished = stop_when(lambda: len(seen) >= tokens.shape[1])
     (generate or partial(decoding.generate, model))(batch, [force], **GREEDY, stopping_criteria=[finished])
     parts = [torch.stack(part, dim=1).cpu() for part in zip(*seen, strict=True)]
     return [Steps(*(part[row, : len(sequence)] for part in parts)) for row, sequence in enumerate(sequences)]
+
+
+def stop_when(is_done: Callable[[], bool]) -> Callable[..., Tensor]:
+    """A stopping criterion for `generate()`, which ends all rows at once."""
+    return lambda ids, *_, **__: ids.new_full((len(ids),), is_done(), dtype=torch.bool)
 
 
 @dataclass

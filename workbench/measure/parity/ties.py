@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.measure.parity.differences import finite
-from workbench.measure.parity.teacher_forcing import Steps
+from workbench.measure.parity.teacher_forcing import Steps, stop_when
 from workbench.measure.thresholds import HALF_FACTOR, MOST_TIES, TIE, TIE_SIGMAS
 from workbench.models.generation import Decoding
 from workbench.models.generation.settings import prompt_length
@@ -65,12 +65,8 @@ def token_scores(model: PreTrainedModel, decoding: Decoding, row: Batch, tokens:
         scores.append(float((offered.log_softmax(1) if is_raw else offered)[0, token]))
         return torch.full_like(offered, -math.inf).index_fill_(1, ids.new_tensor([token]), 0.0)
 
-    def finished(ids: Tensor, *_: object, **__: object) -> Tensor:
-        return ids.new_full((len(ids),), len(scores) >= len(tokens), dtype=torch.bool)
-
-    decoding.generate(
-        model, row, [force], num_beams=min(beams, 2), num_return_sequences=1, stopping_criteria=[finished]
-    )
+    done = stop_when(lambda: len(scores) >= len(tokens))
+    decoding.generate(model, row, [force], num_beams=min(beams, 2), num_return_sequences=1, stopping_criteria=[done])
     return (scores + [-math.inf] * len(tokens))[: len(tokens)]  # past its last step, the search offers nothing
 
 

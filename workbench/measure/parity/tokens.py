@@ -25,6 +25,7 @@ from workbench.models.loading import Subject
 from workbench.records import Agreement, Divergence, Generated, Parity, Status, TextPair
 from workbench.tasks import Batch
 from workbench.tasks.tallies import Tally, word_errors
+from workbench.tasks.tensors import real_ids, take_rows
 
 MOST_TEXTS, MOST_TEXT_CHARACTERS = 200, 120_000  # that a report holds of one variant
 EXPLAINED_FAULTS = 3  # each costs three more runs of the original, and one is enough for the status
@@ -48,7 +49,6 @@ class TokenChecker(Checker):
         self._subject, self._workload, self._decoding = subject, workload, decoding
         self._returned, self._beams = decoding.settings["num_return_sequences"], decoding.settings["num_beams"]
         self._expected = [tokens for batch in workload.batches for tokens in self._generated(baseline(batch), batch)]
-        self._stable_dtype: str | None = None
         self._skipped: dict[str, str] = {}  # the checks that the latest variant would not take
         self._without_bans: list[str | None] = [None] * len(self._expected)
         if free := decoding.without_bans(subject.model):
@@ -63,10 +63,6 @@ class TokenChecker(Checker):
     @cached_property
     def own(self) -> Finding:
         return self._counted(Finding("match", "", predictions=self._predictions(self._expected, None)), self._expected)
-
-    @property
-    def stable_dtype(self) -> str | None:
-        return self._stable_dtype
 
     def start(self, calls: Calls) -> Check:
         return Check(partial(self._finding, calls.run, calls.generate))
@@ -103,56 +99,42 @@ class TokenChecker(Checker):
             indices = range(first, first := first + rows_in(batch) * self._returned)
             if found := [index for index in indices if actual[index] != self._expected[index]]:
                 rows = [(index - indices.start) // self._returned for index in found]
-                yield found, {name: value[rows] for name, value in batch.items()}
+                yield found, take_rows(batch, rows)
 
     def _differences(self, actual: list[list[int]], generate: Callable[..., Any] | None) -> dict[int, _Difference]:
         found: dict[int, _Difference] = {}
         vocabulary = range(self._subject.model.config.get_text_config().vocab_size)
         for indices, batch in self._differing(actual):
-            found |= {index: _Difference(_rows(batch, [row])) for row, index in enumerate(indices)}
+            found |= {index: _Difference(take_rows(batch, [row])) for row, index in enumerate(indices)}
             possible = [row for row, i in enumerate(indices) if actual[i] and all(t in vocabulary for t in actual[i])]
-            if not possible:
-                continue
-            batch, sequences = _rows(batch, possible), [actual[indices[row]] for row in possible]
-            steps = follow(self._exact, self._decoding, place(batch, self._exact.device, self._exact.dtype), sequences)
-            differences = [found[indices[row]] for row in possible]
-            for difference, along in zip(differences, steps, strict=True):
-                difference.steps = along
-            steps_of = partial(self._follow, batch, sequences, steps)
-            if self._subject.dtype.itemsize < 4:
-                self._add_rounding(differences, steps_of)
-            if generate:
-                self._add_scores(differences, partial(steps_of, self._subject.model, generate))
+            if kept := [indices[row] for row in possible]:
+                self._score([found[i] for i in kept], take_rows(batch, possible), [actual[i] for i in kept], generate)
         return found
 
-    def _follow(
-        self, batch: Batch, sequences: list[list[int]], exact: list[Steps], model: PreTrainedModel, generate: Any = None
-    ) -> Iterator[tuple[Steps, Steps]]:
-        found = follow(model, self._decoding, place(batch, model.device, model.dtype), sequences, exact, generate)
-        return zip(exact, found, strict=True)
+    def _score(self, differences: list[_Difference], batch: Batch, sequences: list[list[int]], generate: Any) -> None:
+        """Follow the variant's sequences with the original in float32 and in the run's dtype, and with the variant."""
+        model, decoding = self._subject.model, self._decoding
+        exact = follow(self._exact, decoding, place(batch, self._exact.device, self._exact.dtype), sequences)
 
-    def _add_rounding(self, differences: list[_Difference], steps_of: Callable[..., Any]) -> None:
-        """What the run's dtype does to the original's scores along each sequence."""
+        def steps_of(model: PreTrainedModel, generate: Callable[..., Any] | None = None) -> list[Steps]:
+            return follow(model, decoding, place(batch, model.device, model.dtype), sequences, exact, generate)
 
-        def is_stable(model: PreTrainedModel) -> object:
-            return (
-                np.median([ties.rounding_margin(a, b, self._beams) for a, b in steps_of(model)])
-                <= thresholds.WIDEST_TIE
-            )
+        def is_stable(steps: list[Steps]) -> bool:
+            margins = [ties.rounding_margin(want, got, self._beams) for want, got in zip(exact, steps, strict=True)]
+            return bool(np.median(margins) <= thresholds.WIDEST_TIE)
 
-        for difference, (exact, half) in zip(differences, steps_of(self._subject.model), strict=True):
-            difference.margin = ties.rounding_margin(exact, half, self._beams)
-            difference.own_error = ties.score_error(exact, half)
-        if (
-            np.median([difference.margin for difference in differences]) > thresholds.WIDEST_TIE
-            and not self._stable_dtype
-        ):
-            self._stable_dtype = stable_dtype(self._subject, is_stable)
-
-    def _add_scores(self, differences: list[_Difference], variant_steps: Callable[[], Any]) -> None:
-        with unless_declined(self._skipped, "It is judged by its tokens and not by their scores"):
-            for difference, (exact, own) in zip(differences, variant_steps(), strict=True):
-                difference.error = ties.score_error(exact, own)
+        for difference, want in zip(differences, exact, strict=True):
+            difference.steps = want
+        if self._subject.dtype.itemsize < 4:
+            for difference, want, got in zip(differences, exact, half := steps_of(model), strict=True):
+                difference.margin = ties.rounding_margin(want, got, self._beams)
+                difference.own_error = ties.score_error(want, got)
+            if not (self._stable_dtype or is_stable(half)):
+                self._stable_dtype = stable_dtype(self._subject, lambda other: is_stable(steps_of(other)))
+        if generate:
+            with unless_declined(self._skipped, "It is judged by its tokens and not by their scores"):
+                for difference, want, got in zip(differences, exact, steps_of(model, generate), strict=True):
+                    difference.error = ties.score_error(want, got)
 
     def _divergence(self, index: int, actual: list[int], difference: _Difference) -> tuple[Divergence, str]:
         """A tie explains a sequence only if the original would also have written what follows it."""
@@ -216,9 +198,7 @@ class TokenChecker(Checker):
             sequences = tops = [self._expected[index] for index in indices]
             if self._beams > 1:
                 tops = [steps.best_tokens[:, 0].tolist() for steps in follow(model, self._decoding, batch, sequences)]
-            masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
-            prompts = [ids[mask != 0].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
-            counters = list(map(TopTokenCount, prompts, sequences, tops))
+            counters = list(map(TopTokenCount, real_ids(batch), sequences, tops))
             for counter, index in zip(counters, indices, strict=True) if self._beams == 1 else ():
                 counter.advance(actual[index])
             if generate:
@@ -289,7 +269,3 @@ def _shown(texts: Sequence[TextPair]) -> tuple[TextPair, ...]:
     sizes = itertools.accumulate(len(p.label + p.expected + p.actual + (p.without_bans or "")) for p in ordered)
     count = max(1, sum(size <= MOST_TEXT_CHARACTERS for size in sizes))
     return tuple(texts if count == len(texts) else ordered[:count])
-
-
-def _rows(batch: Batch, rows: list[int]) -> Batch:
-    return {name: value[rows] for name, value in batch.items()}

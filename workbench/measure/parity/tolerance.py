@@ -13,7 +13,7 @@ from workbench.measure.parity.differences import Differences
 from workbench.measure.parity.reference import Reference
 from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
 from workbench.models.copies import shared_copy
-from workbench.tasks.tensors import Batch, Outputs
+from workbench.tasks.tensors import Batch
 
 
 @dataclass(frozen=True)
@@ -80,24 +80,16 @@ def rounding_error(reference: Reference, batch: Batch, dtype: torch.dtype) -> di
     half = dtype.itemsize < 4
     loudness = torch.finfo(dtype).eps / 2 if half else thresholds.MATMUL_NOISE
 
-    def outputs_of(which: Any) -> Outputs:
-        return reference.real(reference.call(lambda batch: which(**batch), batch), batch, masks)
+    def shake(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        """Add noise, at the `multiple` of the draw that is running."""
+        noise = torch.randn(output.shape, generator=draws, device=output.device, dtype=output.dtype)
+        return output.addcmul(output, noise, value=loudness * multiple)
 
-    def shaken(multiple: int) -> dict[str, Tensor]:
-        def shake(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            noise = torch.randn(output.shape, generator=draws, device=output.device, dtype=output.dtype)
-            return output.addcmul(output, noise, value=loudness * multiple)
-
-        hooks = [
-            m.register_forward_hook(shake)
-            for m in copy.modules()
-            if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d | Conv1D)
-        ]
-        moved = outputs_of(copy)
-        for hook in hooks:
-            hook.remove()
-        return {name: (moved[name].values - vectors.values).norm(dim=1) / multiple for name, vectors in still.items()}
-
-    still, copy = outputs_of(model), shared_copy(model)
-    runs = list(map(shaken, thresholds.NOISE_DRAWS[half]))
+    still, shaken, runs = reference.outputs_on(lambda given: model(**given), batch, masks), shared_copy(model), []
+    for module in shaken.modules():
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | Conv1D):
+            module.register_forward_hook(shake)
+    for multiple in thresholds.NOISE_DRAWS[half]:
+        moved = reference.outputs_on(lambda given: shaken(**given), batch, masks)
+        runs.append({name: (moved[name].values - still[name].values).norm(dim=1) / multiple for name in still})
     return {name: torch.stack([run[name] for run in runs]).amax(dim=0) for name in still}

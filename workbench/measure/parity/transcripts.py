@@ -38,7 +38,6 @@ class TranscriptChecker(Checker):
         self._subject, self._workload, self._without_bans = subject, workload, without_bans
         self._clips: list[Clip] = workload.batches
         self._expected: list[Transcript] = list(map(baseline, self._clips))
-        self._stable_dtype: str | None = None
         pairs = zip(self._clips, self._expected, strict=True)
         self.notes = [f"{clip.name}: {note}" for clip, transcript in pairs for note in transcript.notes][:3]
         # The long form's `max_length` grows from one window to the next.
@@ -49,16 +48,11 @@ class TranscriptChecker(Checker):
     def own(self) -> Finding:
         return self._finding(self._expected, {})
 
-    @property
-    def stable_dtype(self) -> str | None:
-        return self._stable_dtype
-
     def start(self, calls: Calls) -> Check:
         actual = list(map(calls.run, self._clips))
         rows = [row for row, transcript in enumerate(actual) if _heard(transcript) != _heard(self._expected[row])]
-        return Check(
-            lambda: self._finding(actual, {row: self._by_window(row, actual[row], calls.generate) for row in rows})
-        )
+        by_window = partial(self._by_window, generate=calls.generate)
+        return Check(lambda: self._finding(actual, {row: by_window(row, actual[row]) for row in rows}))
 
     def _by_window(self, row: int, actual: Transcript, generate: Callable[..., Any] | None) -> Finding:
         """On the windows that the original did not go through in the same way."""
@@ -67,12 +61,10 @@ class TranscriptChecker(Checker):
         if not (windows := [window for window in actual.windows if window[:3] not in known]):
             if missing := [window for window in expected.windows if window[:3] not in _heard(actual)[1]]:
                 reason = f"Input {number + 1}: From {missing[0].seek / FRAME_RATE:.0f} s, it takes speech for silence."
-                return Finding(
-                    "mismatch", reason, faults=[Fault("lost inputs", reason, 0.0, len(missing) / self._windows)]
-                )
-            return Finding.of_broken_output(
-                f"For input {number + 1} it has the original's tokens, but not all of its text"
-            )
+                fault = Fault("lost inputs", reason, excess=0.0, share=len(missing) / self._windows)
+                return Finding("mismatch", reason, faults=[fault])
+            reason = f"For input {number + 1} it has the original's tokens, but not all of its text"
+            return Finding.of_broken_output(reason)
         features = features_of(self._subject, self._clips[row].audio, note=lambda _: None)  # the report has it
         batches = [
             {
@@ -107,12 +99,9 @@ class TranscriptChecker(Checker):
     def _finding(self, actual: Sequence[Transcript], differing: dict[int, Finding]) -> Finding:
         texts = []
         for row, (clip, want, got) in enumerate(zip(self._clips, self._expected, actual, strict=True)):
-            pair = TextPair(
-                clip.name[:200], want.text, got.text, row not in differing, without_bans=self._without_bans(clip)
-            )
-            windows = (
-                [each for each in differing[row].parity.texts or () if each.divergence] if row in differing else []
-            )
+            finding = differing.get(row)
+            pair = TextPair(clip.name[:200], want.text, got.text, not finding, without_bans=self._without_bans(clip))
+            windows = [each for each in finding.parity.texts or () if each.divergence] if finding else []
             if first := min(windows, key=lambda each: bool(each.divergence and each.divergence.is_tie), default=None):
                 pair = replace(pair, explanation=f"{first.label}: {first.explanation}", divergence=first.divergence)
             texts.append(pair)

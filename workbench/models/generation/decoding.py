@@ -8,16 +8,9 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
+from workbench.models.generation import settings
 from workbench.models.generation.bans import BAN_SETTINGS, bans_for
-from workbench.models.generation.settings import (
-    DESCRIPTIONS,
-    as_list,
-    check_search,
-    length_limit,
-    plain_settings,
-    prompt_length,
-    with_start,
-)
+from workbench.models.generation.settings import DESCRIPTIONS, as_list, length_limit, prompt_length, with_start
 from workbench.models.generation.whisper_tokens import WhisperTokens
 from workbench.models.loading import GIVE_A_TOKENIZER
 from workbench.tasks import Batch
@@ -43,14 +36,15 @@ class Decoding:
     def __init__(
         self, model: PreTrainedModel, generate: Mapping[str, Any] | None = None, tokenizer: Any = None
     ) -> None:
-        self.asked = plain_settings(generate or {})
+        self.asked = settings.plain_settings(generate or {})
         self._checkpoint, translates = self._generation_config(model), model.config.model_type in _MULTILINGUAL
         known = {*vars(GenerationConfig()), *self._prompt_settings}
         ours = {*BAN_SETTINGS, *self._other_settings, *["language"] * translates}
         if unknown := sorted(self.asked.keys() - known - ours):
             raise BadArgument(f"generate has no setting {unknown[0]!r} for {model.config.model_type}.")
 
-        stored = {name: value for name, value in self._checkpoint.to_dict().items() if name in known}
+        in_config = self._checkpoint.to_dict()
+        stored = {name: value for name, value in in_config.items() if name in known}
         self.given = given = {name: value for name, value in self.asked.items() if name in known}  # words become ids
         if translates and self.asked.get("language"):
             given["forced_bos_token_id"] = _language_token(self.asked["language"], tokenizer)
@@ -70,9 +64,7 @@ class Decoding:
         if self.samples or self._asks_for_sampling():
             asker = "generate" if self._asks_for_sampling() else "The checkpoint"
             self.notes.append(f"{asker} asks for sampling, which is out of scope. Every search here runs without it.")
-        in_use = {
-            name for name, value in self._checkpoint.to_dict().items() if value is not None and value is not False
-        }
+        in_use = {name for name, value in in_config.items() if value is not None and value is not False}
         if unfollowed := sorted(in_use - known - DESCRIPTIONS - self.asked.keys()):
             self.notes.append(f"These settings of the generation config are not followed: {', '.join(unfollowed)}.")
         self.positions: int | None = getattr(
@@ -80,7 +72,7 @@ class Decoding:
         )
         limit = {} if self.settings.keys() & {"max_length", "max_new_tokens"} else self._default_limit()
         self.settings |= limit
-        check_search(self.settings)
+        settings.check_search(self.settings)
         if self.settings.get("stop_strings"):
             raise Unsupported(
                 "The searches here cannot follow stop_strings. Turn it off with generate={'stop_strings': None}."

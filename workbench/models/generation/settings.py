@@ -73,40 +73,37 @@ def plain_settings(settings: Any) -> dict[str, Any]:
     return found
 
 
+def _is_id(value: Any) -> bool:
+    return isinstance(value, int) and value >= 0
+
+
+def _is_forced(pair: Any) -> bool:
+    return isinstance(pair, list) and len(pair) == 2 and _is_id(pair[0]) and _is_id(pair[1] or 0)
+
+
+def _list_of(holds: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(holds, value))
+
+
+# For some settings: what each must be, in words and as a test.
+_RULES: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "num_beams num_return_sequences max_length max_new_tokens": ("a whole number from 1 up", lambda n: _is_id(n) and n),
+    "min_length min_new_tokens no_repeat_ngram_size": ("a whole number from 0 up", _is_id),
+    "length_penalty": ("a number", lambda value: isinstance(value, int | float) and math.isfinite(value)),
+    "repetition_penalty": ("a number above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
+    "suppress_tokens begin_suppress_tokens prompt_ids": ("a list of ids", _list_of(_is_id)),
+    "forced_bos_token_id": ("an id", _is_id),
+    "pad_token_id": ("an id", lambda value: all(isinstance(token, int) for token in as_list(value))),
+    "eos_token_id forced_eos_token_id": ("an id or a list of ids", lambda value: all(map(_is_id, as_list(value)))),
+    "forced_decoder_ids": ("a list of pairs of a position and an id", _list_of(_is_forced)),
+    "bad_words_ids": ("a list of lists of ids", _list_of(_list_of(_is_id))),
+    "return_timestamps": ("True or False", lambda value: value in (True, False)),
+}
+
+
 def check_search(settings: Mapping[str, Any]) -> None:
-    def ids(value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(token, int) and token >= 0 for token in value)
-
-    def is_forced(pair: Any) -> bool:
-        return isinstance(pair, list) and len(pair) == 2 and ids([pair[0], pair[1] or 0])
-
-    rules: list[tuple[tuple[str, ...], str, Callable[[Any], object]]] = [
-        (
-            ("num_beams", "num_return_sequences", "max_length", "max_new_tokens"),
-            "a whole number from 1 up",
-            lambda value: ids([value]) and value,
-        ),
-        (
-            ("min_length", "min_new_tokens", "no_repeat_ngram_size"),
-            "a whole number from 0 up",
-            lambda value: ids([value]),
-        ),
-        (("length_penalty",), "a number", lambda value: isinstance(value, int | float) and math.isfinite(value)),
-        (("repetition_penalty",), "a number above 0", lambda value: isinstance(value, float) and 0 < value < math.inf),
-        (("suppress_tokens", "begin_suppress_tokens", "prompt_ids"), "a list of ids", ids),
-        (("forced_bos_token_id",), "an id", lambda value: ids([value])),
-        (("pad_token_id",), "an id", lambda value: all(isinstance(token, int) for token in as_list(value))),
-        (("eos_token_id", "forced_eos_token_id"), "an id or a list of ids", lambda value: ids(as_list(value))),
-        (
-            ("forced_decoder_ids",),
-            "a list of pairs of a position and an id",
-            lambda value: isinstance(value, list) and all(map(is_forced, value)),
-        ),
-        (("bad_words_ids",), "a list of lists of ids", lambda value: isinstance(value, list) and all(map(ids, value))),
-        (("return_timestamps",), "True or False", lambda value: value in (True, False)),
-    ]
-    for names, wanted, holds in rules:
-        for name in names:
+    for names, (wanted, holds) in _RULES.items():
+        for name in names.split():
             if settings.get(name) is not None and not holds(settings[name]):
                 raise BadArgument(f"{name} must be {wanted}, not {settings[name]!r:.100}.")
     if (settings.get("num_return_sequences") or 1) > (settings.get("num_beams") or math.inf):

@@ -14,16 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import transformers
 from torch import nn
-from transformers import (
-    AutoFeatureExtractor,
-    AutoImageProcessor,
-    AutoModel,
-    AutoProcessor,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from workbench.errors import BadArgument, Overflow, Unsupported
@@ -45,6 +36,8 @@ GIVE_A_TOKENIZER = (
     "Copy its base model's tokenizer files into its folder, or give one with "
     "wb.load(model, processor=AutoProcessor.from_pretrained(its_base_model))."
 )
+_TOKENIZER_FILES = ("token*", "vocab*", "*.model", "*.spm")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Weights that are left from pretraining.
 _SPARE = re.compile(r"pooler|seq_relationship|position_ids|masked_spec_embed|masked_bias|attn\.bias")
 # Weights that only training reads, and buffers that a model computes for itself.
@@ -361,17 +354,16 @@ def _limited(tokenizer: Any, subject: Subject) -> Any:
 
 def read_processor(name: str, task: Task, revision: str | None = None, trust: bool = False) -> Any:
     """None where there is none: such a model takes tensors."""
-    is_text, checkpoint = task.takes_text, Checkpoint(name, revision)
-    files = (
-        ("token*", "vocab*", "*.model", "*.spm") if is_text else ("preprocessor_config.json", "processor_config.json")
-    )
-    is_folder, holds = Path(name).is_dir(), checkpoint.holds
-    if task.takes == "tensors" or (is_folder and not holds(*files)):
+    checkpoint, is_folder = Checkpoint(name, revision), Path(name).is_dir()
+    files = _TOKENIZER_FILES if task.takes_text else _PROCESSOR_FILES
+    if task.takes == "tensors" or (is_folder and not checkpoint.holds(*files)):
         return None
-    has_tokenizer = task.writes_text and (not is_folder or holds("vocab.json", "tokenizer.json"))
-    others = AutoImageProcessor if task.takes == "images" else AutoProcessor if has_tokenizer else AutoFeatureExtractor
-    loader = AutoTokenizer if is_text else others
-    return _with_vocabulary(checkpoint.processor(loader, is_text or has_tokenizer, trust_remote_code=trust))
+    writes_words = task.writes_text and (not is_folder or checkpoint.holds("vocab.json", "tokenizer.json"))
+    if task.takes == "audio":
+        loader = transformers.AutoProcessor if writes_words else transformers.AutoFeatureExtractor
+    else:
+        loader = transformers.AutoTokenizer if task.takes_text else transformers.AutoImageProcessor
+    return _with_vocabulary(checkpoint.processor(loader, task.takes_text or writes_words, trust_remote_code=trust))
 
 
 def _with_vocabulary(processor: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 _PARTS = f"{__package__}.parts"
 _ROOT = Path(__file__).parents[4]
+_ENDING = 'if __name__ == "__main__":\n    print_answers(answer, sys.argv[1:])'  # of a part that takes no options
 
 
 def scripts(part: str) -> dict[str, str]:
@@ -41,6 +42,8 @@ def scripts(part: str) -> dict[str, str]:
         return 0 if top in sys.stdlib_module_names else 2 if f"{top}.py" in files else 1
 
     join(main := f"{_PARTS}.{part}")
+    if "__main__" not in bodies[main]:
+        bodies["ending"] = _ENDING
     lines = [*sorted(plain), *(f"from {origin} import {', '.join(sorted(named[origin]))}" for origin in sorted(named))]
     groups = ("\n".join(line for line in lines if group(line) == number) for number in range(3))
     head = "\n\n".join([f'"""{ast.get_docstring(ast.parse(_read(main)))}\n"""', *filter(None, groups)])

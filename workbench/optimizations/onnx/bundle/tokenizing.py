@@ -74,9 +74,8 @@ def text_reading(
     batches = prepare(subject, probes, 1, limit if is_limited else None, new_tokens, chat_template=is_chat).batches
     for probe, batch in zip(probes, batches, strict=True):
         first, second = (probe, None) if isinstance(probe, str) else probe
-        found = tokenizer.encode(
-            prefix + (first.strip() if strips else first) + suffix, second, add_special_tokens=not is_chat
-        )
+        text = prefix + (first.strip() if strips else first) + suffix
+        found = tokenizer.encode(text, second, add_special_tokens=not is_chat)
         ours = {"input_ids": found.ids, "token_type_ids": found.type_ids}
         if any(ours[name] != batch[name][0].tolist() for name in ours.keys() & batch.keys()):
             raise Unsupported(

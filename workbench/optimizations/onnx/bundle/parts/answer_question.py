@@ -3,12 +3,10 @@
 python run.py "QUESTION | PASSAGE"...
 """
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from workbench.optimizations.onnx.bundle.parts.model import print_answers
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
 from workbench.optimizations.onnx.bundle.parts.tokens import encode, split_pair
 from workbench.optimizations.onnx.bundle.parts.windows import is_inside_word, windows
@@ -31,7 +29,3 @@ def answer(given: str) -> dict[str, Any]:
     while is_inside_word(passage, end):
         end += 1
     return {"answer": passage[start:end], "start": start, "end": end, "score": score}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

@@ -4,10 +4,9 @@ python run.py TEXT...
 python run.py '["FIRST", "SECOND"]'...    for pairs
 """
 
-import sys
 from typing import Any
 
-from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG
 from workbench.optimizations.onnx.bundle.parts.scores import scores_in
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
@@ -17,7 +16,3 @@ def answer(given: str) -> dict[str, Any]:
     scores = scores_in(outputs)
     best, by_label = scores.argmax(), dict(zip(CONFIG["labels"], scores.tolist(), strict=True))
     return {"label": CONFIG["labels"][best], "score": scores[best].item(), "scores": by_label, **remarks(tokens)}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

@@ -3,12 +3,11 @@
 python run.py TEXT...
 """
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
@@ -25,7 +24,3 @@ def answer(given: str) -> dict[str, Any]:
         for scores in softmax(outputs["logits"][is_mask])
     ]
     return {"masks": masks, **remarks(tokens)}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

@@ -4,10 +4,9 @@ python run.py TEXT...
 """
 
 import re
-import sys
 from typing import Any
 
-from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER, print_answers
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG, TOKENIZER
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
 
@@ -21,11 +20,6 @@ def answer(given: str) -> dict[str, Any]:
     if re.match(r'\s*\[\s*{\s*"(role|content)"\s*:', given):
         raise ValueError("This takes one plain text, not a list of messages. Give the user's words alone.")
     tokens, outputs = run_on_text(given)
-    best, *others = map(
-        in_words, outputs["sequences"][:, len(tokens.ids) if CONFIG["continues_prompt"] else 1 :].tolist()
-    )
+    prompt = len(tokens.ids) if CONFIG["continues_prompt"] else 1
+    best, *others = map(in_words, outputs["sequences"][:, prompt:].tolist())
     return {**best, **({"others": others} if others else {}), **remarks(tokens)}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

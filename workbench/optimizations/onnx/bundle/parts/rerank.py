@@ -3,10 +3,8 @@
 python run.py "QUERY | PASSAGE"...
 """
 
-import sys
 from typing import Any
 
-from workbench.optimizations.onnx.bundle.parts.model import print_answers
 from workbench.optimizations.onnx.bundle.parts.scores import scores_in
 from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 
@@ -14,7 +12,3 @@ from workbench.optimizations.onnx.bundle.parts.text import remarks, run_on_text
 def answer(given: str) -> dict[str, Any]:
     tokens, outputs = run_on_text(given)
     return {"score": scores_in(outputs).item(), **remarks(tokens)}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

@@ -3,12 +3,11 @@
 python run.py TEXT...
 """
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from workbench.optimizations.onnx.bundle.parts.model import CONFIG, print_answers
+from workbench.optimizations.onnx.bundle.parts.model import CONFIG
 from workbench.optimizations.onnx.bundle.parts.softmax import softmax
 from workbench.optimizations.onnx.bundle.parts.tokens import encode
 from workbench.optimizations.onnx.bundle.parts.windows import is_inside_word, windows
@@ -38,7 +37,3 @@ def answer(given: str) -> dict[str, Any]:
         if group["label"] != "O"
     ]
     return {"entities": entities}
-
-
-if __name__ == "__main__":
-    print_answers(answer, sys.argv[1:])

@@ -15,6 +15,6 @@ def run_on_text(given: str, prefix: str = CONFIG["prefix"]) -> tuple[Encoding, d
 def remarks(tokens: Encoding) -> dict[str, int | str]:
     """On how the input was read."""
     found: dict[str, int | str] = {"truncated_to": len(tokens.ids)} if tokens.overflowing else {}
-    return found | (
-        {"read_as": "a pair" if tokens.n_sequences > 1 else "one text"} if CONFIG["pairs"] == "often" else {}
-    )
+    if CONFIG["pairs"] == "often":
+        found["read_as"] = "a pair" if tokens.n_sequences > 1 else "one text"
+    return found
