@@ -85,6 +85,13 @@ def test_a_folder_of_images_and_what_is_not_one(tmp_path):
             wb.compare(subject, inputs=[bad])
 
 
+def test_a_sampled_image_is_called_by_its_place_among_all():
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    subject = wb.load(build("vit", "ImageClassification"), processor)
+    images = [np.zeros((side, side), np.uint8) for side in (8, 8, 20)]
+    assert prepare(subject, images, 8, most=1).display_names == ["image 3"]
+
+
 def test_ragged_clips_for_a_speech_encoder():
     subject = wb.load(build("hubert", "CTC"), transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True))
     clips = [np.random.default_rng(0).standard_normal(n, np.float32) for n in (6400, 3200, 5)]

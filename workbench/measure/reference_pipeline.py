@@ -205,7 +205,7 @@ def _against_sentence_transformers(subject: Subject) -> str:
     if subject.processor is not None and not subject.processor_is_given:
         words = min(longest_input(subject), sentences.longest or _MOST_WORDS, _MOST_WORDS) + 8
         items = [item(_TEXT), item(" ".join(itertools.islice(itertools.cycle(_TEXT.split()), words)))]
-        for given, batch in zip(items, prepare(subject, items, batch_size=1).batches, strict=True):
+        for given, batch in zip(items, _our_batches(subject, items), strict=True):
             with recorder.inputs_only():
                 _answers(wrapper, [given])
             fits = recorder.fed["input_ids"].shape[1] <= position_count(subject.model.config)  # or it fails there
@@ -259,7 +259,7 @@ def _against_pipeline(subject: Subject, name: str) -> str:
     parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
     ours, theirs = _raw_input(subject)
     pipeline = getattr(transformers, name)(model=recorder.model, device=subject.device, **parts)
-    [batch] = prepare(subject, [ours], batch_size=1).batches
+    [batch] = _our_batches(subject, [ours])
 
     if not task.pools:
         with recorder.inputs_only():
@@ -295,6 +295,10 @@ def _raw_input(subject: Subject) -> tuple[Any, Any]:
     elif task.name == "fill-mask":
         item = f"{subject.tokenizer.mask_token} {_TEXT}"
     return item, item
+
+
+def _our_batches(subject: Subject, items: list[Any]) -> list[Batch]:
+    return prepare(subject, items, batch_size=1).batches
 
 
 def _difference_in_inputs(theirs: Batch, ours: Batch) -> str:
