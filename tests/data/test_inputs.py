@@ -75,7 +75,8 @@ def test_a_folder_of_images_and_what_is_not_one(tmp_path):
     subject = wb.load(build("vit", "ImageClassification"), processor)
     first, second = prepare(subject, tmp_path, 8, None).batches[0]["pixel_values"]
     assert torch.equal(first, second)
-    report = wb.compare(subject, ["bettertransformer", "jagged"], [tmp_path / "a.png", upright, np.asarray(upright)])
+    distinct = [tmp_path / "a.png", upright.rotate(180), np.asarray(upright) // 2]
+    report = wb.compare(subject, ["bettertransformer", "jagged"], distinct)
     assert report["bettertransformer"].parity.agreement.text == "same label on 3 of 3 inputs"
     assert "no padding to drop" in report["jagged"].reason
 

@@ -110,12 +110,12 @@ def test_the_verdict_says_what_repays_a_conversion_and_who_ties(report):
 
 @pytest.mark.parametrize(
     ("padding", "products", "causes"),
-    [(0.05, 0.3, ["little padding"]), (0.6, 0.9, ["matrix products"]), (None, 0.9, ["no padding", "matrix products"])],
+    [(0.05, 0.3, ["little padding"]), (0.6, 0.9, ["matmuls"]), (None, 0.9, ["no padding", "matmuls"])],
 )
 def test_the_verdict_says_why_nothing_helps(report, padding, products, causes):
     results = report["baseline"].updated(product_share=products), timed("a", 0.98, 1.02)
     verdict = replace(report, results=results, inputs=replace(report.inputs, padding=padding)).verdict
-    assert [cause for cause in ("little padding", "no padding", "matrix products") if cause in verdict] == causes
+    assert [cause for cause in ("little padding", "no padding", "matmuls") if cause in verdict] == causes
 
 
 def test_a_report_from_before_budgets_and_profiles_loads_and_overlays(report, tmp_path):

@@ -64,7 +64,10 @@ def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
 
 def test_the_verdict_names_the_fastest_peer_that_is_right():
     speeds = {"ours": ("match", 1), "wrong": ("mismatch", 2), "slow": ("match", 0.2), "near": ("match", 1 / 3)}
-    results = [Result(name, status, "", "", x, (x / 1.02, x * 1.02), 2 / x) for name, (status, x) in speeds.items()]
+    results = [
+        Result(name, status, "").updated(speedup=x, speedup_interval=(x / 1.02, x * 1.02), latency_ms=2 / x)
+        for name, (status, x) in speeds.items()
+    ]
     copy = Result("copy", "match", "").updated(speedup=2)
     report = OperatorReport("jagged_softmax", "", "cpu", "", 8_000_000, results, [copy], complete=True)
     assert "3.00× (2.94–3.06×) the speed of its fastest peer, near. It reaches 50%" in report.verdict

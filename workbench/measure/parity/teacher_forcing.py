@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from workbench.errors import Unsupported
 from workbench.models.generation import Decoding
 from workbench.tasks import Batch
 
@@ -59,6 +60,8 @@ def follow(
 
     finished = stop_when(lambda: len(seen) >= tokens.shape[1])
     (generate or partial(decoding.generate, model))(batch, [force], **GREEDY, stopping_criteria=[finished])
+    if not seen:
+        raise Unsupported("its generate() ignores logits_processor")
     parts = [torch.stack(part, dim=1).cpu() for part in zip(*seen, strict=True)]
     return [Steps(*(part[row, : len(sequence)] for part in parts)) for row, sequence in enumerate(sequences)]
 
