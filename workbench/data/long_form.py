@@ -76,7 +76,7 @@ class Decoder(Protocol):
     def after_start(self, seek: int, size: int) -> Mapping[int, float]:
         """The log-probabilities of the `candidates` likeliest tokens after the start token, of those not banned."""
 
-    def text(self, tokens: list[int]) -> str: ...
+    def text(self, tokens: list[int], /) -> str: ...
 
 
 def transcribe(decoder: Decoder, config: Config) -> Iterator[Window]:
@@ -197,7 +197,7 @@ class ExportedDecoder:
     def __init__(
         self, audio: Any, config: Config, search: Callable[..., tuple[Any, Any]], text: Callable[[list[int]], str]
     ) -> None:
-        self._source, self._config, self._search, self._text = Source(audio, config), config, search, text
+        self._source, self._config, self._search, self.text = Source(audio, config), config, search, text
         self.frames, self.seconds, self.notes = self._source.frames, self._source.seconds, self._source.notes
 
     def generate(self, seek: int, size: int, start: Sequence[int | None], max_length: int) -> tuple[list[int], float]:
@@ -216,9 +216,6 @@ class ExportedDecoder:
         beams = dict.fromkeys(("num_beams", "num_return_sequences"), self._config.candidates)
         sequences, scores = self._search(**self._source.window(seek, size), **step, **beams)
         return dict(zip(sequences[:, 1].tolist(), scores.tolist(), strict=True))
-
-    def text(self, tokens: list[int]) -> str:
-        return self._text(tokens)
 
 
 class Source:

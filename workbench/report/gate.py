@@ -9,7 +9,8 @@ from workbench.units import points
 
 MAX_SLOWDOWN = 0.2
 _RANKS = {"match": 0, "close": 1, "unsupported": 2, "mismatch": 3, "failed": 3}
-_HASHED = ("model", "inputs", "labels")
+# What is said of the parts of a fingerprint whose values would mean nothing to a reader.
+_DIGESTS = {"model": "its model differs", "inputs": "its inputs differ", "labels": "its labels differ"}
 
 
 class Line(NamedTuple):
@@ -28,13 +29,8 @@ def check_comparable(saved: Comparison, name: str) -> None:
 
 def check_same_work(saved: Comparison, report: Comparison, name: str) -> None:
     before, now = saved.fingerprint or {}, report.fingerprint or {}
-    found = [
-        f"its {part} {'differs' if part == 'model' else 'differ'}"
-        if part in _HASHED
-        else f"its {part} is {before.get(part)}, and this run's is {now[part]}"
-        for part in now
-        if before.get(part) != now[part]
-    ]
+    differing = [part for part in now if before.get(part) != now[part]]
+    found = [_DIGESTS.get(x) or f"its {x} is {before.get(x)}, and this run's is {now[x]}" for x in differing]
     if found:
         advice = "Repeat that run, or save this one to compare with."
         raise BadArgument(f"{name} measured other work: {'; '.join(found)}. {advice}")
@@ -75,8 +71,8 @@ def _parity(before: Result, now: Result) -> Iterator[Line]:
     if now.detoured and not before.detoured:
         yield Line(True, "now falls back to the original")
     if before.quality and now.quality and now.quality.interval[0] > max(before.quality.drop, 0) + 1e-6:
-        falls = (points(result.drop) for result in (now.quality, before.quality))
-        yield Line(True, "loses {} points of {metric}, where it lost {}".format(*falls, metric=now.quality.metric))
+        loss = f"{points(now.quality.drop)} points of {now.quality.metric}"
+        yield Line(True, f"loses {loss}, where it lost {points(before.quality.drop)}")
 
 
 def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> Iterator[Line]:

@@ -20,14 +20,11 @@ def fingerprint(subject: Subject, workload: Workload, settings: Mapping[str, Any
     samples = (weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED) | 1] for weight in weights)
     parts = sorted(hashlib.sha256(sample.to("cpu", torch.float32).numpy().tobytes()).hexdigest() for sample in samples)
     rows = sorted(range(len(workload.keys)), key=workload.number)
+    shaping = [name for name in ("batch_size", "max_length", "generate", "sort") if name in settings]
     return {
         "dtype": dtype_name(subject.dtype),
         "device": subject.device.type,
-        **{
-            name: json.dumps(settings[name], sort_keys=True)
-            for name in ("batch_size", "max_length", "generate", "sort")
-            if name in settings
-        },
+        **{name: json.dumps(settings[name], sort_keys=True) for name in shaping},
         "model": _digest([subject.model.config.model_type, subject.task.name, str(subject.sentences.pooling), parts]),
         "inputs": _digest([workload.keys[row] for row in rows]),
         "labels": _digest(workload.labels and [workload.labels[workload.number(row)] for row in rows]),

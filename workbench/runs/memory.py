@@ -75,12 +75,10 @@ def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, 
 
     shares = {n: o.memory_on(place, weights) for n, o in chosen.items() if o.support(config, task)}
     costs = {n: (int(weights * held), int(weights * peak) + exact) for n, (held, peak) in shares.items()}
-    refused = {
-        n: f"With the model, it {too_much(base + peak)}." for n, (_, peak) in costs.items() if base + peak > free
-    }
+    peaks = {n: base + peak for n, (_, peak) in costs.items()}
+    refused = {n: f"With the model, it {too_much(peak)}." for n, peak in peaks.items() if peak > free}
     if costs and len(refused) == len(costs):
-        least = base + min(peak for _, peak in costs.values())
-        raise WorkbenchError(f"With any of its variants, {name} {too_much(least)}. {advice}")
+        raise WorkbenchError(f"With any of its variants, {name} {too_much(min(peaks.values()))}. {advice}")
     fitting = [cost for n, cost in costs.items() if n not in refused]
     together = base + sum(held for held, _ in fitting) + max((peak - held for held, peak in fitting), default=0)
     if together <= free:

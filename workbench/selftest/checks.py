@@ -66,9 +66,9 @@ def checks_for(device: torch.device) -> Iterator[Check]:
 def _variant_for(optimization: str, dtype: str, device: torch.device) -> tuple[str, str]:
     """The variant that computes in this dtype, and the dtype of its original. On a CPU that is float32 if it can be."""
     spec = VARIANTS.get(f"{optimization}:{PRECISIONS[dtype]}")
-    return (
-        (spec.name, "float32") if spec and spec.is_lossy("float32") and device.type == "cpu" else (optimization, dtype)
-    )
+    if spec and spec.is_lossy("float32") and device.type == "cpu":
+        return spec.name, "float32"
+    return optimization, dtype
 
 
 def _why_not(variant: str, dtype: str, device: torch.device) -> str:
@@ -122,11 +122,8 @@ def _outcome(results: Sequence[Result], name: str, about: dict[str, Any]) -> Out
     if ours.detoured or compiling.FAILED in ours.ran or compiling.CAPTURE_FAILED in ours.ran:
         return Outcome("fail", f"The answers were right, but a fallback gave them. {ours.ran}", details=details)
     peers = [result for result in results if result is not ours and result.kept_parity and result.timing.rounds_ms]
-    speedups = {
-        "transformers" if peer.name == BASELINE else peer.name: median(peer.timing.rounds_ms)
-        / median(ours.timing.rounds_ms)
-        for peer in peers
-    }
+    ours_ms, names = median(ours.timing.rounds_ms), {BASELINE: "transformers"}
+    speedups = {names.get(peer.name, peer.name): median(peer.timing.rounds_ms) / ours_ms for peer in peers}
     return Outcome("pass", ours.reason, ours.ran, ours.timing.latency_ms, speedups, details)
 
 

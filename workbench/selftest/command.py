@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 
 from workbench import doctor
@@ -33,7 +32,7 @@ def selftest(device_name: str, file: str | None, only: Sequence[str]) -> int:
     rows: list[dict] = []
     record = {
         "selftest_format": FORMAT,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "created": environment.now(),
         "device": str(device),
         "hardware": environment.hardware(device),
         "versions": environment.versions(),
