@@ -10,7 +10,10 @@ import pytest
 from workbench import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))
+}
 
 
 def blocks(text, language):
@@ -24,7 +27,7 @@ EXAMPLES = {page.name: code for page, text in PAGES.items() if (code := blocks(t
 @pytest.mark.parametrize("page", sorted(EXAMPLES))
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("workbench.runs.optimize.USUAL_TEXTS", 4)
+    monkeypatch.setattr("workbench.runs.selection.FIRST_TEXTS", 4)
     monkeypatch.setattr("workbench.data.calibration.MOST_CALIBRATION", 8)
     names = {}
     exec(EXAMPLES[page], names)

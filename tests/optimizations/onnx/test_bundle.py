@@ -1,4 +1,4 @@
-"""A bundle in a process that cannot import torch, transformers or workbench, against the model's own front door."""
+"""A bundle in a process that cannot import torch, transformers or workbench, against the model's own pipeline."""
 
 import json
 import os
