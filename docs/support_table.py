@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY, GENERATORS
-from workbench.models.lowering import outline
+from workbench.models.anatomy.lowering import outline
 from workbench.optimizations.bettertransformer import FUSED_LAYER, SDPA_TYPES
 from workbench.optimizations.onnx.export import is_traced
 from workbench.tasks import task_of

@@ -11,9 +11,8 @@ from transformers.activations import ACT2FN
 
 import workbench as wb
 from workbench import ops, tensorizer  # now, since it lists its types as it is imported
-from workbench.models import lowering
-from workbench.models.anatomy import ANATOMY
-from workbench.models.parts import root_of
+from workbench.models.anatomy import ANATOMY, lowering
+from workbench.models.anatomy.parts import root_of
 from workbench.ops.backend import Backend
 from workbench.optimizations.jagged import native
 from workbench.optimizations.onnx.export import is_traced

@@ -14,7 +14,7 @@ import workbench as wb
 from workbench import ops
 from workbench.errors import BadArgument, Unsupported
 from workbench.kernels.encoder import x86
-from workbench.models.lowering import decoder_of, encoder_of
+from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.pooling import Pooling
 from workbench.ops import storage
 from workbench.optimizations.jagged.native import NativeEngine

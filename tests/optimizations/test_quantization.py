@@ -7,7 +7,7 @@ from small_models import encoder
 
 from workbench import ops
 from workbench.kernels.encoder import int8
-from workbench.models.lowering import encoder_of
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer
 
 

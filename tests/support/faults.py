@@ -6,8 +6,8 @@ from transformers.pytorch_utils import Conv1D
 
 import workbench as wb
 from workbench.models.anatomy import ANATOMY
+from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.generation.settings import prompt_length
-from workbench.models.lowering import decoder_of, encoder_of
 from workbench.ops import Linear, Positions, of_kind
 
 

@@ -98,11 +98,6 @@ def check(subject: Subject, decoding: Decoding | None) -> PipelineCheck:
     return PipelineCheck(call)
 
 
-def require(subject: Subject, decoding: Decoding | None) -> list[str]:
-    """The notes of `check`."""
-    return check(subject, decoding).notes
-
-
 def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool = False) -> None:
     """Of a sentence-transformers object. Any other conversion reads nothing, and its probe has called the model."""
     if not (kind := kind_of(original)):

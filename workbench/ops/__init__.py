@@ -1,7 +1,7 @@
 """The operator list: what a model computes, as plain records with their weights. It needs no torch.
 
-`models/lowering.py` writes a list from a model, and each back end translates it. An operator reads the buffers that
-its `inputs` name, and writes the one that `output` names. A buffer has a row for each token.
+`models/anatomy/lowering.py` writes a list from a model, and each back end translates it. An operator reads the buffers
+that its `inputs` name, and writes the one that `output` names. A buffer has a row for each token.
 
 A positional field with a default is an option. A back end refuses an option until it lists it, as `backend.py` shows.
 """

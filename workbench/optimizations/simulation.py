@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workbench.kernels.encoder.int8 import quantize_tokens, smoothed
+from workbench.models.anatomy.parts import linears_in
 from workbench.models.copies import shared_copy
-from workbench.models.parts import linears_in
 from workbench.ops import Linear, Quantize
 from workbench.optimizations.quantization import Quantizer
 

@@ -16,8 +16,8 @@ from workbench.measure.parity.differences import Differences
 from workbench.measure.thresholds import FLOAT32_TOLERANCE
 from workbench.models import loading
 from workbench.models.anatomy import ANATOMY, unsupported_reason
+from workbench.models.anatomy.lowering import encoder_of, outline
 from workbench.models.loading import ModelLike
-from workbench.models.lowering import encoder_of, outline
 from workbench.ops import Embedding, OperatorList, of_kind
 from workbench.optimizations.packed.conversion import revert
 from workbench.tasks import task_of

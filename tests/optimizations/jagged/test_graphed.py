@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import ANATOMY
-from workbench.models.lowering import encoder_of
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.ops import Attention
 from workbench.optimizations.jagged import cuda, graphed
 from workbench.optimizations.packed import override

@@ -14,8 +14,8 @@ from small_speech import save_whisper, sound
 import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
+from workbench.models.anatomy.lowering import decoder_of
 from workbench.models.generation import decoding_of
-from workbench.models.lowering import decoder_of
 from workbench.ops import KEY
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file

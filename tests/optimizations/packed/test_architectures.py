@@ -16,7 +16,7 @@ import workbench as wb
 from workbench.bettertransformer import BetterTransformer
 from workbench.kernels.encoder import x86
 from workbench.models.anatomy import ANATOMY
-from workbench.models.masks import masks_of
+from workbench.models.anatomy.masks import masks_of
 from workbench.optimizations.packed.conversion import fast_paths, strip
 
 pytestmark = pytest.mark.filterwarnings("error:.*falling back")

@@ -16,10 +16,10 @@ from workbench.errors import Overflow, WorkbenchError
 from workbench.measure.parity.checker import Run
 from workbench.measure.parity.differences import Differences, tolerance_for
 from workbench.measure.thresholds import HALF_CAP, HALF_FACTOR
+from workbench.models.anatomy.masks import masks_of, same_draws
 from workbench.models.copies import moved
 from workbench.models.devices import dtype_name
 from workbench.models.loading import Subject
-from workbench.models.masks import masks_of, same_draws
 from workbench.tasks.tensors import EMBEDDING, Batch, Outputs, named, real_outputs, take_rows
 
 KEPT_BYTES = 2**24

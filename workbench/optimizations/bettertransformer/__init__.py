@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.hub.reading import quiet
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
-from workbench.models.lowering import stack_of
+from workbench.models.anatomy.lowering import stack_of
 from workbench.ops import Add, Attention, Embedding, Linear, Norm, OperatorList, Operators, Positions, Rotary, of_kind
 from workbench.ops.backend import Backend
 from workbench.optimizations.base import Support

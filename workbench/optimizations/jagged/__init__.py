@@ -7,8 +7,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.anatomy.lowering import stack_of
 from workbench.models.devices import free_bytes
-from workbench.models.lowering import stack_of
 from workbench.ops import OperatorList
 from workbench.optimizations.base import Support
 from workbench.optimizations.jagged import cuda, native, own_layers

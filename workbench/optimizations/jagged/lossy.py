@@ -16,11 +16,11 @@ from workbench.kernels.encoder import x86
 from workbench.kernels.encoder.x86.attention import HEAD_STEP
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
+from workbench.models.anatomy.lowering import outline, stack_of
+from workbench.models.anatomy.parts import root_of
 from workbench.models.copies import with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.lowering import outline, stack_of
-from workbench.models.parts import root_of
 from workbench.ops import Linear, OperatorList, of_kind
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant

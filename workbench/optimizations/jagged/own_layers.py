@@ -22,8 +22,8 @@ from workbench.errors import Unsupported, explain
 from workbench.kernels.compiling import TritonAttempt
 from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import Site, unsupported_reason
+from workbench.models.anatomy.parts import layer_modules
 from workbench.models.copies import computed_tensors
-from workbench.models.parts import layer_modules
 from workbench.ops import Attention
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.engine import Attend

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench import ops
-from workbench.models.lowering import decoder_of
+from workbench.models.anatomy.lowering import decoder_of
 from workbench.ops import HIDDEN, POSITIONS, Attention, of_kind
 from workbench.ops.passes import rearrange
 from workbench.optimizations.onnx.attention import Mix, is_seen, padded, with_bias

@@ -5,7 +5,7 @@ from functools import partial
 from transformers import PreTrainedModel
 
 from workbench import ops
-from workbench.models.lowering import encoder_of
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.pooling import Pooling
 from workbench.ops import HIDDEN, Attention, OperatorList, of_kind
 from workbench.optimizations.onnx.attention import over_rows

@@ -25,12 +25,12 @@ from workbench.measure import reference_pipeline
 from workbench.measure.environment import exclusive
 from workbench.measure.parity.ties import token_scores
 from workbench.models.anatomy import ANATOMY, GENERATORS, unsupported_reason
+from workbench.models.anatomy.lowering import decoder_of, encoder_of, outline
 from workbench.models.copies import moved, shared_copy
 from workbench.models.generation import Decoding, decoding_for, decoding_of
 from workbench.models.generation.settings import prompt_length
 from workbench.models.generation.whisper_tokens import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.models.loading import Subject
-from workbench.models.lowering import decoder_of, encoder_of, outline
 from workbench.ops import Embedding, of_kind
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
@@ -128,7 +128,7 @@ def export(
         raise BadArgument(f"max_length limits a text or audio encoder's file, and that of {subject.name} is none.")
 
     with exclusive(subject.device), staged(path, (".onnx.data", *storage.SUFFIXES)) as draft:
-        notes += [*(decoding.notes if decoding else ()), *reference_pipeline.require(subject, decoding)]
+        notes += [*(decoding.notes if decoding else ()), *reference_pipeline.check(subject, decoding).notes]
         plan = plan_for(subject, precision, decoding, calibration)
         about = write(subject, draft, precision, decoding, interface, plan=plan, device=device, max_length=max_length)
         open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)

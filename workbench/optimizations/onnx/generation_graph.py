@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from transformers import PreTrainedModel
 
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.generation import Decoding
-from workbench.models.lowering import encoder_of
 from workbench.ops import Rotary
 from workbench.optimizations.onnx import whisper
 from workbench.optimizations.onnx.blocks import Blocks

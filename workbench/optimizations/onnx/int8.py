@@ -18,11 +18,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
 from workbench.measure.parity.teacher_forcing import GREEDY
+from workbench.models.anatomy.lowering import decoder_of
+from workbench.models.anatomy.parts import linear_of
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, decoding_of
 from workbench.models.generation.settings import prompt_length
-from workbench.models.lowering import decoder_of
-from workbench.models.parts import linear_of
 from workbench.ops import Embedding, Linear, Quantize, of_kind
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
 from workbench.optimizations.quantization import Plan, Quantizer, calibrate

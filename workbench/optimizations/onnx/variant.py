@@ -15,10 +15,10 @@ from transformers import PreTrainedConfig
 
 from workbench.errors import Unsupported
 from workbench.measure.timing.profile import onnx_profile
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.devices import dtype_name
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.lowering import encoder_of
 from workbench.optimizations.base import Calibration, Optimization, Support, Variant
 from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator

@@ -7,9 +7,9 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from workbench import ops
+from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.generation import Decoding
 from workbench.models.generation.whisper_tokens import HOP, WhisperTokens, feature_extractor
-from workbench.models.lowering import encoder_of
 from workbench.optimizations.onnx.blocks import Blocks, Translations, graph_backend
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import INT64, Size, Value

@@ -17,11 +17,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, unsupported_reason
+from workbench.models.anatomy.lowering import outline
+from workbench.models.anatomy.parts import root_of
 from workbench.models.copies import own_copy, shared_copy, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.models.lowering import outline
-from workbench.models.parts import root_of
 from workbench.ops.backend import Backend
 from workbench.optimizations.base import Calibration, Optimization, Variant, describe_fallbacks, torch_variant
 from workbench.optimizations.packed.forwards import LayeredForward, TaskForward, WholeForward

@@ -16,8 +16,8 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPo
 from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.encoder import matmul
 from workbench.models.anatomy import StackPaths
-from workbench.models.masks import root_mask
-from workbench.models.parts import layer_modules
+from workbench.models.anatomy.masks import root_mask
+from workbench.models.anatomy.parts import layer_modules
 from workbench.ops import Embedding, Positions, of_kind, positions_after
 from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.override import (

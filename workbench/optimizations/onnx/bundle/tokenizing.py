@@ -9,10 +9,10 @@ from workbench.data.inputs import prepare
 from workbench.data.preprocessing import UNLIMITED, token_limit
 from workbench.errors import Unsupported
 from workbench.hub.reading import quiet
+from workbench.models.anatomy.lowering import decoder_of
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.models.loading.sentences import CROSS_ENCODER
-from workbench.models.lowering import decoder_of
 from workbench.optimizations.onnx.bundle import marian
 
 _PROBES = ("The Café is OPEN,  isn't it?", "Straße № 7: 東京 ﬁn\t½", " Thanks!\n")

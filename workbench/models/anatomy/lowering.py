@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench import ops
-from workbench.models import positions
-from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, text_config
-from workbench.models.parts import BLANK, Reader, layer_modules, root_of, tensor_of
+from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, positions, text_config
+from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, root_of, tensor_of
 from workbench.ops import CHANGE, CONTEXT, HIDDEN, INNER, KEY, NORMED, QUERY, UP, VALUE, Operator, OperatorList
 from workbench.tasks import Task, task_of
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workbench.models.anatomy import ANATOMY, Site
-from workbench.models.parts import root_of
+from workbench.models.anatomy.parts import root_of
 from workbench.tasks.tensors import token_mask
 
 
