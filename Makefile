@@ -45,6 +45,6 @@ $(VENV)/.fbgemm-%: $(INSTALLED)
 $(INSTALLED): pyproject.toml $(wildcard notebooks/*.ipynb extensions/launcher/*.json extensions/launcher/static/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile "$(TORCH)" $(firstword $(INSTALLER))
-	$(BIN)/python -m workbench.runtimes > $(VENV)/constraints.txt
+	$(BIN)/python -m workbench.onnxruntime_wheel > $(VENV)/constraints.txt
 	$(BIN)/python -m $(INSTALLER) install --no-compile --editable ".[test]" $(or $(PINS),-c $(VENV)/constraints.txt)
 	touch $@

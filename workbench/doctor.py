@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 
-from workbench import runtimes
+from workbench import onnxruntime_wheel
 from workbench.errors import explain
 
 _NEEDED = {
@@ -91,7 +91,7 @@ def _onnxruntime() -> Iterator[Line]:
     wheels = [name for name in ("onnxruntime", "onnxruntime-gpu") if _version(name)]
     cuda = import_module("torch").version.cuda
     if wheels[1:]:
-        wanted = runtimes.requirement(cuda) or "onnxruntime-gpu"
+        wanted = onnxruntime_wheel.requirement(cuda) or "onnxruntime-gpu"
         cure = f'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "{wanted}"'
         yield Line("onnxruntime", "both onnxruntime and onnxruntime-gpu are installed, and overwrite each other", cure)
     import onnxruntime
@@ -100,13 +100,13 @@ def _onnxruntime() -> Iterator[Line]:
     if not _has_gpu():
         return
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        yield Line("onnxruntime on cuda", "this is the wheel for CPUs", runtimes.cure(cuda, None))
+        yield Line("onnxruntime on cuda", "this is the wheel for CPUs", onnxruntime_wheel.cure(cuda, None))
         return
     onnxruntime.preload_dlls()
     if _provider("CUDAExecutionProvider") == "CUDAExecutionProvider":
         yield Line("onnxruntime on cuda", "CUDAExecutionProvider loads")
     else:
-        cure = runtimes.cure(cuda, onnxruntime.cuda_version)
+        cure = onnxruntime_wheel.cure(cuda, onnxruntime.cuda_version)
         yield Line("onnxruntime on cuda", "the CUDA provider does not load", cure)
 
 

@@ -6,26 +6,13 @@ from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
+from workbench.runtime.errors import BadArgument as BadArgument
+from workbench.runtime.errors import Unsupported as Unsupported
+from workbench.runtime.errors import WorkbenchError as WorkbenchError
+from workbench.runtime.errors import explain as explain
+
 # On a thread that works for a form, the title of the field that stands for each argument.
 FORM_TITLES: ContextVar[Mapping[str, str] | None] = ContextVar("FORM_TITLES", default=None)
-
-
-class WorkbenchError(Exception):
-    """Something that the user can mend. The message names the cause and the next step."""
-
-
-class BadArgument(WorkbenchError, ValueError):
-    """An argument, or a file that it names, cannot be used."""
-
-
-class Unsupported(WorkbenchError):
-    """An optimization cannot compute this model."""
-
-
-def explain(error: BaseException) -> str:
-    """One line for a person: our own messages as they are, any other with its type."""
-    text = " ".join(str(error).split())
-    return text if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {text}"
 
 
 @contextmanager

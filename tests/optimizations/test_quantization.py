@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from architectures import build
 from small_models import encoder
 
-from workbench import ops
 from workbench.kernels.encoder import int8
 from workbench.models.anatomy.lowering import encoder_of
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer
+from workbench.runtime import ops
 
 
 def test_layers_share_one_rounding_of_an_input_until_it_is_written_over():

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from workbench.kernels import cuda
 from workbench.kernels.encoder import triton_ops
-from workbench.ops import Attention, RelativeEmbeddings
+from workbench.runtime.ops import Attention, RelativeEmbeddings
 
 capability = int(sys.argv[1])
 target = GPUTarget("cuda", capability, 32)

@@ -8,7 +8,7 @@ import workbench as wb
 from workbench.models.anatomy import ANATOMY
 from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.generation.settings import prompt_length
-from workbench.ops import Linear, Positions, of_kind
+from workbench.runtime.ops import Linear, Positions, of_kind
 
 
 def zeros(model):

@@ -2,17 +2,17 @@
 
 import ctypes
 import os
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
+
+from workbench.runtime.forking import at_fork
 
 Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SOFT_PAUSE = 1  # omp_pause_soft, which keeps the runtime's settings
@@ -49,27 +49,6 @@ def _openmp(name: str, *arguments: Any) -> Any:
             return function
     return None
 
-
-def at_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, which Windows lacks."""
-    if os.name == "posix":
-        os.register_at_fork(**hooks)
-
-
-def fork_safe_lock() -> Any:
-    """A reentrant lock that is free in a forked child if another thread held it, since that thread is not there."""
-    lock: Any = threading.RLock()
-    at_fork(after_in_child=lambda: lock._is_owned() or lock._at_fork_reinit())
-    return lock
-
-
-def never_free_after_fork(owner: object) -> None:
-    """For an object with a native thread pool. Freed in a child, it would wait for threads that are not there."""
-    _POOL_OWNERS.add(owner)
-
-
-_POOL_OWNERS: WeakSet[object] = WeakSet()
-at_fork(after_in_child=lambda: [ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner)) for owner in _POOL_OWNERS])
 
 OPENMP = _openmp("GOMP_parallel", Region, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 

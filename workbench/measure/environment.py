@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.hub.reading import quiet
-from workbench.kernels.runtime import fork_safe_lock
-from workbench.models import cgroups
+from workbench.runtime import cgroups
+from workbench.runtime.forking import fork_safe_lock
 
 _LOCK = fork_safe_lock()
 _IS_INSIDE = ContextVar("is_inside", default=False)  # of `exclusive`

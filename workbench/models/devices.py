@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from workbench.errors import BadArgument
-from workbench.models import cgroups
+from workbench.runtime import cgroups
 from workbench.variants import FLOATS, PRECISIONS
 
 OTHER_ACCELERATORS = ("mps", "xpu")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from workbench.ops import Linear, Norm, Normalize, Operator, Operators, Pool, TopK, Truncate
+from workbench.runtime.ops import Linear, Norm, Normalize, Operator, Operators, Pool, TopK, Truncate
 
 
 @dataclass(frozen=True)

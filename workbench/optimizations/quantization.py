@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workbench import ops
 from workbench.errors import BadArgument
 from workbench.kernels.encoder.int8 import quantize_tokens, quantize_weights, smoothed
 from workbench.models.anatomy.lowering import relative_embeddings_of
 from workbench.models.anatomy.parts import linear_of, linears_in
 from workbench.models.copies import shared_copy
-from workbench.ops import Linear, OperatorList, Quantize, of_kind
+from workbench.runtime import ops
+from workbench.runtime.ops import Linear, OperatorList, Quantize, of_kind
 from workbench.saved import stable
 from workbench.tasks.tensors import Batch
 

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from workbench.kernels.encoder.int8 import quantize_tokens, smoothed
 from workbench.models.anatomy.parts import linears_in
 from workbench.models.copies import shared_copy
-from workbench.ops import Linear, Quantize
 from workbench.optimizations.quantization import Quantizer
+from workbench.runtime.ops import Linear, Quantize
 
 
 def simulated(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workbench import kernels, runtimes
+from workbench import kernels, onnxruntime_wheel
 from workbench.kernels import compiling
 from workbench.measure import timing
 from workbench.measure.parity.differences import tolerance_for
@@ -81,7 +81,7 @@ def _why_not(variant: str, dtype: str, device: torch.device) -> str:
         import onnxruntime
 
         if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-            return runtimes.cure(torch.version.cuda, None)
+            return onnxruntime_wheel.cure(torch.version.cuda, None)
     if spec and spec.optimization == "jagged" and spec.precision:
         from workbench.kernels.encoder import x86
 

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench import ops
-from workbench.ops import of_kind, positions_after
-from workbench.ops.backend import Backend
 from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE, FUSED_LAYER
 from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, bias_of, join_projections
 from workbench.optimizations.packed.packing import runs_of
+from workbench.runtime import ops
+from workbench.runtime.ops import of_kind, positions_after
+from workbench.runtime.ops.backend import Backend
 from workbench.tensorizer.torchscript import exported
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

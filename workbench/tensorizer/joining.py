@@ -18,8 +18,8 @@ from workbench.models import loading
 from workbench.models.anatomy import ANATOMY, unsupported_reason
 from workbench.models.anatomy.lowering import encoder_of, outline
 from workbench.models.loading import ModelLike
-from workbench.ops import Embedding, OperatorList, of_kind
 from workbench.optimizations.packed.conversion import revert
+from workbench.runtime.ops import Embedding, OperatorList, of_kind
 from workbench.tasks import task_of
 from workbench.tasks.tensors import real_outputs
 from workbench.tensorizer import torchscript

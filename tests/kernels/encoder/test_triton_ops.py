@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from workbench.kernels.encoder import torch_ops
-from workbench.ops import Attention, RelativeEmbeddings
+from workbench.runtime.ops import Attention, RelativeEmbeddings
 
 gpu = pytest.importorskip("workbench.kernels.encoder.triton_ops")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

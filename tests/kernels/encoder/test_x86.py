@@ -18,7 +18,7 @@ from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, round_up
-from workbench.ops import Attention, Linear, Norm, Quantize, RelativeEmbeddings
+from workbench.runtime.ops import Attention, Linear, Norm, Quantize, RelativeEmbeddings
 
 HOST = x86.host()
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HOST, reason="needs x86-64 with AVX2")]

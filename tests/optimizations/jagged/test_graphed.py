@@ -17,11 +17,11 @@ import workbench as wb
 from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import ANATOMY
 from workbench.models.anatomy.lowering import encoder_of
-from workbench.ops import Attention
 from workbench.optimizations.jagged import cuda, graphed
 from workbench.optimizations.packed import override
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.optimizations.packed.packing import pack
+from workbench.runtime.ops import Attention
 
 triton_ops = pytest.importorskip("workbench.kernels.encoder.triton_ops")
 RECORDER = graphed.Recorder

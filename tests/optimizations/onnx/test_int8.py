@@ -16,12 +16,12 @@ from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.anatomy.lowering import decoder_of
 from workbench.models.generation import decoding_of
-from workbench.ops import KEY
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file
 from workbench.optimizations.onnx.graph import Graph
 from workbench.optimizations.onnx.int8 import Int8, kept_in_float, plan_for, quantized_trace
 from workbench.optimizations.onnx.variant import Onnx
+from workbench.runtime.ops import KEY
 
 
 def exported(model, folder, precision="int8", **options):

@@ -10,7 +10,7 @@ from workbench.kernels.cpu.bmm import jagged_dense_bmm, jagged_jagged_bmm
 from workbench.kernels.cpu.padding import dense_to_jagged, jagged_to_padded_dense
 from workbench.kernels.cpu.softmax import jagged_softmax, jagged_softmax_backward
 from workbench.kernels.encoder.torch_ops import Segments
-from workbench.ops import Attention
+from workbench.runtime.ops import Attention
 
 CALL_VALUES = 2**13  # moving this many values into order and back costs about as much as a call
 

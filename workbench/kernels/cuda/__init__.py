@@ -9,7 +9,7 @@ from workbench.kernels.cuda.padding import dense_to_jagged, jagged_to_padded_den
 from workbench.kernels.cuda.segments import tile_table
 from workbench.kernels.cuda.softmax import jagged_softmax, jagged_softmax_backward
 from workbench.kernels.encoder import triton_ops
-from workbench.ops import Attention
+from workbench.runtime.ops import Attention
 
 
 def jagged_attention(

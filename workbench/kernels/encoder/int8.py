@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.ops import Quantize
+from workbench.runtime.ops import Quantize
 
 BLOCK = 32  # neighbouring inputs. They make two runs: the first pair of every four, and the second.
 TOKEN_NORM, WEIGHT_NORM = 198.0, 161.0  # of a run. Rounding adds 2 at most to each, and 200 × 163 is under 2**15.

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.kernels.compiling import is_before_ampere
-from workbench.ops import Attention
+from workbench.runtime.ops import Attention
 
 WIDEST_HEAD = 128  # of Triton's attention; a wider one spills registers
 _WINDOWED_QUERIES = 256  # at a time, so that a window makes attention linear in the length

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.ops import Attention
+from workbench.runtime.ops import Attention
 
 TILE = 64  # query rows in an entry of the tile table
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the kernel's exponentials are base 2

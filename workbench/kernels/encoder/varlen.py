@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.ops import Attention
+from workbench.runtime.ops import Attention
 
 HEAD_STEP = 8  # its heads are a multiple of this wide
 

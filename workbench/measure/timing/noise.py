@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from workbench.measure.environment import CUDNN_PRECISION, settings
-from workbench.models import cgroups
+from workbench.runtime import cgroups
 from workbench.stats import median_interval
 
 BUSY = 0.2  # of our processors' time, taken by other processes

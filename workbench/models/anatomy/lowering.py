@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench import ops
 from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, positions, text_config
 from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, root_of, tensor_of
-from workbench.ops import CHANGE, CONTEXT, HIDDEN, INNER, KEY, NORMED, QUERY, UP, VALUE, Operator, OperatorList
+from workbench.runtime import ops
+from workbench.runtime.ops import CHANGE, CONTEXT, HIDDEN, INNER, KEY, NORMED, QUERY, UP, VALUE, Operator, OperatorList
 from workbench.tasks import Task, task_of
 
 _Block = Callable[[str], Iterator[Operator]]  # from the buffer that it reads, to operators that end by writing CHANGE

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from workbench.errors import Unsupported
 from workbench.models.anatomy import Site
-from workbench.ops import Linear, Norm
+from workbench.runtime.ops import Linear, Norm
 
 BLANK = torch.empty(1, 1, device="meta")  # stands for every weight where there is only a config
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import Unsupported
-from workbench.ops import Rotary
+from workbench.runtime.ops import Rotary
 
 _MPNET_REACH = 128  # fixed in its code
 

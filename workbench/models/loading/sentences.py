@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from workbench.errors import BadArgument, Unsupported
 from workbench.hub.reading import Checkpoint, reading
 from workbench.models.pooling import Pooling
-from workbench.ops import Linear, Norm, Normalize, Operator, TopK, Truncate
+from workbench.runtime.ops import Linear, Norm, Normalize, Operator, TopK, Truncate
 from workbench.tasks.tensors import EMBEDDING
 
 EMBEDDER, SPARSE_ENCODER, CROSS_ENCODER = KINDS = ("SentenceTransformer", "SparseEncoder", "CrossEncoder")

@@ -16,12 +16,23 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.hub.reading import quiet
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
-from workbench.ops import Add, Attention, Embedding, Linear, Norm, OperatorList, Operators, Positions, Rotary, of_kind
-from workbench.ops.backend import Backend
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.conversion import SWITCH, Conversion, Switch, unsupported_row
 from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, PACKED_ENGINE, Engine, Group, bias_of
 from workbench.optimizations.packed.packing import Packing
+from workbench.runtime.ops import (
+    Add,
+    Attention,
+    Embedding,
+    Linear,
+    Norm,
+    OperatorList,
+    Operators,
+    Positions,
+    Rotary,
+    of_kind,
+)
+from workbench.runtime.ops.backend import Backend
 from workbench.saved import stable
 from workbench.tasks import Task, class_name
 

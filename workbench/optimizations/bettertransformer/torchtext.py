@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.errors import BadArgument
-from workbench.ops import positions_after
+from workbench.runtime.ops import positions_after
 from workbench.saved import stable
 
 _KEYS = {

@@ -9,11 +9,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
 from workbench.models.devices import free_bytes
-from workbench.ops import OperatorList
 from workbench.optimizations.base import Support
 from workbench.optimizations.jagged import cuda, native, own_layers
 from workbench.optimizations.packed.conversion import Conversion, unsupported_row
 from workbench.optimizations.packed.engine import PACKED_ENGINE, Engine
+from workbench.runtime.ops import OperatorList
 from workbench.saved import stable
 from workbench.tasks import Task
 from workbench.units import size_text

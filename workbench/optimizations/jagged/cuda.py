@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from workbench.kernels.compiling import TritonAttempt, is_before_ampere
 from workbench.kernels.encoder import varlen
 from workbench.kernels.encoder.torch_ops import triton_unsupported_reason
-from workbench.ops import Add, OperatorList
 from workbench.optimizations.jagged.graphed import Capacity, GraphedEngine
 from workbench.optimizations.packed.engine import Attend, Engine
 from workbench.optimizations.packed.packing import pack
+from workbench.runtime.ops import Add, OperatorList
 
 
 def cuda_engine(stack: OperatorList) -> Engine:

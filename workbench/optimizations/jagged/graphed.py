@@ -19,9 +19,9 @@ from torch import Tensor
 from workbench.errors import explain
 from workbench.kernels.compiling import CAPTURE_FAILED
 from workbench.kernels.encoder.matmul import round_up
-from workbench.ops import INNER, Linear, OperatorList, of_kind
 from workbench.optimizations.packed.engine import Attend, Engine, Group
 from workbench.optimizations.packed.packing import COLUMN, FIELDS, PLACE, Packing, pinned, to_device, unpack
+from workbench.runtime.ops import INNER, Linear, OperatorList, of_kind
 
 MOST_GRAPHED_TOKENS = 2**16  # past this, launches are lost in the arithmetic, and a graph would only hold memory
 Capacity = tuple[int, ...]  # the sizes that attention's launch is fixed at, such as its number of tiles

@@ -21,7 +21,6 @@ from workbench.models.anatomy.parts import root_of
 from workbench.models.copies import with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.ops import Linear, OperatorList, of_kind
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
 from workbench.optimizations.jagged import Jagged, native
@@ -30,6 +29,7 @@ from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.probe import stack_probe
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer, describe_float
 from workbench.optimizations.simulation import simulated
+from workbench.runtime.ops import Linear, OperatorList, of_kind
 from workbench.saved import stable
 from workbench.tasks import Batch, Task
 from workbench.variants import precisions_of

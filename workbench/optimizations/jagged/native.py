@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench import ops
 from workbench.errors import Unsupported
 from workbench.kernels.encoder import x86
 from workbench.kernels.encoder.x86 import attention, tokens
@@ -18,12 +17,24 @@ from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.linear import Write, linear
 from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, Step, round_up
-from workbench.ops import Add, Attention, HeadNorm, Linear, Multiply, Norm, OperatorList, Quantize, Rotary, of_kind
-from workbench.ops.backend import Backend
-from workbench.ops.passes import rearrange
 from workbench.optimizations.packed import engine
 from workbench.optimizations.packed.engine import Engine, Group
 from workbench.optimizations.packed.packing import COLUMN, POSITION, Packing, host
+from workbench.runtime import ops
+from workbench.runtime.ops import (
+    Add,
+    Attention,
+    HeadNorm,
+    Linear,
+    Multiply,
+    Norm,
+    OperatorList,
+    Quantize,
+    Rotary,
+    of_kind,
+)
+from workbench.runtime.ops.backend import Backend
+from workbench.runtime.ops.passes import rearrange
 from workbench.units import size_text
 
 # Of the layers. The other sections of a list run in PyTorch.

@@ -24,10 +24,10 @@ from workbench.kernels.encoder import torch_ops
 from workbench.models.anatomy import Site, unsupported_reason
 from workbench.models.anatomy.parts import layer_modules
 from workbench.models.copies import computed_tensors
-from workbench.ops import Attention
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.engine import Attend
 from workbench.optimizations.packed.packing import COLUMN, PLACE, Packing, gather, to_device, unpack
+from workbench.runtime.ops import Attention
 from workbench.tasks import Task, class_name
 
 ATTENTION = "workbench_jagged"

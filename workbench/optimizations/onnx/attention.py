@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from workbench.ops import Attention, RelativeEmbeddings
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.distances import relative_terms
 from workbench.optimizations.onnx.graph import HALF, INT32, Value
 from workbench.optimizations.onnx.rows import PackedRows
+from workbench.runtime.ops import Attention, RelativeEmbeddings
 
 ALIGNMENT = 16
 FUSED_HEAD_STEP = 8  # the fused kernel's heads are a multiple of this wide

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench import ops
 from workbench.errors import Unsupported
-from workbench.ops import HIDDEN, Attention, Norm, Operator, OperatorList
-from workbench.ops.backend import Backend
-from workbench.ops.passes import fuse_add_norm
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
 from workbench.optimizations.onnx.int8 import UNROUNDED, Int8
 from workbench.optimizations.quantization import Plan
+from workbench.runtime import ops
+from workbench.runtime.ops import HIDDEN, Attention, Norm, Operator, OperatorList
+from workbench.runtime.ops.backend import Backend
+from workbench.runtime.ops.passes import fuse_add_norm
 
 PRECISIONS = ("fp32", "fp16", "int8")
 _ACTIVATIONS: dict[str, Callable[[Graph, Value], Value]] = {

@@ -12,14 +12,14 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workbench import ops
 from workbench.models.anatomy.lowering import decoder_of
-from workbench.ops import HIDDEN, POSITIONS, Attention, of_kind
-from workbench.ops.passes import rearrange
 from workbench.optimizations.onnx.attention import Mix, is_seen, padded, with_bias
 from workbench.optimizations.onnx.blocks import Blocks, Heads, graph_backend
 from workbench.optimizations.onnx.distances import projected_bias, projected_buckets
 from workbench.optimizations.onnx.graph import INT32, INT64, Value
+from workbench.runtime import ops
+from workbench.runtime.ops import HIDDEN, POSITIONS, Attention, of_kind
+from workbench.runtime.ops.passes import rearrange
 
 DECODER = graph_backend(
     {Attention, ops.HeadNorm, ops.Rotary, ops.PredictingStream},

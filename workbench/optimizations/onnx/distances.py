@@ -2,9 +2,9 @@
 
 import torch
 
-from workbench.ops import Attention, RelativeEmbeddings
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import Value
+from workbench.runtime.ops import Attention, RelativeEmbeddings
 
 
 def relative_terms(blocks: Blocks, op: Attention, relative: RelativeEmbeddings, q: Value, k: Value) -> Value:

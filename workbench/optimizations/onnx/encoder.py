@@ -4,16 +4,16 @@ from functools import partial
 
 from transformers import PreTrainedModel
 
-from workbench import ops
 from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.pooling import Pooling
-from workbench.ops import HIDDEN, Attention, OperatorList, of_kind
 from workbench.optimizations.onnx.attention import over_rows
 from workbench.optimizations.onnx.blocks import Blocks, Heads, Translations, graph_backend
 from workbench.optimizations.onnx.graph import FLOAT, INT64, Graph, Value
 from workbench.optimizations.onnx.pooling import add_embedding
 from workbench.optimizations.onnx.rows import PackedRows
 from workbench.optimizations.quantization import Plan
+from workbench.runtime import ops
+from workbench.runtime.ops import HIDDEN, Attention, OperatorList, of_kind
 from workbench.tasks import task_of
 
 _KINDS = {Attention, ops.HeadNorm, ops.Rotary, ops.Neighbours, ops.Pool}

@@ -31,7 +31,6 @@ from workbench.models.generation import Decoding, decoding_for, decoding_of
 from workbench.models.generation.settings import prompt_length
 from workbench.models.generation.whisper_tokens import HOP, RATE, feature_extractor, other_feature_setting
 from workbench.models.loading import Subject
-from workbench.ops import Embedding, of_kind
 from workbench.optimizations import probe
 from workbench.optimizations.base import Calibration, Support
 from workbench.optimizations.onnx import int8, lengths, storage, tracing
@@ -49,6 +48,7 @@ from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.optimizations.onnx.whisper import SPEECH_ENCODER
 from workbench.optimizations.packed.conversion import original_of
 from workbench.optimizations.quantization import Plan
+from workbench.runtime.ops import Embedding, of_kind
 from workbench.tasks import Batch, Task
 
 # What the probe allows fp16, whose graph is first proved in float32: enough for rounding, and not for an overflow.

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 
 from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.generation import Decoding
-from workbench.ops import Rotary
 from workbench.optimizations.onnx import whisper
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.decoder import Decoder, State
@@ -20,6 +19,7 @@ from workbench.optimizations.onnx.rows import PackedRows
 from workbench.optimizations.onnx.search import BeamSearch, Choose
 from workbench.optimizations.onnx.settings import check_supported
 from workbench.optimizations.quantization import Plan
+from workbench.runtime.ops import Rotary
 
 
 @dataclass(frozen=True)

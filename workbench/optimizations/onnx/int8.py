@@ -23,10 +23,10 @@ from workbench.models.anatomy.parts import linear_of
 from workbench.models.copies import moved
 from workbench.models.generation import Decoding, decoding_of
 from workbench.models.generation.settings import prompt_length
-from workbench.ops import Embedding, Linear, Quantize, of_kind
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
 from workbench.optimizations.quantization import Plan, Quantizer, calibrate
 from workbench.optimizations.simulation import simulated
+from workbench.runtime.ops import Embedding, Linear, Quantize, of_kind
 from workbench.tasks import Batch, encoder_name
 
 # Signed weights are what x86's integer matmuls are built for. They follow `narrow`'s rules, so that the same file

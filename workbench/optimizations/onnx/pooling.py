@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.models.loading.sentences import Sentences
-from workbench.ops import Normalize, Pool, TopK, Truncate
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.graph import FLOAT, Graph, Value
+from workbench.runtime.ops import Normalize, Pool, TopK, Truncate
 from workbench.tasks.tensors import EMBEDDING, SCORES
 
 _ACTIVATIONS = {"linear": "Identity", "sigmoid": "Sigmoid", "softmax": "Softmax", "tanh": "Tanh"}

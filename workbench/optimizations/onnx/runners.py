@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from workbench import runtimes
+from workbench import onnxruntime_wheel
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import finish_swap, parse_json
-from workbench.kernels.runtime import never_free_after_fork
 from workbench.models.devices import dtype_name
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
+from workbench.runtime.forking import never_free_after_fork
 
 _CUDA = "CUDAExecutionProvider"
 # Full float32, and of the attention kernels flash (1), memory-efficient (2) and unfused (16). That leaves out cuDNN's,
@@ -149,7 +149,7 @@ def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> 
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         if _CUDA not in ort.get_available_providers():
-            raise WorkbenchError(runtimes.cure(torch.version.cuda, None))
+            raise WorkbenchError(onnxruntime_wheel.cure(torch.version.cuda, None))
         ort.preload_dlls()  # the CUDA libraries that came with torch
         torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch holds in reserve
         providers.insert(0, (_CUDA, {"device_id": device.index, **CUDA_OPTIONS}))
@@ -158,7 +158,7 @@ def _open(path: Path, device: torch.device, brief: bool, trace: Path | None) -> 
     except Exception as error:
         raise WorkbenchError(f"ONNX Runtime cannot open {path.name} on {device}. {explain(error)}") from error
     if device.type == "cuda" and session.get_providers()[0] != _CUDA:  # it only logs this, and runs on the CPU
-        cure = runtimes.cure(torch.version.cuda, ort.cuda_version)
+        cure = onnxruntime_wheel.cure(torch.version.cuda, ort.cuda_version)
         raise WorkbenchError(f"ONNX Runtime {ort.__version__} could not load its CUDA provider. {cure}")
     never_free_after_fork(session)
     return session

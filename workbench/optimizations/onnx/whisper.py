@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from transformers import PreTrainedModel
 
-from workbench import ops
 from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.generation import Decoding
 from workbench.models.generation.whisper_tokens import HOP, WhisperTokens, feature_extractor
@@ -15,6 +14,7 @@ from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import INT64, Size, Value
 from workbench.optimizations.onnx.logits_processors import BANNED
 from workbench.optimizations.onnx.search import Choose
+from workbench.runtime import ops
 
 SPEECH_ENCODER = graph_backend({ops.Convolution, ops.Attention}, "scale")
 

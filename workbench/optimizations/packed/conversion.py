@@ -22,11 +22,11 @@ from workbench.models.anatomy.parts import root_of
 from workbench.models.copies import own_copy, shared_copy, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
-from workbench.ops.backend import Backend
 from workbench.optimizations.base import Calibration, Optimization, Variant, describe_fallbacks, torch_variant
 from workbench.optimizations.packed.forwards import LayeredForward, TaskForward, WholeForward
 from workbench.optimizations.packed.override import FastPath, Override, Reads
 from workbench.optimizations.probe import head_probe, require, stack_probe
+from workbench.runtime.ops.backend import Backend
 from workbench.saved import stable
 from workbench.tasks import task_of
 

@@ -13,12 +13,8 @@ from torch import Tensor
 from transformers import Cache
 from transformers.activations import ACT2FN
 
-from workbench import ops
 from workbench.errors import Unsupported
 from workbench.kernels.encoder import matmul, torch_ops
-from workbench.ops import HIDDEN, KEY, NORMED, QUERY, VALUE, Linear, Operator, OperatorList, Operators, of_kind
-from workbench.ops.backend import Backend
-from workbench.ops.passes import fuse_add_norm
 from workbench.optimizations.packed.packing import (
     COLUMN,
     PLACE,
@@ -30,6 +26,10 @@ from workbench.optimizations.packed.packing import (
     to_device,
     unpack,
 )
+from workbench.runtime import ops
+from workbench.runtime.ops import HIDDEN, KEY, NORMED, QUERY, VALUE, Linear, Operator, OperatorList, Operators, of_kind
+from workbench.runtime.ops.backend import Backend
+from workbench.runtime.ops.passes import fuse_add_norm
 
 CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
 QKV = "query, key and value"  # the buffer of a joined projection

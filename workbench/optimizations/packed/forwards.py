@@ -18,7 +18,6 @@ from workbench.kernels.encoder import matmul
 from workbench.models.anatomy import StackPaths
 from workbench.models.anatomy.masks import root_mask
 from workbench.models.anatomy.parts import layer_modules
-from workbench.ops import Embedding, Positions, of_kind, positions_after
 from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.override import (
     FLAGS,
@@ -41,6 +40,7 @@ from workbench.optimizations.packed.packing import (
     to_device,
     unpack,
 )
+from workbench.runtime.ops import Embedding, Positions, of_kind, positions_after
 from workbench.saved import stable
 from workbench.tasks import Task, task_of
 

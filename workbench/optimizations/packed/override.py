@@ -18,10 +18,10 @@ from transformers import PreTrainedConfig
 from transformers.utils import ModelOutput
 
 from workbench.errors import Unsupported
-from workbench.kernels.runtime import fork_safe_lock
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.optimizations.packed.packing import Packing, on_host, pack
 from workbench.optimizations.packed.snapshot import WeightSnapshot
+from workbench.runtime.forking import fork_safe_lock
 
 Call = dict[str, Any]  # arguments by name
 FLAGS = ("output_hidden_states", "return_dict", "use_cache")

@@ -18,7 +18,7 @@ from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import LOG2_E, exp2, transpose
 from workbench.kernels.encoder.x86.language import FLOAT, INT32, Value, Variable, load, loop, store
 from workbench.kernels.encoder.x86.steps import WORD, Arena, Step, Task, read, round_up
-from workbench.ops import Attention, RelativeEmbeddings
+from workbench.runtime.ops import Attention, RelativeEmbeddings
 
 WIDEST_HEAD = 256
 HEAD_STEP = 16  # values; a head is padded with zeros to a multiple

@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import binding, ir
 
 from workbench.kernels.encoder.x86 import InstructionSet
-from workbench.kernels.runtime import at_fork
+from workbench.runtime.forking import at_fork
 
 INT, INT32, INT16, INT8, BOOL = map(ir.IntType, (64, 32, 16, 8, 1))
 FLOAT, VOID = ir.FloatType(), ir.VoidType()

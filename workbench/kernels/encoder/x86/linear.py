@@ -17,7 +17,7 @@ from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
 from workbench.kernels.encoder.x86.steps import COLUMN_STEP, Arena, Step, Task, padded, read
-from workbench.ops import Linear, Quantize
+from workbench.runtime.ops import Linear, Quantize
 
 TILE_ROWS = 6
 DEEPEST = 768  # inputs that a matmul in float sums at once, where it can stop, so that a panel stays in cache

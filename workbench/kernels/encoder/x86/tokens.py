@@ -10,7 +10,7 @@ from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ROUNDER, across_lanes, swap_lanes
 from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
 from workbench.kernels.encoder.x86.steps import Arena, Step, Task, read, round_up
-from workbench.ops import Norm, Quantize
+from workbench.runtime.ops import Norm, Quantize
 
 _BFLOAT16_NAN = 0x7FC0
 

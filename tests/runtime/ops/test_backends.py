@@ -10,14 +10,15 @@ from small_models import generator
 from transformers.activations import ACT2FN
 
 import workbench as wb
-from workbench import ops, tensorizer  # now, since it lists its types as it is imported
+from workbench import tensorizer  # now, since it lists its types as it is imported
 from workbench.models.anatomy import ANATOMY, lowering
 from workbench.models.anatomy.parts import root_of
-from workbench.ops.backend import Backend
 from workbench.optimizations.jagged import native
 from workbench.optimizations.onnx.export import is_traced
 from workbench.optimizations.packed import conversion, engine
 from workbench.optimizations.packed.packing import pack
+from workbench.runtime import ops
+from workbench.runtime.ops.backend import Backend
 from workbench.tasks import task_of
 
 KINDS = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Operator)}

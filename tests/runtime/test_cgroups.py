@@ -8,8 +8,8 @@ import torch
 
 from workbench.measure.environment import SETTINGS, exclusive, hardware
 from workbench.measure.timing.noise import NoiseMonitor
-from workbench.models import cgroups
 from workbench.models.devices import free_bytes
+from workbench.runtime import cgroups
 
 CPU = torch.device("cpu")
 V1 = "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n0::/"

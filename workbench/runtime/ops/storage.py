@@ -13,8 +13,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from workbench import ops
-from workbench.errors import BadArgument, explain
+from .. import ops
+from ..errors import BadArgument, explain
 
 FORMAT = 1
 RECORDS, ARRAYS = "operators.json", "operators.safetensors"

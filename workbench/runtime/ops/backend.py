@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import MISSING, dataclass, fields
 
-from workbench.ops import Operator
+from . import Operator
 
 _IN_WORDS = {
     "Rotary": "rotary positions",

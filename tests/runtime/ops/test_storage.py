@@ -11,17 +11,17 @@ from architectures import build, build_variant
 from small_models import encoder, generator, ragged, whisper
 
 import workbench as wb
-from workbench import ops
 from workbench.errors import BadArgument, Unsupported
 from workbench.kernels.encoder import x86
 from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.pooling import Pooling
-from workbench.ops import storage
 from workbench.optimizations.jagged.native import NativeEngine
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.packed.packing import TOKEN, pack
 from workbench.optimizations.quantization import Plan, Quantizer
+from workbench.runtime import ops
+from workbench.runtime.ops import storage
 
 needs_x86 = pytest.mark.skipif(not x86.host(), reason="needs x86-64 with AVX2")
 MODELS = {"bert": encoder, "qwen3": lambda: build("qwen3"), "deberta": lambda: build_variant("deberta-v2-xlarge")}
@@ -102,7 +102,7 @@ def test_a_process_without_torch_loads_and_saves_it(tmp_path):
     storage.save(stack, tmp_path)
     again.mkdir()
     code = (
-        "import sys; sys.modules['torch'] = None; from pathlib import Path; from workbench.ops import storage; "
+        "import sys; sys.modules['torch'] = None; from pathlib import Path; from workbench.runtime.ops import storage; "
         "storage.save(stack := storage.load(Path(sys.argv[1])), Path(sys.argv[2])); print(type(stack.weight).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path, again], text=True) == "ndarray\n"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from workbench.ops import Add, Array, Linear, Norm, Operator, Operators, Quantize
+from . import Add, Array, Linear, Norm, Operator, Operators, Quantize
 
 
 def fuse_add_norm(operators: Operators) -> Operators:
