@@ -19,8 +19,8 @@ from transformers import AutoModel, AutoTokenizer, logging
 import workbench as wb
 from workbench.data.batches import padding_share
 from workbench.data.samples import FOLDER
-from workbench.kernels.encoder import x86
-from workbench.kernels.runtime import profiled
+from workbench.kernels import machine
+from workbench.runtime.kernels.profile import profiled
 from workbench.tasks import Batch
 from workbench.units import duration
 
@@ -50,7 +50,7 @@ def onnx_runtime(model: Any, precision: str, calibration: list[Batch], folder: P
     torch.onnx.export(plain, tuple(example.values()), path, dynamo=False, **options)
     optimize_model(path, "bert", model.config.num_attention_heads, model.config.hidden_size).save_model_to_file(path)
     if precision == "int8":  # without VNNI, its manual asks for 7-bit weights, as 8 saturate
-        settings = {"per_channel": True, "weight_type": QuantType.QInt8, "reduce_range": not x86.host().vnni}
+        settings = {"per_channel": True, "weight_type": QuantType.QInt8, "reduce_range": machine.host().needs_narrow}
         quantize_dynamic(path, path := str(folder / "int8.onnx"), extra_options={"DefaultTensorType": 1}, **settings)
     threads = onnxruntime.SessionOptions()
     threads.intra_op_num_threads = torch.get_num_threads()
@@ -173,7 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
-    print(f"Instructions: {x86.host()}")
+    print(f"Instructions: {machine.host()}")
     everything, short = wb.read_inputs(arguments.passages), wb.read_inputs(arguments.queries)[:QUERIES]
     is_enough = len(everything) >= arguments.count + CALIBRATION
     unseen = everything[-CALIBRATION:] if is_enough else wb.read_inputs(FOLDER / "calibration/texts.txt")

@@ -19,7 +19,7 @@ from transformers import logging
 import workbench as wb
 from workbench.data.inputs import prepare
 from workbench.data.samples import FOLDER
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
 from workbench.measure.timing.profile import onnx_profile
 from workbench.models.generation import decoding_of
 from workbench.models.generation.settings import prompt_length
@@ -97,7 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
-    print(f"Instructions: {x86.host()}")
+    print(f"Instructions: {machine.host()}")
     for key in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
             found = list(itertools.islice(wb.read_inputs(arguments.clips), arguments.count))

@@ -54,8 +54,8 @@ def quick_and_gradient_free(monkeypatch):
 
 @pytest.fixture
 def without_our_kernels(monkeypatch):
-    """As on ARM, where jagged runs on PyTorch's operators."""
-    monkeypatch.setattr("workbench.kernels.encoder.x86.host", lambda: None)
+    """As on an old CPU, where jagged runs on PyTorch's operators."""
+    monkeypatch.setattr("workbench.kernels.machine.host", lambda: None)
 
 
 @pytest.fixture(scope="session")

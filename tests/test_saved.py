@@ -21,7 +21,8 @@ from small_models import encoder, ragged, word_tokenizer
 from small_speech import sound
 
 import workbench as wb
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
+from workbench.runtime.kernels.x86 import X86
 
 # The stored logits differ by 0.1 from one text to the next, and int8 rounds them by 0.005, differently on each CPU.
 FLOAT_ERROR, INT8_ERROR = 1e-4, 0.02
@@ -52,10 +53,10 @@ def answers(released):
 @pytest.fixture(params=["this CPU", "no VNNI"])
 def any_x86(request, monkeypatch):
     """The int8 files were written on a CPU with VNNI."""
-    if not x86.host():
+    if not machine.host():
         pytest.skip("jagged:int8 needs x86")
     if request.param == "no VNNI":
-        monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
+        monkeypatch.setattr(machine, "host", lambda: X86(8))
 
 
 @pytest.fixture

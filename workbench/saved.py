@@ -17,6 +17,7 @@ _HOMES = {
     "optimizations.packed.conversion": "Switch",
     "optimizations.jagged": "Jagged",
     "optimizations.jagged.lossy": "LossyJagged",
+    "optimizations.jagged.saving": "RoundedWeights",
     "optimizations.quantization": "LinearGroup",
     "optimizations.bettertransformer": "BetterTransformer",
     "optimizations.bettertransformer.torchtext": "TorchtextEncoder TorchtextLayer",

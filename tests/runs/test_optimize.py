@@ -14,14 +14,15 @@ from small_models import encoder, generator, ragged
 import workbench as wb
 from workbench.cli import main
 from workbench.errors import BadArgument
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
 from workbench.runs import model_measurement, optimize, screening
+from workbench.runtime.kernels.x86 import X86
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not x86.host() or torch.cuda.is_available(), reason="chooses among the variants for x86"),
+    pytest.mark.skipif(not machine.host() or torch.cuda.is_available(), reason="chooses among the variants for x86"),
     pytest.mark.filterwarnings("error:.*falling back"),
 ]
 TEXTS = ["the soup was cold", "thanks", "the ferry leaves at seven so bring a coat", "could you send me the invoice"]
@@ -110,7 +111,7 @@ def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
     clock |= {"jagged": 5.0, "jagged:int8": 2.0}
     only(monkeypatch, *clock)
     embedder = wb.load(wb.load(bert_folder).model.base_model)
-    monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
+    monkeypatch.setattr(machine, "host", lambda: X86(8))
     monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
     best = wb.optimize(embedder, max_drop=1e-6)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"

@@ -39,12 +39,12 @@ def serve(name, make, tolerance=1e-4):
 models = [subject.model]
 serve("plain", lambda: models[0])()
 
-from workbench.kernels.encoder import x86  # noqa: E402 - loading alone must have been enough so far
+from workbench.kernels import machine  # noqa: E402 - loading alone must have been enough so far
 from workbench.measure.environment import exclusive  # noqa: E402
 
 conversions = {"jagged": wb.jagged.substitute, "bettertransformer": wb.bettertransformer.convert}
 conversions["onnx"] = lambda _: wb.onnx.load(wb.onnx.export(subject, Path(sys.argv[2], "model.onnx")), "cpu")
-if x86.host():
+if machine.host():
     conversions["int8"] = lambda model: wb.jagged.substitute(model, "int8", dict(batch))
 for name, convert in conversions.items():
     models[0] = convert(subject.model)

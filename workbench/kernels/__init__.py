@@ -4,7 +4,7 @@ Each has a plain PyTorch version in `reference`, a Numba kernel in `cpu` and a T
 load on first use. `encoder` is a library of its own, for converted models.
 """
 
-from workbench.kernels import reference, runtime  # noqa: F401 - the second makes a fork safe from here on
+from workbench.kernels import reference, threads  # noqa: F401 - the second makes a fork safe from here on
 from workbench.kernels.operators import (
     dense_to_jagged,
     jagged_attention,

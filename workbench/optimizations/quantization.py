@@ -141,7 +141,10 @@ class Quantizer:
         if key not in self._known:
             weight = exact.weight if rounding.divisor is None else exact.weight * rounding.divisor
             self._known[key] = *self._levels(weight, head_width), source
-        bias = exact.bias if rounding.center is None else F.linear(rounding.center, exact.weight, exact.bias)
+        bias = exact.bias
+        if rounding.center is not None:  # as a plain sum, whose last digits do not depend on the threads
+            shift = torch.cat([(rows * rounding.center).sum(dim=1) for rows in exact.weight.split(4096)])
+            bias = shift if bias is None else bias + shift
         return replace(op, weight=self._known[key][0], scales=self._known[key][1], bias=bias)
 
     def embedding(self, op: ops.Embedding) -> ops.Embedding:

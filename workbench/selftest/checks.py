@@ -83,9 +83,9 @@ def _why_not(variant: str, dtype: str, device: torch.device) -> str:
         if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
             return onnxruntime_wheel.cure(torch.version.cuda, None)
     if spec and spec.optimization == "jagged" and spec.precision:
-        from workbench.kernels.encoder import x86
+        from workbench.kernels import machine
 
-        if reason := x86.unsupported_reason(spec.precision):
+        if reason := machine.unsupported_reason(spec.precision):
             return f"Our {spec.precision} kernels do not run here, as {reason}."
     return ""
 

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.optimizations.bettertransformer import CPU_GROUP_SHARE, FUSED_LAYER
-from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, bias_of, join_projections
+from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, bias_of
 from workbench.optimizations.packed.packing import runs_of
 from workbench.runtime import ops
 from workbench.runtime.ops import of_kind, positions_after
 from workbench.runtime.ops.backend import Backend
+from workbench.runtime.ops.passes import join_projections
 from workbench.tensorizer.torchscript import exported
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -112,7 +113,7 @@ class FusedLayer(nn.Module):
 
     def __init__(self, layer: ops.Operators) -> None:
         super().__init__()
-        linears = of_kind(ops.Linear, join_projections(layer))
+        linears = of_kind(ops.Linear, join_projections(layer, torch))
         self.qkv, self.output, self.up, self.down = map(Linear, linears)
         self.attention_norm, self.norm = map(LayerNorm, of_kind(ops.Norm, layer))
         self.activation = linears[2].activation or ""

@@ -5,26 +5,26 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from architectures import build, inputs_for, reading_words
-from emulation import emulating
 from small_models import encoder, ragged
 
 import workbench as wb
 from workbench.data.calibration import calibration_batches
 from workbench.errors import BadArgument, Unsupported
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
 from workbench.models.anatomy import ANATOMY
-from workbench.optimizations.jagged import native
 from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.report.figures import heat_figure
+from workbench.runtime.kernels.x86 import X86
+from workbench.runtime.native import stack
 
 pytestmark = [
-    pytest.mark.skipif(not x86.host(), reason="needs x86-64 with AVX2"),
+    pytest.mark.skipif(not machine.host(), reason="needs x86-64 with AVX2"),
     pytest.mark.filterwarnings("error:.*falling back"),
 ]
 QUICK = ("bert", "modernbert")
@@ -140,10 +140,11 @@ def test_calibration_takes_texts_or_the_sample_and_says_when_it_had_neither(bert
 
 
 def test_a_fault_far_under_the_size_of_the_output_is_refused(monkeypatch):
-    def linear(arena, isa, op, *others, sound_linear=native.linear):
-        return sound_linear(arena, isa, replace(op, scales=op.scales * 0.8) if op.scales is not None else op, *others)
+    def linear(arena, target, op, *others, sound_linear=stack.linear):
+        wrong = replace(op, scales=op.scales * 0.8) if op.scales is not None else op
+        return sound_linear(arena, target, wrong, *others)
 
-    monkeypatch.setattr(native, "linear", linear)
+    monkeypatch.setattr(stack, "linear", linear)
     with pytest.raises(Unsupported, match="more than its rounding explains"):
         int8(encoder(initializer_range=0.1))
 
@@ -173,18 +174,23 @@ def test_refusals(monkeypatch):
     assert "do not run, as they lack the activation" in wb.jagged.describe(
         wb.jagged.substitute(encoder(hidden_act="mish"))
     )
-    monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
+    monkeypatch.setattr(machine, "host", lambda: X86(8))
     assert "no bfloat16 instructions" in wb.check(model)["jagged:bf16"].reason
-    monkeypatch.setattr(x86, "host", lambda: None)
-    assert "need Linux on x86-64" in wb.compare(model, ["jagged:int8"])["jagged:int8"].reason
+    monkeypatch.setattr(machine, "host", lambda: None)
+    assert "need x86-64 with AVX2, or 64-bit ARM" in wb.compare(model, ["jagged:int8"])["jagged:int8"].reason
+
+
+@dataclass(frozen=True)
+class SaysItHasBf16(X86):
+    def is_native(self, precision):
+        return precision == "bf16" or super().is_native(precision)
 
 
 @pytest.fixture
 def with_bf16(monkeypatch):
-    isa = replace(x86.host(), bf16=True)
-    monkeypatch.setattr(x86, "host", lambda: isa)
-    with emulating():
-        yield
+    """Where this CPU lacks the instruction, its kernels widen the values."""
+    if not (target := machine.host()).is_native("bf16"):
+        monkeypatch.setattr(machine, "host", lambda: SaysItHasBf16(**vars(target)))
 
 
 @pytest.mark.slow

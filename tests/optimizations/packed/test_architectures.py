@@ -14,7 +14,7 @@ from small_models import assert_same, ragged
 
 import workbench as wb
 from workbench.bettertransformer import BetterTransformer
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
 from workbench.models.anatomy import ANATOMY
 from workbench.models.anatomy.masks import masks_of
 from workbench.optimizations.packed.conversion import fast_paths, strip
@@ -169,7 +169,7 @@ def test_the_settings_of_real_checkpoints(variant, request):
     model = build_variant(variant)
     for engine in ("our own fp32 kernels", "matmuls"):
         converted = wb.jagged.substitute(model)
-        assert engine in wb.jagged.describe(converted) or not x86.host()
+        assert engine in wb.jagged.describe(converted) or not machine.host()
         check(model, converted, ragged(model, (90, 40, 3)))
         check(model, converted, inputs_for(model, "holes"), output_hidden_states=True)
         request.getfixturevalue("without_our_kernels")

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from transformers import CONFIG_MAPPING
 
 import workbench as wb
-from workbench.kernels.encoder import x86
+from workbench.kernels import machine
 from workbench.models.copies import shared_copy
 from workbench.optimizations.packed.conversion import fast_paths
 
@@ -149,7 +149,7 @@ def test_weights_that_were_made_under_inference_mode_keep_no_version():
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_a_lower_precision_is_rounded_from_the_state_dict(precision):
-    if reason := x86.unsupported_reason(precision):
+    if reason := machine.unsupported_reason(precision):
         pytest.skip(reason)
     batch = ragged(model := build("bert"))
     fast = wb.jagged.substitute(model, precision, batch if precision == "int8" else None)

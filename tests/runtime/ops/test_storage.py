@@ -5,25 +5,22 @@ import subprocess
 import sys
 from dataclasses import is_dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 from architectures import build, build_variant
+from safetensors.numpy import load_file
 from small_models import encoder, generator, ragged, whisper
 
-import workbench as wb
-from workbench.errors import BadArgument, Unsupported
-from workbench.kernels.encoder import x86
+from workbench.errors import BadArgument
 from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.pooling import Pooling
-from workbench.optimizations.jagged.native import NativeEngine
-from workbench.optimizations.packed.conversion import fast_paths
 from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.packed.packing import TOKEN, pack
 from workbench.optimizations.quantization import Plan, Quantizer
 from workbench.runtime import ops
 from workbench.runtime.ops import storage
 
-needs_x86 = pytest.mark.skipif(not x86.host(), reason="needs x86-64 with AVX2")
 MODELS = {"bert": encoder, "qwen3": lambda: build("qwen3"), "deberta": lambda: build_variant("deberta-v2-xlarge")}
 NAMES = ["bert", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "deberta"))]
 
@@ -53,31 +50,19 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("engine", [Engine, pytest.param(NativeEngine, marks=needs_x86)])
-def test_a_float_list_runs_to_the_same_bits(name, engine, tmp_path):
+def test_a_float_list_runs_to_the_same_bits(name, tmp_path):
     model = MODELS[name]()
     stack, batch = encoder_of(model), ragged(model)
-    expected, real = run(engine(stack), batch), batch["attention_mask"] != 0
-    assert torch.equal(run(engine(reloaded(stack, tmp_path)), batch), expected)
+    expected, real = run(Engine(stack), batch), batch["attention_mask"] != 0
+    assert torch.equal(run(Engine(reloaded(stack, tmp_path)), batch), expected)
     torch.testing.assert_close(expected[real], model(**batch).last_hidden_state[real], atol=1e-4, rtol=1e-4)
 
 
-@needs_x86
-@pytest.mark.parametrize("name", NAMES)
-def test_an_int8_list_runs_to_the_bits_of_the_converted_model(name, tmp_path):
-    model = MODELS[name]()
-    converted = wb.jagged.substitute(model, "int8", dict(batch := ragged(model, (19, 23, 12, 17))))
-    quantizer = fast_paths(converted)[0].conversion.quantizer(model)
-    stack = reloaded(encoder_of(model).map_layers(quantizer), tmp_path)
-    assert torch.int8 in {op.weight.dtype for op in ops.of_kind(ops.Linear, stack)}
-    assert torch.equal(run(NativeEngine(stack), batch), converted(**batch).last_hidden_state)
-
-
-@needs_x86
-def test_weights_that_need_vnni_are_refused_without_it(monkeypatch):
-    monkeypatch.setattr(x86, "host", lambda: x86.InstructionSet(8))
-    with pytest.raises(Unsupported, match="need VNNI"):
-        NativeEngine(encoder_of(model := encoder()).map_layers(Quantizer(Plan((), model), narrow=False)))
+def test_the_file_is_safetensors_and_its_matrices_start_on_cache_lines(tmp_path):
+    storage.save(stack := encoder_of(encoder("bert", "SequenceClassification")), tmp_path)
+    theirs, ours = load_file(tmp_path / storage.ARRAYS), storage.flattened(stack)[1]
+    assert theirs.keys() == ours.keys() and all(np.array_equal(theirs[name], ours[name]) for name in ours)
+    assert {op.weight.ctypes.data % 64 for op in ops.of_kind(ops.Linear, storage.load(tmp_path))} == {0}
 
 
 def test_every_record_comes_back(tmp_path):

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.kernels.runtime import OPENMP, Region
+from workbench.kernels.threads import OPENMP, Region
 
 GRAIN = 2**17  # values; fewer take less time than waking a thread
 SHARES = 4  # for each thread, so that one that starts late holds nobody up

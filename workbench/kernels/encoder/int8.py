@@ -15,11 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.runtime.ops import Quantize
+from workbench.runtime.ops import LEAST_SCALE, NARROW_BLOCK, NARROW_TOKEN_NORM, Quantize
 
-BLOCK = 32  # neighbouring inputs. They make two runs: the first pair of every four, and the second.
-TOKEN_NORM, WEIGHT_NORM = 198.0, 161.0  # of a run. Rounding adds 2 at most to each, and 200 × 163 is under 2**15.
-LEAST_SCALE = 1e-30
+# A block of neighbouring inputs makes two runs: the first pair of every four, and the second.
+WEIGHT_NORM = 161.0  # of a run. Rounding adds 2 at most to it and to a token's, and 163 × 200 is under 2**15.
 
 
 def smoothed(x: Tensor, rounding: Quantize) -> Tensor:
@@ -42,14 +41,14 @@ def quantize_tokens(x: Tensor, zero_point: int, narrow: bool = False) -> tuple[T
     """From (tokens, inputs): levels that are from 0 to 255 once `zero_point` is added, and (tokens,) scales."""
     scales = torch.maximum(x.amax(dim=1) / (255 - zero_point), x.amin(dim=1) / -zero_point)
     if narrow:
-        scales = scales.maximum(_largest_norm(_runs(x)) / TOKEN_NORM)
+        scales = scales.maximum(_largest_norm(_runs(x)) / NARROW_TOKEN_NORM)
     scales = scales.clamp(min=LEAST_SCALE)
     return (x / scales[:, None]).round_(), scales
 
 
 def _runs(rows: Tensor) -> Tensor:
     """(rows, blocks, 8, runs, pair)"""
-    return F.pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK // 4, 2, 2))
+    return F.pad(rows, (0, -rows.shape[1] % NARROW_BLOCK)).unflatten(1, (-1, NARROW_BLOCK // 4, 2, 2))
 
 
 def _largest_norm(runs: Tensor) -> Tensor:

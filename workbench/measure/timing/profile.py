@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from workbench.kernels.runtime import profiled
 from workbench.records import Operator, Profile
+from workbench.runtime.kernels.profile import profiled
 
 TOP = 6
 _MATMULS = re.compile(r"^(?!.*(fmha|flash)).*(mm\b|mm_|linear|gemm|matmul|conv|cutlass|xmma|nvjet)", re.IGNORECASE)

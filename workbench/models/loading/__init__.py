@@ -17,7 +17,7 @@ from torch import nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-import workbench.kernels.runtime  # noqa: F401  (loading starts OpenMP's threads, and this lets a process fork after that)
+import workbench.kernels.threads  # noqa: F401  (loading starts OpenMP's threads, and this lets a process fork after that)
 from workbench.errors import BadArgument, Overflow, Unsupported
 from workbench.files import as_path
 from workbench.hub.checkpoints import fetched

@@ -1,5 +1,7 @@
 """Layers on packed tokens, with no work spent on padding."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,12 +10,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
+from workbench.models.copies import model_in
 from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Support
-from workbench.optimizations.jagged import cuda, native, own_layers
+from workbench.optimizations.jagged import cuda, native, own_layers, saving
 from workbench.optimizations.packed.conversion import Conversion, unsupported_row
 from workbench.optimizations.packed.engine import PACKED_ENGINE, Engine
-from workbench.runtime.ops import OperatorList
+from workbench.runtime.ops import OperatorList, storage
 from workbench.saved import stable
 from workbench.tasks import Task
 from workbench.units import size_text
@@ -48,9 +51,17 @@ class Jagged(Conversion):
             if site.padding != "none":
                 self.pack(model, site)
 
+    def save(self, model: Any, folder: Path) -> None:
+        if operators := saving.operators_of(model_in(model)):
+            storage.save(operators, folder)
+
+    def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
+        saving.restore(model_in(model := original()), folder)
+        return self.apply(model)
+
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
         if isinstance(site, StackPaths):
-            return make_engine(stack_of(root, site, config))
+            return make_engine(native.packed_part(stack_of(root, site, config), config))
         return own_layers.OwnLayersEngine(root, site, config)
 
 
@@ -64,7 +75,9 @@ def make_engine(stack: OperatorList) -> Engine:
         reason = f"too little memory is free for a second copy of {size_text(size)} of weights"
     if size > MOST_PACKED_BYTES:
         reason = f"they would hold a second copy of over {size_text(MOST_PACKED_BYTES)} of weights"
-    return Engine(stack, f" Our own kernels do not run, as {reason}.") if reason else native.NativeEngine(stack)
+    if reason:
+        return Engine(stack, f" Our own kernels do not run, as {reason}.")
+    return native.NativeEngine(stack, native.packed(stack))
 
 
 JAGGED = Jagged()

@@ -12,24 +12,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
-from workbench.kernels.encoder import x86
-from workbench.kernels.encoder.x86.attention import HEAD_STEP
+from workbench.kernels import machine
+from workbench.kernels.encoder.int8 import quantize_weights
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import outline, stack_of
 from workbench.models.anatomy.parts import root_of
-from workbench.models.copies import with_model
+from workbench.models.copies import model_in, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
-from workbench.optimizations.jagged import Jagged, native
+from workbench.optimizations.jagged import Jagged, native, saving
 from workbench.optimizations.packed.conversion import Model, fast_paths, revert, variant_of
 from workbench.optimizations.packed.engine import Engine
 from workbench.optimizations.probe import stack_probe
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer, describe_float
 from workbench.optimizations.simulation import simulated
-from workbench.runtime.ops import Linear, OperatorList, of_kind
+from workbench.runtime.kernels.attention import HEAD_STEP
+from workbench.runtime.ops import Embedding, Linear, OperatorList, Quantize, of_kind
 from workbench.saved import stable
 from workbench.tasks import Batch, Task
 from workbench.variants import precisions_of
@@ -40,6 +41,9 @@ _CALIBRATION = "calibration.safetensors"
 
 @stable
 class LossyJagged(Jagged):
+    rounds_words = False  # whether the table of word embeddings is in int8 too
+    saved: saving.RoundedWeights | None = None  # of a model that was loaded from a folder
+
     def __init__(self, precision: str, groups: Sequence[LinearGroup] = ()) -> None:
         """`groups` are what calibration found, for int8. Pickles hold them as `products`."""
         self.name, self.precision, self.products = f"jagged:{precision}", precision, tuple(groups)
@@ -49,9 +53,10 @@ class LossyJagged(Jagged):
             return lossless
         if not (anatomy := ANATOMY.get(config.model_type)):
             return Support(False, f"{config.model_type} is unverified, and {self.precision} needs our own kernels.")
-        if reason := native.unsupported_reason(outline(config, anatomy.stacks[0]), self.precision):
+        stack = native.packed_part(outline(config, anatomy.stacks[0]), config)
+        if reason := native.unsupported_reason(stack, self.precision):
             return Support(False, native.refusal(self.precision, reason))
-        kind = f"Its linear layers are in {self.precision}, which is lossy, for {x86.host()}."
+        kind = f"Its linear layers are in {self.precision}, which is lossy, for {machine.host()}."
         return Support(True, f"{lossless.reason} {kind} It is for float32 on the CPU, and not for CUDA.")
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
@@ -69,12 +74,18 @@ class LossyJagged(Jagged):
         return replace(variant, kept_in_float=plan.kept_in_float(stack), int8_errors=plan.errors(stack))
 
     def save(self, model: Any, folder: Path) -> None:
+        super().save(model, folder)
         if self.precision == "int8":
             quantization.save(fast_paths(model)[0].conversion.products, folder / _CALIBRATION)
 
     def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
         groups = quantization.load(folder / _CALIBRATION) if self.precision == "int8" else ()
-        return LossyJagged(self.precision, groups).calibrated(original(), None)
+        conversion, model = LossyJagged(self.precision, groups), original()
+        if saved := saving.restore(model_in(model), folder):
+            weights = native.without_float_words(native.packed_part(saved, model_in(model).config))
+            conversion.saved = saving.RoundedWeights(weights, _root(model_in(model)))
+            conversion.rounds_words = any(op.row_scales is not None for op in of_kind(Embedding, weights))
+        return conversion.calibrated(model, None)
 
     def calibrated(self, model: Model, calibration: Calibration | None) -> Model:
         """With no `calibration`, int8 goes by `self.products`."""
@@ -88,9 +99,11 @@ class LossyJagged(Jagged):
             if self.precision == "int8" and calibration:
                 groups = quantization.calibrate(original, calibration(), _hidden_states, _root)
                 conversion = LossyJagged(self.precision, groups)
+                conversion.rounds_words = _has_words_to_round(original)
             for path in fast_paths(converted):
                 path.use(conversion)
-            stack_probe(original).verify_rounding(converted, conversion._simulated(original))
+            if not self.saved:  # those were proved against the original, which a folder does not hold
+                stack_probe(original).verify_rounding(converted, conversion._simulated(original))
         for path in fast_paths(converted):
             path.fallbacks.clear()
         return converted
@@ -98,29 +111,42 @@ class LossyJagged(Jagged):
     def _simulated(self, model: PreTrainedModel) -> PreTrainedModel:
         site = ANATOMY[model.config.model_type].stacks[0]
         root, config = root_of(model, site)
-        names = {op.name for op in of_kind(Linear, chain(*stack_of(root, site, config).layers))}
-        quantizer = self.quantizer(root)
-        return simulated(model, quantizer, names, _root, narrow_tokens=quantizer.narrow)
+        stack, quantizer = stack_of(root, site, config), self.quantizer(root)
+        names = {op.name for op in of_kind(Linear, chain(*stack.layers))}
+        copy = simulated(model, quantizer, names, _root, narrow_tokens=quantizer.narrow)
+        if self.rounds_words:
+            words = _rounded_words(stack)
+            copy.get_input_embeddings().weight.data = words.tokens * words.row_scales[:, None]
+        return copy
 
     def quantizer(self, root: nn.Module) -> Quantizer:
         """For this CPU. A layer that int8 would harm is in bfloat16 where the CPU has that."""
-        isa = x86.host()
-        assert isa
+        target = machine.host()
+        assert target
         try:
             plan = Plan(self.products, root) if self.precision == "int8" else None
         except AttributeError as error:
             raise Unsupported(f"A layer that int8 was calibrated on is gone: {error}.") from error
-        return Quantizer(plan, narrow=not isa.vnni, bf16=isa.bf16, head_step=HEAD_STEP)
+        return Quantizer(plan, narrow=target.needs_narrow, bf16=target.is_native("bf16"), head_step=HEAD_STEP)
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
         stack, quantizer, note = self.stack(root, site, config), self.quantizer(root), ""
+        if self.saved and self.saved.stand_for(root):
+            weights = self.saved.weights
+        else:
+            rounded = stack.map_layers(quantizer)
+            if self.rounds_words:
+                rounded = replace(rounded, embeddings=(_rounded_words(stack), *stack.embeddings[1:]))
+            weights = native.packed(rounded)
         if quantizer.plan:
-            note = " " + describe_float(quantizer.plan.kept_in_float(stack), "bf16" if quantizer.bf16 else "fp32")
-        return native.NativeEngine(stack.map_layers(quantizer), note)
+            in_float = "bf16" if any(op.precision == "bf16" for op in of_kind(Quantize, weights)) else "fp32"
+            note = " " + describe_float(quantizer.plan.kept_in_float(stack), in_float)
+        return native.NativeEngine(stack, weights, note)
 
     def stack(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> OperatorList:
         assert isinstance(site, StackPaths)
-        reason = native.unsupported_reason(stack := stack_of(root, site, config), self.precision)
+        stack = native.packed_part(stack_of(root, site, config), config)
+        reason = native.unsupported_reason(stack, self.precision)
         if not (weight := stack.weight).is_cpu or weight.dtype != torch.float32:
             reason = f"they take float32 weights on a CPU, and these are {weight.dtype} on {weight.device}"
         if reason:
@@ -139,6 +165,20 @@ class _Proof(Jagged):
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Engine:
         return Engine(self._lossy.stack(root, site, config))
+
+
+def _has_words_to_round(model: PreTrainedModel) -> bool:
+    """They can be half of a small model. An output layer that shares their table needs it in float anyway."""
+    if not ANATOMY[model.config.model_type].is_plain_encoder:
+        return False
+    words, output = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
+    return output is not words
+
+
+def _rounded_words(stack: OperatorList) -> Embedding:
+    words = of_kind(Embedding, stack.embeddings)[0]
+    levels, scales = quantize_weights(words.tokens.detach())
+    return replace(words, tokens=levels, row_scales=scales, languages=None)
 
 
 def _root(model: PreTrainedModel) -> nn.Module:

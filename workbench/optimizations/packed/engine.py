@@ -27,12 +27,23 @@ from workbench.optimizations.packed.packing import (
     unpack,
 )
 from workbench.runtime import ops
-from workbench.runtime.ops import HIDDEN, KEY, NORMED, QUERY, VALUE, Linear, Operator, OperatorList, Operators, of_kind
+from workbench.runtime.ops import (
+    HIDDEN,
+    KEY,
+    NORMED,
+    QKV,
+    QUERY,
+    VALUE,
+    Linear,
+    Operator,
+    OperatorList,
+    Operators,
+    of_kind,
+)
 from workbench.runtime.ops.backend import Backend
-from workbench.runtime.ops.passes import fuse_add_norm
+from workbench.runtime.ops.passes import fuse_add_norm, join_projections
 
 CPU_GROUP_TOKENS = 2048  # so that activations stay in cache, and in memory that the allocator reuses
-QKV = "query, key and value"  # the buffer of a joined projection
 Attend = Callable[[Tensor, Tensor, Tensor, ops.Attention], Tensor]
 PACKED_ENGINE = Backend(
     "the packed engine",
@@ -74,7 +85,7 @@ class Engine:
 
     def translate(self, layer: Operators) -> Iterable[Any]:
         """What the method `layer` runs for these operators."""
-        return fuse_add_norm(join_projections(layer))
+        return fuse_add_norm(join_projections(layer, torch))
 
     def describe(self) -> str:
         """Which operators run."""
@@ -190,20 +201,11 @@ class Engine:
         return self._activations[op.activation](matmul.linear(x, op.weight, op.bias))
 
 
-def join_projections(layer: Operators) -> Operators:
-    """With one linear layer for the query, key and value, which holds a copy of their weights."""
-    parts = [op for op in of_kind(Linear, layer) if op.output in (QUERY, KEY, VALUE)]
-    bias = torch.cat(list(map(bias_of, parts))) if any(op.bias is not None for op in parts) else None
-    scales = None if parts[0].scales is None else torch.cat([op.scales for op in parts])
-    joined = replace(parts[0], weight=torch.cat([op.weight for op in parts]), bias=bias, scales=scales, output=QKV)
-    return tuple(joined if op is parts[0] else op for op in layer if op not in parts[1:])
-
-
 def bias_of(op: Linear | ops.Norm) -> Tensor:
     return op.weight.new_zeros(len(op.weight)) if op.bias is None else op.bias
 
 
-def angles(op: ops.Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _angles(op: ops.Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each (tokens, pairs)."""
     if op.frequencies is None:
         sin, cos = F.embedding(positions, op.table).chunk(2, dim=-1)
@@ -240,7 +242,7 @@ def _norm(op: ops.Norm, x: Tensor) -> Tensor:
 
 
 def _rotation(op: ops.Rotary, positions: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    cos, sin = (part.to(dtype)[:, None] for part in angles(op, positions))
+    cos, sin = (part.to(dtype)[:, None] for part in _angles(op, positions))
     if op.table is not None:
         return partial(_rotate, cos=cos[..., None], sin=torch.stack([-sin, sin], dim=-1), pairs=(-1, 2))
     rotate = partial(_rotate, cos=cos[:, :, None], sin=torch.stack([-sin, sin], dim=-2), pairs=(2, -1))

@@ -20,6 +20,11 @@ HIDDEN, NORMED, CHANGE, EMBEDDED = "hidden", "normed", "change", "embedded"
 # Inside attention, inside a feed-forward block, and a linear layer's input in a lower precision.
 QUERY, KEY, VALUE, CONTEXT, BUCKET_BIASES = "query", "key", "value", "context", "bucket_biases"
 INNER, UP, ROUNDED = "inner", "up", "rounded"
+QKV = "query, key and value"  # side by side, where a back end has joined their linear layers
+
+# The limits of `Quantize.narrow`, which the workbench's kernels/encoder/int8.py explains.
+NARROW_BLOCK, NARROW_TOKEN_NORM = 32, 198.0
+LEAST_SCALE = 1e-30  # of an int8 token or weight
 
 # transformers has several names for some activations. A list holds only the names on the right, and any others.
 SAME_ACTIVATIONS = {"gelu_python": "gelu", "gelu_fast": "gelu_new", "gelu_pytorch_tanh": "gelu_new", "swish": "silu"}
@@ -36,7 +41,13 @@ class Operator:
         return replace(self, inputs=inputs, output=to or inputs[0])
 
     def with_arrays(self, change: Callable[[Array], Array]) -> Self:
-        return replace(self, **{name: change(value) for name, value in vars(self).items() if hasattr(value, "shape")})
+        return _with_arrays(self, change)
+
+
+def _with_arrays(record: Any, change: Callable[[Array], Array]) -> Any:
+    arrays = {name: change(value) for name, value in vars(record).items() if hasattr(value, "shape")}
+    inner = {name: value for name, value in vars(record).items() if isinstance(value, RelativeEmbeddings)}
+    return replace(record, **arrays, **{name: _with_arrays(value, change) for name, value in inner.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +119,7 @@ class HeadNorm(Norm):
 
 @dataclass(frozen=True, eq=False)
 class Linear(Operator):
-    weight: Array  # (outputs, inputs)
+    weight: Array  # (outputs, inputs); or `Panels`, where the list is laid out for our kernels
     bias: Array | None
     _: KW_ONLY
     activation: str | None = None

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from types import ModuleType
 
-from . import Add, Array, Linear, Norm, Operator, Operators, Quantize
+from . import KEY, QKV, QUERY, VALUE, Add, Array, Linear, Norm, Operator, Operators, Quantize, of_kind
 
 
 def fuse_add_norm(operators: Operators) -> Operators:
@@ -15,6 +16,18 @@ def fuse_add_norm(operators: Operators) -> Operators:
             op = op.on(*fused.pop().inputs, to=op.output)
         fused.append(op)
     return tuple(fused)
+
+
+def join_projections(layer: Operators, arrays: ModuleType) -> Operators:
+    """With one linear layer for the query, key and value, which holds a copy. `arrays` is numpy or torch."""
+    parts = [op for op in of_kind(Linear, layer) if op.output in (QUERY, KEY, VALUE)]
+    joined = replace(parts[0], weight=arrays.concatenate([op.weight for op in parts]), output=QKV)
+    if kinds := [op.bias.dtype for op in parts if op.bias is not None]:
+        biases = [arrays.zeros_like(op.weight[:, 0], dtype=kinds[0]) if op.bias is None else op.bias for op in parts]
+        joined = replace(joined, bias=arrays.concatenate(biases))
+    if joined.scales is not None:
+        joined = replace(joined, scales=arrays.concatenate([op.scales for op in parts]))
+    return tuple(joined if op is parts[0] else op for op in layer if op not in parts[1:])
 
 
 def rearrange(operators: Operators, changes: Mapping[str, Callable[[Array], Array]]) -> Iterator[Operator]:

@@ -4,48 +4,48 @@ So Python's own `for` and `if` unroll and choose while compiling, and `loop` and
 plain integers, and every size is in bytes unless its name says otherwise.
 """
 
-import functools
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
-from workbench.kernels.encoder.x86 import InstructionSet
-from workbench.runtime.forking import at_fork
+from .target import Target
 
 INT, INT32, INT16, INT8, BOOL = map(ir.IntType, (64, 32, 16, 8, 1))
 FLOAT, VOID = ir.FloatType(), ir.VoidType()
 CACHE_LINE = 64
-_LOCK = threading.RLock()
-# A fork waits for a compilation to end, since the child could not go on from LLVM's state in the middle of one.
-at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
-_ENGINES: list[Any] = []  # they own the machine code
+_WRITING: ContextVar[tuple[Any, Target]] = ContextVar("writing")
 
 
-@dataclass(frozen=True)
-class _Function:
-    builder: Any
-    isa: InstructionSet
-
-
-_WRITING: list[_Function] = []  # the last is the one being written; it may ask for another to be compiled
+def written(name: str, for_target: Target, arity: int, write: Callable[..., None], choices: Sequence[Hashable]) -> str:
+    """The IR of a function that takes `arity` integers, and does `write(*integers, *choices)`."""
+    function = ir.Function(ir.Module(), ir.FunctionType(VOID, [INT] * arity), name)
+    function.attributes.add("nounwind")
+    entry, start = function.append_basic_block(), function.append_basic_block()
+    ir.IRBuilder(entry).branch(start)
+    token = _WRITING.set((ir.IRBuilder(start), for_target))
+    try:
+        write(*map(Value, function.args), *choices)
+        builder().ret_void()
+    finally:
+        _WRITING.reset(token)
+    return str(function.module)
 
 
 def builder() -> Any:
-    return _WRITING[-1].builder
+    return _WRITING.get()[0]
 
 
-def isa() -> InstructionSet:
+def target() -> Target:
     """That of the kernel being written."""
-    return _WRITING[-1].isa
+    return _WRITING.get()[1]
 
 
-def vector(element: Any = FLOAT) -> Any:
-    """The type that fills a register."""
-    return ir.VectorType(element, 8 * isa().register // getattr(element, "width", 32))
+def vector(element: Any = FLOAT, count: int | None = None) -> Any:
+    """By default, the type that fills a register."""
+    return ir.VectorType(element, count or 8 * target().register // getattr(element, "width", 32))
 
 
 def _is_float(kind: Any) -> bool:
@@ -82,7 +82,7 @@ class Value:
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", True)
-    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __floordiv__, __rfloordiv__, __mod__ = _operator("udiv"), _operator("udiv", "", True), _operator("urem")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
@@ -140,7 +140,7 @@ def constant(number: float | Sequence[float], kind: Any = None) -> Value:
 
 
 def lane_numbers() -> Value:
-    return constant(range(isa().lanes), vector(INT32))
+    return constant(range(target().lanes), vector(INT32))
 
 
 def broadcast(scalar: Value) -> Value:
@@ -168,17 +168,27 @@ def minimum(value: Value, other: Any) -> Value:
     return where(value > other, other, value)
 
 
+def signed_shift(value: Value, bits: int) -> Value:
+    """To the right, keeping the sign, which `>>` does not."""
+    return Value(builder().ashr(*_alike(value, bits)))
+
+
+def unsigned(value: Value) -> Value:
+    """A narrower integer as one that can be added to an address."""
+    return Value(builder().zext(value.ir, INT))
+
+
 def fma(a: Any, b: Any, c: Any) -> Value:
     """`a * b + c`, rounded once."""
-    return intrinsic(f"llvm.fma.v{isa().lanes}f32", vector(), *map(Value, _alike(a, b, c)))
+    return intrinsic(f"llvm.fma.v{target().lanes}f32", vector(), *map(Value, _alike(a, b, c)))
 
 
 def sqrt(value: Value) -> Value:
-    return intrinsic(f"llvm.sqrt.v{isa().lanes}f32", vector(), value)
+    return intrinsic(f"llvm.sqrt.v{target().lanes}f32", vector(), value)
 
 
 def intrinsic(name: str, result: Any, *arguments: Value) -> Value:
-    """One of LLVM's, or a function of the C library."""
+    """One of LLVM's own functions."""
     module, given = builder().module, [argument.ir for argument in arguments]
     signature = ir.FunctionType(result, [argument.type for argument in given])
     return Value(builder().call(module.globals.get(name) or ir.Function(module, signature, name), given))
@@ -208,21 +218,32 @@ def atomic_add(address: Value, amount: int) -> Value:
     return Value(builder().atomic_rmw("add", pointer(address, INT).ir, INT(amount), "acq_rel"))
 
 
+def atomic_swap(address: Value, value: int) -> Value:
+    """Gives the value from before."""
+    return Value(builder().atomic_rmw("xchg", pointer(address, INT).ir, INT(value), "acq_rel"))
+
+
+def atomic_replace(address: Value, old: int, new: int) -> Value:
+    """Only if `old` is there. Gives whether it was."""
+    outcome = builder().cmpxchg(pointer(address, INT).ir, INT(old), INT(new), "acq_rel", "acquire")
+    return Value(builder().extract_value(outcome, 1))
+
+
 def atomic_load(address: Value) -> Value:
     return Value(builder().load_atomic(pointer(address, INT).ir, "acquire", 8))
 
 
 def scratch(size: int) -> Value:
-    """The address of space on the thread's stack."""
+    """The address of space on the thread's stack. Past 4 kB in all, Windows would need a call to its own library."""
     with builder().goto_entry_block():
         space = builder().alloca(ir.ArrayType(INT8, size))
     space.align = CACHE_LINE
     return Value(builder().ptrtoint(space, INT))
 
 
-def call(address: Value | int, *arguments: Value | int) -> None:
-    """Call a compiled kernel."""
-    function = pointer(Value(_alike(address)[0]), ir.FunctionType(VOID, [INT] * len(arguments)))
+def call(address: Value, *arguments: Value | int) -> None:
+    """Call a compiled kernel, or a C function whose result is not needed."""
+    function = pointer(address, ir.FunctionType(VOID, [INT] * len(arguments)))
     builder().call(function.ir, [_alike(argument)[0] for argument in arguments])
 
 
@@ -250,44 +271,3 @@ def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
     with while_(lambda: index < stop):
         yield Value(index.ir)
         index.set(index + step)
-
-
-@functools.cache
-def compiled(write: Callable[..., None], target: InstructionSet, arity: int, *choices: Hashable) -> int:
-    """The address of the machine code for `write(*integers, *choices)`."""
-    with _LOCK:
-        module, machine = lower(write, target, arity, *choices)
-        _ENGINES.append(engine := binding.create_mcjit_compiler(module, machine))
-        engine.finalize_object()
-        return engine.get_function_address("kernel")
-
-
-def lower(write: Callable[..., None], target: InstructionSet, arity: int, *choices: Hashable) -> tuple[Any, Any]:
-    """The optimized module, and the machine that it is for."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    function = ir.Function(ir.Module(), ir.FunctionType(VOID, [INT] * arity), "kernel")
-    entry, start = function.append_basic_block(), function.append_basic_block()
-    ir.IRBuilder(entry).branch(start)
-    _WRITING.append(_Function(ir.IRBuilder(start), target))
-    try:
-        write(*map(Value, function.args), *choices)
-        builder().ret_void()
-    finally:
-        _WRITING.pop()
-
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        "x86-64-v4" if target.lanes == 16 else "x86-64-v3", ",".join(_features(target)), jit=True
-    )
-    module = binding.parse_assembly(str(function.module))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return module, machine
-
-
-def _features(target: InstructionSet) -> list[str]:
-    return ["+avx512vnni" if target.lanes == 16 else "+avxvnni"] * target.vnni + ["+avx512bf16"] * target.bf16

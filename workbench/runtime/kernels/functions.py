@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import polynomial
 
-from workbench.kernels.encoder.x86.language import INT32, Value, fma, isa, maximum, minimum, shuffle, vector
+from .language import INT32, Value, fma, maximum, minimum, shuffle, target, vector
 
 LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is then in the sum's low bits
@@ -30,36 +29,48 @@ def gelu(x: Value, exact: bool) -> Value:
     return maximum(x, 0.0) - size * tail
 
 
-def _times_sigmoid(x: Value, exact: bool, linear: float, cubic: float = 0.0) -> Value:
+def _sigmoid_divisor(x: Value, exact: bool, linear: float, cubic: float = 0.0) -> Value:
+    """One over the sigmoid of `linear × x + cubic × x³`."""
     exponent = x * fma(x * x, -LOG2_E * cubic, -LOG2_E * linear) if cubic else x * (-LOG2_E * linear)
-    return x / (exp2(minimum(exponent, 127.0), 5 if exact else 3) + 1.0)
+    return exp2(minimum(exponent, 127.0), 5 if exact else 3) + 1.0
 
 
 # Each takes a vector, and whether it must be right to float32's rounding, or only to 1e-4.
 ACTIVATIONS: dict[str, Callable[[Value, bool], Value]] = {
     "gelu": gelu,
-    "gelu_new": functools.partial(_times_sigmoid, linear=_TANH_SLOPE, cubic=0.044715 * _TANH_SLOPE),
-    "silu": functools.partial(_times_sigmoid, linear=1.0),
-    "quick_gelu": functools.partial(_times_sigmoid, linear=1.702),
+    "gelu_new": lambda x, exact: x / _sigmoid_divisor(x, exact, _TANH_SLOPE, 0.044715 * _TANH_SLOPE),
+    "silu": lambda x, exact: x / _sigmoid_divisor(x, exact, 1.0),
+    "quick_gelu": lambda x, exact: x / _sigmoid_divisor(x, exact, 1.702),
+    "sigmoid": lambda x, exact: 1.0 / _sigmoid_divisor(x, exact, 1.0),
+    "tanh": lambda x, exact: 2.0 / _sigmoid_divisor(x, exact, 2.0) - 1.0,
     "relu": lambda x, _: maximum(x, 0.0),
+    "linear": lambda x, _: x,
 }
 
 
+def float_dot(precision: str, total: Value, inputs: Value, weights: Value) -> Value:
+    """`Target.dot` in float32's own instructions. A bfloat16 is the upper half of a float32."""
+    if precision == "fp32":
+        return fma(inputs.view(vector()), weights.view(vector()), total)
+    total = float_dot("fp32", total, inputs & -0x10000, weights & -0x10000)
+    return float_dot("fp32", total, inputs << 16, weights << 16)
+
+
 def swap_lanes(x: Value, distance: int) -> Value:
-    return shuffle(x, [lane ^ distance for lane in range(isa().lanes)])
+    return shuffle(x, [lane ^ distance for lane in range(target().lanes)])
 
 
 def across_lanes(x: Value, combine: Callable[[Value, Value], Value], distances: Sequence[int] = (8, 4, 2, 1)) -> Value:
     """Every lane gets the combination of itself with those that the distances lead to: by default, all."""
     for distance in distances:
-        if distance < isa().lanes:
+        if distance < target().lanes:
             x = combine(x, swap_lanes(x, distance))
     return x
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Of as many vectors as there are lanes. Each round swaps the off-diagonal blocks of one size."""
-    rows, lanes = list(rows), isa().lanes
+    rows, lanes = list(rows), target().lanes
     for size in (2**power for power in range(lanes.bit_length() - 1)):
         upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
         for row in (row for row in range(lanes) if not row & size):
@@ -84,11 +95,11 @@ def _nodes(low: float, high: float) -> np.ndarray:
 @functools.cache
 def _exp2_terms(degree: int) -> list[float]:
     x = _nodes(-0.5, 0.5)
-    return polynomial.polyfit(x, 2**x, degree, w=2**-x).tolist()
+    return np.polynomial.polynomial.polyfit(x, 2**x, degree, w=2**-x).tolist()
 
 
 @functools.cache
 def _tail_terms(degree: int) -> list[float]:
     x = _nodes(0, _GELU_REACH)
     tail = np.array([math.erfc(value / math.sqrt(2)) / 2 for value in x])
-    return polynomial.polyfit(x, np.log2(tail), degree, w=tail * (x + 0.3) + 1e-7).tolist()
+    return np.polynomial.polynomial.polyfit(x, np.log2(tail), degree, w=tail * (x + 0.3) + 1e-7).tolist()

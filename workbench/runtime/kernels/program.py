@@ -1,4 +1,4 @@
-"""Running steps on torch's own threads, in one native call.
+"""Running steps on several threads, in one native call.
 
 Steps are grouped into phases, and a phase is cut into tasks. Threads take the next task from a shared counter, and
 start it once those of earlier phases are done. So none waits for a thread that has no task, however late it wakes.
@@ -9,28 +9,30 @@ in that core's cache. With few, reading the weights is the cost, so each thread 
 
 import ctypes
 import itertools
-import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from workbench.kernels import runtime
-from workbench.kernels.encoder.x86 import InstructionSet
-from workbench.kernels.encoder.x86 import language as k
-from workbench.kernels.encoder.x86.attention import SPARE_ROWS
-from workbench.kernels.encoder.x86.language import CACHE_LINE, INT, INT32, VOID, Value, Variable, load, loop, store
-from workbench.kernels.encoder.x86.steps import WORD, Buffer, Step, Task, read, round_up, zeros
+from ..ops.panels import round_up
+from . import language as k
+from .compiling import Kernel
+from .language import CACHE_LINE, INT, Value, Variable, load, loop, store
+from .profile import PROFILE
+from .steps import WORD, Buffer, Step, Task, read, zeros
+from .target import Target
+from .threads import OFFER_CORE, Threads, spin_while
 
 BLOCK_TOKENS = 96
 FEW_TOKENS = 36  # for each thread
+_SPARE_ROWS = 32  # attention reads this far past the last token, and ignores what it finds
+_SCRATCH_BYTES = 2**17  # for each thread
 _STEP_WORDS = 16  # the kernel's address, the number of its name, and its fields
 _NAMES = 16  # at most
-_SPINS = 2000  # before a waiting thread offers its core to others
-_FLUSH_DENORMALS = 0x8040  # bits of the MXCSR register. Intel CPUs stall on such numbers, which a softmax makes.
 
 
 class _Phase(NamedTuple):
@@ -52,11 +54,16 @@ class _Run(NamedTuple):
     tokens: Any
     segments: Any
     columns: Any
-    counters: Any  # a cache line each for the next task, the tasks done and the threads come; then each thread's cycles
+    counters: Any  # a cache line each for the next task, the tasks done and the threads come; then each thread's ticks
+    scratch: Any
+    offer_core: Any
+
+
+_RunWords = ctypes.c_int64 * len(_Run._fields)
 
 
 class Workspace:
-    """The buffers of one thread's calls. `rows[buffer]` is a (tokens, width) array of each that is not scratch."""
+    """The buffers of one call at a time. `rows[buffer]` is a (tokens, width) array of each that is not scratch."""
 
     def __init__(self, widths: Mapping[int, int], scratch: Sequence[int], tokens: int, threads: int) -> None:
         self.tokens, self.threads, self.rows = tokens, threads, dict[int, np.ndarray]()
@@ -64,53 +71,58 @@ class Workspace:
         for number, width in widths.items():
             # An odd number of cache lines spreads rows over the cache's sets. The extra one holds an int8 row's scale.
             stride = (4 * round_up(width) // CACHE_LINE + 1) * CACHE_LINE
-            count = threads * BLOCK_TOKENS if number in scratch else tokens + SPARE_ROWS
-            rows = self.rows[number] = zeros(count * stride).numpy().view(np.float32).reshape(count, -1)
+            count = threads * BLOCK_TOKENS if number in scratch else tokens + _SPARE_ROWS
+            rows = self.rows[number] = zeros(count * stride).view(np.float32).reshape(count, -1)
             self.table[number] = rows.ctypes.data, stride, number in scratch
         self.counters = np.zeros(3 * CACHE_LINE // WORD + threads * _NAMES, np.int64)
-        self.addresses = self.table.ctypes.data, self.counters.ctypes.data
+        self.scratch = zeros(threads * _SCRATCH_BYTES)
+        self.addresses = self.table.ctypes.data, self.counters.ctypes.data, self.scratch.ctypes.data
 
 
 class Program:
     """`widths` gives each buffer's number and its float32 values in a row. No `scratch` outlives an attention."""
 
     def __init__(
-        self, isa: InstructionSet, steps: Sequence[Step], widths: Mapping[int, int], scratch: Sequence[int]
+        self, target: Target, threads: Threads, steps: Sequence[Step], widths: Mapping[int, int], scratch: Sequence[int]
     ) -> None:
-        self._widths, self._scratch, self._own = widths, scratch, threading.local()
+        self._threads, self._widths, self._scratch, self._spare = threads, widths, scratch, list[Workspace]()
         self._names = list(dict.fromkeys(step.name for step in steps))
         self._table = np.zeros((len(steps), _STEP_WORDS), np.int64)
         for row, step in zip(self._table, steps, strict=True):
-            words = k.compiled(step.kernel, isa, 2, *step.choices), self._names.index(step.name), *step.fields
-            row[: len(words)] = words
+            words = Kernel(step.kernel, 2, step.choices), self._names.index(step.name), *step.fields
+            row[: len(words)] = [word.address(target) if isinstance(word, Kernel) else word for word in words]
         self._kinds = _Kinds((step.parts, step.mixes_tokens) for step in steps)
-        self._work = runtime.Region(k.compiled(_work, isa, 1))
+        self._steps, self._work = self._table.ctypes.data, Kernel(_work, 1).address(target)
 
-    def workspace(self, tokens: int) -> Workspace:
-        """The calling thread's own, which keeps its size from call to call."""
-        space, threads = getattr(self._own, "space", None), torch.get_num_threads()
+    @contextmanager
+    def workspace(self, tokens: int) -> Iterator[Workspace]:
+        """It is the caller's alone. Afterwards it is kept for the next call, with its memory."""
+        space, threads = None, self._threads.count
+        with suppress(IndexError):
+            space = self._spare.pop()
         if space is None or space.tokens < tokens or space.threads != threads:
-            space = self._own.space = Workspace(self._widths, self._scratch, round_up(tokens, 512), threads)
-        return space
+            space = Workspace(self._widths, self._scratch, round_up(tokens, 512), threads)
+        yield space
+        self._spare.append(space)
 
-    def run(self, space: Workspace, steps: range, segments: np.ndarray, columns: np.ndarray) -> None:
-        """`columns` is each token's in its padded row."""
-        tokens, threads, columns = len(columns), space.threads, columns.astype(np.int32)
+    def run(self, space: Workspace, steps: range, segments: np.ndarray, table: np.ndarray) -> None:
+        """`table` is the tokens', as (fields, tokens)."""
+        tokens, threads, table = table.shape[1], space.threads, np.ascontiguousarray(table, np.int32)
+        if not (steps and tokens):
+            return
         is_few = tokens < threads * FEW_TOKENS
         blocks = round_up(-(-tokens // BLOCK_TOKENS), 1 if is_few else threads)
         _, phases, tasks = kept = _phases(self._kinds, steps, threads, is_few, blocks, len(segments))
-        (buffers, counters), places = space.addresses, (segments.ctypes.data, columns.ctypes.data)
-        run = (ctypes.c_int64 * len(_Run._fields))(
-            self._table.ctypes.data, phases, tasks, buffers, tokens, *places, counters
-        )
+        (buffers, counters, scratch), places = space.addresses, (segments.ctypes.data, table.ctypes.data)
+        run = _RunWords(self._steps, phases, tasks, buffers, tokens, *places, counters, scratch, OFFER_CORE)
         space.counters.fill(0)
         start = time.perf_counter()
-        runtime.OPENMP(self._work, run, threads, 0)
+        self._threads.run(self._work, ctypes.addressof(run), threads)
         del kept
-        if profile := runtime.PROFILE.get():
-            cycles = space.counters[-threads * _NAMES :].reshape(threads, -1).sum(axis=0)
-            seconds = cycles * (time.perf_counter() - start) / cycles.sum()
-            profile.seconds.update(dict(zip(self._names, seconds.tolist(), strict=False)))
+        if profile := PROFILE.get():
+            ticks = space.counters[-threads * _NAMES :].reshape(threads, -1).sum(axis=0)
+            seconds = ticks * (time.perf_counter() - start) / max(1, ticks.sum())
+            profile.seconds += Counter(dict(zip(self._names, seconds.tolist(), strict=False)))
             used = sum(rows[:tokens].nbytes for rows in space.rows.values())
             profile.workspace_bytes = max(profile.workspace_bytes, used)
 
@@ -142,13 +154,14 @@ def _phases(
 
 def _work(address: Value) -> None:
     """What each thread runs."""
-    run, task, mode = read(_Run, address), k.scratch(WORD * len(Task._fields)), k.scratch(8)
-    next_task, done, thread = run.counters, run.counters + CACHE_LINE, k.atomic_add(run.counters + 2 * CACHE_LINE, 1)
-    cycles = run.counters + 3 * CACHE_LINE + thread * (WORD * _NAMES)
-    k.intrinsic("llvm.x86.sse.stmxcsr", VOID, k.pointer(mode))
-    store(mode + 4, load(mode, INT32) | _FLUSH_DENORMALS)
-    k.intrinsic("llvm.x86.sse.ldmxcsr", VOID, k.pointer(mode + 4))
+    with k.target().flushing_denormals():
+        _take_tasks(read(_Run, address))
 
+
+def _take_tasks(run: _Run) -> None:
+    next_task, done, thread = run.counters, run.counters + CACHE_LINE, k.atomic_add(run.counters + 2 * CACHE_LINE, 1)
+    ticks, task = run.counters + 3 * CACHE_LINE + thread * (WORD * _NAMES), k.scratch(WORD * len(Task._fields))
+    shared = run.segments, run.columns, run.tokens, run.scratch + thread * _SCRATCH_BYTES
     number, place = Variable(k.atomic_add(next_task, 1)), Variable(run.phases)
     with k.while_(lambda: number < run.tasks):
         with k.while_(lambda: number >= read(_Phase, place).task_stop):
@@ -157,24 +170,14 @@ def _work(address: Value) -> None:
         block, part = (number - phase.first_task) // phase.parts, (number - phase.first_task) % phase.parts
         first, stop = (run.tokens * (block % phase.token_blocks + end) // phase.token_blocks for end in (0, 1))
         scratch_row = k.where(phase.reuses_scratch > 0, thread * BLOCK_TOKENS, first)
-        own = Task(run.buffers, first, stop - first, scratch_row, block, part, phase.parts, run.segments, run.columns)
+        own = Task(run.buffers, first, stop - first, scratch_row, block, part, phase.parts, *shared)
         for position, field in enumerate(own):
             store(task + WORD * position, field)
-        _wait(done, phase.first_task)
+        spin_while(lambda: k.atomic_load(done) < phase.first_task, run.offer_core)
         for index in loop(phase.first_step, phase.step_stop):
-            step, start = run.steps + index * (WORD * _STEP_WORDS), k.intrinsic("llvm.readcyclecounter", INT)
+            step, start = run.steps + index * (WORD * _STEP_WORDS), k.target().clock()
             k.call(load(step, INT), step + 2 * WORD, task)
-            total = cycles + WORD * load(step + WORD, INT)
-            store(total, load(total, INT) + k.intrinsic("llvm.readcyclecounter", INT) - start)
+            total = ticks + WORD * load(step + WORD, INT)
+            store(total, load(total, INT) + k.target().clock() - start)
         k.atomic_add(done, 1)
         number.set(k.atomic_add(next_task, 1))
-    k.intrinsic("llvm.x86.sse.ldmxcsr", VOID, k.pointer(mode))
-
-
-def _wait(counter: Value, count: Value) -> None:
-    spins = Variable(0)
-    with k.while_(lambda: k.atomic_load(counter) < count):
-        k.intrinsic("llvm.x86.sse2.pause", VOID)
-        spins.set(spins + 1)
-        with k.when(spins > _SPINS):
-            k.intrinsic("sched_yield", INT32)

@@ -11,13 +11,13 @@ from emulation import emulating
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.activations import ACT2FN
-
-from workbench.kernels.encoder import int8, torch_ops, x86
 from workbench.kernels.encoder.x86 import InstructionSet, attention, linear, tokens
 from workbench.kernels.encoder.x86 import language as k
 from workbench.kernels.encoder.x86.functions import ACTIVATIONS
 from workbench.kernels.encoder.x86.program import Program
 from workbench.kernels.encoder.x86.steps import Arena, round_up
+
+from workbench.kernels.encoder import int8, torch_ops
 from workbench.runtime.ops import Attention, Linear, Norm, Quantize, RelativeEmbeddings
 
 HOST = x86.host()

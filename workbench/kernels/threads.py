@@ -1,41 +1,39 @@
-"""What our CPU kernels need from the process: torch's own OpenMP threads, a safe fork, and a way into profiles."""
+"""The threads that our CPU kernels run on in a process that has torch.
+
+After each operator, torch's OpenMP threads spin for milliseconds, and a second pool would fight them for the cores. So
+we borrow them where there are any, and use the runtime's own threads elsewhere.
+"""
 
 import ctypes
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from workbench.runtime.forking import at_fork
+from workbench.runtime.kernels.target import Target
 
 Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SOFT_PAUSE = 1  # omp_pause_soft, which keeps the runtime's settings
 
 
-@dataclass
-class KernelProfile:
-    """Of the kernels that torch's profiler cannot see."""
+@dataclass(frozen=True)
+class TorchThreads:
+    target: Target
 
-    seconds: Counter[str] = field(default_factory=Counter)  # by name
-    workspace_bytes: int = 0
+    @property
+    def count(self) -> int:
+        return torch.get_num_threads()
 
+    def run(self, kernel: int, argument: int, count: int) -> None:
+        if OPENMP:
+            OPENMP(kernel, argument, count, 0)
+        else:
+            from workbench.runtime.kernels.threads import OwnThreads
 
-PROFILE: ContextVar[KernelProfile | None] = ContextVar("profile", default=None)
-
-
-@contextmanager
-def profiled() -> Iterator[KernelProfile]:
-    token = PROFILE.set(found := KernelProfile())
-    try:
-        yield found
-    finally:
-        PROFILE.reset(token)
+            OwnThreads(self.target, count).run(kernel, argument, count)
 
 
 def _openmp(name: str, *arguments: Any) -> Any:
@@ -50,7 +48,7 @@ def _openmp(name: str, *arguments: Any) -> Any:
     return None
 
 
-OPENMP = _openmp("GOMP_parallel", Region, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+OPENMP = _openmp("GOMP_parallel", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 
 # A forked child has none of OpenMP's threads, and GNU's runtime would wait for them for good. So they are ended before
 # a fork, and each process starts its own at its next parallel region.

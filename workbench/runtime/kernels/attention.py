@@ -10,19 +10,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from workbench.kernels.encoder.x86 import language as k
-from workbench.kernels.encoder.x86.functions import LOG2_E, exp2, transpose
-from workbench.kernels.encoder.x86.language import FLOAT, INT32, Value, Variable, load, loop, store
-from workbench.kernels.encoder.x86.steps import WORD, Arena, Step, Task, read, round_up
-from workbench.runtime.ops import Attention, RelativeEmbeddings
+from ..ops import Attention, RelativeEmbeddings
+from ..ops.panels import padded, round_up
+from . import language as k
+from .functions import LOG2_E, exp2, transpose
+from .language import FLOAT, INT32, Value, Variable, load, loop, store
+from .steps import WORD, Arena, Step, Task, read
 
 WIDEST_HEAD = 256
 HEAD_STEP = 16  # values; a head is padded with zeros to a multiple
-SPARE_ROWS = 32  # a tile reads this far past the last token, and ignores what it finds
 _CHUNK = 96  # keys
 _MARGIN = 32  # copies of each end of a table by distance, so that any vector of distances is one load
 _RELATIVE_KEYS = 4  # at once; with more, their addresses would not fit in registers
@@ -55,9 +52,9 @@ class _Segment(NamedTuple):
 def attention(arena: Arena, buffers: tuple[int, int], spec: Attention) -> Step:
     """A row of the first buffer has the padded heads of the query, then those of the key, then those of the value."""
     factor, size = LOG2_E * spec.score_scale, 4 * round_up(spec.head_width, HEAD_STEP)
-    scale, biases, relative = arena.keep(torch.tensor([factor], dtype=torch.float32)), (0, 0), (0, 0, 0)
+    scale, biases, relative = arena.keep(np.array([factor], np.float32)), (0, 0), (0, 0, 0)
     if spec.bias is not None:
-        table = F.pad(spec.bias.float().flip(1) * LOG2_E, (_MARGIN, _MARGIN), mode="replicate")
+        table = np.pad(spec.bias[:, ::-1] * np.float32(LOG2_E), [(0, 0), (_MARGIN, _MARGIN)], "edge")
         biases = arena.keep(table), table.shape[1] // 2
     if spec.relative:
         table = _relative_table(spec.relative, factor)
@@ -67,18 +64,19 @@ def attention(arena: Arena, buffers: tuple[int, int], spec: Attention) -> Step:
     return Step("attention", _attention, fields, choices, parts=spec.heads, mixes_tokens=True)
 
 
-def _relative_table(relative: RelativeEmbeddings, factor: float) -> Tensor:
+def _relative_table(relative: RelativeEmbeddings, factor: float) -> np.ndarray:
     """(heads, padded head, row). The kernel's own queries are scaled already, so only these take the factor."""
-    buckets = relative.buckets.flip(0)
-    buckets = torch.cat([buckets[:1].expand(_MARGIN), buckets, buckets[-1:].expand(_MARGIN)])
-    rows = torch.cat([relative.keys[:, buckets].mT, factor * relative.queries[:, buckets].mT], dim=2).float()
-    lines = -(-rows.shape[2] // 16) | 1  # an odd number spreads the rows over the cache's sets
-    return F.pad(rows, (0, 16 * lines - rows.shape[2], 0, -rows.shape[1] % HEAD_STEP))
+    buckets = np.pad(relative.buckets[::-1], _MARGIN, "edge")
+    rows = np.concatenate([relative.keys[:, buckets], np.float32(factor) * relative.queries[:, buckets]], axis=1)
+    lines = -(-rows.shape[1] // 16) | 1  # an odd number spreads the rows over the cache's sets
+    return padded(rows.swapaxes(1, 2), HEAD_STEP, 16 * lines)
 
 
 def segments(lengths: Sequence[int], columns: np.ndarray | None) -> np.ndarray:
     """One for each row, or with `columns`, for each stretch between a row's holes."""
     found, start = [], 0
+    if columns is not None and np.count_nonzero(np.diff(columns) > 1) == 0:
+        columns = None
     for length in lengths:
         stop = start + length
         holes = [] if columns is None else (start + 1 + np.flatnonzero(np.diff(columns[start:stop]) > 1)).tolist()
@@ -88,7 +86,7 @@ def segments(lengths: Sequence[int], columns: np.ndarray | None) -> np.ndarray:
 
 
 def _attention(fields: Value, own: Value, *masks: bool) -> None:
-    step, task, lanes = read(_Fields, fields), read(Task, own), k.isa().lanes
+    step, task, lanes = read(_Fields, fields), read(Task, own), k.target().lanes
     segment = read(_Segment, task.segments + task.block * (WORD * len(_Segment._fields)))
     for first in loop(segment.first, segment.stop, 2 * lanes):
         count = k.minimum(segment.stop - first, 2 * lanes)
@@ -101,7 +99,7 @@ def _entry(behind: Value, reach: Value, count: int) -> Value:
     """The offset, in a table by distance with its margins, of `count` entries from that for `behind` on."""
     reach = reach.to(INT32)
     index = k.minimum(k.maximum(behind + reach, 0), 2 * reach - count)
-    return 4 * Value(k.builder().zext(index.ir, k.INT))
+    return 4 * k.unsigned(index)
 
 
 class _Tile:
@@ -121,10 +119,10 @@ class _Tile:
     ) -> None:
         self.step, self.task, self.first, self.count = step, task, first, count
         self.causal, self.windowed, self.biased, self.relative = causal, windowed, biased, relative
-        self.width, self.height = vectors * k.isa().register, k.isa().lanes // 2  # of a matmul's sums in registers
-        self.offsets = range(0, self.width, k.isa().register)
-        self.queries, self.mixed = k.scratch(WIDEST_HEAD * self.width), k.scratch(WIDEST_HEAD * self.width)
-        self.scores = k.scratch(_CHUNK * self.width)
+        self.width = vectors * k.target().register
+        self.height = k.target().registers // 4  # of a matmul's sums, which take half of the registers
+        self.offsets = range(0, self.width, k.target().register)
+        self.queries, self.mixed, self.scores = (task.scratch + part * WIDEST_HEAD * self.width for part in range(3))
         self.qkv, self.stride = task.rows(step.qkv)
         self.keys = self.qkv + (step.heads + task.part * step.key_heads // step.heads) * step.size
         self.values = self.keys + step.key_heads * step.size
@@ -143,7 +141,7 @@ class _Tile:
         self._store([1.0 / total for total in totals])
 
     def _load_queries(self) -> None:
-        lanes, scale = k.isa().lanes, load(self.step.scale, FLOAT)
+        lanes, scale = k.target().lanes, load(self.step.scale, FLOAT)
         for offset, column, place in self._squares():
             corner = self.qkv + (self.first + (offset >> 2)) * self.stride + self.task.part * self.step.size + column
             for index, row in enumerate(transpose([load(corner + self.stride * row) for row in range(lanes)])):
@@ -206,7 +204,7 @@ class _Tile:
         step, behind = self.step, self._behind(key) + query  # for the first lane
         if self.biased:
             row = step.biases + self.task.part * (8 * step.reach + 4)
-            score += load(row + _entry(behind, step.reach, k.isa().lanes))
+            score += load(row + _entry(behind, step.reach, k.target().lanes))
         if self.windowed:
             score = k.where(abs(k.lane_numbers() + behind) > step.window.to(INT32), -math.inf, score)
         return k.where(k.lane_numbers() + behind < 0, -math.inf, score) if self.causal else score
@@ -242,7 +240,7 @@ class _Tile:
                 store(target + number * self.width + offset, total)
 
     def _store(self, factors: list[Value]) -> None:
-        (target, stride), lanes = self.task.rows(self.step.target), k.isa().lanes
+        (target, stride), lanes = self.task.rows(self.step.target), k.target().lanes
         for offset, column, place in self._squares():
             factor, query = k.where(offset > 0, factors[-1], factors[0]), offset >> 2
             rows = transpose([load(self.mixed + place + row * self.width) * factor for row in range(lanes)])
@@ -252,6 +250,6 @@ class _Tile:
 
     def _squares(self) -> Iterator[tuple[Value, Value, Value]]:
         """The squares that are transposed: each one's offset among the queries, in the head, and in an array."""
-        for offset in loop(0, self.width, k.isa().register):
-            for column in loop(0, self.step.size, k.isa().register):
+        for offset in loop(0, self.width, k.target().register):
+            for column in loop(0, self.step.size, k.target().register):
                 yield offset, column, (column >> 2) * self.width + offset

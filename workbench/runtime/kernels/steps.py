@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+import numpy as np
 
-from workbench.kernels.encoder.x86.language import CACHE_LINE, INT, Value, load, where
+from ..ops.panels import COLUMN_STEP, padded, round_up
+from .compiling import Kernel
+from .language import CACHE_LINE, INT, Value, load, where
 
 WORD = 8  # bytes in each field of a record
-COLUMN_STEP = 64  # values; every buffer and weight is padded with zeros to a multiple, so that no loop has a remainder
+# The rows of the table that describes a call's tokens: each one's column in its padded row, and its three ids.
+COLUMN, POSITION, TOKEN, TYPE = TOKEN_FIELDS = range(4)
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
@@ -40,7 +41,9 @@ class Task(NamedTuple):
     part: Any  # of the step's work on them; for attention, a head
     parts: Any
     segments: Any
-    columns: Any  # int32: each token's column in its padded row
+    columns: Any  # the tokens' table, in int32, which starts with their columns
+    tokens: Any  # in the whole call
+    scratch: Any  # the address of the thread's own space, for arrays that are too large for its stack
 
     def rows(self, buffer: Value) -> tuple[Value, Value]:
         """The address of the first token's row, and the stride."""
@@ -58,7 +61,7 @@ class Step:
 
     name: str  # in profiles
     kernel: Callable[..., None]
-    fields: tuple[int, ...]
+    fields: tuple[int | Kernel, ...]  # a kernel stands for its address
     choices: tuple[Hashable, ...]
     parts: int = 0  # the most that its work on a token divides into; with 0 it divides by tokens
     mixes_tokens: bool = False
@@ -70,38 +73,32 @@ class Arena:
     CHUNK = 2**26  # pages that are never written cost nothing
 
     def __init__(self) -> None:
-        self._chunks: list[Tensor] = []
-        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._chunks: list[np.ndarray] = []
+        self._free = np.empty(0, np.uint8)
         self.size = 0
 
-    def keep(self, tensor: Tensor) -> int:
-        """The address of a contiguous copy."""
-        size = round_up(tensor.nbytes, CACHE_LINE)
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        """It is contiguous, and starts on a cache line."""
+        size = round_up(array.nbytes, CACHE_LINE)
         if size > len(self._free):
             self._free = zeros(max(size, min(self.CHUNK, 2 * self.size + 2**20)))
             self._chunks.append(self._free)
-        place, self._free, self.size = self._free[: tensor.nbytes], self._free[size:], self.size + size
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor).data_ptr()
+        place, self._free, self.size = self._free[: array.nbytes], self._free[size:], self.size + size
+        np.copyto(kept := place.view(array.dtype).reshape(array.shape), array)
+        return kept
 
-    def keep_row(self, *rows: Tensor) -> int:
+    def keep(self, array: np.ndarray) -> int:
+        """The address of a copy."""
+        return self.copy(array).ctypes.data
+
+    def keep_rows(self, *rows: np.ndarray) -> int:
         """Of float32 rows one after another, each padded."""
-        return self.keep(padded(torch.stack(rows).float(), COLUMN_STEP))
+        return self.keep(padded(np.stack(rows, dtype=np.float32), COLUMN_STEP))
 
 
-def zeros(size: int) -> Tensor:
+def zeros(size: int) -> np.ndarray:
     """Bytes straight from the system, which gets them back as soon as they are freed."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(OSError, AttributeError):  # a system without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.uint8)
-
-
-def round_up(size: int, step: int = COLUMN_STEP) -> int:
-    return -(-size // step) * step
-
-
-def padded(tensor: Tensor, *steps: int) -> Tensor:
-    """With zeros, so that the last axes are multiples of `steps`."""
-    ends = [-size % step for size, step in zip(tensor.shape[::-1], steps[::-1], strict=False)]
-    return F.pad(tensor, [side for end in ends for side in (0, end)]) if any(ends) else tensor
+    return np.frombuffer(memory, np.uint8)

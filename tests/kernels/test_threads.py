@@ -26,7 +26,7 @@ def test_our_kernels_take_a_preloaded_runtime_as_torch_does(tmp_path):
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
     program = f"""
 import ctypes
-from workbench.kernels.runtime import OPENMP, Region
+from workbench.kernels.threads import OPENMP, Region
 entered = ctypes.c_int.in_dll(ctypes.CDLL({str(library)!r}), "entered")
 before = entered.value
 OPENMP(Region(lambda _: None), None, 2, 0)

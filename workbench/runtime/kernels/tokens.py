@@ -3,14 +3,14 @@
 import operator
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from workbench.kernels.encoder import int8
-from workbench.kernels.encoder.x86 import language as k
-from workbench.kernels.encoder.x86.functions import ROUNDER, across_lanes, swap_lanes
-from workbench.kernels.encoder.x86.language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
-from workbench.kernels.encoder.x86.steps import Arena, Step, Task, read, round_up
-from workbench.runtime.ops import Norm, Quantize
+from ..ops import LEAST_SCALE, NARROW_BLOCK, NARROW_TOKEN_NORM, Norm, Quantize
+from ..ops.panels import round_up
+from . import language as k
+from .functions import ROUNDER, across_lanes, swap_lanes
+from .language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
+from .steps import Arena, Step, Task, read
 
 _BFLOAT16_NAN = 0x7FC0
 
@@ -42,13 +42,13 @@ def prepare(
     """Normalize the first buffer into the second, and round that into the third."""
     precision, affine, zero_point = rounding.precision if rounding else "fp32", 0, 0
     if rounding and precision == "int8":
-        center = torch.zeros(width, device="cpu") if rounding.center is None else rounding.center
-        divisor = torch.ones_like(center) if rounding.divisor is None else rounding.divisor
+        center = np.zeros(width, np.float32) if rounding.center is None else rounding.center
+        divisor = np.ones_like(center) if rounding.divisor is None else rounding.divisor
         divisor = divisor + (divisor == 0)  # as in the padding of a head
-        affine, zero_point = arena.keep_row(1 / divisor, -center / divisor), rounding.zero_point
+        affine, zero_point = arena.keep_rows(1 / divisor, -center / divisor), rounding.zero_point
     fields = _Prepare(*buffers, width, 4 * round_up(width), _keep_norm(arena, norm), affine, zero_point)
     name = " and ".join(["norm"] * bool(norm) + ["rounding"] * bool(rounding))
-    return Step(name, _prepare, fields, (_kind(norm), precision))
+    return Step(name, _prepare, fields, (_kind(norm), precision, bool(rounding and rounding.narrow)))
 
 
 def add_normed(arena: Arena, buffers: tuple[int, int], norm: Norm) -> Step:
@@ -73,10 +73,10 @@ def _keep_norm(arena: Arena, norm: Norm | None) -> int:
     if not norm:
         return 0
     weight, bias, eps = norm.weight, norm.bias, norm.eps
-    return arena.keep_row(weight, torch.zeros_like(weight) if bias is None else bias, torch.full_like(weight, eps))
+    return arena.keep_rows(weight, np.zeros_like(weight) if bias is None else bias, np.full_like(weight, eps))
 
 
-def _prepare(fields: Value, own: Value, norm: str | None, precision: str) -> None:
+def _prepare(fields: Value, own: Value, norm: str | None, precision: str, narrow: bool) -> None:
     step, task = read(_Prepare, fields), read(Task, own)
     buffers = [task.rows(buffer) for buffer in (step.source, step.normed if norm else step.source, step.rounded)]
     for row in loop(*task.share(task.count)):
@@ -84,9 +84,9 @@ def _prepare(fields: Value, own: Value, norm: str | None, precision: str) -> Non
         if norm:
             _normalize(source, normed, step, norm)
         if precision == "int8":
-            _to_int8(normed, rounded, step)
+            _to_int8(normed, rounded, step, narrow)
         elif precision == "bf16":
-            for offset in loop(0, step.size, k.isa().register):
+            for offset in loop(0, step.size, k.target().register):
                 store(rounded + (offset >> 1), _to_bfloat16(load(normed + offset)))
 
 
@@ -104,7 +104,7 @@ def _add_normed(fields: Value, own: Value, norm: str) -> None:
 
 
 def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str, adds: bool = False) -> None:
-    register, count, mean = k.isa().register, step.values.to(FLOAT), k.constant(0.0)
+    register, count, mean = k.target().register, step.values.to(FLOAT), k.constant(0.0)
     row_size = (step.size + 255) & -256  # of the norm's weights
 
     def centered(offset: Value) -> Value:
@@ -127,28 +127,28 @@ def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str
         store(target + offset, k.fma(centered(offset) * factor, weight, bias + load(target + offset) if adds else bias))
 
 
-def _to_int8(source: Value, target: Value, step: _Prepare) -> None:
-    """As `int8.quantize_tokens`. The scale follows the levels."""
-    register, zero = k.isa().register, step.zero_point.to(FLOAT)
+def _to_int8(source: Value, target: Value, step: _Prepare, narrow: bool) -> None:
+    """As the workbench's `quantize_tokens`. The scale follows the levels."""
+    register, zero = k.target().register, step.zero_point.to(FLOAT)
     high, low, norms, invalid = (Variable(k.constant(0.0)) for _ in range(4))
 
     def smoothed(offset: Value) -> Value:
         return k.fma(load(source + offset), load(step.smoothing + offset), load(step.smoothing + step.size + offset))
 
-    for start in loop(0, step.size, 4 * int8.BLOCK):
-        first, *others = (smoothed(start + offset) for offset in range(0, 4 * int8.BLOCK, register))
+    for start in loop(0, step.size, 4 * NARROW_BLOCK):
+        first, *others = (smoothed(start + offset) for offset in range(0, 4 * NARROW_BLOCK, register))
         most, least, squares = first, first, first * first
         for x in others:
             most, least, squares = k.maximum(most, x), k.minimum(least, x), k.fma(x, x, squares)
         high.set(k.maximum(high, most))
         low.set(k.minimum(low, least))
         invalid.set(k.fma(squares, 0.0, invalid))  # NaN if any value is, so that the token's outputs are too
-        if not k.isa().vnni:
+        if narrow:
             norms.set(k.maximum(norms, across_lanes(squares, operator.add, (8, 4, 1))))
 
-    scale = k.maximum(k.maximum(high / (255.0 - zero), low / (0.0 - zero)), k.sqrt(norms) / int8.TOKEN_NORM)
-    scale = k.maximum(across_lanes(scale, k.maximum), int8.LEAST_SCALE)
-    inverse, rounder = 1.0 / scale, k.broadcast(zero + ROUNDER)
+    scale = k.maximum(k.maximum(high / (255.0 - zero), low / (0.0 - zero)), k.sqrt(norms) / NARROW_TOKEN_NORM)
+    scale = k.maximum(across_lanes(scale, k.maximum), LEAST_SCALE)
+    inverse, rounder = 1.0 / scale, k.broadcast(zero + (ROUNDER - k.target().token_offset))
     for offset in loop(0, step.size, register):
         store(target + (offset >> 2), k.fma(smoothed(offset), inverse, rounder).view(vector(INT32)).to(INT8))
     store(target + (step.size >> 2), scale + across_lanes(invalid, operator.add))
@@ -162,6 +162,6 @@ def _rotate(fields: Value, own: Value, norm: str | None, turns: bool) -> None:
             if norm:
                 _normalize(head, head, step, norm)
             if turns:
-                for offset in loop(0, step.size, k.isa().register):
+                for offset in loop(0, step.size, k.target().register):
                     x, cos = load(head + offset), angles + row * angle_stride + offset
                     store(head + offset, k.fma(x, load(cos), swap_lanes(x, 1) * load(cos + step.size)))

@@ -1,0 +1,107 @@
+"""A converted model as the operator list that a folder ships, and the model again from that list.
+
+The folder holds each large matrix once, in the list, and as it was rounded. The checkpoint beside it has the rest.
+"""
+
+import zlib
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from workbench.models.anatomy import ANATOMY
+from workbench.models.anatomy.lowering import encoder_of
+from workbench.models.copies import shared_copy
+from workbench.optimizations.jagged.native import NativeEngine, as_array
+from workbench.optimizations.packed.conversion import fast_paths
+from workbench.runtime.kernels.steps import Arena
+from workbench.runtime.native import heads, layout, stack
+from workbench.runtime.ops import Embedding, Linear, OperatorList, of_kind, storage
+from workbench.saved import stable
+from workbench.tasks import Task, task_of
+
+
+def operators_of(model: PreTrainedModel) -> OperatorList | None:
+    """With the very weights that its layers run on. None unless our kernels can run the whole model."""
+    task = task_of(model)
+    if not _is_described(model.config, task) or not isinstance(engine := fast_paths(model)[0].engine(), NativeEngine):
+        return None
+    whole = encoder_of(model)
+    whole = replace(whole, layers=whole.layers[:1], head=whole.head if task.has_head else ())
+    if stack.unsupported_reason(whole) or heads.HEADS.lacks(whole.head):
+        return None
+    ends = layout.packed(whole, Arena(), as_array)
+    embeddings = engine.weights.embeddings if engine.looks_up_words else ends.embeddings
+    return replace(ends, embeddings=embeddings, layers=engine.weights.layers)
+
+
+def _is_described(config: PreTrainedConfig, task: Task) -> bool:
+    """Whether its anatomy row says all that it computes, from token ids to the task's outputs, in one pass."""
+    if not (anatomy := ANATOMY.get(config.model_type)) or task.generates or config.is_encoder_decoder:
+        return False
+    has_head = not task.has_head or anatomy.head(task.name, config)
+    return bool((anatomy.encoder or anatomy.embeds) and anatomy.stacks[0].token_embeddings and has_head)
+
+
+def without_matrices(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy that lacks the weights which `restore` takes from the list. It can be saved, but not run."""
+    copy = shared_copy(model)
+    held = {weight.untyped_storage()._cdata for weight in _matrices(encoder_of(copy))}
+    for module in copy.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.untyped_storage()._cdata in held:
+                module.register_parameter(name, None)
+    return copy
+
+
+def restore(model: PreTrainedModel, folder: Path) -> OperatorList | None:
+    """Write the matrices of the folder's list into the model, with their rounding. Gives the list, if there is one."""
+    if not (folder / storage.RECORDS).is_file():
+        return None
+    saved = storage.load(folder)
+    words, shapes = of_kind(Embedding, saved)[0], layout.Heads(saved)
+    table = words.tokens if words.row_scales is None else words.tokens * words.row_scales[:, None]
+    values = chain([table], *(layout.matrices(layer, shapes) for layer in dict.fromkeys(saved.layers)))
+    with torch.no_grad():
+        for weight, matrix in zip(_matrices(encoder_of(model)), values, strict=True):
+            weight.copy_(torch.from_numpy(matrix[:, : weight.shape[1]]))  # the table's rows are padded
+    return saved
+
+
+def _matrices(own: OperatorList) -> list[Tensor]:
+    layers = chain(*dict.fromkeys(own.layers))
+    return [of_kind(Embedding, own)[0].tokens, *(op.weight for op in of_kind(Linear, layers))]
+
+
+@stable
+class RoundedWeights:
+    """Those that a folder held. Rounding the restored model again would not give the same bits, so they are kept."""
+
+    def __init__(self, weights: OperatorList, root: nn.Module) -> None:
+        """They stand for `root` as long as its weights stay as they are now."""
+        self.__setstate__((_checksum(root), *storage.flattened(weights)))
+
+    def __getstate__(self) -> tuple[int, str, dict[str, np.ndarray]]:
+        return self._checksum, *storage.flattened(self.weights)
+
+    def __setstate__(self, state: tuple[int, str, dict[str, np.ndarray]]) -> None:
+        (self._checksum, records, arrays), arena = state, Arena()
+        self.weights = storage.rebuilt(records, {name: arena.copy(array) for name, array in arrays.items()})
+
+    def __deepcopy__(self, memo: Any) -> "RoundedWeights":
+        return self
+
+    def stand_for(self, root: nn.Module) -> bool:
+        return _checksum(root) == self._checksum
+
+
+def _checksum(root: nn.Module) -> int:
+    checksum = 0
+    for weight in chain(root.parameters(), root.buffers()):
+        checksum = zlib.crc32(as_array(weight.contiguous()).data, checksum)
+    return checksum

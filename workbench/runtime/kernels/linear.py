@@ -1,0 +1,145 @@
+"""A linear layer on packed weights, with its bias, activation, gate and residual in the same pass.
+
+A tile of a few tokens meets a group of panels, which it reads from front to back with all its sums in registers. In
+every precision, four bytes of a token are broadcast against a vector that has four bytes of each output.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..ops import NARROW_BLOCK, Linear, Quantize
+from ..ops.panels import COLUMN_STEP, PANEL_OUTPUTS, padded
+from . import language as k
+from .compiling import Kernel
+from .functions import ACTIVATIONS
+from .language import CACHE_LINE, FLOAT, INT16, INT32, Value, Variable, load, loop, store, vector
+from .steps import Arena, Step, Task, read
+from .target import Target
+
+Write: TypeAlias = Literal["set", "add", "multiply"]  # what becomes of the target's values
+
+
+class _Fields(NamedTuple):
+    source: Any  # buffers. A row of int8 is followed by its scale.
+    target: Any
+    start: Any  # in a row of the source
+    depth: Any
+    weights: Any
+    groups: Any
+    starts: Any  # what the sums start from
+    starts_size: Any  # for each group
+    scales: Any  # for int8: each output's, and then its bias
+    multiply: Any  # the kernel for a tile
+
+
+def linear(
+    arena: Arena, target: Target, op: Linear, buffers: tuple[int, int], rounding: Quantize | None, write: Write
+) -> Iterator[Step]:
+    """From the first buffer, which `rounding` wrote if there is one, to the second, in float32.
+
+    `op.weight` is `Panels`, which are read where they lie.
+    """
+    precision, start = op.weight.precision, 0
+    form = "narrow" if rounding and rounding.narrow and target.needs_narrow else precision
+    bias = padded(np.zeros(len(op.weight), np.float32) if op.bias is None else op.bias, COLUMN_STEP)
+    scales = 0 if op.scales is None else arena.keep_rows(padded(op.scales, COLUMN_STEP), bias)
+    groups = len(bias) // (target.tile(form)[1] * target.lanes)
+    for panels in op.weight.parts:
+        if rounding and precision == "int8":
+            starts = _int8_starts(panels, groups, rounding.zero_point - target.token_offset, form)
+        else:
+            starts = np.zeros_like(bias) if start else bias
+        depth, multiply = 4 * panels.shape[1], Kernel(_multiply, 9, (form,))
+        place = start, depth, panels.ctypes.data, groups
+        fields = _Fields(*buffers, *place, arena.keep(starts), starts.nbytes // groups, scales, multiply)
+        yield Step(f"{precision} matmul", _linear, fields, (form, op.activation, write), parts=groups)
+        start, write = start + depth, "add"
+
+
+def _int8_starts(panels: np.ndarray, groups: int, zero_point: int, form: str) -> np.ndarray:
+    """They take the tokens' zero point out of the sums. Narrow sums start anew for each block of inputs."""
+    levels = panels.view(np.int8)  # (panels, words, 16 outputs × 4 inputs)
+    if form != "narrow":
+        return levels.sum(axis=1, dtype=np.int32).reshape(-1, 4).sum(axis=1, dtype=np.int32) * np.int32(-zero_point)
+    blocks = levels.reshape(groups, len(levels) // groups, -1, NARROW_BLOCK // 4, CACHE_LINE).sum(3, dtype=np.int16)
+    return ((blocks[..., ::2] + blocks[..., 1::2]) * np.int16(-zero_point)).swapaxes(1, 2)
+
+
+def _linear(fields: Value, own: Value, form: str, activation: str | None, write: Write) -> None:
+    step, task, register = read(_Fields, fields), read(Task, own), k.target().register
+    (source, source_stride), (target, target_stride) = task.rows(step.source), task.rows(step.target)
+    most_rows, vectors = k.target().tile(form)
+    source, width = source + step.start, vectors * register
+    sums, tiles = k.scratch(most_rows * width), (task.count + (most_rows - 1)) // most_rows
+    group_size, pace = step.depth * (width // 4), width // tiles + 1  # so that the tiles together prefetch a group
+    height, taller = task.count // tiles, task.count % tiles
+
+    for group in loop(*task.share(step.groups)):
+        weights, starts = step.weights + group * group_size, step.starts + group * step.starts_size
+        for tile in loop(0, tiles):
+            first, rows = tile * height + k.minimum(tile, taller), k.where(tile < taller, height + 1, height)
+            inputs, ahead = source + first * source_stride, weights + group_size + tile * pace * (step.depth >> 2)
+            k.call(step.multiply, rows, inputs, source_stride, step.depth, weights, starts, sums, ahead, pace)
+            for row in loop(first, first + rows):
+                for offset in range(0, width, register):
+                    column, y = group * width + offset, load(sums + (row - first) * width + offset)
+                    if form in ("int8", "narrow"):
+                        y = y.view(vector(INT32)).to(FLOAT) * load(source + row * source_stride + step.depth, FLOAT)
+                        y = k.fma(y, load(step.scales + column), load(step.scales + step.groups * width + column))
+                    y = ACTIVATIONS[activation](y, form == "fp32") if activation else y
+                    place = target + row * target_stride + column
+                    store(place, y if write == "set" else y + load(place) if write == "add" else y * load(place))
+
+
+def _multiply(rows: Value, *arguments: Any) -> None:
+    for height in range(1, k.target().tile(arguments[-1])[0] + 1):
+        with k.when(rows.equals(height)):
+            _tile(height, *arguments)
+
+
+def _tile(
+    height: int,
+    source: Value,
+    stride: Value,
+    depth: Value,
+    group: Value,
+    starts: Value,
+    sums: Value,
+    first_ahead: Value,
+    pace: Value,
+    form: str,
+) -> None:
+    target = k.target()
+    offsets = range(0, target.tile(form)[1] * target.register, target.register)
+    width, kind = offsets.stop, vector({"narrow": INT16, "int8": INT32}.get(form, FLOAT))
+    weights, ahead, rows = Variable(group), Variable(first_ahead), [source + stride * row for row in range(height)]
+    # Where each vector of weights lies: a panel has one cache line for each four bytes of a token.
+    places = {offset: depth * (offset // CACHE_LINE * PANEL_OUTPUTS) + offset % CACHE_LINE for offset in offsets}
+
+    def run(start: Value | int, stop: Value, firsts: Value) -> list[tuple[Value, Value]]:
+        """Each total, with its place among the sums."""
+        totals = {(row, offset): Variable(load(firsts + offset, kind)) for row in range(height) for offset in offsets}
+        for place in loop(start, stop, 4):
+            columns = {offset: load(weights + places[offset], vector(INT32)) for offset in offsets}
+            k.prefetch(ahead)
+            if width > CACHE_LINE:
+                k.prefetch(ahead + (pace >> 1))
+            for row in range(height):
+                inputs = k.broadcast(load(rows[row] + place, INT32))
+                for offset in offsets:
+                    totals[row, offset].set(target.dot(form, totals[row, offset], inputs, columns[offset]))
+            weights.set(weights + CACHE_LINE)
+            ahead.set(ahead + pace)
+        return [(sums + (row * width + offset), total) for (row, offset), total in totals.items()]
+
+    if form != "narrow":
+        for place, total in run(0, depth, starts):
+            store(place, total)
+        return
+    for offset in range(0, height * width, target.register):
+        store(sums + offset, k.constant(0.0))
+    for start in loop(0, depth, NARROW_BLOCK):
+        for place, total in run(start, start + NARROW_BLOCK, starts + start * (width // NARROW_BLOCK)):
+            store(place, load(place, vector(INT32)) + target.sum_pairs(total))

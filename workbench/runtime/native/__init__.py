@@ -1,0 +1,74 @@
+"""A saved operator list on our own kernels: from rows of token ids to the model's outputs."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from .. import ops
+from ..cores import thread_count
+from ..errors import BadArgument, Unsupported
+from ..kernels import compiling, host
+from ..kernels.steps import COLUMN, POSITION, TOKEN, TOKEN_FIELDS, TYPE
+from ..kernels.threads import TURN, OwnThreads
+from ..ops import OperatorList, Operators, storage
+from .heads import Head
+from .stack import NativeStack
+
+
+class NativeModel:
+    """Threads may share it, and a forked worker may go on using it."""
+
+    def __init__(self, stack: OperatorList, threads: int | None = None, pooling: Operators = ()) -> None:
+        """`stack` is from `layout.packed`. `pooling` is an embedder's, and follows the list's own head."""
+        if not (target := host.host()):
+            raise Unsupported(f"This model runs on our own kernels, but {host.missing()}. Ship its ONNX variant here.")
+        self._threads = OwnThreads(target, thread_count(threads))
+        self._stack = NativeStack(stack, target, self._threads)
+        self._head = Head((*stack.head, *pooling), target, self._threads)
+        words, positions = ops.of_kind(ops.Embedding, stack)[0], stack.find(ops.Positions)
+        self._counts = len(words.tokens), None if words.types is None else len(words.types)
+        self._longest, self._skipped_id = stack.longest, positions and positions.skipped_id
+
+    @classmethod
+    def load(
+        cls, folder: Path, threads: int | None = None, pooling: Operators = (), cache: Path | None = None
+    ) -> "NativeModel":
+        """The weights are mapped from `folder`. Compiled kernels are kept in `cache`, where that can be written to."""
+        with compiling.keeping_in(cache):
+            return cls(storage.load(folder), threads, pooling)
+
+    def describe(self) -> str:
+        return f"{self._stack}, on {self._threads.count} thread{'s' * (self._threads.count > 1)}"
+
+    def __call__(self, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> list[np.ndarray]:
+        """For each row, (outputs,) if the model pools it, and else (tokens, outputs)."""
+        lengths = [len(row) for row in ids]
+        spans = list(pairwise(accumulate(lengths, initial=0)))
+        if not spans:
+            return []
+        if not min(lengths) or max(lengths) > (self._longest or max(lengths)):
+            raise BadArgument(f"A row must have from 1 to {self._longest or 'any number of'} tokens.")
+        table = self._table(ids, types, spans)
+        with TURN if self._threads.count > 1 else nullcontext():  # so that callers who wait hold no buffers
+            outputs = self._head(self._stack.run(table, lengths), ids)
+        return list(outputs) if self._head.pools else [outputs[start:stop] for start, stop in spans]
+
+    def _table(
+        self, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None, spans: list[tuple[int, int]]
+    ) -> np.ndarray:
+        table = np.zeros((len(TOKEN_FIELDS), spans[-1][1]), np.int32)
+        for number, (start, stop) in enumerate(spans):
+            row = table[:, start:stop]
+            row[TOKEN], row[COLUMN : POSITION + 1] = ids[number], np.arange(stop - start)
+            if types is not None:
+                row[TYPE] = types[number]
+            if self._skipped_id is not None:
+                row[POSITION] = ops.positions_after(self._skipped_id, row[TOKEN, None] != self._skipped_id)[0]
+        largest = table[TOKEN : TYPE + 1].view(np.uint32).max(axis=1).tolist()  # as unsigned, negatives are huge
+        for name, found, count in zip(("token id", "token type"), largest, self._counts, strict=True):
+            if count is not None and found >= count:
+                raise BadArgument(f"A {name} is outside this model's range of 0 to {count - 1}.")
+        return table

@@ -1,0 +1,108 @@
+"""What follows the layers: a task's head, or an embedder's pooling. Its matmuls are ours, and the rest is NumPy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import ops
+from ..errors import Unsupported
+from ..kernels.functions import ACTIVATIONS
+from ..kernels.linear import linear
+from ..kernels.program import Program
+from ..kernels.steps import Arena
+from ..kernels.target import Target
+from ..kernels.threads import Threads
+from ..ops import Linear, Operator, Operators, Pool, of_kind
+from ..ops.backend import Backend
+from .layout import with_panels
+
+HEADS = Backend(
+    "our kernels",
+    {Pool, Linear, ops.Norm, ops.Scale, ops.Output, ops.Normalize, ops.Truncate, ops.TopK},
+    "softcap offset",
+    ACTIVATIONS,
+)
+_SOURCE, _TARGET = range(2)
+_NO_SEGMENTS = np.zeros((0, 4), np.int64)
+
+
+class Head:
+    def __init__(self, operators: Operators, target: Target, threads: Threads) -> None:
+        if missing := HEADS.lacks(operators):
+            raise Unsupported(f"Our kernels cannot run this model's head, as they lack {missing}.")
+        self._operators, self.pools = operators, bool(of_kind(Pool, operators))
+        self._matmuls = {op: _Matmul(op, target, threads) for op in of_kind(Linear, operators)}
+
+    def __call__(self, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:
+        """`x` has the tokens of these texts end to end. The result has a row for each, or one for each text."""
+        for op in self._operators:
+            x = _pooled(op, x, ids) if isinstance(op, Pool) else self._apply(op, x)
+        return x
+
+    def _apply(self, op: Operator, x: np.ndarray) -> np.ndarray:
+        match op:
+            case Linear():
+                return self._matmuls[op](x)
+            case ops.Normalize():
+                return x / np.maximum(np.sqrt((x * x).sum(axis=1, keepdims=True)), 1e-12)
+            case ops.Norm():
+                x = x if op.bias is None else x - x.mean(axis=1, keepdims=True)
+                x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.eps) * op.weight
+                return x if op.bias is None else x + op.bias
+            case ops.Scale():
+                return x * op.factor
+            case ops.Output():
+                x = op.softcap * np.tanh(x / op.softcap) if op.softcap else x
+                return x if op.offset is None else x + op.offset
+            case ops.Truncate():
+                return x[:, : op.width]
+        assert isinstance(op, ops.TopK)
+        np.put_along_axis(x := x.copy(), np.abs(x).argsort(axis=1)[:, : -op.k], 0, axis=1)
+        return x
+
+
+class _Matmul:
+    """NumPy's own would start threads beside ours, and its last digits would depend on the batch."""
+
+    def __init__(self, op: Linear, target: Target, threads: Threads) -> None:
+        self._arena, (self._outputs, inputs) = Arena(), op.weight.shape
+        op = with_panels(op, "fp32", self._arena)
+        self._steps = list(linear(self._arena, target, op, (_SOURCE, _TARGET), None, "set"))
+        self._program = Program(target, threads, self._steps, {_SOURCE: inputs, _TARGET: self._outputs}, ())
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        with self._program.workspace(len(x)) as space:
+            space.rows[_SOURCE][: len(x), : x.shape[1]] = x
+            self._program.run(space, range(len(self._steps)), _NO_SEGMENTS, np.empty((0, len(x)), np.int32))
+            return space.rows[_TARGET][: len(x), : self._outputs].copy()
+
+
+def _pooled(op: Pool, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:
+    for _ in range(op.splade_logs):
+        x = np.log1p(np.maximum(x, 0))
+    pooled, stop = np.empty((len(ids), len(op.modes), x.shape[1]), np.float32), 0
+    for place, row in zip(pooled, ids, strict=True):
+        tokens = x[stop + op.prompt_length : (stop := stop + len(row))]
+        for number, mode in enumerate(op.modes):
+            place[number] = _pool(op, mode, tokens, row) if len(tokens) else -1e9 if mode == "max" else 0
+    return pooled.reshape(len(ids), -1)
+
+
+def _pool(op: Pool, mode: str, tokens: np.ndarray, ids: Sequence[int]) -> np.ndarray:
+    match mode:
+        case "mean":
+            return tokens.sum(axis=0) / len(tokens)
+        case "first" | "cls":
+            return tokens[0]
+        case "lasttoken":
+            return tokens[-1]
+        case "last":
+            return tokens[max((place for place, token in enumerate(ids) if token != op.padding_id), default=0)]
+        case "max":
+            return tokens.max(axis=0)
+        case "weightedmean":
+            return np.average(tokens, axis=0, weights=op.prompt_length + 1 + np.arange(len(tokens)))
+        case "sum":
+            return tokens.sum(axis=0)
+    assert mode == "mean_sqrt_len_tokens"
+    return tokens.sum(axis=0) / len(tokens) ** 0.5
