@@ -50,11 +50,17 @@ def over_rows(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
         own = bias and g.Slice(bias, [0, 0], g.sizes(q.size(1), q.size(1)), [2, 3])
         return blocks.attention(op, q, k, v, bias=_with_relative(blocks, op, own, relative, q, k))[0]
 
-    def looped_if_long(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+    def many_rows(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
         looped = partial(rows.by_row, partial(one_row, relative), q, k, v)
         return g.branch(loops, lambda: [looped()], lambda: [masked_keys(q, k, v, relative)])[0]
 
-    return looped_if_long
+    def attend(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        def alone() -> list[Value]:
+            return [g.Squeeze(one_row(relative, *(part.unsqueeze(0) for part in (q, k, v))), [0])]
+
+        return g.branch(rows.is_one_full_row, alone, lambda: [many_rows(q, k, v, relative)])[0]
+
+    return attend
 
 
 def is_seen(distances: Value, causal: bool, window: int | None) -> Value:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.errors import Unsupported
 from workbench.optimizations.onnx.graph import FLOAT, HALF, Graph, Value
-from workbench.optimizations.onnx.int8 import UNROUNDED, Int8
+from workbench.optimizations.onnx.int8 import UNROUNDED, Int8, Part, Split
 from workbench.optimizations.quantization import Plan
 from workbench.runtime import ops
 from workbench.runtime.ops import HIDDEN, Attention, Norm, Operator, OperatorList
@@ -45,7 +45,9 @@ class Blocks:
 
     def prepared(self, stack: OperatorList) -> OperatorList:
         """In this precision, and ready to be translated."""
-        return (stack.map(self._int8.quantizer) if self._is_int8 else stack).map_layers(fuse_add_norm)
+        stack = self._int8.rounded(stack) if self._is_int8 else stack
+        # On a CPU in float32, ONNX Runtime's SkipLayerNormalization is slower than a sum and then a norm.
+        return stack.map_layers(fuse_add_norm) if self.g.is_for_cuda or self.kind == HALF else stack
 
     def layers(self, stack: OperatorList, x: Value, own: Translations, **memory: Value) -> Iterator[Value]:
         """Each layer's output in turn; the last has been through the final norm."""
@@ -71,6 +73,10 @@ class Blocks:
                 return self.activate(g.Gemm(self._widened(x) if op.wide else x, *weights, transB=1), op.activation)
             case ops.Quantize():
                 return self._int8.quantize(op, x)
+            case Split():
+                return g.Split(x, list(op.widths), axis=1, outputs=len(op.widths))
+            case Part():
+                return x[op.index]
             case Norm() if other:
                 weights = self.weight(op.weight), self.weight(op.bias)
                 return g.fuse("SkipLayerNormalization", other, x, *weights, epsilon=op.eps)

@@ -9,6 +9,7 @@ from workbench.models.pooling import Pooling
 from workbench.optimizations.onnx.attention import over_rows
 from workbench.optimizations.onnx.blocks import Blocks, Heads, Translations, graph_backend
 from workbench.optimizations.onnx.graph import FLOAT, INT64, Graph, Value
+from workbench.optimizations.onnx.int8 import join_projections
 from workbench.optimizations.onnx.pooling import add_embedding
 from workbench.optimizations.onnx.rows import PackedRows
 from workbench.optimizations.quantization import Plan
@@ -45,7 +46,7 @@ def encode_text(blocks: Blocks, stack: OperatorList, rows: PackedRows, types: Va
     ids = {ops.TOKENS: rows.pack_ids(rows.ids), ops.TYPES: types and rows.pack_ids(types), ops.POSITIONS: positions}
     x = blocks.run(stack.embeddings, ids)
     own: Translations = {Attention: attend, ops.Neighbours: neighbours}
-    return [x, *blocks.layers(stack, x, {**own, **heads.translations})]
+    return [x, *blocks.layers(stack.map_layers(join_projections), x, {**own, **heads.translations})]
 
 
 def encoder_graph(

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -17,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
+from workbench.kernels.encoder.int8 import LEAST_SCALE
 from workbench.measure.parity.teacher_forcing import GREEDY
 from workbench.models.anatomy.lowering import decoder_of
 from workbench.models.anatomy.parts import linear_of
@@ -26,7 +28,7 @@ from workbench.models.generation.settings import prompt_length
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
 from workbench.optimizations.quantization import Plan, Quantizer, calibrate
 from workbench.optimizations.simulation import simulated
-from workbench.runtime.ops import Embedding, Linear, Quantize, of_kind
+from workbench.runtime.ops import KEY, QUERY, VALUE, Embedding, Linear, Operator, OperatorList, Operators, Quantize, of_kind
 from workbench.tasks import Batch, encoder_name
 
 # Signed weights are what x86's integer matmuls are built for. They follow `narrow`'s rules, so that the same file
@@ -39,6 +41,7 @@ _FLOAT_MATMULS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Co
 # The settings of generate() that calibration follows, since a model may not run without them. The others, such as
 # timestamps, can change from call to call, and so must not change the file's weights.
 _NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
+_JOINED = "query, key and value"  # a buffer
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
@@ -106,32 +109,79 @@ class Int8:
 
     def __init__(self, graph: Graph, plan: Plan | None, rounds: bool = True) -> None:
         self.g, self.quantizer = graph, Quantizer(plan or Plan((), nn.Module()), narrow=True, rounds=rounds)
+        self._matrices: set[Tensor] = set()  # of the linear layers; tensors are keys by identity
 
-    def quantize(self, op: Quantize, x: Value) -> tuple[Value, Value, np.uint8]:
-        """The levels, their scales and their zero point. Each token has a scale, so no result depends on the batch."""
-        g, zero = self.g, op.zero_point
+    def rounded(self, stack: OperatorList) -> OperatorList:
+        stack = stack.map(self.quantizer)
+        self._matrices.update(op.weight for op in of_kind(Linear, stack))
+        return stack
+
+    def quantize(self, op: Quantize, x: Value) -> tuple[Value, Value, int]:
+        """The levels, the value that each token's top level stands for, and the zero point.
+
+        Each token has a scale of its own, so no result depends on the batch. On a short text every node costs about as
+        much as its arithmetic, so there are as few as can be: mirroring the negative values lets one maximum serve
+        both ends of the range.
+        """
+        g, zero, top = self.g, op.zero_point, 255 - op.zero_point
         if op.center is not None:
             x = (x - op.center.numpy()) * (1 / op.divisor).numpy()
-        scales = g.Max(g.ReduceMax(x, [1]) * (1 / (255 - zero)), g.ReduceMin(x, [1]) * (-1 / zero), 1e-20)
-        x /= scales
-        return g.QuantizeLinear(x, 1.0, np.uint8(zero)) if self.quantizer.rounds else x, scales, np.uint8(zero)
+        peaks = g.ReduceMax(g.LeakyRelu(x, alpha=-top / zero), [1])
+        if not self.quantizer.rounds:
+            return x / g.Max(peaks, LEAST_SCALE) * float(top), peaks, zero
+        # A token of zeros divides 0 by 0. Whatever levels that gives are later multiplied by its peak of 0.
+        return g.QuantizeLinear(x / peaks, 1 / top, np.uint8(zero)), peaks, zero
 
-    def linear(self, op: Linear, x: Value, scales: Value, zero: np.uint8) -> Value:
-        g, (levels, steps) = self.g, self._stored(op.weight, op.scales)
+    def linear(self, op: Linear, x: Value, peaks: Value, zero: int) -> Value:
+        g, levels = self.g, self._transposed(op.weight)
+        steps = g.weight(op.scales, f"for the zero point {zero}", lambda scales: scales / (255 - zero))
         if self.quantizer.rounds:
-            y = g.fuse("MatMulIntegerToFloat", x, g.packable(levels), scales, steps, zero)
+            y = g.fuse("MatMulIntegerToFloat", x, g.packable(levels), peaks, steps, np.uint8(zero))
         else:
-            y = g.MatMul(x, levels) * scales * steps
+            y = g.MatMul(x, levels) * peaks * steps
         return y if op.bias is None else y + g.weight(op.bias, torch.float32)
 
     def lookup(self, op: Embedding, ids: Value) -> Value:
-        g, (levels, steps) = self.g, self._stored(op.tokens, op.row_scales)
-        rows = g.Transpose(g.Gather(levels, ids, axis=1).to(FLOAT) * g.Gather(steps, ids))
+        """A table that is tied to an output layer is stored once, as that layer needs it. Its rows are slower to read."""
+        g = self.g
+        if op.divisor is not None or op.tokens in self._matrices:
+            levels = g.Transpose(g.Gather(self._transposed(op.tokens), ids, axis=1))
+        else:
+            levels = g.Gather(g.weight(op.tokens, op.tokens.dtype), ids)
+        rows = levels.to(FLOAT) * g.Gather(g.weight(op.row_scales, "column", lambda scales: scales[:, None]), ids)
         return rows if op.divisor is None else rows / op.divisor.numpy()
 
-    def _stored(self, levels: Tensor, scales: Tensor) -> tuple[Value, Value]:
-        """The file holds the levels as (inputs, outputs)."""
-        return self.g.weight(levels, "transposed", torch.t), self.g.weight(scales, torch.float32)
+    def _transposed(self, levels: Tensor) -> Value:
+        """A matmul takes the levels as (inputs, outputs)."""
+        return self.g.weight(levels, "transposed", torch.t)
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Operator):
+    """Cuts the output of joined linear layers into a list of theirs."""
+
+    widths: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Operator):
+    """One of the values in such a list."""
+
+    index: int
+
+
+def join_projections(layer: Operators) -> Iterator[Operator]:
+    """One int8 matmul for the query, the key and the value, which saves two rounds of nodes on a short text."""
+    parts = [op for op in of_kind(Linear, layer) if op.output in (QUERY, KEY, VALUE) and op.scales is not None]
+    for op in layer:
+        if op not in parts:
+            yield op
+        elif op is parts[0]:
+            weight, scales = torch.cat([part.weight for part in parts]), torch.cat([part.scales for part in parts])
+            bias = torch.cat([torch.zeros_like(part.scales) if part.bias is None else part.bias for part in parts])
+            yield replace(op, weight=weight, scales=scales, bias=bias, output=_JOINED)
+            yield Split(tuple(len(part.weight) for part in parts)).on(_JOINED)
+            yield from (Part(index).on(_JOINED, to=part.output) for index, part in enumerate(parts))
 
 
 def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan | None, rounds: bool) -> Graph:
@@ -162,7 +212,7 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
         return Linear(weight, None, name=next(iter(owners.of(weight)), ""))
 
     @cache
-    def rounded(name: str, rounding: Quantize) -> tuple[Value, Value, np.uint8]:
+    def rounded(name: str, rounding: Quantize) -> tuple[Value, Value, int]:
         return int8.quantize(rounding, g.Flatten(Value(g, name), axis=-1))
 
     for node in traced.node:

@@ -46,6 +46,11 @@ class PackedRows:
         return ~self._keeps_padding.any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
 
     @cached_property
+    def is_one_full_row(self) -> Value:
+        """Whether the batch is one text with no padding, as a query is. Its packed tokens are then its row."""
+        return self.lengths.part(0, 0, 1).equals(self.g.Size(self.ids))
+
+    @cached_property
     def has_holes(self) -> Value:
         """Whether there is padding between the tokens of any row."""
         before = self.g.CumSum(self.real.to(INT64), 1)
