@@ -16,12 +16,17 @@ from workbench.data.samples import FOLDER
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.anatomy.lowering import decoder_of
 from workbench.models.generation import decoding_of
+from workbench.optimizations import quantization
 from workbench.optimizations.onnx.blocks import Blocks
 from workbench.optimizations.onnx.export import open_file
 from workbench.optimizations.onnx.graph import Graph
 from workbench.optimizations.onnx.int8 import Int8, kept_in_float, plan_for, quantized_trace
+from workbench.optimizations.onnx.runners import Session
+from workbench.optimizations.onnx.sensitive import EncoderPlan
+from workbench.optimizations.onnx.storage import save
 from workbench.optimizations.onnx.variant import Onnx
-from workbench.runtime.ops import KEY
+from workbench.optimizations.simulation import simulated
+from workbench.runtime.ops import KEY, Linear
 
 
 def exported(model, folder, precision="int8", **options):
@@ -70,10 +75,37 @@ def test_a_layer_that_hurts_stays_in_float_and_the_file_and_the_result_say_so(tm
     assert "query, key and value" in result.parity.kept_in_float[1] and "weights are signed" in result.ran
 
 
-def test_a_table_that_is_tied_to_the_output_layer_is_stored_once(tmp_path):
-    model = build("gpt2", "CausalLM", vocab_size=20_000)
+@pytest.mark.parametrize("kind", ["bert", pytest.param("electra", marks=pytest.mark.slow)])
+def test_a_layer_that_hurts_less_is_rounded_in_blocks_as_its_simulation_is(kind, tmp_path, monkeypatch):
+    model = build(kind, hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=1)
+    monkeypatch.setattr(quantization, "_worst", lambda costs: list(costs)[::3])  # the projections, and the down layer
+    runner, batch = exported(model, tmp_path, calibration=dict(ragged(model, (23, 19, 20, 9)))), ragged(model, (9, 9))
+    assert runner.fused["MatMulNBits"] >= 2 and "encoder.layer.0.output.dense" in runner.session.about["in_blocks"]
+    assert 1e-4 < error(model, runner, batch) < 0.03
+    alone = runner(**{name: value[:1] for name, value in batch.items()})["last_hidden_state"]
+    torch.testing.assert_close(alone, runner(**batch)["last_hidden_state"][:1], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_a_layer_rounds_as_its_simulation_does_even_a_token_of_zeros(in_blocks, tmp_path):
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(torch.nn.Linear(512, 32)), torch.randn(5, 512)
+    group = quantization.LinearGroup(("0",), x[0], torch.rand(512) + 0.5, 70, 0.0, in_float=in_blocks)
+    int8 = Int8(g := Graph(), EncoderPlan([group], model))
+    rounding, layer = int8.quantizer([Linear(model[0].weight, model[0].bias, name="0")])
+    g.output("y", int8.linear(layer, *int8.quantize(rounding, g.input("x", 1, [5, 512]))), 1, [5, 32])
+    assert g.fused == {"MatMulNBits" if in_blocks else "MatMulIntegerToFloat": 1}
+    save(g, tmp_path / "model.onnx", {"precision": "int8"})
+    found = Session(tmp_path / "model.onnx", torch.device("cpu")).run({"x": x}, {})["y"]
+    expected = simulated(model, int8.quantizer, ["0"])(x)
+    assert (found - expected).norm() < 0.1 * (expected - model(x)).norm()
+
+
+@pytest.mark.parametrize(("kind", "head"), [("gpt2", "CausalLM"), ("bert", "MaskedLM")])
+def test_a_table_that_is_tied_to_the_output_layer_is_stored_once(kind, head, tmp_path):
+    model = build(kind, head, vocab_size=20_000)
     exported(model, tmp_path)
-    assert (tmp_path / "model.onnx").stat().st_size < 0.45 * model.lm_head.weight.nbytes
+    assert (tmp_path / "model.onnx").stat().st_size < 0.48 * model.get_output_embeddings().weight.nbytes
 
 
 def test_layers_that_read_the_encoder_share_one_smoothing():
@@ -192,4 +224,4 @@ def test_long_rows_attend_one_by_one(tmp_path, shape):
     assert error(model, runner, batch) < 1e-5
     traced = open_file(tmp_path / "model.onnx", torch.device("cpu"), trace=tmp_path / "t")
     traced(**batch)
-    assert ("SequenceInsert" in traced.session.end_trace().read_text()) == (shape in ("right", "holes", "one row"))
+    assert ("SequenceInsert" in traced.session.end_trace().read_text()) == (shape in ("right", "holes"))

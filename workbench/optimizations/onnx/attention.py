@@ -44,13 +44,14 @@ def over_rows(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
 
     if blocks.kind == HALF or op.bias is not None:
         return masked_keys
-    loops = rows.is_worth_a_loop & ~rows.has_holes if bias or is_relative else rows.is_worth_a_loop
+    is_alone = rows.is_one_full_row()
 
     def one_row(relative: RelativeEmbeddings | None, q: Value, k: Value, v: Value) -> Value:
         own = bias and g.Slice(bias, [0, 0], g.sizes(q.size(1), q.size(1)), [2, 3])
         return blocks.attention(op, q, k, v, bias=_with_relative(blocks, op, own, relative, q, k))[0]
 
     def many_rows(q: Value, k: Value, v: Value, relative: RelativeEmbeddings | None) -> Value:
+        loops = rows.is_worth_a_loop() & ~rows.has_holes() if bias or is_relative else rows.is_worth_a_loop()
         looped = partial(rows.by_row, partial(one_row, relative), q, k, v)
         return g.branch(loops, lambda: [looped()], lambda: [masked_keys(q, k, v, relative)])[0]
 
@@ -58,7 +59,7 @@ def over_rows(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
         def alone() -> list[Value]:
             return [g.Squeeze(one_row(relative, *(part.unsqueeze(0) for part in (q, k, v))), [0])]
 
-        return g.branch(rows.is_one_full_row, alone, lambda: [many_rows(q, k, v, relative)])[0]
+        return g.branch(is_alone, alone, lambda: [many_rows(q, k, v, relative)])[0]
 
     return attend
 

@@ -43,6 +43,7 @@ from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.graph import Graph
 from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
+from workbench.optimizations.onnx.sensitive import layers_in_blocks
 from workbench.optimizations.onnx.storage import save
 from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.optimizations.onnx.whisper import SPEECH_ENCODER
@@ -131,7 +132,8 @@ def export(
         notes += [*(decoding.notes if decoding else ()), *reference_pipeline.check(subject, decoding).notes]
         plan = plan_for(subject, precision, decoding, calibration)
         about = write(subject, draft, precision, decoding, interface, plan=plan, device=device, max_length=max_length)
-        open_runner = partial(open_file, draft, torch.device("cpu"), brief=True)
+        # A brief session would run the layers in blocks with float32 inputs, and not as the user's will.
+        open_runner = partial(open_file, draft, torch.device("cpu"), brief=not layers_in_blocks(plan))
         if decoding:
             storage.write_example(draft, *verify_generator(subject, open_runner, decoding, plan))
             if subject.tokenizer is not None:
@@ -245,6 +247,7 @@ def write(
         if not graph.fused["MatMulIntegerToFloat"]:
             raise Unsupported(f"This {config.model_type} has no linear layer that int8 can take. Choose fp32.")
         about |= {"weights": int8.WEIGHTS, "kept_in_float": int8.kept_in_float(graph, model)}
+        about["in_blocks"] = [name for name in layers_in_blocks(plan) if name not in about["kept_in_float"]]
     save(graph, path, about | {"fused": graph.fused})
     return about
 

@@ -26,9 +26,21 @@ from workbench.models.copies import moved
 from workbench.models.generation import Decoding, decoding_of
 from workbench.models.generation.settings import prompt_length
 from workbench.optimizations.onnx.graph import FLOAT, RUNTIME_DOMAIN, Graph, Value
-from workbench.optimizations.quantization import Plan, Quantizer, calibrate
+from workbench.optimizations.onnx.sensitive import EncoderPlan, FileQuantizer, InBlocks
+from workbench.optimizations.quantization import Plan, calibrate
 from workbench.optimizations.simulation import simulated
-from workbench.runtime.ops import KEY, QUERY, VALUE, Embedding, Linear, Operator, OperatorList, Operators, Quantize, of_kind
+from workbench.runtime.ops import (
+    KEY,
+    QUERY,
+    VALUE,
+    Embedding,
+    Linear,
+    Operator,
+    OperatorList,
+    Operators,
+    Quantize,
+    of_kind,
+)
 from workbench.tasks import Batch, encoder_name
 
 # Signed weights are what x86's integer matmuls are built for. They follow `narrow`'s rules, so that the same file
@@ -41,6 +53,7 @@ _FLOAT_MATMULS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Co
 # The settings of generate() that calibration follows, since a model may not run without them. The others, such as
 # timestamps, can change from call to call, and so must not change the file's weights.
 _NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
+_INT8_TOKENS = 4  # the accuracy level at which MatMulNBits rounds its input to int8
 _JOINED = "query, key and value"  # a buffer
 
 
@@ -59,7 +72,7 @@ def unsupported_reason(config: PreTrainedConfig) -> str | None:
 
 def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequence[Batch]) -> Plan:
     if not decoding:
-        return Plan(calibrate(model, batches, _first_output, lambda model: model), model)
+        return EncoderPlan(calibrate(model, batches, _first_output, lambda model: model), model)
     stack = decoder_of(model)
     stepwise = {op.name for op in of_kind(Linear, chain(*stack.layers, stack.head))}
     rows = [_continued(moved(model, model.device, torch.float32), decoding, batch) for batch in batches[:1]]
@@ -108,7 +121,7 @@ class Int8:
     """Writes the operators that its `quantizer` has rounded. Without `rounds`, the same nodes compute in float32."""
 
     def __init__(self, graph: Graph, plan: Plan | None, rounds: bool = True) -> None:
-        self.g, self.quantizer = graph, Quantizer(plan or Plan((), nn.Module()), narrow=True, rounds=rounds)
+        self.g, self.quantizer = graph, FileQuantizer(plan or Plan((), nn.Module()), narrow=True, rounds=rounds)
         self._matrices: set[Tensor] = set()  # of the linear layers; tensors are keys by identity
 
     def rounded(self, stack: OperatorList) -> OperatorList:
@@ -116,7 +129,7 @@ class Int8:
         self._matrices.update(op.weight for op in of_kind(Linear, stack))
         return stack
 
-    def quantize(self, op: Quantize, x: Value) -> tuple[Value, Value, int]:
+    def quantize(self, op: Quantize, x: Value) -> tuple[Value, Value | None, int]:
         """The levels, the value that each token's top level stands for, and the zero point.
 
         Each token has a scale of its own, so no result depends on the batch. On a short text every node costs about as
@@ -126,13 +139,17 @@ class Int8:
         g, zero, top = self.g, op.zero_point, 255 - op.zero_point
         if op.center is not None:
             x = (x - op.center.numpy()) * (1 / op.divisor).numpy()
+        if isinstance(op, InBlocks):
+            return x, None, 0
         peaks = g.ReduceMax(g.LeakyRelu(x, alpha=-top / zero), [1])
         if not self.quantizer.rounds:
             return x / g.Max(peaks, LEAST_SCALE) * float(top), peaks, zero
         # A token of zeros divides 0 by 0. Whatever levels that gives are later multiplied by its peak of 0.
         return g.QuantizeLinear(x / peaks, 1 / top, np.uint8(zero)), peaks, zero
 
-    def linear(self, op: Linear, x: Value, peaks: Value, zero: int) -> Value:
+    def linear(self, op: Linear, x: Value, peaks: Value | None, zero: int) -> Value:
+        if peaks is None:
+            return self._in_blocks(op, x)
         g, levels = self.g, self._transposed(op.weight)
         steps = g.weight(op.scales, f"for the zero point {zero}", lambda scales: scales / (255 - zero))
         if self.quantizer.rounds:
@@ -141,8 +158,19 @@ class Int8:
             y = g.MatMul(x, levels) * peaks * steps
         return y if op.bias is None else y + g.weight(op.bias, torch.float32)
 
+    def _in_blocks(self, op: Linear, x: Value) -> Value:
+        g, (outputs, inputs) = self.g, op.weight.shape
+        bias = g.weight(op.bias, torch.float32)  # smoothing gives every layer one
+        if not self.quantizer.rounds:
+            return g.Gemm(x, g.weight(op.weight, torch.float32), bias, transB=1)
+        blocks = op.scales.shape[1]
+        levels = g.weight(op.weight, "unsigned", lambda levels: (levels.int() + 128).byte().view(outputs, blocks, -1))
+        scales = g.weight(op.scales, torch.float32)
+        settings = {"K": inputs, "N": outputs, "bits": 8, "block_size": inputs // blocks}
+        return g.fuse("MatMulNBits", x, levels, scales, None, None, bias, accuracy_level=_INT8_TOKENS, **settings)
+
     def lookup(self, op: Embedding, ids: Value) -> Value:
-        """A table that is tied to an output layer is stored once, as that layer needs it. Its rows are slower to read."""
+        """A table that is tied to an output layer is stored once, in that layer's order, which is slower to read."""
         g = self.g
         if op.divisor is not None or op.tokens in self._matrices:
             levels = g.Transpose(g.Gather(self._transposed(op.tokens), ids, axis=1))
@@ -178,7 +206,7 @@ def join_projections(layer: Operators) -> Iterator[Operator]:
             yield op
         elif op is parts[0]:
             weight, scales = torch.cat([part.weight for part in parts]), torch.cat([part.scales for part in parts])
-            bias = torch.cat([torch.zeros_like(part.scales) if part.bias is None else part.bias for part in parts])
+            bias = torch.cat([torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
             yield replace(op, weight=weight, scales=scales, bias=bias, output=_JOINED)
             yield Split(tuple(len(part.weight) for part in parts)).on(_JOINED)
             yield from (Part(index).on(_JOINED, to=part.output) for index, part in enumerate(parts))
@@ -212,7 +240,7 @@ def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan 
         return Linear(weight, None, name=next(iter(owners.of(weight)), ""))
 
     @cache
-    def rounded(name: str, rounding: Quantize) -> tuple[Value, Value, int]:
+    def rounded(name: str, rounding: Quantize) -> tuple[Value, Value | None, int]:
         return int8.quantize(rounding, g.Flatten(Value(g, name), axis=-1))
 
     for node in traced.node:
@@ -313,7 +341,7 @@ def simulation(
     model: PreTrainedModel, plan: Plan, in_float: Collection[str], embeddings: Sequence[Embedding]
 ) -> PreTrainedModel:
     """The model with a file's rounding: of every linear layer but those `in_float`, and of these embeddings."""
-    quantizer = Quantizer(plan, narrow=True)
+    quantizer = FileQuantizer(plan, narrow=True)
     rounded = simulated(model, quantizer, dict(model.named_modules()).keys() - in_float)
     for exact in {op.tokens.data_ptr(): op for op in embeddings}.values():
         if (op := quantizer.embedding(exact)).row_scales is None:

@@ -1,7 +1,6 @@
 """Dropping the padding inside a graph, and putting it back."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 from workbench.optimizations.onnx.graph import FLOAT, INT32, INT64, Value
 
@@ -25,7 +24,6 @@ class PackedRows:
         kept = (self.real | (self.columns.equals(0) & self._keeps_padding)).reshape(-1)
         self._places = g.NonZero(kept).reshape(-1)  # (tokens,): where each packed token came from
         self.sources = (g.CumSum(kept.to(INT64), 0) - 1).reshape(g.Shape(ids))  # (batch, length): the reverse
-        self._real_sources = g.Where(self.real, self.sources, g.Gather(self.sources, [-1], axis=1))
 
     def by_row(self, mix: Callable[..., Value], *parts: Value) -> Value:
         """Join `mix` of each row's (1, length, width) share of some packed parts."""
@@ -40,17 +38,14 @@ class PackedRows:
         done = g.loop({"row": [0], "start": [0], "done": g.SequenceEmpty()}, step)["done"]
         return g.Squeeze(g.ConcatFromSequence(done, axis=1), [0])
 
-    @cached_property
     def is_worth_a_loop(self) -> Value:
         """Not where a row keeps a position that is padding, as that is then a query and no key."""
         return ~self._keeps_padding.any(0).reshape(1) & (self.ids.size(1) >= SHORTEST_LOOPED)
 
-    @cached_property
     def is_one_full_row(self) -> Value:
         """Whether the batch is one text with no padding, as a query is. Its packed tokens are then its row."""
         return self.lengths.part(0, 0, 1).equals(self.g.Size(self.ids))
 
-    @cached_property
     def has_holes(self) -> Value:
         """Whether there is padding between the tokens of any row."""
         before = self.g.CumSum(self.real.to(INT64), 1)
@@ -74,7 +69,8 @@ class PackedRows:
 
     def spread_real(self, tokens: Value) -> Value:
         """A padded position, even the first, repeats the last real token of its row."""
-        return self.g.Gather(tokens, self._real_sources)
+        last = self.g.Gather(self.sources, [-1], axis=1)
+        return self.g.Gather(tokens, self.g.Where(self.real, self.sources, last))
 
     def spread_with_zeros(self, tokens: Value) -> Value:
         return self.g.Gather(self.g.Pad(tokens, [1, 0, 0, 0]), (self.sources + 1) * self.real.to(INT64))

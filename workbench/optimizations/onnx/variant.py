@@ -23,6 +23,7 @@ from workbench.optimizations.base import Calibration, Optimization, Support, Var
 from workbench.optimizations.onnx import export
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import CUDA_OPTIONS, Encoder
+from workbench.optimizations.onnx.sensitive import layers_in_blocks
 from workbench.optimizations.quantization import Plan, describe_float
 from workbench.records import ExportedFile, Profile
 from workbench.tasks import Task
@@ -86,9 +87,11 @@ class Onnx(Optimization):
             names = "" if kept else ", ".join(about["kept_in_float"])
             in_float = f"Kept in fp32: {names}." if names else describe_float(kept)
             description += f" Its weights are {about['weights']}. {in_float}"
+            if about["in_blocks"]:
+                description += f" Rounded more finely, with a scale for each block: {', '.join(about['in_blocks'])}."
 
         def hidden_states(batch: Batch) -> list[Tensor]:
-            return list(_call(every_layer().open(brief=True), batch).values())
+            return list(_call(every_layer().open(brief=not layers_in_blocks(plan)), batch).values())
 
         def profile(batch: Batch) -> Profile:
             traced_runner = draft.open(trace=draft.path.with_name("trace"))
