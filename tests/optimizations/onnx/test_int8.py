@@ -3,6 +3,7 @@
 from unittest import mock
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -54,6 +55,13 @@ def test_large_channels_are_smoothed_and_no_answer_depends_on_its_batch(kind, tm
     assert 1e-4 < error(model, runner, batch) < 0.03
     alone = runner(**{name: value[:1] for name, value in batch.items()})["last_hidden_state"]
     torch.testing.assert_close(alone, runner(**batch)["last_hidden_state"][:1], atol=1e-5, rtol=0)
+
+
+def test_plain_onnx_runtime_opens_a_file_without_warnings(tmp_path, capfd):
+    path = wb.onnx.export(encoder(), tmp_path / "model.onnx", "int8")
+    capfd.readouterr()
+    onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    assert not capfd.readouterr().err
 
 
 def test_signed_weights_do_not_saturate(tmp_path):

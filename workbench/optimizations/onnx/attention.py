@@ -40,7 +40,8 @@ def over_rows(blocks: Blocks, op: Attention, rows: PackedRows) -> LayerMix:
         q, k, v = rows.spread(q), rows.spread_real(k), rows.spread_real(v)
         terms = _with_relative(blocks, op, bias, relative, q, k)
         masked = None if terms else COPY_MASK  # a bias could raise a copy above its original
-        return rows.pack(blocks.attention(op, q, k, v, key_mask=rows.key_mask, masked=masked, bias=terms)[0])
+        key_mask = rows.real.to(INT32)
+        return rows.pack(blocks.attention(op, q, k, v, key_mask=key_mask, masked=masked, bias=terms)[0])
 
     if blocks.kind == HALF or op.bias is not None:
         return masked_keys

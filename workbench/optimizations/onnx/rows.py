@@ -17,8 +17,7 @@ class PackedRows:
     def __init__(self, ids: Value, mask: Value, keeps_first: bool = True) -> None:
         self.g = g = ids.graph
         self.ids, self.real = ids, ~mask.equals(0)
-        self.key_mask = self.real.to(INT32)
-        self.lengths = g.ReduceSum(self.key_mask, [1], keepdims=0).to(INT64)
+        self.lengths = g.ReduceSum(self.real.to(INT32), [1], keepdims=0).to(INT64)
         self.columns = g.count_to(ids.size(1)).expand(g.Shape(ids))
         self._keeps_padding = ~self.real.part(1, 0, 1) if keeps_first else self.lengths.equals(0).unsqueeze(1)
         kept = (self.real | (self.columns.equals(0) & self._keeps_padding)).reshape(-1)
