@@ -160,7 +160,7 @@ class Int8:
 
     def _in_blocks(self, op: Linear, x: Value) -> Value:
         g, (outputs, inputs) = self.g, op.weight.shape
-        bias = g.weight(op.bias, torch.float32)  # smoothing gives every layer one
+        bias = None if op.bias is None else g.weight(op.bias, torch.float32)
         if not self.quantizer.rounds:
             return g.Gemm(x, g.weight(op.weight, torch.float32), bias, transB=1)
         blocks = op.scales.shape[1]
