@@ -8,6 +8,8 @@ INSTALLER ?= pip
 INSTALLED := $(VENV)/.installed
 # The tests hold the jagged operators to FBGEMM, whose Linux wheels are each built for one release of torch.
 FBGEMM ?= $(if $(filter Linux,$(shell uname)),$(patsubst torch==2.13.0,1.8.0,$(filter torch==2.13.0,$(TORCH))))
+# With qemu-user on Debian, the tests run the ARM kernels too.
+ARM ?= $(if $(shell grep -sx ID=debian /etc/os-release >/dev/null && command -v qemu-aarch64),arm)
 # Most tests keep one core busy, so two processes of one thread each take about half the time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The lower bounds of pyproject.toml, and torch 2.11's Triton. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
@@ -16,7 +18,7 @@ OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.
 # The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab lint quick test test-oldest
+.PHONY: arm lab lint quick test test-oldest
 
 lab: $(INSTALLED)
 	$(BIN)/workbench lab $(ARGS)
@@ -30,11 +32,16 @@ lint: $(INSTALLED)
 quick: $(INSTALLED)
 	$(PYTEST) -m "not (browser or hub or slow)" $(ARGS)
 
-test: lint $(if $(FBGEMM),$(VENV)/.fbgemm-$(FBGEMM))
+test: lint $(ARM) $(if $(FBGEMM),$(VENV)/.fbgemm-$(FBGEMM))
 	$(PYTEST) $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="$(OLDEST)"
+
+arm: .venv-arm/python
+
+.venv-arm/python: .ci/arm-python | $(INSTALLED)
+	.ci/arm-python .venv-arm $(BIN)/pip
 
 $(VENV)/.fbgemm-%: $(INSTALLED)
 	$(BIN)/python -m $(INSTALLER) install --no-compile --no-deps fbgemm-gpu-cpu==$*

@@ -3,6 +3,7 @@
 A kernel names no function and no address outside itself. So its code can be loaded anywhere, on any system.
 """
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -42,6 +43,15 @@ class Kernel(NamedTuple):
                 _ADDRESSES[self, target] = _load(self, target)
             return _ADDRESSES[self, target]
 
+    def function(self, target: Target) -> Callable[..., None]:
+        """For Python to call. Nothing checks the addresses that it is given, so a wrong one ends the process."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * self.arity)(self.address(target))
+
+    def assembly(self, target: Target, triple: str | None = None) -> str:
+        """Its instructions, for people to read."""
+        module, machine = lower(self, target, triple or binding.get_process_triple())
+        return machine.emit_assembly(module)
+
 
 @contextmanager
 def keeping_in(folder: Path | None) -> Iterator[None]:
@@ -61,7 +71,8 @@ def user_folder() -> Path:
 
 def fingerprint(*things: object) -> str:
     """A name for these, which changes with the kernels' source, the compiler and the system."""
-    known = _source_digest(Path(__file__).parent), llvmlite.__version__, binding.get_process_triple()
+    sources = [_source_digest(Path(__file__).parents[1] / folder) for folder in ("kernels", "ops")]
+    known = *sources, llvmlite.__version__, binding.get_process_triple()
     return hashlib.sha256(repr((*known, *things)).encode()).hexdigest()[:24]
 
 
@@ -84,22 +95,28 @@ def machine_code(kernel: Kernel, target: Target, triple: str, name: str) -> byte
     return machine.emit_object(module)
 
 
+def link(code: bytes, name: str) -> int:
+    """Load an object file into this process. Gives the address of the function that has this name."""
+    (engine := _engine()).add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(name)
+
+
 def _load(kernel: Kernel, target: Target) -> int:
     write, folders = kernel.write, [folder for folder in (_OWN_FOLDER.get(), user_folder()) if folder]
     source = Path(write.__code__.co_filename)
-    if "<locals>" in write.__qualname__ or not source.is_file():  # its name and its file do not say what it does
-        name, folders = f"kernel_{len(_ADDRESSES)}", []
-    else:
+    is_ours = write.__module__.partition(".")[0] == __name__.partition(".")[0]
+    if is_ours and "<" not in write.__qualname__ and source.is_file():
         about = _source_digest(source.parent), source.name, write.__qualname__, kernel.choices
         name = f"kernel_{fingerprint(target, *about)}"
+    else:  # a closure, or a user's own kernel, may read values that no file shows, so it is not kept
+        name, folders = f"kernel_{len(_ADDRESSES)}", []
     files, triple = [folder / name for folder in folders], binding.get_process_triple()
     code = next(filter(None, map(_read, files)), None) or machine_code(kernel, target, triple, name)
     for file in files:
         if _read(file) or _write(file, code):
             break
-    (engine := _engine()).add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine.get_function_address(name)
+    return link(code, name)
 
 
 def _read(file: Path) -> bytes | None:

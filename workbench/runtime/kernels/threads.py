@@ -68,7 +68,7 @@ class OwnThreads:
     """All of them share the process's workers, and take turns."""
 
     def __init__(self, target: Target, count: int) -> None:
-        self.count, self._serve, self._share = count, _SERVE.address(target), _Share(_SHARE.address(target))
+        self.count, self._serve, self._share = count, _SERVE.address(target), _SHARE.function(target)
 
     def run(self, kernel: int, argument: int, count: int) -> None:
         if count == 1:
@@ -141,7 +141,6 @@ def _share(kernel: Value, argument: Value, first: Value, workers: Value) -> None
 
 
 _SERVE, _SHARE = Kernel(_serve, 1), Kernel(_share, 4)
-_Share = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _SHARE.arity)
 TURN = fork_safe_lock()  # whoever holds it has the workers
 _WORKERS: list[int] = []  # the addresses of their mailboxes
 at_fork(after_in_child=_WORKERS.clear)  # a child has none of them, and starts its own
