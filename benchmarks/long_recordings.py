@@ -21,8 +21,8 @@ from processes import Contestant, Processes
 from transformers import logging
 
 import workbench as wb
-from workbench.data.audio import read_audio
 from workbench.data.samples import FOLDER
+from workbench.runtime.audio import read_audio
 from workbench.units import duration, size_text
 
 BASELINE, OURS = "generate() fp32", "onnx fp32"

@@ -58,6 +58,14 @@ def without_our_kernels(monkeypatch):
     monkeypatch.setattr("workbench.kernels.machine.host", lambda: None)
 
 
+@pytest.fixture
+def unproved(monkeypatch):
+    """A saved folder is not run in a new process, which for one that needs the workbench would import torch."""
+    from workbench.shipping import proof
+
+    monkeypatch.setattr(proof, "prove", lambda *_: proof.Run({}, "It was not run.", 1.0, 10**8))
+
+
 @pytest.fixture(scope="session")
 def bert_folder(tmp_path_factory):
     """A small random classifier, saved with a tokenizer that knows the sample's words."""

@@ -9,9 +9,9 @@ import pytest
 import soundfile
 
 import workbench as wb
-from workbench.data.audio import read_audio
 from workbench.data.samples import FOLDER
 from workbench.models.generation import decoding_of
+from workbench.runtime.audio import read_audio
 
 pytestmark = pytest.mark.hub
 

@@ -8,7 +8,7 @@ import pickletools
 import subprocess
 import sys
 import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import onnx
 import pytest
@@ -173,21 +173,23 @@ def optimized(folder, winner, scratch):
 
 @pytest.mark.filterwarnings("error:(jagged|bettertransformer)")
 @pytest.mark.parametrize("winner", [winner for winner in WINNERS if winner != "jagged:int8"])
-def test_optimize_folders(released, answers, winner, tmp_path):
+def test_optimize_folders(released, answers, unproved, winner, tmp_path):
     best = optimized(released / folder_of(winner), winner, tmp_path)
     error = INT8_ERROR if winner == "onnx:int8" else FLOAT_ERROR
     for each in (best, wb.Optimized.load(best.save(tmp_path / "again"))):
         assert_within(error, logits(each.model, each.processor), answers[folder_of(winner)])
+        scores = [list(answer["scores"].values()) for answer in each.predict(TEXTS)]
+        assert_within(error, scores, torch.tensor(answers[folder_of(winner)]).softmax(1).tolist())
+    assert (tmp_path / "again/run.py").exists()
     if winner.startswith("onnx"):
         assert best.model.precision == ("int8" if winner == "onnx:int8" else "fp32")
-        assert (tmp_path / "again/run.py").exists()
     else:
         ran = wb.jagged.describe(best.model)
         assert (bool(ran), "fused encoder layer" in ran) == (winner != "baseline", winner == "bettertransformer")
 
 
 @pytest.mark.filterwarnings("error:jagged")
-def test_an_int8_folder(released, answers, any_x86, tmp_path):
+def test_an_int8_folder(released, answers, unproved, any_x86, tmp_path):
     best = optimized(released / "best-jagged-int8", "jagged:int8", tmp_path)
     for each in (best, wb.Optimized.load(best.save(tmp_path / "again"))):
         assert_within(INT8_ERROR, logits(each.model, each.processor), answers["best-jagged-int8"])
@@ -197,9 +199,20 @@ def test_an_int8_folder(released, answers, any_x86, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:jagged")
 def test_a_sentence_transformers_folder(released, answers, any_x86, tmp_path):
-    model = optimized(released / "best-sentences", "jagged:int8", tmp_path).model
-    assert_within(2 * INT8_ERROR, model.encode(TEXTS), answers["best-sentences"])
-    assert "int8" in wb.jagged.describe(model)
+    best = optimized(released / "best-sentences", "jagged:int8", tmp_path)
+    for embeddings in (best.model.encode(TEXTS), [answer["embedding"] for answer in best.predict(TEXTS)]):
+        assert_within(2 * INT8_ERROR, embeddings, answers["best-sentences"])
+    assert "int8" in wb.jagged.describe(best.model)
+
+
+def test_a_folder_that_left_out_its_pooling_does_not_predict(released, tmp_path):
+    best = wb.Optimized.load(released / "best-baseline")
+    best.report = replace(best.report, notes=wb.Report.load(released / "best-sentences/report.json").notes)
+    with pytest.warns(UserWarning, match=r"has no run\.py"):
+        again = wb.Optimized.load(best.save(tmp_path))
+    for each in (best, again):
+        with pytest.raises(wb.WorkbenchError, match=r"left out the model's pooling.*Run optimize again"):
+            each.predict(TEXTS)
 
 
 @pytest.mark.slow

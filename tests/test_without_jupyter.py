@@ -23,7 +23,7 @@ model, texts = sys.argv[1], ["the soup was cold", "thanks"]
 report = wb.compare(model, ["jagged", "onnx"], texts)
 print(report)
 report.save("run.json")
-wb.Optimized.load(wb.optimize(model, texts).save("best"))
+wb.Optimized.load(wb.optimize(model, texts, optimizations=["onnx"]).save("best", name="onnx"))
 sys.exit(main(["compare", model, "--html", "run.html"]))
 """
 

@@ -11,18 +11,23 @@ import torch
 from transformers import PreTrainedModel
 
 from workbench.data.calibration import own_calibration
-from workbench.data.preprocessing import token_limit
 from workbench.errors import BadArgument, flag, optional_count
 from workbench.files import as_path, check_folder, staged_folder
+from workbench.measure.environment import exclusive
 from workbench.models import loading
 from workbench.models.devices import choose_device
 from workbench.models.generation import decoding_for
-from workbench.optimizations.onnx import bundle as _bundle
 from workbench.optimizations.onnx import export as _export
 from workbench.optimizations.onnx import storage
 from workbench.optimizations.onnx.generation_graph import Interface
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.runners import Encoder, Session
+from workbench.optimizations.packed.conversion import original_of
+from workbench.runtime.folder import MANIFEST
+from workbench.shipping import bundle as _bundle
+from workbench.shipping import folder as shipping
+from workbench.shipping import proof
+from workbench.shipping.in_process import InProcess
 from workbench.tasks import task_of
 
 __all__ = ["bundle", "export", "load"]
@@ -80,19 +85,25 @@ def bundle(
     a chat model's texts go through its template unless `chat_template` is off. The other arguments are `export`'s.
     """
     folder, max_length = as_path(folder), optional_count("max_length", max_length)
-    check_folder(folder, _bundle.MANIFEST)  # before the download
-    earlier, chat_template = _bundle.written_in(folder), flag("chat_template", chat_template)
-    subject = loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto")
-    plan = partial(_bundle.plan, subject, decoding_for(subject, generate), chat_template=chat_template)
-    planned, is_traced = plan(max_length), _export.is_traced(subject.model.config, subject.task)
-    with staged_folder(folder, _bundle.MANIFEST, earlier) as draft:
+    check_folder(folder, MANIFEST)  # before the download
+    earlier, chat_template = shipping.written_in(folder), flag("chat_template", chat_template)
+    subject = original_of(loading.load(model, device="cpu" if isinstance(model, str | os.PathLike) else "auto"))
+    plan = partial(_bundle.plan, subject, decoding_for(subject, generate), max_length, chat_template)
+    plan()  # it refuses what cannot be shipped, before the export takes its time
+    with staged_folder(folder, MANIFEST, earlier) as draft:
+        is_traced, cpu = _export.is_traced(subject.model.config, subject.task), torch.device("cpu")
         options: dict[str, Any] = {"max_length": max_length if is_traced else None, "calibration": calibration}
-        path = export(subject, draft / _bundle.MODEL, precision, generate, device="cpu", **options)
+        path = export(subject, draft / shipping.MODEL, precision, generate, device="cpu", **options)
         for suffix in storage.SUFFIXES:  # the bundle has its own tokenizer and example
             path.with_suffix(suffix).unlink(missing_ok=True)
-        if is_traced and (probed := Session(path, torch.device("cpu"), brief=True).about.get("longest_input")):
-            planned = plan(min(probed, token_limit(subject, max_length, 0)))
-        planned.write(draft)
+        with exclusive(subject.device):
+            runner = _export.open_file(path, cpu, brief=True)
+            planned = proof.with_expected(plan(runner.session.about), subject)
+            here = planned.pipeline(InProcess(runner, planned, cpu, torch.float32, subject.processor), 1)
+            backend = shipping.in_onnx_runtime(shipping.MODEL, runner.provider)
+            is_rounded = precision != "fp32" or subject.dtype != torch.float32
+            shipping.write(draft, planned, backend, here, is_rounded, f"{subject.name}, as ONNX in {precision}")
+        del runner, here  # Windows moves no file that is open
     for note in planned.notes:
         warnings.warn(note, stacklevel=2)
     return folder

@@ -23,6 +23,7 @@ _HOMES = {
     "optimizations.bettertransformer.torchtext": "TorchtextEncoder TorchtextLayer",
     "kernels.pooling": "AttentionPooling PaddedAttentionPooling",
     "models.copies": "unshare",
+    "runs.optimized": "open_backend",  # for the run.py of a folder that needs the workbench
 }
 _RENAMED = {"Product": "LinearGroup"}
 _ENGINE_MAKERS = ("_engine", "GeneralEngine")  # older pickles name them, and nothing reads them

@@ -12,12 +12,12 @@ from PIL import Image
 from small_models import encoder, ragged, whisper
 
 import workbench as wb
-from workbench.data.audio import read_audio
 from workbench.data.batches import padding_share, sorted_by_length
 from workbench.data.calibration import own_calibration
 from workbench.data.inputs import across_lengths, prepare
-from workbench.data.media_files import read_image
 from workbench.data.readers import Inputs
+from workbench.runtime.audio import read_audio
+from workbench.runtime.images import read_image
 
 
 def test_long_stereo_audio_is_resampled_and_split(tmp_path):
@@ -138,7 +138,7 @@ def test_audio_as_phones_and_browsers_record_it(name, codec, tmp_path):
 @pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.flac"])
 def test_audio_read_in_blocks_has_no_seams(name, tmp_path, monkeypatch):
     soundfile.write(tmp_path / name, np.random.default_rng(0).normal(0, 0.1, (30_000, 2)), 44100)
-    monkeypatch.setattr("workbench.data.audio.BLOCK", 5000)
+    monkeypatch.setattr("workbench.runtime.audio.BLOCK", 5000)
     whole = soxr.resample(soundfile.read(tmp_path / name, dtype="float32")[0].mean(axis=1), 44100, 16000)
     np.testing.assert_allclose(read_audio(tmp_path / name, 16000), whole, atol=1e-6)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from workbench.errors import BadArgument
 from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
-from workbench.runs import model_measurement, optimize, screening
+from workbench.runs import model_measurement, screening
+from workbench.runs.memory import MemoryPlan
+from workbench.runs.shelf import Shelf
 from workbench.runtime.kernels.x86 import X86
 
 pytestmark = [
@@ -58,20 +61,12 @@ def clock(monkeypatch):
     return times
 
 
-def only(monkeypatch, *names):
-    """Others would only be built and dropped."""
-    candidates = optimize._candidates
-    monkeypatch.setattr(
-        optimize, "_candidates", lambda *given: ({n: c for n, c in candidates(*given)[0].items() if n in names}, [])
-    )
-
-
 def logits(best):
     return best.model(**best.processor(TEXTS, padding=True, return_tensors="pt")).logits
 
 
 @pytest.mark.parametrize("limit", [None, 0])
-def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder, limit):
+def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder, tmp_path, limit):
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
     best = wb.optimize(bert_folder, max_drop=limit)
     assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
@@ -82,16 +77,22 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
         "bettertransformer was dropped early: it took 6.0 times as long as jagged" in n for n in best.report.notes
     )
     assert best.report.inputs.sorted and best.report.inputs.batches == 4
+    with pytest.raises(BadArgument, match=r"not checked to the end.*optimizations=\['bettertransformer'\]"):
+        best.save(tmp_path, name="bettertransformer")
     with torch.enable_grad():
         assert logits(best).shape == (4, 2)
     assert "jagged has" in best._repr_html_()
 
 
 @pytest.mark.parametrize("winner", ["jagged:int8", "onnx", "onnx:int8", "bettertransformer", "baseline"])
-def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch, bert_folder, tmp_path, winner):
+def test_the_winner_is_saved_and_opens_with_the_same_outputs(
+    clock, monkeypatch, bert_folder, tmp_path, winner, request
+):
     clock[winner] = 2.0
-    only(monkeypatch, winner, "jagged")
-    best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.8, goal="latency")
+    if winner == "baseline":  # bettertransformer's folder shows that one which needs the workbench runs
+        request.getfixturevalue("unproved")
+    listed = {winner, "jagged"} - {"baseline"}
+    best = wb.optimize(bert_folder, iter(TEXTS * 2), max_drop=0.8, goal="latency", optimizations=sorted(listed))
     assert best.name == winner and best.report.inputs.batch_size == 1
     assert ("so the original stays" in best.verdict) == (winner == "baseline")
     folder = best.save(tmp_path / "best")
@@ -101,43 +102,82 @@ def test_the_winner_is_saved_and_opens_with_the_same_outputs(clock, monkeypatch,
     again = wb.Optimized.load(wb.Optimized.load(folder).save(folder))
     assert (again.name, again.verdict, (folder / "mine.txt").read_text()) == (winner, best.verdict, "kept")
     assert torch.equal(logits(again), logits(best))
-    assert (folder / "run.py").exists() == winner.startswith("onnx")
-    if winner == "onnx":
-        printed = subprocess.run([sys.executable, folder / "run.py", TEXTS[0]], capture_output=True, check=True).stdout
-        assert list(json.loads(printed)["scores"].values()) == pytest.approx(logits(best)[0].softmax(0), abs=1e-5)
+    assert again.predict(TEXTS) == best.predict(TEXTS)
+    scores = torch.tensor([list(answer["scores"].values()) for answer in best.predict(TEXTS)])
+    torch.testing.assert_close(scores, logits(best).softmax(1), atol=0.01 if "int8" in winner else 1e-5, rtol=0)
+    needs_workbench = winner in ("baseline", "bettertransformer")
+    assert ("needs the workbench" in best.verdict) == needs_workbench
+    assert ("torch==" in (folder / "requirements.txt").read_text()) == needs_workbench
+    assert ("needs the optimization workbench" in (folder / "README.md").read_text()) == needs_workbench
+    if not needs_workbench:
+        printed = subprocess.check_output([sys.executable, folder / "run.py", TEXTS[0]])
+        assert json.loads(printed)["scores"] == pytest.approx(best.predict(TEXTS[:1])[0]["scores"], abs=1e-5)
 
 
-def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder):
+@pytest.mark.parametrize("memory", ["enough", "for one at a time"])
+def test_any_variant_that_passed_is_saved_as_measured(clock, unproved, monkeypatch, bert_folder, tmp_path, memory):
+    clock |= {"onnx:int8": 2.0, "jagged:int8": 3.0}
+    if memory != "enough":
+        monkeypatch.setattr("workbench.runs.optimize.plan_memory", lambda *_, **__: MemoryPlan(one_at_a_time=True))
+    subject, measured, keep = wb.load(bert_folder), {}, Shelf.keep
+
+    def watched(shelf, name, model):
+        measured[name] = logits(SimpleNamespace(model=model, processor=subject.processor))
+        keep(shelf, name, model)
+
+    monkeypatch.setattr(Shelf, "keep", watched)
+    best = wb.optimize(bert_folder if memory == "enough" else subject, TEXTS * 2, max_drop=0.8, optimizations=clock)
+    monkeypatch.setattr("workbench.optimizations.quantization.calibrate", None)
+    measured = {"baseline": logits(subject), "onnx:int8": logits(best)} | measured
+    assert best.name == "onnx:int8" and len(measured) == 3
+    for name, expected in measured.items():
+        loaded = wb.Optimized.load(best.save(tmp_path, name=name))
+        assert loaded.name == name and torch.equal(logits(loaded), expected)
+        assert ("saved in place of onnx:int8" in loaded.verdict) == (name != best.name)
+        assert best.verdict.count("The folder of") == 1 and f"The folder of {name} takes" in best.verdict
+    assert torch.equal(logits(subject), measured["baseline"])
+    with pytest.raises(BadArgument, match="holds only jagged:int8"):
+        loaded.save(tmp_path, name="onnx:int8")
+    if memory != "enough":
+        subject.model.classifier.weight.add_(1)
+        with pytest.raises(BadArgument, match="has changed since it was measured"):
+            best.save(tmp_path, name="jagged:int8")
+
+
+def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder, tmp_path):
     clock |= {"jagged": 5.0, "jagged:int8": 2.0}
-    only(monkeypatch, *clock)
     embedder = wb.load(wb.load(bert_folder).model.base_model)
     monkeypatch.setattr(machine, "host", lambda: X86(8))
     monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
-    best = wb.optimize(embedder, max_drop=1e-6)
+    best = wb.optimize(embedder, max_drop=1e-6, optimizations=clock)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
     assert "It did not pass" in best.verdict
+    with pytest.raises(BadArgument, match=r"jagged:int8 did not pass\..*These can be saved: baseline, jagged\."):
+        best.save(tmp_path, name="jagged:int8")
 
 
 @pytest.mark.parametrize(("count", "sample", "checked"), [(900, "auto", 600), (280, "auto", 280), (900, 256, 256)])
-def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, monkeypatch, count, sample, checked):
+def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, count, sample, checked):
     clock |= {"jagged": 5.0, "jagged:int8": 2.0}
-    only(monkeypatch, *clock)
     model = encoder(head="SequenceClassification")
     model.classifier.bias[0] += 1  # so that no answer changes
     ids = torch.randint(4, 90, (count, 6), generator=torch.Generator().manual_seed(0))
-    best = wb.optimize(model, {"input_ids": ids}, max_drop=0.005, sample=sample)
+    best = wb.optimize(model, {"input_ids": ids}, max_drop=0.005, sample=sample, optimizations=clock)
     assert best.report.inputs.count == best.report["jagged:int8"].quality.count == checked
     assert best.name == ("jagged:int8" if checked == 600 else "jagged")
     named = ("jagged:int8 has 5.00×", "but cannot win", "about 600 would do")
     assert all(part in best.verdict for part in named) == (checked < 600)
 
 
-def test_a_generator(clock, monkeypatch, tmp_path):
+def test_a_generator(clock, tmp_path):
     clock["onnx"] = 2.0
-    only(monkeypatch, "onnx")
     model, settings = generator("bart"), {"num_beams": 2, "max_new_tokens": 5}
-    best = wb.optimize(model, batch := ragged(model), generate=settings)
-    loaded = wb.Optimized.load(best.save(tmp_path))
+    best = wb.optimize(model, batch := ragged(model), generate=settings, optimizations="onnx")
+    with pytest.warns(UserWarning, match=r"has no run\.py\..*has no tokenizer"):
+        loaded = wb.Optimized.load(best.save(tmp_path))
+    for each in (best, loaded):
+        with pytest.raises(wb.WorkbenchError, match="has no tokenizer to ship"):
+            each.predict(["thanks"])
     assert torch.equal(loaded.model.generate(**batch), model.generate(**batch, **settings))
 
 
@@ -147,8 +187,9 @@ def test_a_stopped_search_gives_the_original(bert_folder):
     assert best.name == "baseline" and "stopped early" in best.verdict and not wb.jagged.describe(best.model)
 
 
-def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, capsys):
-    only(monkeypatch, "jagged")
+def test_bad_arguments_and_folders(clock, unproved, bert_folder, tmp_path, capsys):
+    with pytest.raises(BadArgument, match="only what it can save, and compile cannot be"):
+        wb.optimize(bert_folder, optimizations=["compile"])
     with pytest.raises(BadArgument, match="goal must be 'throughput' or 'latency'"):
         wb.optimize(bert_folder, goal="speed")
     with pytest.raises(BadArgument, match="max_drop must be from 0 to 1"):
@@ -160,11 +201,12 @@ def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, ca
         wb.Optimized.load(tmp_path)
 
     folder = tmp_path / "out"
-    assert main(["optimize", bert_folder, "--out", str(folder)]) == 0
-    assert "Saved. Open it with" in capsys.readouterr().out
+    assert main(["optimize", bert_folder, "--only", "bettertransformer", "--out", str(folder)]) == 0
+    printed = capsys.readouterr().out
+    assert "Saved. Open it with" in printed and printed.count("took 100 MB of memory") == 1 and "jagged" not in printed
     about = json.loads((manifest := folder / "optimized.json").read_text())
     for change, said in (
-        ({"format": 2}, "newer than 1"),
+        ({"format": 3}, "newer than 2"),
         ({"name": "acme"}, "plug-in acme"),
         ({"holder": "x"}, "damaged"),
     ):
@@ -182,7 +224,7 @@ def test_bad_arguments_and_folders(clock, monkeypatch, bert_folder, tmp_path, ca
         wb.Optimized.load(folder)
 
 
-def test_a_sentence_transformer_opens_in_a_new_process_with_no_network(clock, bert_folder, tmp_path):
+def test_a_sentence_transformer_opens_in_a_new_process_with_no_network(clock, unproved, bert_folder, tmp_path):
     from sentence_transformers import SentenceTransformer
 
     clock["jagged:int8"] = 2.0

@@ -14,10 +14,10 @@ import torch
 from saved_files import SAVED
 
 import workbench as wb
-from workbench.optimizations.onnx.bundle import Bundle
 from workbench.runs import catalog
+from workbench.shipping.bundle import plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unproved")]
 KINDS = ["baseline", "jagged", "onnx"]
 
 
@@ -28,9 +28,9 @@ def winner(name, folder, sign=1):
         subject.model.requires_grad_(False).classifier.weight.mul_(sign)
         optimization = None if name == "baseline" else catalog.resolve([name])[name]
         model = optimization.build(subject, None, list).model if optimization else subject.model
-    files = {"run.py": f"sign = {sign}".encode(), "bundle.json": b'{"files": ["run.py", "bundle.json"]}'}
+    bundle = plan(subject, None).with_settings(labels=[f"no {sign}", f"yes {sign}"])
     report = replace(wb.Report.load(SAVED / "first_report.json"), device="cpu", dtype="float32")
-    return wb.Optimized(model, name, report, f"sign {sign}", subject.processor, optimization, Bundle(files))
+    return wb.Optimized(model, name, report, f"sign {sign}", subject.processor, optimization, bundle)
 
 
 def logits(best):
@@ -56,7 +56,8 @@ def test_the_model_that_was_loaded_is_saved_after_its_folder_was_saved_over(bert
     for folder in (tmp_path / "backup", live):
         again = wb.Optimized.load(old.save(folder))
         assert torch.equal(logits(again), logits(first))
-        assert (again.verdict, (folder / "run.py").read_text()) == ("sign 1", "sign = 1")
+        assert again.verdict == first.verdict and again.verdict.startswith("sign 1 The folder")
+        assert again.predict(["thanks"]) == first.predict(["thanks"]) != second.predict(["thanks"])
 
 
 def test_an_edited_script_is_kept_and_weights_that_were_written_into_are_refused(bert_folder, tmp_path):
@@ -93,7 +94,8 @@ def test_a_folder_whose_save_was_killed_loads_and_takes_the_next(bert_folder, tm
 @pytest.mark.parametrize("name", KINDS)
 def test_a_full_disk_is_named_and_leaves_the_earlier_save(bert_folder, tmp_path, name):
     best = winner(name, bert_folder)
-    sizes = {file.stat().st_size for file in best.save(tmp_path).rglob("*") if file.is_file()}
+    files = [file for file in best.save(tmp_path).rglob("*") if "workbench_runtime" not in file.parts]
+    sizes = {file.stat().st_size for file in files if file.is_file()}
     for source in (best, wb.Optimized.load(tmp_path)):
         for size in sizes:
             with pytest.raises(wb.WorkbenchError) as raised, files_of_at_most(size - 1):

@@ -149,9 +149,13 @@ def _export_onnx(arguments: argparse.Namespace, path: Path, is_folder: bool) -> 
         else:
             masks = not arguments.no_vocab_mask, not arguments.no_prefix_vocab_mask
             wb.onnx.export(*common, *masks, arguments.waveform, **options, device=arguments.device)
-    size = sum(file.stat().st_size for file in (path.iterdir() if is_folder else [path]))
-    usage = f" Install its requirements.txt, and run: python {path / 'run.py'} INPUT..." * is_folder
-    print(f"Wrote {path} ({size_text(size)}, {arguments.precision}). It passed its probe.{usage}")
+    if is_folder:
+        from workbench.shipping.folder import costs_of
+
+        print(f"Wrote {path} ({arguments.precision}). It passed its probes. The folder {costs_of(path)}")
+        print(runs.how_to_run(path))
+    else:
+        print(f"Wrote {path} ({size_text(path.stat().st_size)}, {arguments.precision}). It passed its probe.")
     for note in notes:
         print(f"Note: {note.message}")
 

@@ -44,10 +44,10 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
     add("--max-length", type=int, metavar="N", help="truncate texts to so many tokens (default: the model's limit)")
     add("--no-chat-template", action="store_true", help="give a chat model plain texts as they are")
 
-    optimize = commands.add_parser("optimize", parents=[shared, sampled], help="find the fastest model, and save it")
+    optimize = commands.add_parser("optimize", parents=[chosen, sampled], help="find the fastest model, and save it")
     add = optimize.add_argument
     add("--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or single inputs")
-    add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, for wb.Optimized.load")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, with its run.py")
     optimize.set_defaults(run=_optimize)
 
     compare = commands.add_parser("compare", parents=[chosen, sampled], help="check parity and speed of optimizations")
@@ -118,16 +118,27 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _optimize(arguments: argparse.Namespace) -> None:
-    from workbench.runs.optimized import MANIFEST
+    from workbench.runs.saved_files import MANIFEST
 
     check_folder(as_path(arguments.out), MANIFEST)
+    own = {"goal": arguments.goal, "optimizations": _chosen(arguments)}
     with _ProgressLine() as line:
-        best = wb.optimize(**_shared(arguments), **_sampling(arguments), goal=arguments.goal, watch=line.watch)
-    with warnings.catch_warnings(record=True) as notes:
-        folder = best.save(arguments.out)
-    script = f" Or run python {folder / 'run.py'} INPUT..." * (folder / "bundle.json").exists()
-    saved = f"\n{best.report.headline}.\nSaved. Open it with wb.Optimized.load({str(folder)!r}).{script}"
-    _put_out(best.report, arguments, saved, *(f"Note: {note.message}" for note in notes))
+        best = wb.optimize(**_shared(arguments), **_sampling(arguments), **own, watch=line.watch)
+    said = [f"\n{best.report.headline}."]
+    try:
+        with _ProgressLine() as line, warnings.catch_warnings(record=True) as notes:
+            line.show(1, "Saving, and proving the folder in a new process")
+            folder = best.save(arguments.out)
+        said.append(f"Saved. Open it with wb.Optimized.load({str(folder)!r}).")
+        if (folder / "run.py").exists():
+            said += [best.verdict.removeprefix(best.report.verdict).strip(), how_to_run(folder)]
+        said += [f"Note: {note.message}" for note in notes]
+    finally:  # a save that fails loses no results
+        _put_out(best.report, arguments, *said)
+
+
+def how_to_run(folder: Path) -> str:
+    return f"Install its requirements.txt, and run: python {folder / 'run.py'} INPUT..."
 
 
 def _with_saved(chosen: list[str] | None, saved: "Report", name: str) -> list[str]:

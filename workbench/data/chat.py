@@ -5,14 +5,11 @@ from typing import Any
 
 from workbench.errors import BadArgument, explain, wording
 from workbench.models.loading import Subject
+from workbench.runtime.chat import as_messages, check_messages, check_roles, text_of
+from workbench.runtime.chat import is_conversation as is_conversation
 
 TURN_OFF = "chat_template=False, or --no-chat-template"
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _PLACEHOLDER = "\ue000"  # of private use, so in no template
-
-
-def is_conversation(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and all(isinstance(message, Mapping) for message in item)
 
 
 def has_template(subject: Subject) -> bool:
@@ -24,16 +21,12 @@ def check_conversation(subject: Subject, number: int, messages: Any) -> None:
         raise BadArgument(
             f"Input {number} is a list of messages, and {subject.name} has no chat template. Give plain texts."
         )
-    for message in messages:
-        content = message.get("content")
-        has_content = isinstance(content, str) or message.get("tool_calls") or _are_texts(content)
-        if not (isinstance(message.get("role"), str) and has_content):
-            raise BadArgument(f"A message needs a role and a text as content, and input {number} has {message!r:.100}.")
+    check_messages(messages, f"input {number}")
 
 
 def words_of(messages: Any) -> str:
     """What a person would call a conversation."""
-    return " / ".join(f"{message['role']}: {_text(message)}" for message in messages)
+    return " / ".join(f"{message['role']}: {text_of(message)}" for message in messages)
 
 
 def prompts(subject: Subject, by_number: Mapping[int, Any], for_texts: bool) -> tuple[list[str] | None, list[str]]:
@@ -59,20 +52,13 @@ def prompts(subject: Subject, by_number: Mapping[int, Any], for_texts: bool) -> 
             f"{as_given} of {len(found)} inputs were in the chat template already, and were taken as they are."
         )
     for (number, item), prompt in zip(by_number.items(), found, strict=True):
-        for message in item if is_conversation(item) else ():
-            if message["role"] not in _ROLES and _text(message).strip() not in prompt:
-                raise BadArgument(
-                    f"The chat template drops the message of input {number + 1} that has the role "
-                    f"{message['role']!r:.40}. The usual roles are system, user and assistant."
-                )
+        check_roles(item if is_conversation(item) else (), prompt, f"input {number + 1}")
     return found, notes
 
 
 def render(tokenizer: Any, item: Any, name: str) -> str:
     """As `pipeline()` does, it asks for the assistant's answer, or for the rest of one that has begun."""
-    messages = [{"role": "user", "content": item}] if isinstance(item, str) else [dict(message) for message in item]
-    for message in messages:
-        message["content"] = _text(message)
+    messages = as_messages(item)
     continues = messages[-1]["role"] == "assistant"
     try:
         return tokenizer.apply_chat_template(
@@ -91,12 +77,3 @@ def around_a_text(tokenizer: Any) -> tuple[str, str]:
 
 def _turn_off() -> str:
     return wording(f"set {TURN_OFF}", "untick “Use the chat template”")
-
-
-def _are_texts(parts: Any) -> bool:
-    return is_conversation(parts) and all(isinstance(part.get("text"), str) for part in parts)
-
-
-def _text(message: Mapping[str, Any]) -> str:
-    content: Any = message.get("content") or ""
-    return "".join(part["text"] for part in content) if _are_texts(content) else str(content)

@@ -11,13 +11,14 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench.data.audio import read_audio
 from workbench.data.grids import LOOKED_AT, has_letters, key_of_name
-from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, holds_audio, is_media, read_image
+from workbench.data.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, holds_audio, is_media
 from workbench.data.readers import Inputs, from_table, is_stored_file, read_inputs
 from workbench.data.tables import TABLE_SUFFIXES, Table, has_roles, is_table
 from workbench.data.text_files import File, suffix_of
 from workbench.errors import BadArgument
+from workbench.runtime.audio import read_audio
+from workbench.runtime.images import read_image
 from workbench.tasks import Task
 
 MEDIA = {"audio": AUDIO_SUFFIXES, "images": IMAGE_SUFFIXES}

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from workbench.data import chat, samples
-from workbench.data.audio import MOST_CHANNELS
 from workbench.data.batches import Workload, key_of, place
 from workbench.data.preprocessing import check_texts, from_audio, from_images, from_texts, longest_input
 from workbench.data.readers import Inputs, read_inputs
@@ -19,6 +18,7 @@ from workbench.data.recordings import as_recordings
 from workbench.data.tables import is_frame
 from workbench.errors import BadArgument, wording
 from workbench.models.loading import Subject
+from workbench.runtime.audio import MOST_CHANNELS
 from workbench.tasks import Task, vocabulary_size
 from workbench.tasks.metrics import by_query
 from workbench.tasks.tensors import take_rows, token_mask

@@ -1,15 +1,11 @@
-"""Which files are audio or images, and reading the images."""
+"""Which files are audio or images."""
 
-import io
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from workbench.data.audio import audio_track
 from workbench.errors import BadArgument
+from workbench.runtime.audio import audio_track
 
 # A file with one of these names is refused if it holds no audio, and never passed over. Others go by their content.
 AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".au", ".m4a", ".aac", ".mp4"}
@@ -36,33 +32,3 @@ def holds_audio(path: Path) -> bool:
             return any(packet.decode() for packet in itertools.islice(track.container.demux(track), 100))
     except (BadArgument, OSError):
         return False
-
-
-def read_image(image: Any, name: str) -> Any:
-    """An upright RGB picture, from a file, a Pillow image, or a (height, width, channels) array of bytes."""
-    from PIL import Image, ImageOps
-
-    if isinstance(image, str | os.PathLike) and not os.path.isfile(Path(image).expanduser()):  # noqa: PTH113
-        raise BadArgument(f"This model takes images, and {str(image)[:200]!r} is not a file.")
-    try:
-        if isinstance(image, str | os.PathLike):
-            image = Image.open(io.BytesIO(Path(image).expanduser().read_bytes()))
-        elif not isinstance(image, Image.Image):
-            image = Image.fromarray(np.asarray(image))
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):
-            image = Image.fromarray(_as_bytes(np.asarray(image)))
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    except Image.UnidentifiedImageError as error:
-        raise BadArgument(f"{name} is not an image that Pillow reads. Save it as PNG or JPEG.") from error
-    except (OSError, TypeError, ValueError, IndexError, Image.DecompressionBombError) as error:
-        raise BadArgument(f"Cannot read {name} as an image: {error}") from error
-
-
-def _as_bytes(values: np.ndarray) -> np.ndarray:
-    """Pillow would clip deep greys to 0..255. White is the least of the usual ranges that holds the values."""
-    values = np.nan_to_num(values, posinf=0, neginf=0)
-    usual = {"u": [65535], "i": [255, 65535], "f": [1, 255, 65535]}[values.dtype.kind]
-    black, top = min(0.0, float(values.min())), float(values.max())
-    white = next((limit for limit in usual if top <= limit), top)
-    return np.rint((values - black) * (255 / (white - black))).astype(np.uint8)

@@ -12,19 +12,20 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from workbench.data import chat
-from workbench.data.audio import read_audio
 from workbench.data.batches import Workload, key_of
-from workbench.data.media_files import read_image
 from workbench.data.windows import windows_of
 from workbench.errors import BadArgument, wording
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
+from workbench.runtime.audio import read_audio
+from workbench.runtime.images import read_image
+from workbench.runtime.tokenizing import within_reach
 from workbench.tasks import Batch
 
 UNLIMITED = 2**31
 WINDOW_S = 30  # attention is quadratic in the length of a clip
 MOST_CHARACTERS = 10_000_000  # in one text
-LONG_TEXT, MOST_TOKENS = 2**16, 2**20  # characters, past which a text is cut before it is tokenized; tokens, of one
+MOST_TOKENS = 2**20  # of one text
 
 
 def longest_input(subject: Subject) -> int:
@@ -109,20 +110,17 @@ def from_texts(
 
 
 def _within_reach(item: Any, tokenizer: Any, limit: int, from_end: bool) -> Any:
-    """A long text without the part that truncation drops anyway. A tokenizer holds hundreds of bytes for each token."""
     if not isinstance(item, str):
         return tuple(_within_reach(part, tokenizer, limit, from_end) for part in item)
-    size = LONG_TEXT
-    while size < len(item):
-        part = item[-size:] if from_end else item[:size]
+
+    def count_tokens(part: str) -> int:
         count = len(tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"])
-        if count > 2 * limit + 256:  # so the word that was cut in two lies far from those that are kept
-            return part
-        if count > MOST_TOKENS:
+        if MOST_TOKENS < count <= 2 * limit:
             advice = wording("Set max_length, or --max-length.", "Give a part of it.")
             raise BadArgument(f"“{item[:40]}…” has over {MOST_TOKENS:,} tokens, and this model cuts none. {advice}")
-        size *= 2
-    return item
+        return count
+
+    return within_reach(item, count_tokens, limit, from_end)
 
 
 def _display_name(item: Any) -> str:

@@ -4,11 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.data.audio import read_blocks
 from workbench.data.batches import Workload, copied, place, rows_in, size_of
 from workbench.data.preprocessing import media_name
 from workbench.errors import wording
 from workbench.models.loading import Subject
+from workbench.runtime.audio import read_blocks
 from workbench.tasks.tensors import token_mask
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.data.long_form import Config, Window, cut_off_note, language_of, no_speech_token
 from workbench.errors import Unsupported
 from workbench.models.generation import Decoding
 from workbench.models.generation.whisper_tokens import WhisperTokens, other_feature_setting
 from workbench.models.loading import Subject
 from workbench.records import Segment
+from workbench.runtime.long_form import Config, Window, cut_off_note, language_of, no_speech_token
 
 
 @dataclass(frozen=True)

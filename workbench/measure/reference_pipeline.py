@@ -84,8 +84,8 @@ def check(subject: Subject, decoding: Decoding | None) -> PipelineCheck:
     if decoding and decoding.whisper:
         call, compare = "Whisper's own generate()", functools.partial(_against_whisper, subject.model, decoding)
         advice = "Give language and task in generate."
-    elif sentences.kind and sentences.source is not None and (sentences.pooling or sentences.activation):
-        call, compare = _call_of(sentences.kind), functools.partial(_against_sentence_transformers, subject)
+    elif _has_wrapper(subject):
+        call, compare = _call_of(sentences.kind or ""), functools.partial(_against_sentence_transformers, subject)
         if not find_spec("sentence_transformers"):
             note = f"Install sentence-transformers to have the answers here checked against {call}."
             return PipelineCheck(notes=[note])
@@ -111,6 +111,48 @@ def verify_conversion(original: nn.Module, converted: nn.Module, is_lossy: bool 
 
     if found := _attempt(_call_of(kind), difference, "Convert the transformers model inside it instead."):
         raise Unsupported(f"The converted model differs from the original in {_call_of(kind)}: {found}.")
+
+
+def verify_answers(subject: Subject, items: list[Any], ours: list[Any], longest: int | None, **options: Any) -> None:
+    """Raise `Unsupported` unless the model's own call gives these values for each of these raw inputs.
+
+    They are an embedding, or the highest scores in falling order. The texts were cut at `longest` tokens.
+    """
+    sentences, name = subject.sentences, _PIPELINES.get((subject.task.name, subject.task.takes))
+    if _has_wrapper(subject):
+        if subject.processor_is_given or not find_spec("sentence_transformers"):
+            return
+        call = _call_of(sentences.kind or "")
+    elif name and subject.task.pools:
+        call = _PIPELINE
+    else:
+        return
+
+    def difference() -> str:
+        model, allowed = _Recorder(subject.model).model, _SAME if subject.dtype.itemsize > 2 else _SAME_IN_HALF
+        if call == _PIPELINE:
+            pipeline = _pipeline(subject, name or "", model)
+            cut = {"truncation": True, "max_length": longest} if longest else {}
+            given = [{"text": item[0], "text_pair": item[1]} if isinstance(item, tuple) else item for item in items]
+            found = [pipeline(item, top_k=model.config.num_labels, **cut) for item in given]
+            theirs = torch.tensor([[label["score"] for label in labels] for labels in found])
+        else:
+            wrapper, opened_dtype = _wrapper_around(subject, model)
+            allowed = allowed if opened_dtype.itemsize > 2 else _SAME_IN_HALF
+            wrapper.max_seq_length = min(filter(None, (wrapper.max_seq_length, longest)), default=None)
+            theirs = torch.cat([_answers(wrapper, [item], **options) for item in items])
+        if subject.task.pools:
+            theirs = theirs.sort(descending=True).values[:, : len(ours[0])]
+        return _difference_in_answers(theirs, torch.tensor(ours), allowed, least_size=float(subject.task.pools))
+
+    if found := _attempt(call, difference, _ALONE):
+        raise Unsupported(f"The answers to raw inputs would not be those of {call}: {found}.")
+
+
+def _has_wrapper(subject: Subject) -> bool:
+    """Whether its user's call is that of a sentence-transformers object."""
+    sentences = subject.sentences
+    return bool(sentences.kind and sentences.source is not None and (sentences.pooling or sentences.activation))
 
 
 def _attempt(call: str, difference: Callable[[], str], advice: str) -> str:
@@ -187,12 +229,7 @@ def _against_whisper(original: PreTrainedModel, decoding: Decoding) -> str:
 
 def _against_sentence_transformers(subject: Subject) -> str:
     sentences, recorder = subject.sentences, _Recorder(subject.model)
-    source = sentences.source
-    opened = _opened(source, sentences.kind, subject.is_trusted) if isinstance(source, Checkpoint) else source
-    assert opened is not None
-    wrapper = _around(opened, recorder.model)
-    for later in list(wrapper.children())[1:]:
-        later.to(subject.device, torch.float32)
+    wrapper, opened_dtype = _wrapper_around(subject, recorder.model)
 
     def item(text: str) -> Any:
         return (text, _SECOND) if sentences.kind == CROSS_ENCODER else text
@@ -212,7 +249,18 @@ def _against_sentence_transformers(subject: Subject) -> str:
         ours = pooling(outputs[pooling.source], recorder.fed["attention_mask"])
     else:
         ours = activate(sentences.activation or "linear", outputs["logits"])
-    return _difference_in_answers(theirs, ours, _SAME if model_in(opened).dtype.itemsize > 2 else _SAME_IN_HALF)
+    return _difference_in_answers(theirs, ours, _SAME if opened_dtype.itemsize > 2 else _SAME_IN_HALF)
+
+
+def _wrapper_around(subject: Subject, model: PreTrainedModel) -> tuple[Any, torch.dtype]:
+    """A copy of the subject's sentence-transformers object that holds this model, and the dtype that it was read in."""
+    source, kind = subject.sentences.source, subject.sentences.kind
+    opened = _opened(source, kind, subject.is_trusted) if isinstance(source, Checkpoint) else source
+    assert opened is not None
+    wrapper = _around(opened, model)
+    for later in list(wrapper.children())[1:]:
+        later.to(subject.device, torch.float32)
+    return wrapper, model_in(opened).dtype
 
 
 def _opened(checkpoint: Checkpoint, kind: str | None, trust: bool) -> nn.Module:
@@ -240,20 +288,24 @@ def _around(wrapper: Any, model: PreTrainedModel) -> Any:
     return shared_copy(wrapper, {id(model_in(wrapper)): model, id(wrapper.tokenizer): copy.copy(wrapper.tokenizer)})
 
 
-def _answers(wrapper: Any, items: list[Any]) -> Tensor:
+def _answers(wrapper: Any, items: list[Any], **options: Any) -> Tensor:
     """(items, width)"""
     call = wrapper.predict if kind_of(wrapper) == CROSS_ENCODER else wrapper.encode
-    return call(items, convert_to_tensor=True, show_progress_bar=False).to_dense().reshape(len(items), -1)
+    return call(items, convert_to_tensor=True, show_progress_bar=False, **options).to_dense().reshape(len(items), -1)
+
+
+def _pipeline(subject: Subject, name: str, model: PreTrainedModel) -> Any:
+    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
+    processors = {"images": {"image_processor": subject.processor}, "audio": {"feature_extractor": extractor}}
+    parts = processors.get(subject.task.takes, {})
+    parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
+    return getattr(transformers, name)(model=model, device=subject.device, **parts)
 
 
 def _against_pipeline(subject: Subject, name: str) -> str:
     task, config, recorder = subject.task, subject.model.config, _Recorder(subject.model)
-    extractor = getattr(subject.processor, "feature_extractor", subject.processor)
-    processors = {"images": {"image_processor": subject.processor}, "audio": {"feature_extractor": extractor}}
-    parts = processors.get(task.takes, {})
-    parts["tokenizer"] = copy.copy(subject.tokenizer)  # a pipeline may set its padding side
     ours, theirs = _raw_input(subject)
-    pipeline = getattr(transformers, name)(model=recorder.model, device=subject.device, **parts)
+    pipeline = _pipeline(subject, name, recorder.model)
     [batch] = _our_batches(subject, [ours])
 
     if not task.pools:

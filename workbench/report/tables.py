@@ -74,7 +74,7 @@ def costs(result: Result) -> str:
     parts = {
         "conversion": duration(result.costs.conversion_s and result.costs.conversion_s * 1e3),
         "first call": duration(result.costs.first_call_ms),
-        "peak memory": result.costs.peak_bytes and size_text(result.costs.peak_bytes),
+        "one call's memory beyond the weights": result.costs.peak_bytes and size_text(result.costs.peak_bytes),
         "file": result.costs.file and size_text(result.costs.file.size_bytes),
     }
     said = [", ".join(f"{name} {value}" for name, value in parts.items() if value)]

@@ -143,6 +143,16 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
     return said + _unsure_gains(report)
 
 
+def instead_of_winner(report: Comparison, saved: Result) -> str:
+    """The verdict of a folder that holds another variant than the one that `optimize` took."""
+    said = [f"This is {saved.name}, which was saved in place of {report.winner.name if report.winner else BASELINE}."]
+    if saved.name != BASELINE and speed(saved):
+        said.append(f"Its speed against the original's is {speed(saved)}.")
+    if saved.lossy and saved.quality:
+        said += [f"It has {saved.quality.against_limit}.", saved.quality.doubt]
+    return " ".join(filter(None, said))
+
+
 def _could_win(report: Comparison, result: Result) -> bool:
     return result.kept_parity and report.allows(result) and not result.is_unproved
 

@@ -16,9 +16,7 @@ SAMPLED = 4096  # values of each weight, evenly spaced: any training changes tho
 
 def fingerprint(subject: Subject, workload: Workload, settings: Mapping[str, Any]) -> dict[str, str]:
     """Each part by the name that an error would give it. Weights go without their names, which versions change."""
-    weights = list(subject.model.parameters())
-    samples = (weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED) | 1] for weight in weights)
-    parts = sorted(hashlib.sha256(sample.to("cpu", torch.float32).numpy().tobytes()).hexdigest() for sample in samples)
+    parts = weight_digests(subject)
     rows = sorted(range(len(workload.keys)), key=workload.number)
     shaping = [name for name in ("batch_size", "max_length", "generate", "sort") if name in settings]
     return {
@@ -29,6 +27,12 @@ def fingerprint(subject: Subject, workload: Workload, settings: Mapping[str, Any
         "inputs": _digest([workload.keys[row] for row in rows]),
         "labels": _digest(workload.labels and [workload.labels[workload.number(row)] for row in rows]),
     }
+
+
+def weight_digests(subject: Subject) -> list[str]:
+    weights = list(subject.model.parameters())
+    samples = (weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED) | 1] for weight in weights)
+    return sorted(hashlib.sha256(sample.to("cpu", torch.float32).numpy().tobytes()).hexdigest() for sample in samples)
 
 
 def _digest(value: Any) -> str:

@@ -1,42 +1,56 @@
 """What `optimize` returns, and the folder that it is saved as."""
 
-import hashlib
 import json
-import mmap
 import os
+import shutil
 import warnings
-import weakref
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoProcessor, PreTrainedModel
 
-from workbench.errors import BadArgument, Unsupported, WorkbenchError, as_bad_argument
-from workbench.files import as_path, check_folder, finish_swap, parse_json, staged_folder, writing
+from workbench.errors import BadArgument, Unsupported, WorkbenchError, as_bad_argument, explain
+from workbench.files import as_path, check_folder, parse_json, staged_folder, writing
 from workbench.hub.reading import quiet
+from workbench.models.copies import model_in
 from workbench.models.devices import choose_device
 from workbench.models.loading import load
-from workbench.models.loading.sentences import KINDS, kind_of
+from workbench.models.loading.sentences import kind_of
 from workbench.optimizations.base import Optimization
-from workbench.optimizations.onnx import bundle
-from workbench.optimizations.packed.conversion import revert
+from workbench.optimizations.external import Plugin
+from workbench.optimizations.onnx.variant import Onnx
+from workbench.optimizations.packed.conversion import Conversion, revert
 from workbench.records import BASELINE
 from workbench.report.api import Report
 from workbench.runs import catalog
+from workbench.runs.saved_files import FORMAT, MANIFEST, SavedFiles, digest_of
+from workbench.runtime import folder as runtime_folder
+from workbench.runtime.backends import VARIANT, Backend, read_pooling
+from workbench.runtime.ops import storage
+from workbench.runtime.pipelines import Pipeline
+from workbench.shipping import folder as shipping
+from workbench.shipping import format_1
+from workbench.shipping.bundle import Bundle
+from workbench.shipping.in_process import InProcess
+from workbench.shipping.proof import NoMemory
 
-FORMAT, MANIFEST = 1, "optimized.json"
-_PARTS = ("original", "processor", "variant", "report.json", MANIFEST)
+_PARTS = ("original", "processor", VARIANT, "report.json", MANIFEST)
 NO_SCRIPT = "The saved folder has no run.py."
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False, eq=False)
 class Optimized:
-    """`model` is called as the original is. `name` is its result's in `report`: "baseline" if it is the original."""
+    """`model` is called as the original is. `name` is its result's in `report`: "baseline" if it is the original.
+
+    After a save, `verdict` also says what that folder costs to deploy.
+    """
 
     model: Any
     name: str
@@ -44,42 +58,46 @@ class Optimized:
     verdict: str
     processor: Any = None
     _optimization: Optimization | None = field(default=None)
-    _bundle: bundle.Bundle | None = None
-    _loaded: "_SavedFiles | None" = None
+    _planned: Bundle | str | None = None  # or why it answers no raw inputs. A folder of format 1 has neither yet.
+    _loaded: SavedFiles | None = None
+    _other: Callable[[str], "Optimized"] | None = None  # gives another variant of the same run
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """All that `load` needs, with no pickle. An earlier save there is replaced once this one is whole.
+    def __post_init__(self) -> None:
+        self._before_saving = self.verdict
 
-        An ONNX winner also gets the `run.py` of `wb.onnx.bundle`.
+    def predict(self, inputs: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
+        """The answers to raw inputs, as the saved folder's run.py prints them. `options` are those of run.py too."""
+        return self._pipeline.answers(inputs, **options)
+
+    def save(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
+        """The model with its run.py, and all that `load` needs. `name` chooses another variant that passed.
+
+        The folder appears, or replaces an earlier save, once it has given this model's answers in a new process.
         """
         check_folder(folder := as_path(folder), MANIFEST)
-        with staged_folder(folder, MANIFEST, [*_PARTS, *bundle.written_in(folder)]) as draft, quiet():
+        if name in (None, self.name):
+            saved = self
+        elif self._other:
+            saved = self._other(name or "")
+        else:
+            raise BadArgument(f"A result that was loaded or copied holds only {self.name}. For {name}, run optimize.")
+        with staged_folder(folder, MANIFEST, [*_PARTS, *shipping.written_in(folder)]) as draft, quiet():
             with _failing_with(f"Cannot write {folder}. Check that its disk has room."), writing(folder):
-                self._write(draft)
-            notes = self._write_bundle(draft)
+                about = saved._write(draft)
+            said, notes = saved._write_bundle(draft, about)
+            about["verdict"] = f"{saved._before_saving} {said}".strip()
+            _write_manifest(draft, about)
+        self.verdict = f"{self._before_saving} {said}".strip()
         for note in notes:
             warnings.warn(note, stacklevel=2)
         return folder
 
-    def _write_bundle(self, folder: Path) -> tuple[str, ...]:
-        """Its files are not among those that `load` checks, since they are there to be edited."""
-        if self._loaded:
-            self._loaded.copy_bundle(folder)
-        elif self._bundle:
-            try:
-                self._bundle.write(folder)
-                return self._bundle.notes
-            except Unsupported as error:
-                for name in self._bundle.files:
-                    (folder / name).unlink()
-                return (f"{NO_SCRIPT} {error}",)
-        return ()
-
-    def _write(self, folder: Path) -> None:
+    def _write(self, folder: Path) -> dict[str, Any]:
+        """All that `load` checks. Returns the manifest."""
         wrapper, optimization = None, self._optimization
-        (folder / "variant").mkdir()
+        (folder / VARIANT).mkdir()
         if optimization and not self._loaded:
-            optimization.save(self.model, folder / "variant")
+            optimization.save(self.model, folder / VARIANT)
         if optimization is None or optimization.loads_from_original:
             if not isinstance(original := revert(self.model), PreTrainedModel):
                 wrapper = kind_of(original)
@@ -91,17 +109,70 @@ class Optimized:
         if self._loaded:
             self._loaded.copy_model(folder)
         self.report.save(folder / "report.json")
-        about = {"format": FORMAT, "name": self.name, "verdict": self.verdict, "holder": wrapper}
-        about["files"] = digests = {}
+        about = {"format": FORMAT, "name": self.name, "verdict": self._before_saving, "holder": wrapper}
+        digests = {}
         for path in filter(Path.is_file, sorted(folder.rglob("*"))):
             with path.open("rb") as file:
-                digests[path.relative_to(folder).as_posix()] = _digest(file)
-        (folder / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+                digests[path.relative_to(folder).as_posix()] = digest_of(file)
+        manifest = {**about, "no_script": None, "files": digests}
+        _write_manifest(folder, manifest)
+        return manifest
+
+    def _write_bundle(self, folder: Path, about: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
+        """Returns what to add to the verdict, and notes. `load` does not check these files, so they may be edited."""
+        if self._loaded and self._loaded.bundle:
+            self._loaded.copy_bundle(folder)
+            return "", ()
+        if isinstance(bundle := self._bundle, Bundle):
+            try:
+                backend, packages = self._backend_in(folder, about["holder"])
+                title = f"{self.report.model}, as {self.name}"
+                costs = shipping.write(folder, bundle, backend, self._pipeline, self._is_rounded, title, packages)
+                return f"The folder of {self.name} {costs}", bundle.notes
+            except NoMemory as error:
+                for entry in [folder / name for name in shipping.written_in(folder)]:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                bundle = str(error)
+        about["no_script"] = bundle
+        return "" if bundle in self._before_saving else f"{NO_SCRIPT} {bundle}", (f"{NO_SCRIPT} {bundle}",)
+
+    def _backend_in(self, folder: Path, wrapper: str | None) -> tuple[dict[str, Any], list[str]]:
+        """The settings of the back end that runs the saved model, and any packages that it needs beyond the usual."""
+        if isinstance(self._optimization, Onnx):
+            return shipping.in_onnx_runtime(f"{VARIANT}/{shipping.MODEL}", self.model.provider), []
+        if isinstance(self._optimization, Plugin):
+            return shipping.IN_WORKBENCH, self._optimization.source.split()[:1]
+        if (folder / VARIANT / storage.RECORDS).is_file():
+            return shipping.ON_KERNELS, []
+        return shipping.IN_WORKBENCH, ["sentence-transformers"] * bool(wrapper)
+
+    @property
+    def _is_rounded(self) -> bool:
+        report, lossy = self.report, self.report.objective.lossy if self.report.objective else ()
+        return report.dtype != "float32" or self.name in lossy or (self.name in report and report[self.name].lossy)
+
+    @cached_property
+    def _bundle(self) -> Bundle | str:
+        if self._planned is not None:
+            return self._planned
+        try:
+            return format_1.of_original(self.model, self.processor, self.report)
+        except WorkbenchError as error:
+            return str(error)
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        if isinstance(bundle := self._bundle, str):
+            raise Unsupported(bundle)
+        holds_ours = self._optimization is None or isinstance(self._optimization, Conversion)
+        model, dtype = model_in(self.model) if holds_ours else self.model, getattr(torch, self.report.dtype)
+        device = getattr(getattr(model, "session", model), "device", None) or torch.device(self.report.device)
+        return bundle.pipeline(InProcess(model, bundle, device, dtype, self.processor), torch.get_num_threads())
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device | None = None) -> "Optimized":
         """It needs no network, and calibrates nothing. By default it runs on the device that it was measured on."""
-        saved = _SavedFiles(folder := as_path(folder))
+        saved = SavedFiles(folder := as_path(folder))
         report = Report.load(folder / "report.json")
         place, name = choose_device(report.device if device is None else device), saved.name
 
@@ -115,10 +186,15 @@ class Optimized:
         with _failing_with(f"{folder} cannot be opened, and may be damaged."), quiet():
             has_processor = (folder / "processor").is_dir()
             processor = AutoProcessor.from_pretrained(folder / "processor") if has_processor else None
-            model = optimization.load(folder / "variant", original, place) if optimization else original()
+            model = optimization.load(folder / VARIANT, original, place) if optimization else original()
+        planned = _bundle_in(folder, saved, model, processor)
         if not saved.is_current():
             raise WorkbenchError(f"{folder} was saved over while it was being loaded. Load it again.")
-        return cls(model, name, report, saved.verdict, processor, optimization, None, saved)
+        return cls(model, name, report, saved.verdict, processor, optimization, planned, saved)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds this model alone, since the run's other variants lie in a temporary folder."""
+        return {name: value for name, value in vars(self).items() if name != "_pipeline"} | {"_other": None}
 
     def __repr__(self) -> str:
         return self.verdict
@@ -130,88 +206,28 @@ class Optimized:
         self.report._ipython_display_()
 
 
-class _SavedFiles:
-    """A saved folder, checked against its manifest. Files are held open, so they outlast a later save to the folder."""
-
-    def __init__(self, folder: Path) -> None:
-        finish_swap(folder / MANIFEST)
-        self._folder, self._open, self._held = folder.absolute(), ExitStack(), dict[str, BinaryIO]()
-        weakref.finalize(self, self._open.close)
-        try:
-            self._manifest = (folder / MANIFEST).read_bytes()
-            about = parse_json(self._manifest)
-            if (number := about["format"]) > FORMAT:
-                raise WorkbenchError(f"{folder} has format {number}, newer than {FORMAT}. Upgrade the workbench.")
-            self.name, self.verdict, self._digests = str(about["name"]), str(about["verdict"]), dict(about["files"])
-            self.wrapper = about["holder"] and KINDS[KINDS.index(about["holder"])]
-        except OSError as error:
-            raise BadArgument(
-                f"{folder} is not a folder that optimize saved: it has no readable {MANIFEST}."
-            ) from error
-        except (ValueError, TypeError, KeyError) as error:
-            raise BadArgument(f"{folder / MANIFEST} is damaged. Copy or save the folder again.") from error
-        for name, digest in self._digests.items():  # transformers would fill in a missing weight or vocabulary
-            if not self._hold(name) or _digest(self._held[name]) != digest:
-                raise WorkbenchError(f"{folder} is damaged: {name} is missing or has changed. Copy or save it again.")
-        self._hold_bundle()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self.is_current():
-            raise WorkbenchError(f"{self._folder} was saved over, and a pickle holds only its path. Use save().")
-        return _SavedFiles, (self._folder,)
-
-    def is_current(self) -> bool:
-        """Whether the folder still holds this save."""
-        with suppress(OSError):
-            return (self._folder / MANIFEST).read_bytes() == self._manifest
-        return False
-
-    def copy_model(self, draft: Path) -> None:
-        """Copy what a model may not have in memory: a variant's own files, and SentencePiece's.
-
-        The original's weights are saved from memory. They are only checked, since they may be mapped from their file.
-        """
-        for name, digest in self._digests.items():
-            is_copied = name.startswith("variant/") or name.endswith((".model", ".spm"))
-            if (is_copied or name.endswith(".safetensors")) and _digest(self._held[name]) != digest:
-                raise WorkbenchError(
-                    f"Another program wrote into {self._folder / name} after it was loaded, so that model is gone."
-                )
-            if is_copied:
-                self._copy(name, draft)
-
-    def copy_bundle(self, draft: Path) -> None:
-        if self.is_current():  # then edits to run.py since it was loaded belong to this model
-            self._hold_bundle()
-        for name in self._bundle:
-            self._copy(name, draft)
-
-    def _hold_bundle(self) -> None:
-        """A bundle with a model of its own is of another export. A damaged one does not keep the model from loading."""
-        self._bundle = list[str]()
-        with suppress(BadArgument):
-            if bundle.MODEL not in (names := bundle.written_in(self._folder)):
-                self._bundle = list(filter(self._hold, names))
-
-    def _hold(self, name: str) -> bool:
-        with suppress(OSError):
-            if (self._folder / name).is_file() and not (Path(name).is_absolute() or ".." in Path(name).parts):
-                self._held[name] = self._open.enter_context((self._folder / name).open("rb"))
-                return True
-        return False
-
-    def _copy(self, name: str, draft: Path) -> None:
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        (draft / name).write_bytes(_content(self._held[name]))
+def open_backend(folder: Path, threads: int) -> Backend:
+    """For the run.py of a folder whose model only the workbench can load. That process is there to run this model."""
+    torch.set_num_threads(threads)
+    return Optimized.load(folder)._pipeline.backend
 
 
-def _digest(file: BinaryIO) -> str:
-    return hashlib.sha256(_content(file)).hexdigest()
+def _bundle_in(folder: Path, saved: SavedFiles, model: Any, processor: Any) -> Bundle | str | None:
+    """Or why there is none. It is None for a folder of format 1 that may hold enough to make one."""
+    if saved.no_script or (saved.format == 1 and not saved.bundle):
+        return saved.no_script
+    try:
+        settings = parse_json(saved.bundle[runtime_folder.MANIFEST])
+        tokenizer = b"" if "image_steps" in settings else saved.bundle[runtime_folder.TOKENIZER]
+        if settings["format"] == 1:
+            return format_1.of_onnx(settings, tokenizer, model.session.about, processor)
+        return Bundle(settings, tokenizer, read_pooling(folder))
+    except (WorkbenchError, ValueError, LookupError, TypeError) as error:
+        return f"The files of run.py in {folder} are missing or damaged ({explain(error)}). Copy or save it again."
 
 
-def _content(file: BinaryIO) -> mmap.mmap | bytes:
-    """It is mapped and not read, since threads and forked workers share an open file's position."""
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+def _write_manifest(folder: Path, about: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
 
 
 def _failing_with(message: str) -> AbstractContextManager[None]:

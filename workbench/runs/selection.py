@@ -16,6 +16,7 @@ from workbench.runs.measurement import Builders, Cancelled, CheckCancelled
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, Original
 from workbench.runs.screening import CLEARLY_SLOWER, screen
+from workbench.runs.shelf import Shelf
 from workbench.runs.trial import Trial
 from workbench.runs.work import Settings, Watch, Work
 
@@ -33,6 +34,8 @@ class Selection:
     goal: str
     watch: Watch
     check_cancelled: CheckCancelled
+    shelf: Shelf  # it gets each variant that passed and did not win
+    is_listed: bool = False  # whether the user named the variants, and so wants each of them checked
 
     def __call__(self, subject: Subject, plan: MemoryPlan) -> tuple[Report, Subject, Any]:
         """The report, the original, and the model that won."""
@@ -42,9 +45,9 @@ class Selection:
         builders = trial.builders
         try:
             trial.start()
-            if not plan.one_at_a_time:
+            if not (plan.one_at_a_time or self.is_listed):
                 trial.builders, dropped = screen(trial.measurement, builders, partial(trial.tell, fraction=0.1))
-            while larger := self._measure(trial):
+            while larger := self._measure(trial, plan):
                 trial.tell(f"Checking {larger:,} inputs, since fewer cannot show whether the quality is kept", 0.1)
                 trial = self._trial(original, larger, plan, earlier=trial)
                 trial.start()
@@ -52,12 +55,22 @@ class Selection:
             report = trial.stopped()
         else:
             report = trial.finished()
-        report, model = replace(report, notes=(*report.notes, *dropped)), original.subject.model
-        if best := report.winner:
-            held = next(each for each in trial.measurement.candidates if each.result.name == best.name)
-            variant = held.variant or builders[best.name]().variant  # it may have been freed to save memory
-            model = variant and variant.model
-        return report, original.subject, model
+        report, best = replace(report, notes=(*report.notes, *dropped)), report.winner
+        if not (report.stopped or plan.one_at_a_time):
+            self._shelve(trial, but=best.name if best else None)
+        if not best:
+            return report, original.subject, original.subject.model
+        variant = next(each.variant for each in trial.measurement.candidates if each.result.name == best.name)
+        if not variant and best.name in self.shelf:  # it was freed to save memory
+            trial.measurement.release()
+            return report, original.subject, self.shelf.take(best.name, original.subject.model)
+        variant = variant or builders[best.name]().variant
+        return report, original.subject, variant and variant.model
+
+    def _shelve(self, trial: Trial, but: str | None = None) -> None:
+        for candidate, variant in list(trial.measurement.running.items())[1:]:
+            if candidate.result.kept_parity and candidate.result.name != but:
+                self.shelf.keep(candidate.result.name, variant.model)
 
     def _trial(self, original: Original, sample: Any, plan: MemoryPlan, earlier: Trial | None = None) -> Trial:
         """After an `earlier` trial, it takes the same variants, and does not build again those that are still held."""
@@ -70,11 +83,12 @@ class Selection:
             held = {c.result.name: c.anew for c in earlier.measurement.running}
             builders = {name: held.get(name, builders[name]) for name in earlier.builders}
         asked = work.asked | {"sample": self.settings.sample}
+        asked |= {"optimizations": list(self.chosen)} if self.is_listed else {}
         code = snippets.optimizing(original.subject, self.goal, self.inputs, asked)
         objective = Objective(self.goal, self.settings.max_drop)
         return Trial(work, builders, plan, self.watch, self.check_cancelled, code, objective)
 
-    def _measure(self, trial: Trial) -> int | None:
+    def _measure(self, trial: Trial, plan: MemoryPlan) -> int | None:
         """It ends early, with the size of a larger sample, if this one leaves a variant's quality in doubt."""
         measurement, is_lossless = trial.measurement, not self.settings.max_drop
         for group in trial.groups():
@@ -88,6 +102,8 @@ class Selection:
                 trial.notes.append(f"{seconds:.0f} s of further rounds did not tell the fastest variants apart.")
             measurement.recheck()
             trial.profile()
+            if plan.one_at_a_time:  # the next group frees this one
+                self._shelve(trial)
         return None
 
 

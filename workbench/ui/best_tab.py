@@ -70,7 +70,7 @@ class BestTab(ModelTab):
         if self.best and not self._save.disabled:
             self._save.disabled = True
             self._refusal.say("")
-            self._saved.value = '<p class="wb-muted">Saving, after any run…</p>'
+            self._saved.value = '<p class="wb-muted">Saving and proving the folder, after any run…</p>'
             write = partial(self._write, self.best, self._folder.value)
             self.shared.worker.submit(partial(guarded, write, self._refusal.say))
 
@@ -79,8 +79,12 @@ class BestTab(ModelTab):
         try:
             with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
                 folder = best.save(new_path(name, is_folder=True))
-            code = f"import workbench as wb\n\nbest = wb.Optimized.load({str(folder)!r})  # best.model, best.processor"
-            said = f"✓ Saved {best.name} in {folder}. {''.join(f'{note.message} ' for note in notes)}Open it with:"
-            html = f'<p class="wb-saved">{escape(said)}</p><pre class="wb-code">{escape(code)}</pre>'
+            code, said = f"import workbench as wb\n\nbest = wb.Optimized.load({str(folder)!r})", []
+            if (folder / "run.py").exists():
+                code += "\nanswers = best.predict(your_inputs)"
+                said += [best.verdict.removeprefix(best.report.verdict).strip(), "Its README.md shows how to run it."]
+            said += [str(note.message) for note in notes]
+            words = " ".join([f"✓ Saved {best.name} in {folder}.", *said, "In a notebook, open it with:"])
+            html = f'<p class="wb-saved">{escape(words)}</p><pre class="wb-code">{escape(code)}</pre>'
         finally:
             self._saved.value, self._save.disabled = html, False

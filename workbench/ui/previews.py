@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.data.chat import is_conversation, words_of
-from workbench.data.media_files import read_image
+from workbench.runtime.images import read_image
 from workbench.ui.parts import offer, show, styled
 from workbench.units import counted
 

@@ -14,13 +14,14 @@ from small_speech import own_generate, save_whisper, sound
 from transformers import GenerationMixin
 
 import workbench as wb
-from workbench.data import long_form, samples
-from workbench.data.audio import read_audio
+from workbench.data import samples
 from workbench.data.readers import Inputs
 from workbench.data.recordings import Clip
 from workbench.measure.parity import long_form as with_torch
 from workbench.models.generation import decoding_of
 from workbench.models.generation.whisper_tokens import feature_extractor
+from workbench.runtime import long_form
+from workbench.runtime.audio import read_audio
 
 pytestmark = pytest.mark.filterwarnings("ignore:Speech may be missing", "ignore:The checkpoint's max_length")
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.data import long_form
-from workbench.data.audio import Note, read_audio
-from workbench.data.long_form import DYNAMIC_RANGE, HOP, RATE
 from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript, long_form_of, transcript_of
 from workbench.hub.reading import quiet
 from workbench.measure.parity.teacher_forcing import sequences_in
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
+from workbench.runtime import long_form
+from workbench.runtime.audio import Note, read_audio
+from workbench.runtime.long_form import DYNAMIC_RANGE, HOP, RATE
 from workbench.tasks import Batch
 
 FRAMES_AT_ONCE, MARGIN = 60_000, 2  # the feature extractor takes some fifty times a frame's size while it works
@@ -87,14 +87,17 @@ class Transcription:
     The original supplies those that tell speech from silence. They are kept, so that no timed call computes them.
     """
 
-    def __init__(self, subject: Subject, decoding: Decoding) -> None:
+    def __init__(self, subject: Subject, decoding: Decoding, config: long_form.Config | None = None) -> None:
         self.subject, self.decoding = subject, decoding
-        self.config = long_form_of(subject, decoding, decoding.settings)
+        self.config = config or long_form_of(subject, decoding, decoding.settings)
         self._known: dict[Clip, dict[Any, Any]] = {}
 
     def __call__(self, generate: Generate, clip: Clip) -> Transcript:
-        decoder = _Decoder(self, generate, clip, self._known.setdefault(clip, {}))
+        decoder = self.decoder(generate, clip)
         return transcript_of(list(long_form.transcribe(decoder, self.config)), self.config, decoder.text, [])
+
+    def decoder(self, generate: Generate, clip: Clip) -> long_form.Decoder:
+        return _Decoder(self, generate, clip, self._known.setdefault(clip, {}))
 
 
 class _Decoder:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from workbench.data.batches import Workload
-from workbench.data.long_form import FRAME_RATE
 from workbench.data.recordings import Clip
 from workbench.data.transcripts import Transcript
 from workbench.measure.parity.checker import Calls, Check, Checker, Fault, Finding, Predictions, Run
@@ -19,6 +18,7 @@ from workbench.measure.parity.tokens import TokenChecker, parity_of, score_drift
 from workbench.models.generation import Decoding, decoding_of
 from workbench.models.loading import Subject
 from workbench.records import Generated, Recording, TextPair
+from workbench.runtime.long_form import FRAME_RATE
 
 MOST_SEGMENTS = 3000  # that a report holds of one variant, unless its first recording has more
 

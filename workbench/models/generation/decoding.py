@@ -77,8 +77,8 @@ class Decoding:
             raise Unsupported(
                 "The searches here cannot follow stop_strings. Turn it off with generate={'stop_strings': None}."
             )
-        self._passed_on = {name: value for name, value in given.items() if name not in self._prompt_settings}
-        self._passed_on |= limit | {"do_sample": False, "return_dict_in_generate": False}
+        self.passed_on = {name: value for name, value in given.items() if name not in self._prompt_settings}
+        self.passed_on |= limit | {"do_sample": False, "return_dict_in_generate": False}
 
     @property
     def end_tokens(self) -> list[int]:
@@ -134,7 +134,7 @@ class Decoding:
         return model.generate(**batch, **self._arguments(processors_after, changes))
 
     def _arguments(self, processors: Sequence[Any], changes: dict[str, Any]) -> dict[str, Any]:
-        return self._passed_on | changes | ({"logits_processor": LogitsProcessorList(processors)} if processors else {})
+        return self.passed_on | changes | ({"logits_processor": LogitsProcessorList(processors)} if processors else {})
 
     def _with_prompt(self, model: PreTrainedModel, batch: Batch) -> Batch:
         if "decoder_input_ids" not in batch:

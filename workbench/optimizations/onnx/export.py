@@ -16,7 +16,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench import tasks
 from workbench.data import samples
-from workbench.data.audio import read_audio
 from workbench.data.batches import place
 from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
@@ -49,6 +48,7 @@ from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.optimizations.onnx.whisper import SPEECH_ENCODER
 from workbench.optimizations.packed.conversion import original_of
 from workbench.optimizations.quantization import Plan
+from workbench.runtime.audio import read_audio
 from workbench.runtime.ops import Embedding, of_kind
 from workbench.tasks import Batch, Task
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.data import long_form
 from workbench.data.transcripts import Transcript, long_form_config, transcript_of
 from workbench.errors import BadArgument
 from workbench.models.generation.settings import as_list, check_search, plain_settings
 from workbench.models.generation.whisper_tokens import HOP, WhisperTokens
 from workbench.optimizations.onnx.generation_runner import Generator
+from workbench.runtime import long_form
 
 _FIXED = {"return_timestamps": True, "num_return_sequences": 1, "return_dict_in_generate": False}
 _PER_WINDOW = ("inputs", "input_features", "waveform", "decoder_input_ids")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from workbench.data.long_form import Config, cut_off_note, language_of, transcribe
+from workbench.runtime.long_form import Config, cut_off_note, language_of, transcribe
 
 END, START, EN, NN, NO_SPEECH, TIME = range(1000, 1006)
 CONFIG = Config(80, 3000, 448, END, TIME, [START, None], [], 448, None, False, 1.0, NO_SPEECH, {"en": EN, "nn": NN})

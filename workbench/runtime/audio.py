@@ -1,4 +1,4 @@
-"""Reading audio of any length, in blocks. A bundle ships this file, so it imports neither torch nor transformers."""
+"""Reading audio of any length, in blocks."""
 
 import io
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import BadArgument
+from .errors import BadArgument
 
 MOST_HOURS, MOST_CHANNELS = 12, 8
 BLOCK = 2**18  # samples

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from workbench.errors import Unsupported
 
 NOTE = "Marian's tokenizer was converted. Words with characters that its source language lacks may split otherwise."
+ADVICE = "Tokenize with transformers, and call the model with the tensors."
 _LAST_RESORT = -1000.0  # the score of a piece that only the target language has
 
 
@@ -22,7 +23,7 @@ def converted(marian: Any) -> Tokenizer:
     if marian.separate_vocabs or not is_unigram or marian.encoder[pieces[-1]] != len(pieces) - 1:
         raise Unsupported(
             "Only a Marian tokenizer with a unigram model and one shared vocabulary can run without transformers. "
-            "Export the model as one .onnx file, and tokenize with transformers."
+            + ADVICE
         )
     scores = {each.piece: each.score for each in source.pieces if each.type == each.NORMAL}
     vocabulary = [(piece, scores.get(piece, _LAST_RESORT)) for piece in pieces]

@@ -3,8 +3,6 @@
 The model hears one window at a time, and writes timestamps around what it hears. The next window starts at the end of
 the last finished segment, so no word is cut. That is how transformers' long-form `generate()` goes through speech.
 Beyond it, a window with no speech is skipped, and one with more text than fits is heard again in halves.
-
-A bundle ships this file, so it imports neither torch nor transformers.
 """
 
 import itertools
@@ -16,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.data.audio import read_blocks
-from workbench.errors import BadArgument
+from .audio import read_blocks
+from .errors import BadArgument
 
 RATE, HOP, FFT = 16000, 160, 400  # samples: in a second, from one frame to the next, and in a frame
 FRAME_RATE, FRAMES_PER_TIMESTAMP = RATE // HOP, 2

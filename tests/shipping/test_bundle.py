@@ -5,7 +5,6 @@ import os
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,16 +12,14 @@ import soundfile
 import torch
 import transformers
 from architectures import longrope
-from small_models import encoder, generator, word_tokenizer
+from small_models import encoder, generator, shaken, word_tokenizer
 from small_speech import own_generate, save_whisper, sound
 from small_tokenizers import roberta
 
 import workbench as wb
 from workbench.cli import main
-from workbench.data.samples import FOLDER
+from workbench.data.samples import FOLDER, pictures
 from workbench.errors import BadArgument, Unsupported
-from workbench.optimizations.onnx import bundle
-from workbench.optimizations.onnx.bundle.script import scripts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The checkpoint's max_length")]
 TEXTS = ["The soup was cold.", '-thanks "Café" </script>', "the ferry leaves at seven " * 30]
@@ -32,14 +29,14 @@ ALONE = """
 import pathlib, runpy, sys
 folder = pathlib.Path(sys.argv.pop(1))
 allowed = {line.partition("=")[0] for line in (folder / "requirements.txt").read_text().split()}
-allowed |= {file.stem for file in folder.glob("*.py")} | {"cffi", "pycparser", "typing_extensions"}
+allowed |= {"PIL"} if "pillow" in allowed else {"markupsafe"} if "jinja2" in allowed else set()
+allowed |= {"cffi", "pycparser", "typing_extensions"}
 class Alone:
     def find_spec(name, *_):
         top = name.partition(".")[0]
-        if not (top in allowed or top in sys.stdlib_module_names or top.startswith("_")):
+        if not (top in allowed or top in sys.stdlib_module_names or top.startswith(("_", "workbench_runtime"))):
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Alone)
-sys.path[0] = str(folder)
 runpy.run_path(str(folder / "run.py"), run_name="__main__")
 """
 
@@ -150,14 +147,14 @@ def test_entities_masks_and_answers(tmp_path, place):
 
 def scripted(folder, logits):
     """The bundle's `answer`, with outputs that follow from each token's id, and the windows that it reads."""
-    answer, seen = runpy.run_path(str(folder / "run.py"))["answer"], []
+    script, seen = runpy.run_path(str(folder / "run.py")), []
 
-    def run_on_tokens(ids, types):
-        seen.append(ids)
-        return logits(np.array(ids))
+    def on_tokens(output, rows, types):
+        seen.extend(rows)
+        return [logits(np.array(ids)) for ids in rows]
 
-    answer.__globals__["run_on_tokens"] = run_on_tokens
-    return answer, seen
+    script["MODEL"].load().backend.on_tokens = on_tokens
+    return script["answer"], seen
 
 
 def test_a_long_page_is_read_in_windows_and_spans_are_whole_words(tmp_path):
@@ -170,14 +167,14 @@ def test_a_long_page_is_read_in_windows_and_spans_are_whole_words(tmp_path):
         return wb.onnx.bundle(wb.load(model, tokenizer), tmp_path / head)
 
     tagger = shipped("TokenClassification")
-    answer, seen = scripted(tagger, lambda ids: {"logits": np.eye(2)[np.isin(ids, [7, 8, 10]) * 1]})
+    answer, seen = scripted(tagger, lambda ids: np.eye(2)[np.isin(ids, [7, 8, 10]) * 1])
     for count in range(40):
         found = answer(f"{'the ' * count}Adaline the 東京")["entities"]
         assert [(x["text"], x["start"]) for x in found] == [("Adaline", 4 * count), ("京", 4 * count + 13)]
     assert max(map(len, seen)) == 16 and {(ids[0], ids[-1]) for ids in seen} == {(2, 3)}
 
     reader = shipped("QuestionAnswering")
-    answer, seen = scripted(reader, lambda ids: dict.fromkeys(("start_logits", "end_logits"), 9.0 * (ids == 8)))
+    answer, seen = scripted(reader, lambda ids: np.outer(ids == 8, [9.0, 9.0]))
     for count in range(40):
         assert answer(f"who | {'the ' * count}Adaline {'the ' * 9}")["answer"] == "Adaline"
     assert max(map(len, seen)) == 16 and {tuple(ids[:3]) for ids in seen} == {(2, 6, 3)}
@@ -191,7 +188,7 @@ def test_threads_stay_on_the_cores_that_the_process_was_given(tmp_path):
     code = f"""
 import os, runpy
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-script = runpy.run_path({str(folder / "run.py")!r})
+runpy.run_path({str(folder / "run.py")!r})["answers"](["thanks", "the soup"])
 print(len({{core for thread in os.listdir("/proc/self/task") for core in os.sched_getaffinity(int(thread))}}))
 """
     unset = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
@@ -242,9 +239,14 @@ def test_translators_and_a_chat_model(tmp_path, kind, content):
     assert [[line["text"], line["others"][0]["text"]] for line in lines] == list(map(generate, texts[:3]))
     assert lines[0]["text"]
     assert long["truncated_to"] == (71 if kind == "llama" else 80)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    (line,) = run(tmp_path / "out", "--max-new-tokens=3", json.dumps(messages), code=2 * (kind != "llama"))
     if kind == "llama":
-        (refused,) = run(tmp_path / "out", '[{"role": "user", "content": "Hi"}]', code=2)
-        assert "not a list of messages" in refused["error"]
+        batch = tokenizer.apply_chat_template(messages, return_tensors="pt")
+        tokens = model.generate(**batch, **settings | {"max_new_tokens": 3})[0, batch["input_ids"].shape[1] :]
+        assert line["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+    else:
+        assert "not a list of messages" in line["error"]
 
 
 @pytest.mark.filterwarnings("ignore:The file takes 25 tokens")
@@ -283,17 +285,38 @@ def test_whisper(tmp_path):
         found = line["text"], [tuple(segment.values()) for segment in line["segments"]]
         assert found == own_generate(subject, wave, max_new_tokens=12, **settings) and "not a file" in missing["error"]
         assert line["language"] in ([settings["language"]] if settings else ["en", "fr"])
+    subtitles = subprocess.check_output([sys.executable, folder / "run.py", file, "--vtt", "--language=fr"], text=True)
+    assert subtitles.startswith("WEBVTT\n\n1\n00:00:0") and subtitles.count(" --> ") == len(line["segments"]) > 0
 
 
-def test_it_is_written_whole_or_not_at_all(bert_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("head", ["ForImageClassification", "Model"])
+def test_an_image_classifier_and_an_embedder(tmp_path, head):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "image_size": 32, "num_labels": 7}
+    model = shaken(getattr(transformers, f"ViT{head}")(transformers.ViTConfig(num_hidden_layers=1, **sizes)))
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    pictures()[3].resize((90, 61)).save(file := tmp_path / "a.png")
+    line, missing = run(wb.onnx.bundle(wb.load(model, processor), tmp_path / "out"), file, "no.png", code=2)
+    task = "image-feature-extraction" if head == "Model" else "image-classification"
+    pipeline = transformers.pipeline(task, model, image_processor=processor, device="cpu")
+    if head == "Model":
+        assert line["embedding"] == approx(pipeline(str(file), pool=True)[0])
+    else:
+        expected = {each["label"]: approx(each["score"]) for each in pipeline(str(file))}
+        assert line["scores"] == expected and line["label"] == next(iter(expected))
+    assert "is not a file" in missing["error"]
+
+
+def test_it_is_written_whole_or_not_at_all(bert_folder, tmp_path, tmp_path_factory, monkeypatch):
     def contents():
         return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
 
     (wb.onnx.bundle(bert_folder, tmp_path / "out") / "mine.txt").write_text("kept")
     before = contents()
-    monkeypatch.setattr(bundle, "scripts", lambda _: {"run.py": "raise OSError('no room')"})
+    (script := tmp_path_factory.mktemp("script") / "run.py").write_text("raise OSError('no room')")
+    monkeypatch.setattr("workbench.shipping.folder.SCRIPT", script)
     for name in ("out", "new"):
-        with pytest.raises(Unsupported, match="fails on its example: OSError: no room"):
+        with pytest.raises(Unsupported, match=r"run\.py fails\. OSError: no room"):
             wb.onnx.bundle(bert_folder, tmp_path / name, max_length=9)
     assert contents() == before and [entry.name for entry in tmp_path.iterdir()] == ["out"]
     with pytest.raises(BadArgument, match="holds other files"):
@@ -305,31 +328,18 @@ def test_what_cannot_be_shipped_is_refused(bert_folder, tmp_path, capsys):
         def __call__(self, texts, **options):
             return super().__call__([f"{text} !" for text in texts], **options)
 
-    pictures = transformers.ViTModel(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1))
+    viewer = transformers.ViTModel(transformers.ViTConfig(hidden_size=12, num_hidden_layers=1))
+    sounds = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(hidden_size=48, num_hidden_layers=1))
+    in_bgr = transformers.MobileViTImageProcessorPil()
     for model, message in [
         (wb.load(bert_folder, Shouting.from_pretrained(bert_folder)), "does more than its tokenizer.json"),
         (wb.load(bert_folder, transformers.ByT5Tokenizer()), "has no tokenizer.json"),
         (encoder(), "no tokenizer to ship"),
-        (pictures, "Export it as one .onnx file"),
+        (viewer, "no image processor to ship"),
+        (wb.load(viewer, in_bgr), "does more than resize, crop and normalize"),
+        (sounds, "call the model with what its processor gives"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.onnx.bundle(model, tmp_path / "out")
     assert main(["export", bert_folder, str(tmp_path / "out"), "--waveform"]) == 2
     assert "--waveform is for an .onnx file" in capsys.readouterr().err and not any(tmp_path.iterdir())
-
-
-def test_every_script_is_short_and_passes_the_linter(tmp_path):
-    for part in set(bundle._PARTS.values()):
-        files = scripts(part)
-        assert files["run.py"].count("\n") < 140 and not any("workbench." in text for text in files.values())
-        (tmp_path / f"{part}.py").write_text(files["run.py"])
-    command = [
-        sys.executable,
-        "-m",
-        "ruff",
-        "check",
-        "--no-cache",
-        "--config",
-        Path(wb.__file__).parents[1] / "pyproject.toml",
-    ]
-    assert subprocess.run([*command, "--ignore", "I", tmp_path]).returncode == 0

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import soundfile
 
-from workbench.data.audio import read_audio
 from workbench.data.media_files import is_media
+from workbench.runtime.audio import read_audio
 
 RATE = 16000
 pytestmark = pytest.mark.filterwarnings("error")
