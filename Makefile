@@ -13,7 +13,7 @@ ARM ?= $(if $(shell grep -sx ID=debian /etc/os-release >/dev/null && command -v 
 # Most tests keep one core busy, so two processes of one thread each take about half the time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # The lower bounds of pyproject.toml, and torch 2.11's Triton. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
-OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 numba==0.61.0 av==14.0.1 plotly==6.1.0 \
+OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 llvmlite==0.44.0 av==14.0.1 plotly==6.1.0 \
 	ipywidgets==7.8.5 ipykernel==6.29.5 triton==3.6.0
 # The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE

@@ -15,7 +15,6 @@ _NEEDED = {
     "transformers": "everything",
     "onnx": "ONNX export",
     "onnxscript": "ONNX export of traced models",
-    "numba": "the jagged operators on a CPU",
     "av": "reading audio",
     "soxr": "resampling audio",
     "plotly": "charts",
@@ -38,7 +37,7 @@ class Line:
 def examine() -> Iterator[Line]:
     yield Line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     checks: dict[str, Callable[[], Iterator[Line]]] = {"torch": _torch, "onnxruntime": _onnxruntime, "triton": _triton}
-    for name, check in checks.items():
+    for name, check in (checks | {"llvmlite": _our_kernels}).items():
         try:
             yield from check()
         except Exception as error:
@@ -138,6 +137,17 @@ def _triton() -> Iterator[Line]:
         )
     else:
         yield Line("triton", version)
+
+
+def _our_kernels() -> Iterator[Line]:
+    from workbench.kernels import machine
+
+    yield Line("llvmlite", metadata.version("llvmlite"))
+    if not (reason := machine.unsupported_reason()):
+        yield Line("our cpu kernels", f"for {machine.host()}")
+        return
+    cure = "Please report it, with the file that `workbench selftest --only jagged` writes."
+    yield Line("our cpu kernels", f"PyTorch's operators run instead, as {reason}", cure * bool(machine.trial_failure()))
 
 
 def _has_gpu() -> bool:

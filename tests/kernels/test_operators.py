@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.kernels import cpu, library, offsets, reference
+from workbench.kernels import cpu, library, offsets, reference, threads
 from workbench.kernels.cpu import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on masked lanes
@@ -31,10 +31,10 @@ def seeded(examples):
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=shared)
 
 
-@pytest.fixture(params=[pytest.param("numba", marks=pytest.mark.slow), "triton"])
+@pytest.fixture(params=[pytest.param("ours", marks=pytest.mark.slow), "triton"])
 def device(request, monkeypatch):
     """Where to put tensors so that the public operators take this path."""
-    if request.param == "numba":
+    if request.param == "ours":
         return "cpu"
     cuda = pytest.importorskip("workbench.kernels.cuda")
     if HAS_GPU:
@@ -190,17 +190,15 @@ def test_extreme_values_stay_in_their_segment_and_column(device, width, limit):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.slow
-def test_numba_rounds_half_precision_as_torch_does(dtype, monkeypatch):
+def test_our_kernels_round_half_precision_as_torch_does(dtype):
     x, y = values(2, 500, 1, dtype=dtype)
     x[:3, 0] = torch.tensor([math.nan, math.inf, 1e-7])
-    for native in (True, False):
-        monkeypatch.setattr(launch, "_HAS_FLOAT16", native and launch._HAS_FLOAT16)
-        product = kernels.jagged_jagged_bmm(x, y, torch.arange(501))
-        torch.testing.assert_close(product[:, 0], x * y, atol=0, rtol=0, equal_nan=True)
+    product = kernels.jagged_jagged_bmm(x, y, torch.arange(501))
+    torch.testing.assert_close(product[:, 0], x * y, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.slow
-def test_numba_exponentials_are_accurate_over_their_range():
+def test_our_exponentials_are_accurate_over_their_range():
     x = torch.stack([torch.zeros(5000), torch.linspace(-86, 0, 5000)])
     torch.testing.assert_close(kernels.jagged_softmax(x, edges([2])), x.double().softmax(0).float(), atol=0, rtol=5e-7)
 
@@ -443,9 +441,9 @@ def test_pooling_replaces_its_padded_twin(device, limit):
 
 @pytest.mark.parametrize("openmp", [True, False])
 @pytest.mark.slow
-def test_numba_from_several_threads_at_once(two_threads, monkeypatch, openmp):
+def test_our_kernels_from_several_threads_at_once(two_threads, monkeypatch, openmp):
     monkeypatch.setattr(launch, "GRAIN", 1)
-    monkeypatch.setattr(launch, "OPENMP", openmp and launch.OPENMP)
+    monkeypatch.setattr(threads, "OPENMP", openmp and threads.OPENMP)
     cuts = edges([0, 300, 1, 0, 40, 7, 90, 2, 0])
     batches = [values(440, 20, seed=seed) for seed in range(12)]
     with ThreadPoolExecutor(3) as callers:
@@ -454,5 +452,25 @@ def test_numba_from_several_threads_at_once(two_threads, monkeypatch, openmp):
     same_as_reference("jagged_to_padded_dense", batches[:1], cuts, 50)
     same_as_reference("jagged_jagged_bmm", batches[:2], cuts)
     assert torch.get_num_threads() == 2
-    with pytest.raises(ZeroDivisionError):
-        launch.share_out(lambda *_: 1 / 0, cuts, 440)
+
+
+@pytest.mark.slow
+def test_a_call_through_torch_ops_cannot_reach_past_a_smaller_tensor():
+    for call in (
+        lambda: ops.jagged_softmax_backward(X, X[:1], CUTS, None, True),
+        lambda: ops.jagged_jagged_bmm(X, X[:1], CUTS, None, True),
+        lambda: ops.jagged_jagged_bmm(X, X.half(), CUTS, None, True),
+        lambda: ops.jagged_dense_bmm(X, torch.zeros(1, 1, 2), CUTS, None, True),
+        lambda: ops.dense_to_jagged(torch.zeros(0, 3, 2), CUTS, 3, True),
+    ):
+        with pytest.raises(ValueError, match=r"do not fit|0 segments"):
+            call()
+    assert not ops.jagged_softmax(X, CUTS, -(2**40), True).any()
+
+
+def test_without_our_kernels_the_reference_runs_and_says_so(without_our_kernels, monkeypatch):
+    monkeypatch.setattr(library, "failures", {})
+    with pytest.warns(UserWarning, match="slow reference of jagged_softmax, as our CPU kernels do not run here: they"):
+        same(kernels.jagged_softmax(X, CUTS), X.softmax(0))
+    same(kernels.jagged_attention(*[X[:, None]] * 3, CUTS), X[:, None])
+    assert [name for name, *_ in library.failures] == ["jagged_softmax"]

@@ -26,10 +26,10 @@ def test_our_kernels_take_a_preloaded_runtime_as_torch_does(tmp_path):
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
     program = f"""
 import ctypes
-from workbench.kernels.threads import OPENMP, Region
+from workbench.kernels.threads import OPENMP
 entered = ctypes.c_int.in_dll(ctypes.CDLL({str(library)!r}), "entered")
 before = entered.value
-OPENMP(Region(lambda _: None), None, 2, 0)
+OPENMP(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None), None, 2, 0)
 assert entered.value == before + 1
 """
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"LD_PRELOAD": str(library)}, check=True)

@@ -1,7 +1,7 @@
 """Operators on jagged tensors: values of shape (rows, width), cut into segments by offsets of shape (segments + 1,).
 
-Each has a plain PyTorch version in `reference`, a Numba kernel in `cpu` and a Triton kernel in `cuda`; the last two
-load on first use. `encoder` is a library of its own, for converted models.
+Each has a plain PyTorch version in `reference`, a kernel of our own in `cpu` and a Triton kernel in `cuda`; the last
+two load on first use. `encoder` is a library of its own, for converted models.
 """
 
 from workbench.kernels import reference, threads  # noqa: F401 - the second makes a fork safe from here on

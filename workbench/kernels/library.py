@@ -18,8 +18,8 @@ from workbench.kernels.offsets import verify
 
 ops = torch.ops.workbench
 _LIBRARY = torch.library.Library("workbench", "FRAGMENT")
-failures: dict[tuple[str, torch.device, torch.dtype], str] = {}  # why a Triton kernel fell back
-_TRITON = "workbench.kernels.cuda"
+failures: dict[tuple[str, torch.device, torch.dtype], str] = {}  # why an operator fell back to its reference
+_CPU, _TRITON = "workbench.kernels.cpu", "workbench.kernels.cuda"
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     if dtype == torch.float64:
         return reference
     if device.type == "cpu":
-        return import_module("workbench.kernels.cpu")
+        return import_module(_CPU)
     if not find_spec("triton"):
         warnings.warn("Triton is not installed, so jagged operators on CUDA run their slow reference.", stacklevel=2)
         return reference
@@ -53,9 +53,12 @@ def _define(schema: str, shape: Callable[..., Tensor], backward: Any = None, kee
         with torch.cuda.device_of(first):  # Triton launches on the current device
             if check:
                 verify(offsets, rows)
-            if kernels.__name__ != _TRITON:
-                return getattr(kernels, name)(*values, offsets, *settings)
+            if kernels.__name__ == _CPU and key not in failures and (reason := kernels.unsupported_reason(name)):
+                failures[key] = reason
+                warnings.warn(f"Falling back to the slow reference of {name}, as {reason}.", stacklevel=2)
             if key not in failures:
+                if kernels.__name__ != _TRITON:
+                    return getattr(kernels, name)(*values, offsets, *settings)
                 with TritonAttempt(f"the slow reference of {name}") as attempt:
                     return getattr(kernels, name)(*values, offsets, *settings)
                 failures[key] = attempt.failure

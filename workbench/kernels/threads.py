@@ -15,7 +15,6 @@ import torch
 from workbench.runtime.forking import at_fork
 from workbench.runtime.kernels.target import Target
 
-Region = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SOFT_PAUSE = 1  # omp_pause_soft, which keeps the runtime's settings
 
 

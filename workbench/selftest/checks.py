@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from workbench import kernels, onnxruntime_wheel
-from workbench.kernels import compiling
+from workbench.kernels import compiling, machine
 from workbench.measure import timing
 from workbench.measure.parity.differences import tolerance_for
 from workbench.models.devices import DTYPES
 from workbench.records import BASELINE, Result
 from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.implementations import OPERATORS, OURS
+from workbench.runtime.kernels import host
 from workbench.selftest.isolation import Check, Outcome
 from workbench.variants import FLOATS, PRECISIONS, VARIANTS
 
@@ -40,6 +41,8 @@ def checks_for(device: torch.device) -> Iterator[Check]:
                 run = partial(_compare, variant, name, original, device, **sizes)
                 yield Check(path, name, dtype, run, _why_not(variant, original, device))
 
+    if not is_gpu:
+        yield Check("jagged", "kernels' trial", "float32", _trial, "" if host.host() else _without_kernels())
     yield from on_models("jagged", "jagged", [encoder, *_OTHER_ENCODERS], with_int8)
     yield from on_models("bettertransformer", "bettertransformer", [encoder], floats)
     yield from on_models("onnx", "onnx", [encoder, *_OTHER_ENCODERS], with_int8)
@@ -56,11 +59,11 @@ def checks_for(device: torch.device) -> Iterator[Check]:
         segments = (4096 if is_gpu else 256) // (8 if operator == "jagged_attention" else 1)
         for dtype in floats:
             case = OperatorCase(operator, segments, 64, 128, longest=256, dtype=DTYPES[dtype], device=device)
-            run = partial(_compare_operator, case)
-            yield Check(operator, f"{segments:,} segments", dtype, run, _why_not(OURS, dtype, device))
+            run, has_kernel = partial(_compare_operator, case), operator != "jagged_attention"
+            yield Check(operator, f"{segments:,} segments", dtype, run, _why_not(OURS, dtype, device, has_kernel))
     for dtype in floats:
         case = OperatorCase("AttentionPooling", 50, 40, 48, dtype=DTYPES[dtype], device=device)
-        yield Check(case.operator, "gradients", dtype, partial(_gradients, case), _why_not(OURS, dtype, device))
+        yield Check(case.operator, "gradients", dtype, partial(_gradients, case), _why_not(OURS, dtype, device, True))
 
 
 def _variant_for(optimization: str, dtype: str, device: torch.device) -> tuple[str, str]:
@@ -71,7 +74,7 @@ def _variant_for(optimization: str, dtype: str, device: torch.device) -> tuple[s
     return optimization, dtype
 
 
-def _why_not(variant: str, dtype: str, device: torch.device) -> str:
+def _why_not(variant: str, dtype: str, device: torch.device, needs_kernels: bool = False) -> str:
     """Only what is known beforehand is a skip. A variant that is refused when it is built has failed its probe."""
     if (spec := VARIANTS.get(variant)) and (refusal := spec.refusal(device.type, dtype)):
         return refusal
@@ -83,11 +86,20 @@ def _why_not(variant: str, dtype: str, device: torch.device) -> str:
         if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
             return onnxruntime_wheel.cure(torch.version.cuda, None)
     if spec and spec.optimization == "jagged" and spec.precision:
-        from workbench.kernels import machine
+        return _without_kernels(spec.precision)
+    return _without_kernels() if needs_kernels and device.type == "cpu" else ""
 
-        if reason := machine.unsupported_reason(spec.precision):
-            return f"Our {spec.precision} kernels do not run here, as {reason}."
-    return ""
+
+def _without_kernels(precision: str = "fp32") -> str:
+    reason = machine.unsupported_reason(precision)
+    return f"Our {precision} kernels do not run here, as {reason}." if reason else ""
+
+
+def _trial() -> Outcome:
+    """It is run anew, whatever an earlier one found."""
+    if failure := machine.run_trial():
+        return Outcome("fail", f"Our CPU kernels do not work here: {failure}.")
+    return Outcome("pass", f"Our kernels for {host.host()} gave the right answers.")
 
 
 def _compare(

@@ -1,4 +1,4 @@
-"""The jagged operators on a CPU, compiled by Numba on first use and cached on disk."""
+"""The jagged operators on a CPU, in the runtime's kernel language. They are compiled on first use, and kept on disk."""
 
 # ruff: noqa: F401 - `library` finds each operator here by its name
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.kernels import machine
 from workbench.kernels.cpu.bmm import jagged_dense_bmm, jagged_jagged_bmm
 from workbench.kernels.cpu.padding import dense_to_jagged, jagged_to_padded_dense
 from workbench.kernels.cpu.softmax import jagged_softmax, jagged_softmax_backward
@@ -13,6 +14,12 @@ from workbench.kernels.encoder.torch_ops import Segments
 from workbench.runtime.ops import Attention
 
 CALL_VALUES = 2**13  # moving this many values into order and back costs about as much as a call
+
+
+def unsupported_reason(operator: str) -> str | None:
+    """Attention is PyTorch's own kernel, and so runs on any CPU."""
+    reason = None if operator == "jagged_attention" else machine.unsupported_reason()
+    return reason and f"our CPU kernels do not run here: {reason}"
 
 
 def jagged_attention(

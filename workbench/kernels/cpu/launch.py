@@ -1,81 +1,121 @@
-"""Compiling a kernel, handing it tensors, and sharing its segments among torch's own threads.
-
-After each operator, torch's OpenMP threads spin for milliseconds, so a second pool would fight them for the cores.
-Numba's OpenMP layer is not used either: starting it overwrites torch's thread count, and it ends a forked process, such
-as a data loader's worker.
-"""
+"""Handing tensors to a kernel, and sharing its segments among torch's own threads."""
 
 import ctypes
 import functools
-import itertools
 import mmap
-import platform
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.kernels.threads import OPENMP, Region
+from workbench.errors import BadArgument
+from workbench.kernels.threads import TorchThreads
+from workbench.runtime.kernels import language as k
+from workbench.runtime.kernels.compiling import Kernel
+from workbench.runtime.kernels.host import host
+from workbench.runtime.kernels.language import CACHE_LINE, INT, Value, Variable
+from workbench.runtime.kernels.steps import WORD
 
 GRAIN = 2**17  # values; fewer take less time than waking a thread
 SHARES = 4  # for each thread, so that one that starts late holds nobody up
 HUGE_PAGE = 2**21
-_STORED_AS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
-# Every processor with AVX2 converts float16. On an older x86, LLVM would call a helper that Numba does not link.
-_HAS_FLOAT16 = platform.machine() in ("arm64", "aarch64") or torch.backends.cpu.get_cpu_capability().startswith("AVX")
-# For a function that only kernels call.
-helper: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+_DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
-def share_out(run: Callable[[int, int, np.ndarray], None], offsets: Tensor, values: int, even: bool = False) -> None:
-    """Call `run(first, last, edges)` on ranges of segments with like numbers of rows, or if `even`, of segments."""
-    edges = np.ascontiguousarray(offsets.numpy(), np.int64)
-    segments, threads = len(edges) - 1, torch.get_num_threads()
-    count = min(segments, threads * SHARES, values // GRAIN)
-    if threads < 2 or count < 2:
-        run(0, segments, edges)
-        return
-    marks = np.arange(1, count) * (segments if even else edges[-1]) // count
-    cuts = marks if even else edges[:-1].searchsorted(marks)
-    shares = iter(list(itertools.pairwise(sorted({0, *cuts.tolist(), segments}))))
-    errors: list[BaseException] = []
+class Segment(NamedTuple):
+    """Its rows are within the tensors, whatever the offsets say."""
 
-    def work(_: object) -> None:
-        try:
-            for first, last in shares:
-                run(first, last, edges)
-        except BaseException as error:  # it cannot pass through C
-            errors.append(error)
+    number: Value
+    start: Value
+    end: Value  # of its rows within `max_length`
+    stop: Value
 
-    if OPENMP:
-        OPENMP(Region(work), None, threads, 0)  # the whole team, since OpenMP ends the threads that a region omits
+
+class Job(NamedTuple):
+    """What a kernel is given the address of."""
+
+    first: Any  # the addresses of its tensors
+    second: Any
+    out: Any
+    offsets: Any
+    cuts: Any  # the first segment of each share, and then the number of segments
+    scratch: Any  # zeros
+    counters: Any  # the next share, and the threads that have come
+    shares: Any
+    scratch_size: Any  # for each thread
+    rows: Any
+    max_length: Any
+    m: Any  # two sizes, whose meaning is the kernel's own
+    n: Any
+
+    def own_scratch(self) -> Value:
+        """A thread asks for it once. It starts on a cache line."""
+        thread = k.atomic_add(self.counters + WORD, 1)
+        return (self.scratch + thread * self.scratch_size + (CACHE_LINE - 1)) & -CACHE_LINE
+
+    def segments(self) -> Iterator[Segment]:
+        """A loop over those that this thread gets, as it takes one share after another."""
+        share = Variable(k.atomic_add(self.counters, 1))
+        with k.while_(lambda: share < self.shares):
+            for number in k.loop(*_neighbours(self.cuts, share)):
+                start, stop = _neighbours(self.offsets, number)
+                start = k.minimum(k.maximum(start, 0), self.rows)
+                stop = k.minimum(k.maximum(stop, start), self.rows)
+                yield Segment(number, start, start + k.minimum(stop - start, self.max_length), stop)
+            share.set(k.atomic_add(self.counters, 1))
+
+
+def _neighbours(array: Value, index: Value) -> tuple[Value, Value]:
+    return k.load(array + WORD * index, INT), k.load(array + WORD * index + WORD, INT)
+
+
+def launch(
+    kernel: Kernel,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    offsets: Tensor,
+    rows: int,
+    max_length: int | None,
+    sizes: tuple[int, int],
+    scratch: int = 0,
+    by_rows: bool = True,
+) -> Tensor:
+    """Fill `out`. Each thread has `scratch` float32 values. Shares have like numbers of rows, or else of segments."""
+    if not out.numel():
+        return out
+    edges, threads = np.ascontiguousarray(offsets.numpy(), np.int64), torch.get_num_threads()
+    segments, values = max(0, edges.size - 1), out.numel() + sum(x.numel() for x in inputs)
+    shares = min(segments, threads * SHARES, values // GRAIN)
+    if threads < 2 or shares < 2:
+        threads, cuts = 1, [0, segments]
     else:
-        with ThreadPoolExecutor(threads) as pool:
-            pool.map(work, range(min(threads, count)))
-    if errors:
-        raise errors[0]
-    if next(shares, None):  # an interrupt can land before `try`, and ctypes swallows it
-        raise KeyboardInterrupt
+        marks = np.arange(1, shares) * (rows if by_rows else segments) // shares
+        cuts = sorted({0, *(edges[:-1].searchsorted(marks) if by_rows else marks).tolist(), segments})
+    tensors, scratch_size = [x.contiguous() for x in inputs], 4 * scratch + 2 * CACHE_LINE
+    own = edges, np.array(cuts, np.int64), np.zeros(threads * scratch_size, np.uint8), np.zeros(2, np.int64)
+    numbers = len(cuts) - 1, scratch_size, rows, rows if max_length is None else max(0, max_length), *sizes
+    execute(kernel, (tensors[0], tensors[-1], out), own, numbers, threads)
+    return out
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    compiler = functools.partial(numba.njit, function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    try:
-        return compiler(cache=True)
-    except RuntimeError:  # no folder can be written to, so each process compiles for itself
-        return compiler()
+def execute(
+    kernel: Kernel, tensors: Sequence[Tensor], arrays: Sequence[np.ndarray], numbers: Sequence[int], threads: int
+) -> None:
+    """Run it on the `Job` that has these fields."""
+    fields = *(x.data_ptr() for x in tensors), *(array.ctypes.data for array in arrays), *numbers
+    job, target = (ctypes.c_int64 * len(fields))(*fields), host()
+    assert target
+    TorchThreads(target).run(kernel.address(target), ctypes.addressof(job), threads)
 
 
-@helper
-def bounds(edges: np.ndarray, segment: int, rows: int, max_length: int) -> tuple[int, int, int]:
-    """A segment's first row, the end of its rows within `max_length`, and its end: in 0..rows, whatever the offsets."""
-    start = min(max(edges[segment], 0), rows)
-    stop = min(max(edges[segment + 1], start), rows)
-    return start, start + min(stop - start, max_length), stop
+def dtype_of(first: Tensor, second: Tensor, shape: Sequence[int]) -> str:
+    """The name of their one dtype. A call through `torch.ops` has had no other check that `second` has this shape."""
+    if first.dtype not in _DTYPES or second.dtype != first.dtype or second.shape != tuple(shape):
+        given = " and ".join(f"{x.dtype} of shape {tuple(x.shape)}" for x in (first, second))
+        raise BadArgument(f"These tensors do not fit this operator, its offsets or each other: {given}.")
+    return _DTYPES[first.dtype]
 
 
 def allocate(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -85,34 +125,6 @@ def allocate(dtype: torch.dtype, *shape: int) -> Tensor:
         skip = -out.data_ptr() % mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(out.data_ptr() + skip), ctypes.c_size_t(out.nbytes - skip), mmap.MADV_HUGEPAGE)
     return out
-
-
-def compute(
-    function: Any, inputs: list[Tensor], shape: tuple[int, ...], offsets: Tensor, scratch: list[int], *sizes: int
-) -> Tensor:
-    """Run `function(first, last, edges, *inputs, out, *scratch, *sizes)`, with scratch arrays of float32 zeros."""
-    dtype = inputs[0].dtype
-    if dtype == torch.float16 and not _HAS_FLOAT16:
-        return compute(function, [x.float() for x in inputs], shape, offsets, scratch, *sizes).half()
-    out = allocate(dtype, *shape)
-    arrays = [_flat(x.contiguous()) for x in (*inputs, out)]
-
-    def run(*share: Any) -> None:
-        function(*share, *arrays, *map(_scratch, scratch), *sizes)
-
-    if out.numel():
-        share_out(run, offsets, sum(array.size for array in arrays))
-    return out
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return (tensor if tensor.itemsize == 4 else tensor.view(_STORED_AS[tensor.dtype])).numpy(force=True).ravel()
-
-
-def _scratch(size: int) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    space = np.zeros(size + 16, np.float32)
-    return space[-space.ctypes.data % 64 // 4 :]
 
 
 @functools.cache

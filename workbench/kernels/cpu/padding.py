@@ -1,48 +1,50 @@
 """Padding and unpadding. They only move bytes, so one compilation serves every dtype."""
 
 import torch
-from numpy import ndarray
 from torch import Tensor
 
-from workbench.kernels.cpu.launch import allocate, bounds, kernel, share_out
-from workbench.kernels.cpu.simd import copy
-
-FILLER = 1024  # values of padding that are copied at a time
-
-
-@kernel
-def _move(
-    first: int, last: int, edges: ndarray, source: ndarray, out: ndarray, filler: ndarray,
-    rows: int, length: int, row_bytes: int, pad: bool,
-) -> None:  # fmt: skip
-    for segment in range(first, last):
-        start, end, stop = bounds(edges, segment, rows, length)
-        jagged, dense, size = start * row_bytes, segment * length * row_bytes, (end - start) * row_bytes
-        to, limit = (dense, dense + length * row_bytes) if pad else (jagged, stop * row_bytes)
-        copy(out, to, source, jagged if pad else dense, size)
-        for at in range(to + size, limit, len(filler)):
-            copy(out, at, filler, 0, min(len(filler), limit - at))
-
-
-def _run(source: Tensor, out: Tensor, offsets: Tensor, fill: float) -> Tensor:
-    if out.numel():
-        pad = out.ndim == 3
-        jagged, dense = (source, out) if pad else (out, source)
-        filler = torch.tensor(fill, dtype=out.dtype, device="cpu").expand(FILLER)
-        arrays = [_bytes(x) for x in (source, out, filler)]
-        sizes = len(jagged), dense.shape[1], out.shape[-1] * out.itemsize
-        share_out(lambda *share: _move(*share, *arrays, *sizes, pad), offsets, 2 * out.numel(), even=pad)
-    return out
-
-
-def _bytes(tensor: Tensor) -> ndarray:
-    plain = tensor.detach().contiguous()
-    return (plain.view(torch.int16) if plain.itemsize == 2 else plain).numpy().ravel().view("uint8")
+from workbench.errors import BadArgument
+from workbench.kernels.cpu.launch import Job, allocate, launch
+from workbench.runtime.kernels import language as k
+from workbench.runtime.kernels.compiling import Kernel
+from workbench.runtime.kernels.language import CACHE_LINE, INT8, Value
+from workbench.runtime.kernels.steps import read
 
 
 def jagged_to_padded_dense(values: Tensor, offsets: Tensor, max_length: int, padding_value: float = 0.0) -> Tensor:
-    return _run(values, allocate(values.dtype, len(offsets) - 1, max_length, values.shape[1]), offsets, padding_value)
+    rows, width = values.shape
+    out = allocate(values.dtype, len(offsets) - 1, max_length, width)
+    inputs, sizes = (values, _filler(values, padding_value)), (max_length, width * values.itemsize)
+    return launch(Kernel(_move, 1, (True,)), inputs, out, offsets, rows, max_length, sizes, by_rows=False)
 
 
 def dense_to_jagged(dense: Tensor, offsets: Tensor, rows: int) -> Tensor:
-    return _run(dense, allocate(dense.dtype, rows, dense.shape[2]), offsets, 0)
+    segments, length, width = dense.shape
+    if segments != len(offsets) - 1:  # a call through `torch.ops` has had no other check
+        raise BadArgument(f"dense has {segments} segments, but offsets mark {len(offsets) - 1}.")
+    out, sizes = allocate(dense.dtype, rows, width), (length, width * dense.itemsize)
+    return launch(Kernel(_move, 1, (False,)), (dense, _filler(dense, 0)), out, offsets, rows, length, sizes)
+
+
+def _filler(like: Tensor, value: float) -> Tensor:
+    return torch.full((CACHE_LINE // like.itemsize,), value, dtype=like.dtype, device="cpu")
+
+
+def _move(address: Value, pads: bool) -> None:
+    job = read(Job, address)
+    length, row_size = job.m, job.n
+    for number, start, end, stop in job.segments():
+        jagged, dense, size = start * row_size, number * length * row_size, (end - start) * row_size
+        source, target = job.first + (jagged if pads else dense), job.out + (dense if pads else jagged)
+        _copy(target, source, size)
+        _copy(target + size, job.second, (length if pads else stop - start) * row_size - size, repeats=True)
+
+
+def _copy(target: Value, source: Value, size: Value, repeats: bool = False) -> None:
+    """In the largest pieces that fit, of which the last overlaps the one before. A source that repeats is one piece."""
+    for piece in (2**power for power in range(CACHE_LINE.bit_length())):
+        with k.when((size >= piece) & (size < 2 * piece) if piece < CACHE_LINE else size >= piece):
+            kind, last = k.vector(INT8, piece), size - piece
+            for offset in k.loop(0, last, piece):
+                k.store(target + offset, k.load(source if repeats else source + offset, kind))
+            k.store(target + last, k.load(source if repeats else source + last, kind))

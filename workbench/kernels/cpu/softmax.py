@@ -5,126 +5,132 @@ a span keeps its own statistics, which are then folded into those of its column.
 """
 
 import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-from numpy import ndarray
 from torch import Tensor
 
-from workbench.kernels.cpu.launch import bounds, compute, helper, kernel
-from workbench.kernels.cpu.simd import LANES, exp, fma, get, load, maximum, prefetch, put, splat, store, swap
+from workbench.kernels.cpu.arrays import MOST_LANES, Array, padded, vectors
+from workbench.kernels.cpu.launch import Job, Segment, allocate, dtype_of, launch
+from workbench.runtime.kernels import language as k
+from workbench.runtime.kernels.compiling import Kernel
+from workbench.runtime.kernels.functions import LOG2_E, exp, exp2, swap_lanes
+from workbench.runtime.kernels.language import FLOAT, Value, Variable, loop
+from workbench.runtime.kernels.steps import read
 
 SUMMED_APART = 512  # spans; one running float32 sum would drift over a million rows
-
-
-@helper
-def _fold(places: ndarray, used: int, width: int, largest: bool) -> None:
-    if width < LANES and LANES % width == 0:  # the span is one vector, which folds in registers
-        v = get(places, 0)
-        v = maximum(v, swap(v, 8)) if largest else v + swap(v, 8)
-        if width <= 4:
-            v = maximum(v, swap(v, 4)) if largest else v + swap(v, 4)
-        if width <= 2:
-            v = maximum(v, swap(v, 2)) if largest else v + swap(v, 2)
-        if width == 1:
-            v = maximum(v, swap(v, 1)) if largest else v + swap(v, 1)
-        put(places, 0, v)
-        return
-    for column in range(width if used > width else 0):
-        folded = places[column]
-        for place in range(column + width, used, width):
-            folded = max(folded, places[place]) if largest else folded + places[place]
-        for place in range(column, used, width):
-            places[place] = folded
-
-
-@helper
-def _flush(part: ndarray, total: ndarray, used: int) -> None:
-    for c in range(0, used, LANES):
-        put(total, c, get(total, c) + get(part, c))
-        put(part, c, splat(0))
-
-
-@kernel
-def _forward(
-    first: int, last: int, edges: ndarray, x: ndarray, out: ndarray, peak: ndarray, part: ndarray, total: ndarray,
-    width: int, span: int, max_length: int,
-) -> None:  # fmt: skip
-    exact = out.itemsize == 4  # then the output can hold the exponentials; otherwise they are computed twice
-    for segment in range(first, last):
-        start, end, stop = bounds(edges, segment, len(x) // width, max_length)
-        start, end, stop = start * width, end * width, stop * width
-        used = min(span, end - start)
-        for c in range(0, used, LANES):
-            put(peak, c, splat(-np.inf))
-            put(total, c, splat(0))
-        for at in range(start, end, span):
-            count = min(span, end - at)
-            for c in range(0, count, LANES):
-                put(peak, c, maximum(get(peak, c), load(x, at + c, count - c, -np.inf)))
-        _fold(peak, used, width, True)
-
-        for block in range(start, end, span * SUMMED_APART):
-            for at in range(block, min(end, block + span * SUMMED_APART), span):
-                count = min(span, end - at)
-                for c in range(0, count, LANES):
-                    prefetch(x, at + c + stop - start)  # the next segment arrives during this one's arithmetic
-                    raised = exp(load(x, at + c, count - c, -np.inf) - get(peak, c))
-                    put(part, c, get(part, c) + raised)
-                    if exact:
-                        store(out, at + c, count - c, raised)
-            _flush(part, total, used)
-        _fold(total, used, width, False)
-
-        for c in range(0, used, LANES):
-            put(total, c, splat(1) / get(total, c))
-        for at in range(start, end, span):
-            count = min(span, end - at)
-            for c in range(0, count, LANES):
-                raised = load(out if exact else x, at + c, count - c, 0)
-                store(out, at + c, count - c, (raised if exact else exp(raised - get(peak, c))) * get(total, c))
-        for at in range(end, stop):
-            out[at] = 0
-
-
-@kernel
-def _backward(
-    first: int, last: int, edges: ndarray, grad: ndarray, weights: ndarray, out: ndarray, part: ndarray, total: ndarray,
-    width: int, span: int, max_length: int,
-) -> None:  # fmt: skip
-    for segment in range(first, last):
-        start, end, stop = bounds(edges, segment, len(grad) // width, max_length)
-        start, end, stop = start * width, end * width, stop * width
-        used = min(span, end - start)
-        for c in range(0, used, LANES):
-            put(total, c, splat(0))
-        for block in range(start, end, span * SUMMED_APART):
-            for at in range(block, min(end, block + span * SUMMED_APART), span):
-                count = min(span, end - at)
-                for c in range(0, count, LANES):
-                    g, w = load(grad, at + c, count - c, 0), load(weights, at + c, count - c, 0)
-                    put(part, c, fma(g, w, get(part, c)))
-            _flush(part, total, used)
-        _fold(total, used, width, False)
-
-        for at in range(start, end, span):
-            count = min(span, end - at)
-            for c in range(0, count, LANES):
-                centred = load(grad, at + c, count - c, 0) - get(total, c)
-                store(out, at + c, count - c, centred * load(weights, at + c, count - c, 0))
-        for at in range(end, stop):
-            out[at] = 0
-
-
-def _run(function: object, inputs: list[Tensor], offsets: Tensor, max_length: int | None, statistics: int) -> Tensor:
-    rows, width = inputs[0].shape
-    span = width if width >= LANES else math.lcm(width, LANES)
-    kept = rows if max_length is None else max_length
-    return compute(function, inputs, (rows, width), offsets, [span + LANES] * statistics, width, span, kept)
+_STATISTICS = 3
 
 
 def jagged_softmax(values: Tensor, offsets: Tensor, max_length: int | None = None) -> Tensor:
-    return _run(_forward, [values], offsets, max_length, statistics=3)
+    return _run(_forward, [values], offsets, max_length)
 
 
 def jagged_softmax_backward(grad: Tensor, weights: Tensor, offsets: Tensor, max_length: int | None = None) -> Tensor:
-    return _run(_backward, [grad, weights], offsets, max_length, statistics=2)
+    return _run(_backward, [grad, weights], offsets, max_length)
+
+
+def _run(write: Callable[..., None], inputs: Sequence[Tensor], offsets: Tensor, max_length: int | None) -> Tensor:
+    rows, width = inputs[0].shape
+    kernel = Kernel(write, 1, (dtype_of(inputs[0], inputs[-1], (rows, width)),))
+    out, span = allocate(inputs[0].dtype, rows, width), width if width >= MOST_LANES else math.lcm(width, MOST_LANES)
+    return launch(kernel, inputs, out, offsets, rows, max_length, (width, span), _STATISTICS * (span + MOST_LANES))
+
+
+def _forward(address: Value, dtype: str) -> None:
+    job, is_wide = read(Job, address), dtype == "float32"
+    x, out, (peaks, parts, totals) = Array(job.first, dtype), Array(job.out, dtype), _statistics(job)
+
+    def raised(at: Value, place: Value, count: Value | None) -> Value:
+        below = x.load(at, count, -math.inf) - peaks[place]
+        return exp(below) if is_wide else exp2(below * LOG2_E, degree=4)
+
+    for segment in job.segments():
+        spans = _Spans(job, segment)
+        for place in spans.places():
+            peaks[place] = k.constant(-math.inf)
+        for at, place, count in spans.vectors():
+            peaks[place] = k.maximum(peaks[place], x.load(at, count, -math.inf))
+        spans.fold(peaks, k.maximum)
+
+        for at, place, count in spans.summing(parts, totals):
+            k.prefetch(x.at(at + spans.stop - spans.start))  # the next segment arrives during this one's arithmetic
+            parts[place] += (weights := raised(at, place, count))
+            if is_wide:  # a narrower output cannot hold them, so there they are computed twice
+                out.store(at, weights, count)
+
+        for place in spans.places():
+            totals[place] = 1.0 / totals[place]
+        for at, place, count in spans.vectors():
+            out.store(at, (out.load(at, count) if is_wide else raised(at, place, count)) * totals[place], count)
+        out.clear(spans.end, spans.stop)
+
+
+def _backward(address: Value, dtype: str) -> None:
+    job = read(Job, address)
+    grad, weights, out = (Array(tensor, dtype) for tensor in (job.first, job.second, job.out))
+    _, parts, totals = _statistics(job)
+    for segment in job.segments():
+        spans = _Spans(job, segment)
+        for at, place, count in spans.summing(parts, totals):
+            parts[place] = k.fma(grad.load(at, count), weights.load(at, count), parts[place])
+        for at, place, count in spans.vectors():
+            out.store(at, (grad.load(at, count) - totals[place]) * weights.load(at, count), count)
+        out.clear(spans.end, spans.stop)
+
+
+def _statistics(job: Job) -> list[Array]:
+    scratch = Array(job.own_scratch())
+    return [Array(scratch.at(number * padded(job.n))) for number in range(_STATISTICS)]
+
+
+class _Spans:
+    """Loops over one segment. They give where a vector is in the tensors, its place in the span, and its count."""
+
+    def __init__(self, job: Job, segment: Segment) -> None:
+        self.width, self.span = job.m, job.n
+        self.start, self.end, self.stop = (row * self.width for row in (segment.start, segment.end, segment.stop))
+        self.used = k.minimum(self.end - self.start, self.span)
+
+    def places(self) -> Iterator[Value]:
+        return loop(0, padded(self.used), k.target().lanes)
+
+    def vectors(self, *stretch: Value) -> Iterator[tuple[Value, Value, Value | None]]:
+        start, end = stretch or (self.start, self.end)
+        for first in loop(start, end, self.span):
+            for place, count in vectors(k.minimum(self.end - first, self.span)):
+                yield first + place, place, count
+
+    def summing(self, parts: Array, totals: Array) -> Iterator[tuple[Value, Value, Value | None]]:
+        """The body adds to `parts`, which are zeros before and after. Then `totals` has the sum of each column."""
+        for place in self.places():
+            totals[place] = k.constant(0.0)
+        for block in loop(self.start, self.end, self.span * SUMMED_APART):
+            yield from self.vectors(block, k.minimum(block + self.span * SUMMED_APART, self.end))
+            for place in self.places():
+                totals[place] += parts[place]
+                parts[place] = k.constant(0.0)
+        self.fold(totals, operator.add)
+
+    def fold(self, statistics: Array, combine: Callable[[Value, Value], Value]) -> None:
+        """Each place gets the combination of all those of its column."""
+        with k.when(self.span > self.width):
+            with k.when(self.span.equals(MOST_LANES)):
+                self._fold_in_registers(statistics, combine)
+            with k.when(self.span > MOST_LANES):
+                for column in loop(0, self.width):
+                    folded = Variable(k.load(statistics.at(column), FLOAT))
+                    for place in loop(column + self.width, self.used, self.width):
+                        folded.set(combine(folded, k.load(statistics.at(place), FLOAT)))
+                    for place in loop(column, self.used, self.width):
+                        k.store(statistics.at(place), folded)
+
+    def _fold_in_registers(self, statistics: Array, combine: Callable[[Value, Value], Value]) -> None:
+        """The width is a power of two."""
+        lanes = k.target().lanes
+        held = {place: statistics[place] for place in range(0, MOST_LANES, lanes)}
+        for distance in (8, 4, 2, 1):
+            partners = {p: swap_lanes(held[p], distance) if distance < lanes else held[p ^ distance] for p in held}
+            held = {p: k.where(self.width <= distance, combine(held[p], partners[p]), held[p]) for p in held}
+        for place, folded in held.items():
+            statistics[place] = folded

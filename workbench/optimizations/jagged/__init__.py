@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from workbench.kernels import machine
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
 from workbench.models.copies import model_in
@@ -39,6 +40,8 @@ class Jagged(Conversion):
         part = "the encoder " if config.is_encoder_decoder else "the prompt " if task.generates else ""
         unmasked = getattr(config, "feat_extract_norm", None) == "group"
         caveat = " This checkpoint's processor gives no mask, and so no padding to drop." if unmasked else ""
+        if reason := machine.unsupported_reason():
+            caveat += f" On this CPU it uses PyTorch's operators and not our own kernels, as {reason}."
         return Support(True, f"Runs {part}on packed tokens, with no work spent on padding.{caveat}")
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:

@@ -25,7 +25,7 @@ from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Ca
 from workbench.units import size_text
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
-_RAN = {"cpu": "Numba kernels.", "cuda": "Triton kernels.", "reference": "The reference, as Triton is not installed."}
+_RAN = {"cpu": "Our own kernels.", "cuda": "Triton kernels.", "reference": "The reference, as Triton is not installed."}
 
 
 def compare_operator(

@@ -71,7 +71,7 @@ def user_folder() -> Path:
 
 def fingerprint(*things: object) -> str:
     """A name for these, which changes with the kernels' source, the compiler and the system."""
-    sources = [_source_digest(Path(__file__).parents[1] / folder) for folder in ("kernels", "ops")]
+    sources = [source_digest(Path(__file__).parents[1] / folder) for folder in ("kernels", "ops")]
     known = *sources, llvmlite.__version__, binding.get_process_triple()
     return hashlib.sha256(repr((*known, *things)).encode()).hexdigest()[:24]
 
@@ -107,7 +107,7 @@ def _load(kernel: Kernel, target: Target) -> int:
     source = Path(write.__code__.co_filename)
     is_ours = write.__module__.partition(".")[0] == __name__.partition(".")[0]
     if is_ours and "<" not in write.__qualname__ and source.is_file():
-        about = _source_digest(source.parent), source.name, write.__qualname__, kernel.choices
+        about = source_digest(source.parent), source.name, write.__qualname__, kernel.choices
         name = f"kernel_{fingerprint(target, *about)}"
     else:  # a closure, or a user's own kernel, may read values that no file shows, so it is not kept
         name, folders = f"kernel_{len(_ADDRESSES)}", []
@@ -137,7 +137,7 @@ def _write(file: Path, code: bytes) -> bool:
 
 
 @functools.cache
-def _source_digest(folder: Path) -> str:
+def source_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))).hexdigest()
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .language import INT32, Value, fma, maximum, minimum, shuffle, target, vector
+from .language import INT16, INT32, Value, fma, maximum, minimum, shuffle, target, vector, where
 
 LOG2_E = math.log2(math.e)
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is then in the sum's low bits
 _TANH_SLOPE = math.sqrt(8 / math.pi)  # of the tanh form of GELU, when it is written with a sigmoid
 _GELU_REACH = 6.0  # beyond it, the normal distribution's tail is under 1e-9
+_LN2_HIGH = 355 / 512  # it has so few bits that its product with an exponent is exact
+_BFLOAT16_NAN = 0x7FC0
 
 
 def exp2(x: Value, degree: int = 5) -> Value:
@@ -20,6 +22,15 @@ def exp2(x: Value, degree: int = 5) -> Value:
     shifted = x + (ROUNDER + 127)
     power = (shifted.view(vector(INT32)) << 23).view(vector())
     return _polynomial(x - (shifted - (ROUNDER + 127)), _exp2_terms(degree)) * power
+
+
+def exp(x: Value) -> Value:
+    """For x up to 0, and exactly 0 from -88 down. Unlike `exp2(x * LOG2_E)`, it is right to 2e-7 far from 0 too."""
+    x = maximum(x, -88.0)
+    shifted = fma(x, LOG2_E, ROUNDER + 127)
+    whole, power = shifted - (ROUNDER + 127), (shifted.view(vector(INT32)) << 23).view(vector())
+    rest = fma(whole, _LN2_HIGH - math.log(2), fma(whole, -_LN2_HIGH, x))
+    return _polynomial(rest, [1 / math.factorial(degree) for degree in range(7)]) * power
 
 
 def gelu(x: Value, exact: bool) -> Value:
@@ -54,6 +65,12 @@ def float_dot(precision: str, total: Value, inputs: Value, weights: Value) -> Va
         return fma(inputs.view(vector()), weights.view(vector()), total)
     total = float_dot("fp32", total, inputs & -0x10000, weights & -0x10000)
     return float_dot("fp32", total, inputs << 16, weights << 16)
+
+
+def to_bfloat16(x: Value) -> Value:
+    """Ties go to even. A NaN is set apart, since rounding its bits could make it an infinity or a zero."""
+    bits = x.view(vector(INT32))
+    return where(x.equals(x), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, _BFLOAT16_NAN).to(INT16)
 
 
 def swap_lanes(x: Value, distance: int) -> Value:

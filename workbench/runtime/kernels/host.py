@@ -35,6 +35,8 @@ def host() -> Target | None:
 
 def missing() -> str:
     """Why there is no `host`."""
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
+        return f"{NEEDED}, and ATEN_CPU_CAPABILITY=default rules out AVX2"
     return f"{NEEDED}, and this is {platform.machine()} without either"
 
 

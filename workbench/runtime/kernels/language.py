@@ -14,7 +14,7 @@ from llvmlite import ir
 from .target import Target
 
 INT, INT32, INT16, INT8, BOOL = map(ir.IntType, (64, 32, 16, 8, 1))
-FLOAT, VOID = ir.FloatType(), ir.VoidType()
+FLOAT, HALF, VOID = ir.FloatType(), ir.HalfType(), ir.VoidType()
 CACHE_LINE = 64
 _WRITING: ContextVar[tuple[Any, Target]] = ContextVar("writing")
 
@@ -206,6 +206,18 @@ def load(address: Value, kind: Any = None) -> Value:
 def store(address: Value, value: Value) -> None:
     own = value.ir
     builder().store(own, pointer(address, own.type).ir, align=1)
+
+
+def masked_load(address: Value, kind: Any, mask: Value) -> Value:
+    """Memory is read only for the lanes where `mask` holds, and the others are zero."""
+    name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+    return intrinsic(name, kind, pointer(address, kind), constant(1, INT32), mask, Value(kind(None)))
+
+
+def masked_store(address: Value, value: Value, mask: Value) -> None:
+    kind = value.ir.type
+    name = f"llvm.masked.store.v{kind.count}{kind.element.intrinsic_name}.p0"
+    intrinsic(name, VOID, value, pointer(address, kind), constant(1, INT32), mask)
 
 
 def prefetch(address: Value) -> None:

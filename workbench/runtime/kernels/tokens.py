@@ -8,11 +8,9 @@ import numpy as np
 from ..ops import LEAST_SCALE, NARROW_BLOCK, NARROW_TOKEN_NORM, Norm, Quantize
 from ..ops.panels import round_up
 from . import language as k
-from .functions import ROUNDER, across_lanes, swap_lanes
-from .language import FLOAT, INT8, INT16, INT32, Value, Variable, load, loop, store, vector
+from .functions import ROUNDER, across_lanes, swap_lanes, to_bfloat16
+from .language import FLOAT, INT8, INT32, Value, Variable, load, loop, store, vector
 from .steps import Arena, Step, Task, read
-
-_BFLOAT16_NAN = 0x7FC0
 
 
 class _Prepare(NamedTuple):
@@ -87,13 +85,7 @@ def _prepare(fields: Value, own: Value, norm: str | None, precision: str, narrow
             _to_int8(normed, rounded, step, narrow)
         elif precision == "bf16":
             for offset in loop(0, step.size, k.target().register):
-                store(rounded + (offset >> 1), _to_bfloat16(load(normed + offset)))
-
-
-def _to_bfloat16(x: Value) -> Value:
-    """Ties go to even. A NaN is set apart, since rounding its bits could make it an infinity or a zero."""
-    bits = x.view(vector(INT32))
-    return k.where(x.equals(x), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, _BFLOAT16_NAN).to(INT16)
+                store(rounded + (offset >> 1), to_bfloat16(load(normed + offset)))
 
 
 def _add_normed(fields: Value, own: Value, norm: str) -> None:
