@@ -21,7 +21,7 @@ from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.kernels.threads import OwnThreads
 from workbench.runtime.kernels.x86 import X86
 from workbench.runtime.ops import Attention, Linear, Norm, Quantize, RelativeEmbeddings
-from workbench.runtime.ops.panels import round_up
+from workbench.runtime.ops.panels import exact_precision, round_up
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HOST, reason="needs our kernels")]
 seeded = settings(max_examples=12, derandomize=True, deadline=None, database=None)
@@ -62,6 +62,18 @@ def matmul(target, form, x, weight, bias, zero_point=128, before=None, threads=1
 def int8_matmul(x, weight, bias, zero_point, narrow):
     (a, a_scales), (b, b_scales) = int8.quantize_tokens(x, zero_point, narrow), int8.quantize_weights(weight, narrow)
     return ((a.double() @ b.double().T) * a_scales[:, None] * b_scales + bias).float()
+
+
+@for_each_width
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "fp16"), (torch.bfloat16, "bf16")])
+def test_weights_that_are_exact_in_16_bits_give_float32s_bits(target, dtype, name):
+    weight, bias = (torch.randn(70, 900) * torch.logspace(-7, 0, 900)).to(dtype).float(), torch.randn(71)
+    inexact = torch.cat([weight, torch.full((1, 900), 1 / 3)])
+    assert [exact_precision(each.numpy()) for each in (weight, inexact)] == [name, "fp32"]
+    for count in (1, 11, 50):
+        x, before = torch.randn(count, 900), torch.randn(count, 71)
+        narrow = matmul(target, "fp32", x, weight, bias[:70], before=before[:, :70], write="add")
+        assert torch.equal(narrow, matmul(target, "fp32", x, inexact, bias, before=before, write="add")[:, :70])
 
 
 @for_each_form

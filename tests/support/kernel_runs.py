@@ -11,7 +11,9 @@ from workbench.runtime.kernels.functions import ACTIVATIONS
 from workbench.runtime.kernels.program import Program
 from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.kernels.threads import OwnThreads
-from workbench.runtime.native.layout import with_panels
+from workbench.runtime.native.decoder import NativeDecoder
+from workbench.runtime.native.layout import packed_decoder, with_panels
+from workbench.runtime.ops import storage
 
 SOURCE, NORMED, ROUNDED, TARGET = range(4)
 
@@ -29,7 +31,7 @@ def run(target, steps, inputs, widths, lengths=None, table=None, threads=1, scra
 
 
 def linear_steps(arena, target, op, buffers, rounding=None, write="set"):
-    op = with_panels(op, rounding.precision if rounding else "fp32", arena)
+    op = with_panels(op, rounding and rounding.precision, arena)
     return list(linear.linear(arena, target, op, buffers, rounding, write))
 
 
@@ -92,3 +94,14 @@ def activate(target, x, name, exact):
 def _activate(source, out, size, name, exact):
     for offset in k.loop(0, size, k.target().register):
         k.store(out + offset, ACTIVATIONS[name](k.load(source + offset), exact))
+
+
+def decode(target, saved, encoded, script):
+    """`saved` is a decoder's flattened list. Each turn of the script selects rows, and then feeds them tokens."""
+    stack = packed_decoder(storage.rebuilt(*saved), Arena())
+    decoder = NativeDecoder(stack, target, OwnThreads(target, 2))
+    cache, logits = decoder.start(encoded), []
+    for rows, fed, every in script:
+        cache.select(rows)
+        logits.append(decoder.step(cache, fed, every))
+    return logits

@@ -21,7 +21,7 @@ from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.report.figures import heat_figure
 from workbench.runtime.kernels.x86 import X86
-from workbench.runtime.native import stack
+from workbench.runtime.native import translation
 
 pytestmark = [
     pytest.mark.skipif(not machine.host(), reason="needs x86-64 with AVX2"),
@@ -140,11 +140,11 @@ def test_calibration_takes_texts_or_the_sample_and_says_when_it_had_neither(bert
 
 
 def test_a_fault_far_under_the_size_of_the_output_is_refused(monkeypatch):
-    def linear(arena, target, op, *others, sound_linear=stack.linear):
+    def linear(arena, target, op, *others, sound_linear=translation.linear):
         wrong = replace(op, scales=op.scales * 0.8) if op.scales is not None else op
         return sound_linear(arena, target, wrong, *others)
 
-    monkeypatch.setattr(stack, "linear", linear)
+    monkeypatch.setattr(translation, "linear", linear)
     with pytest.raises(Unsupported, match="more than its rounding explains"):
         int8(encoder(initializer_range=0.1))
 

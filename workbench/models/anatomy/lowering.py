@@ -125,7 +125,7 @@ class _Lowering:
 
     def _cross_attention(self, read: Reader, paths: AttentionPaths, source: str) -> Iterator[Operator]:
         query, key, value, output = map(read.linear, (paths.query, paths.key, paths.value, paths.output))
-        keys, values = f"memory_key_{read.number}", f"memory_value_{read.number}"
+        keys, values = f"{ops.MEMORY}_key_{read.number}", f"{ops.MEMORY}_value_{read.number}"
         self._memory += [key.on(ops.ENCODED, to=keys), value.on(ops.ENCODED, to=values)]
         yield query.on(source, to=QUERY)
         yield replace(self._sized(query, key), across=True).on(QUERY, keys, values, to=CONTEXT)

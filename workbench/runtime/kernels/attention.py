@@ -40,7 +40,7 @@ class _Fields(NamedTuple):
     embedding_stride: Any
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
     """Queries in neighbouring columns, and the keys of their whole row."""
 
     first: Any
@@ -87,7 +87,7 @@ def segments(lengths: Sequence[int], columns: np.ndarray | None) -> np.ndarray:
 
 def _attention(fields: Value, own: Value, *masks: bool) -> None:
     step, task, lanes = read(_Fields, fields), read(Task, own), k.target().lanes
-    segment = read(_Segment, task.segments + task.block * (WORD * len(_Segment._fields)))
+    segment = read(Segment, task.segments + task.block * (WORD * len(Segment._fields)))
     for first in loop(segment.first, segment.stop, 2 * lanes):
         count = k.minimum(segment.stop - first, 2 * lanes)
         for vectors, fits in ((1, count <= lanes), (2, count > lanes)):
@@ -127,7 +127,7 @@ class _Tile:
         self.keys = self.qkv + (step.heads + task.part * step.key_heads // step.heads) * step.size
         self.values = self.keys + step.key_heads * step.size
 
-    def attend(self, segment: _Segment) -> None:
+    def attend(self, segment: Segment) -> None:
         start, stop = segment.first_key, self.first + self.count if self.causal else segment.key_stop
         if self.windowed:  # holes only put keys further away
             start = k.maximum(start, self.first - self.step.window)

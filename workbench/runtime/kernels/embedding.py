@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import language as k
-from .language import FLOAT, INT8, INT32, Value, load, loop, store
+from .language import FLOAT, INT8, Value, load, loop, store
 from .steps import Arena, Step, Task, read
 
 
@@ -30,9 +30,9 @@ def look_up(
 
 def _look_up(fields: Value, own: Value, is_int8: bool, adds: bool) -> None:
     step, task, lanes = read(_Fields, fields), read(Task, own), k.target().lanes
-    (target, stride), ids = task.rows(step.target), task.columns + 4 * (step.field * task.tokens + task.first)
+    target, stride = task.rows(step.target)
     for token in loop(*task.share(task.count)):
-        row = k.minimum(k.unsigned(load(ids + 4 * token, INT32)) + step.first, step.last)
+        row = k.minimum(task.field(step.field, task.first + token) + step.first, step.last)
         scale = load(step.scales + 4 * row if is_int8 else step.scales, FLOAT)
         for column in loop(0, step.values, lanes):
             index, place = row * step.values + column, target + token * stride + 4 * column

@@ -85,6 +85,18 @@ def across_lanes(x: Value, combine: Callable[[Value, Value], Value], distances: 
     return x
 
 
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """Of as many vectors as there are lanes: each lane gets the sum of one. Each round adds up halves of two."""
+    lanes = target().lanes
+    for size in (2**power for power in range(lanes.bit_length() - 1)):
+        lower = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        upper = [lane + size for lane in lower]
+        vectors = [
+            shuffle(a, lower, b) + shuffle(a, upper, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Of as many vectors as there are lanes. Each round swaps the off-diagonal blocks of one size."""
     rows, lanes = list(rows), target().lanes

@@ -99,9 +99,11 @@ class Value:
         return Value(builder().bitcast(self.ir, kind))
 
     def to(self, element: Any) -> "Value":
-        """From integers: to floats, or to their low bits."""
+        """Between float32 and float16; or from integers: to floats, or to their low bits."""
         own = self.ir
         kind = ir.VectorType(element, own.type.count) if isinstance(own.type, ir.VectorType) else element
+        if getattr(own.type, "element", own.type) in (FLOAT, HALF):
+            return Value((builder().fpext if element == FLOAT else builder().fptrunc)(own, kind))
         return Value((builder().sitofp if element == FLOAT else builder().trunc)(own, kind))
 
 

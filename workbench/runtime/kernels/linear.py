@@ -2,6 +2,8 @@
 
 A tile of a few tokens meets a group of panels, which it reads from front to back with all its sums in registers. In
 every precision, four bytes of a token are broadcast against a vector that has four bytes of each output.
+
+Weights that are exact in 16 bits are read so and widened, which gives float32's very bits from half the bytes.
 """
 
 from collections.abc import Iterator
@@ -10,14 +12,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..ops import NARROW_BLOCK, Linear, Quantize
-from ..ops.panels import COLUMN_STEP, PANEL_OUTPUTS, padded
+from ..ops.panels import COLUMN_STEP, padded
 from . import language as k
 from .compiling import Kernel
 from .functions import ACTIVATIONS
-from .language import CACHE_LINE, FLOAT, INT16, INT32, Value, Variable, load, loop, store, vector
-from .steps import Arena, Step, Task, read
+from .language import CACHE_LINE, FLOAT, HALF, INT16, INT32, Value, Variable, load, loop, store, vector
+from .steps import SCRATCH_BYTES, Arena, Step, Task, read
 from .target import Target
 
+_WIDENED = ("from fp16", "from bf16")
+_WIDENED_ONCE = 24  # tokens, from which on a group is widened once for all their tiles
 Write: TypeAlias = Literal["set", "add", "multiply"]  # what becomes of the target's values
 
 
@@ -32,6 +36,7 @@ class _Fields(NamedTuple):
     starts_size: Any  # for each group
     scales: Any  # for int8: each output's, and then its bias
     multiply: Any  # the kernel for a tile
+    multiply_widened: Any  # that for float32
 
 
 def linear(
@@ -41,8 +46,10 @@ def linear(
 
     `op.weight` is `Panels`, which are read where they lie.
     """
-    precision, start = op.weight.precision, 0
+    precision, start = rounding.precision if rounding else "fp32", 0
     form = "narrow" if rounding and rounding.narrow and target.needs_narrow else precision
+    form = form if op.weight.precision == precision else f"from {op.weight.precision}"
+    multiply = [Kernel(_multiply, 9, (each,)) for each in (form, "fp32" if form in _WIDENED else form)]
     bias = padded(np.zeros(len(op.weight), np.float32) if op.bias is None else op.bias, COLUMN_STEP)
     scales = 0 if op.scales is None else arena.keep_rows(padded(op.scales, COLUMN_STEP), bias)
     groups = len(bias) // (target.tile(form)[1] * target.lanes)
@@ -51,9 +58,9 @@ def linear(
             starts = _int8_starts(panels, groups, rounding.zero_point - target.token_offset, form)
         else:
             starts = np.zeros_like(bias) if start else bias
-        depth, multiply = 4 * panels.shape[1], Kernel(_multiply, 9, (form,))
+        depth = panels.itemsize * panels.shape[1] * _token_bytes(form) // 4
         place = start, depth, panels.ctypes.data, groups
-        fields = _Fields(*buffers, *place, arena.keep(starts), starts.nbytes // groups, scales, multiply)
+        fields = _Fields(*buffers, *place, arena.keep(starts), starts.nbytes // groups, scales, *multiply)
         yield Step(f"{precision} matmul", _linear, fields, (form, op.activation, write), parts=groups)
         start, write = start + depth, "add"
 
@@ -73,24 +80,54 @@ def _linear(fields: Value, own: Value, form: str, activation: str | None, write:
     most_rows, vectors = k.target().tile(form)
     source, width = source + step.start, vectors * register
     sums, tiles = k.scratch(most_rows * width), (task.count + (most_rows - 1)) // most_rows
-    group_size, pace = step.depth * (width // 4), width // tiles + 1  # so that the tiles together prefetch a group
-    height, taller = task.count // tiles, task.count % tiles
+    group_size, height, taller = step.depth * width // _token_bytes(form), task.count // tiles, task.count % tiles
+    pace = width // tiles + 1  # bytes for each turn of a tile's loop, so that the tiles together prefetch a group
+    stretch, multiply = pace * (step.depth // _token_bytes(form)), step.multiply
+    if form in _WIDENED:
+        widens = (task.count >= _WIDENED_ONCE) & (2 * group_size <= SCRATCH_BYTES)
+        pace, multiply = k.where(widens, (pace + 1) >> 1, pace), k.where(widens, step.multiply_widened, multiply)
 
     for group in loop(*task.share(step.groups)):
         weights, starts = step.weights + group * group_size, step.starts + group * step.starts_size
+        following = weights + group_size
+        if form in _WIDENED:
+            with k.when(widens):
+                _widen_group(weights, group_size, task.scratch, form)
+            weights = k.where(widens, task.scratch, weights)
         for tile in loop(0, tiles):
             first, rows = tile * height + k.minimum(tile, taller), k.where(tile < taller, height + 1, height)
-            inputs, ahead = source + first * source_stride, weights + group_size + tile * pace * (step.depth >> 2)
-            k.call(step.multiply, rows, inputs, source_stride, step.depth, weights, starts, sums, ahead, pace)
+            inputs, ahead = source + first * source_stride, following + tile * stretch
+            k.call(multiply, rows, inputs, source_stride, step.depth, weights, starts, sums, ahead, pace)
             for row in loop(first, first + rows):
                 for offset in range(0, width, register):
                     column, y = group * width + offset, load(sums + (row - first) * width + offset)
                     if form in ("int8", "narrow"):
                         y = y.view(vector(INT32)).to(FLOAT) * load(source + row * source_stride + step.depth, FLOAT)
                         y = k.fma(y, load(step.scales + column), load(step.scales + step.groups * width + column))
-                    y = ACTIVATIONS[activation](y, form == "fp32") if activation else y
+                    y = ACTIVATIONS[activation](y, form in ("fp32", *_WIDENED)) if activation else y
                     place = target + row * target_stride + column
                     store(place, y if write == "set" else y + load(place) if write == "add" else y * load(place))
+
+
+def _token_bytes(form: str) -> int:
+    """How many of them meet one cache line of a panel."""
+    return 8 if form in _WIDENED else 4
+
+
+def _weights_in(line: Value, offset: int, form: str) -> list[Value]:
+    """A vector of a panel's outputs, for each four bytes of a token that meet this line."""
+    if form == "from fp16":
+        halves = (line + (start + offset // 2) for start in (0, CACHE_LINE // 2))
+        return [load(place, vector(HALF, k.target().lanes)).to(FLOAT).view(vector(INT32)) for place in halves]
+    words = load(line + offset, vector(INT32))
+    return [words << 16, words & -0x10000] if form == "from bf16" else [words]
+
+
+def _widen_group(weights: Value, size: Value, target: Value, form: str) -> None:
+    for line in loop(0, size, CACHE_LINE):
+        for offset in range(0, CACHE_LINE, k.target().register):
+            for number, widened in enumerate(_weights_in(weights + line, offset, form)):
+                store(target + 2 * line + (number * CACHE_LINE + offset), widened)
 
 
 def _multiply(rows: Value, *arguments: Any) -> None:
@@ -115,21 +152,22 @@ def _tile(
     offsets = range(0, target.tile(form)[1] * target.register, target.register)
     width, kind = offsets.stop, vector({"narrow": INT16, "int8": INT32}.get(form, FLOAT))
     weights, ahead, rows = Variable(group), Variable(first_ahead), [source + stride * row for row in range(height)]
-    # Where each vector of weights lies: a panel has one cache line for each four bytes of a token.
-    places = {offset: depth * (offset // CACHE_LINE * PANEL_OUTPUTS) + offset % CACHE_LINE for offset in offsets}
+    panel_size, precision = depth * (CACHE_LINE // _token_bytes(form)), "fp32" if form in _WIDENED else form
 
     def run(start: Value | int, stop: Value, firsts: Value) -> list[tuple[Value, Value]]:
         """Each total, with its place among the sums."""
         totals = {(row, offset): Variable(load(firsts + offset, kind)) for row in range(height) for offset in offsets}
-        for place in loop(start, stop, 4):
-            columns = {offset: load(weights + places[offset], vector(INT32)) for offset in offsets}
+        for place in loop(start, stop, _token_bytes(form)):
+            lines = (divmod(offset, CACHE_LINE) for offset in offsets)
+            columns = [_weights_in(weights + panel_size * panel, offset, form) for panel, offset in lines]
             k.prefetch(ahead)
             if width > CACHE_LINE:
                 k.prefetch(ahead + (pace >> 1))
-            for row in range(height):
-                inputs = k.broadcast(load(rows[row] + place, INT32))
-                for offset in offsets:
-                    totals[row, offset].set(target.dot(form, totals[row, offset], inputs, columns[offset]))
+            for number, vectors in enumerate(zip(*columns, strict=True)):
+                for row in range(height):
+                    inputs = k.broadcast(load(rows[row] + place + 4 * number, INT32))
+                    for offset, column in zip(offsets, vectors, strict=True):
+                        totals[row, offset].set(target.dot(precision, totals[row, offset], inputs, column))
             weights.set(weights + CACHE_LINE)
             ahead.set(ahead + pace)
         return [(sums + (row * width + offset), total) for (row, offset), total in totals.items()]

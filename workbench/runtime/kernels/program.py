@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +24,13 @@ from . import language as k
 from .compiling import Kernel
 from .language import CACHE_LINE, INT, Value, Variable, load, loop, store
 from .profile import PROFILE
-from .steps import WORD, Buffer, Step, Task, read, zeros
+from .steps import SCRATCH_BYTES, WORD, Buffer, Step, Task, read, zeros
 from .target import Target
 from .threads import OFFER_CORE, Threads, spin_while
 
 BLOCK_TOKENS = 96
 FEW_TOKENS = 36  # for each thread
 _SPARE_ROWS = 32  # attention reads this far past the last token, and ignores what it finds
-_SCRATCH_BYTES = 2**17  # for each thread
 _STEP_WORDS = 16  # the kernel's address, the number of its name, and its fields
 _NAMES = 16  # at most
 
@@ -68,15 +68,24 @@ class Workspace:
     def __init__(self, widths: Mapping[int, int], scratch: Sequence[int], tokens: int, threads: int) -> None:
         self.tokens, self.threads, self.rows = tokens, threads, dict[int, np.ndarray]()
         self.table = np.zeros((max(widths) + 1, len(Buffer._fields)), np.int64)
-        for number, width in widths.items():
+        for number, width in filter(itemgetter(1), widths.items()):
             # An odd number of cache lines spreads rows over the cache's sets. The extra one holds an int8 row's scale.
             stride = (4 * round_up(width) // CACHE_LINE + 1) * CACHE_LINE
             count = threads * BLOCK_TOKENS if number in scratch else tokens + _SPARE_ROWS
             rows = self.rows[number] = zeros(count * stride).view(np.float32).reshape(count, -1)
             self.table[number] = rows.ctypes.data, stride, number in scratch
         self.counters = np.zeros(3 * CACHE_LINE // WORD + threads * _NAMES, np.int64)
-        self.scratch = zeros(threads * _SCRATCH_BYTES)
+        self.scratch = zeros(threads * SCRATCH_BYTES)
         self.addresses = self.table.ctypes.data, self.counters.ctypes.data, self.scratch.ctypes.data
+
+    def fill(self, buffer: int, values: np.ndarray) -> None:
+        """From (tokens, width), with zeros as padding."""
+        rows = self.rows[buffer][: len(values)]
+        rows[:, : values.shape[1]], rows[:, values.shape[1] :] = values, 0
+
+    def point(self, buffer: int, array: np.ndarray) -> None:
+        """Make the caller's contiguous array one of the buffers of width 0, for the next run."""
+        self.table[buffer, :2] = array.ctypes.data, array.strides[0]
 
 
 class Program:
@@ -161,7 +170,7 @@ def _work(address: Value) -> None:
 def _take_tasks(run: _Run) -> None:
     next_task, done, thread = run.counters, run.counters + CACHE_LINE, k.atomic_add(run.counters + 2 * CACHE_LINE, 1)
     ticks, task = run.counters + 3 * CACHE_LINE + thread * (WORD * _NAMES), k.scratch(WORD * len(Task._fields))
-    shared = run.segments, run.columns, run.tokens, run.scratch + thread * _SCRATCH_BYTES
+    shared = run.segments, run.columns, run.tokens, run.scratch + thread * SCRATCH_BYTES
     number, place = Variable(k.atomic_add(next_task, 1)), Variable(run.phases)
     with k.while_(lambda: number < run.tasks):
         with k.while_(lambda: number >= read(_Phase, place).task_stop):

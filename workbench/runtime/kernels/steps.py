@@ -10,9 +10,10 @@ import numpy as np
 
 from ..ops.panels import COLUMN_STEP, padded, round_up
 from .compiling import Kernel
-from .language import CACHE_LINE, INT, Value, load, where
+from .language import CACHE_LINE, INT, INT32, Value, load, unsigned, where
 
 WORD = 8  # bytes in each field of a record
+SCRATCH_BYTES = 2**20  # of each thread's own space
 # The rows of the table that describes a call's tokens: each one's column in its padded row, and its three ids.
 COLUMN, POSITION, TOKEN, TYPE = TOKEN_FIELDS = range(4)
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -47,8 +48,19 @@ class Task(NamedTuple):
 
     def rows(self, buffer: Value) -> tuple[Value, Value]:
         """The address of the first token's row, and the stride."""
-        found = read(Buffer, self.buffers + buffer * (WORD * len(Buffer._fields)))
+        found = self._buffer(buffer)
         return found.address + where(found.is_scratch > 0, self.scratch_row, self.first) * found.stride, found.stride
+
+    def whole(self, buffer: Value) -> tuple[Value, Value]:
+        """The address of the first row of a buffer that is not scratch, and the stride."""
+        return self._buffer(buffer)[:2]
+
+    def field(self, field: Value | int, token: Value) -> Value:
+        """From the tokens' table."""
+        return unsigned(load(self.columns + 4 * (field * self.tokens + token), INT32))
+
+    def _buffer(self, number: Value) -> Buffer:
+        return read(Buffer, self.buffers + number * (WORD * len(Buffer._fields)))
 
     def share(self, count: Value) -> tuple[Value, Value]:
         """This part's start and stop among `count` things."""

@@ -66,7 +66,7 @@ class _Matmul:
 
     def __init__(self, op: Linear, target: Target, threads: Threads) -> None:
         self._arena, (self._outputs, inputs) = Arena(), op.weight.shape
-        op = with_panels(op, "fp32", self._arena)
+        op = with_panels(op, None, self._arena)
         self._steps = list(linear(self._arena, target, op, (_SOURCE, _TARGET), None, "set"))
         self._program = Program(target, threads, self._steps, {_SOURCE: inputs, _TARGET: self._outputs}, ())
 

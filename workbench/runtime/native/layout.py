@@ -11,9 +11,11 @@ from .. import ops
 from ..kernels.attention import HEAD_STEP
 from ..kernels.steps import Arena
 from ..ops import Linear, Operator, OperatorList, Operators, Quantize, of_kind
-from ..ops.panels import COLUMN_STEP, Panels, padded, round_up
+from ..ops.panels import COLUMN_STEP, Panels, exact_precision, padded, round_up
 from ..ops.passes import join_projections, rearrange
 
+# A decoder's buffers here: the query of cross-attention, the keys or values that it will read, and the logits.
+ACROSS, REMEMBERED, LOGITS = "across", "remembered", "logits"
 DEEPEST = 768  # inputs that a matmul in float sums at once, where it can stop, so that its panels stay in cache
 
 
@@ -48,7 +50,14 @@ def packed(stack: OperatorList, arena: Arena, convert: Callable[[Any], np.ndarra
     """With NumPy's arrays, and `Panels` for all matrices but the head's. `convert` reads another kind of array."""
     heads, known = Heads(stack), dict[int, np.ndarray]()
     turned, plain = partial(heads.laid_out, turns=True), heads.laid_out
-    changes: Any = {ops.QUERY: turned, ops.KEY: turned, ops.VALUE: plain, ops.CONTEXT: plain}
+    changes: Any = {
+        ops.QUERY: turned,
+        ops.KEY: turned,
+        ops.VALUE: plain,
+        ops.CONTEXT: plain,
+        ACROSS: plain,
+        REMEMBERED: plain,
+    }
 
     def shared(array: Any) -> np.ndarray:
         if id(array) not in known:
@@ -58,14 +67,52 @@ def packed(stack: OperatorList, arena: Arena, convert: Callable[[Any], np.ndarra
     def section(operators: Operators) -> Operators:
         """A matrix is converted only when its turn comes, so that few are held twice."""
         own = tuple(op.with_arrays(convert if isinstance(op, Linear) else shared) for op in operators)
-        own = join_projections(tuple(rearrange(own, changes)), np) if of_kind(ops.Attention, own) else own
+        own = tuple(rearrange(tuple(_with_cross_attention_apart(own)), changes))
+        own = join_projections(own, np) if of_kind(ops.Attention, own) else own
         return tuple(_packed(own, heads, arena))
 
     return replace(replace(stack, head=()).map(section), head=tuple(op.with_arrays(shared) for op in stack.head))
 
 
-def with_panels(op: Linear, precision: str, arena: Arena) -> Linear:
-    """A sum in float can be made in parts, unless something other than an addition follows it."""
+def packed_decoder(
+    stack: OperatorList,
+    arena: Arena,
+    convert: Callable[[Any], np.ndarray] = np.asarray,
+    layers: tuple[Operators, ...] | None = None,
+) -> OperatorList:
+    """As `packed`, with its output layer too. `layers` are its own, if they are packed already.
+
+    Its table of words, unless that is None, becomes `Panels`. An output layer in float that is tied to it shares those.
+    """
+    (words, *others), (ending,) = stack.embeddings, of_kind(ops.Output, stack.head)
+    assert isinstance(words, ops.Embedding)
+    *final, output = (op for op in (*stack.final, *stack.head) if not isinstance(op, ops.Scale | ops.Output))
+    assert isinstance(output, Linear)
+    if scale := stack.find(ops.Scale):  # the last norm takes it over
+        final[0] = final[0].with_arrays(lambda values: values * scale.factor)
+    if ending.offset is not None:
+        offset = ending.offset.reshape(-1)
+        output = replace(output, bias=offset if output.bias is None else output.bias + offset)
+    rest = replace(stack, embeddings=tuple(others), final=(*final, replace(output, output=LOGITS)), head=())
+    done = packed(replace(rest, layers=stack.layers[:1] if layers else stack.layers), arena, convert)
+    *final, packed_output = done.final
+    assert isinstance(packed_output, Linear)
+    if words.tokens is output.weight and ops.ROUNDED not in output.inputs:
+        words = replace(words, tokens=packed_output.weight)
+    elif words.tokens is not None:
+        words = replace(words, tokens=with_panels(Linear(convert(words.tokens), None), None, arena).weight)
+    head = packed_output, ops.Output(ending.softcap)
+    return replace(
+        done, embeddings=(words, *done.embeddings), layers=layers or done.layers, final=tuple(final), head=head
+    )
+
+
+def with_panels(op: Linear, precision: str | None, arena: Arena) -> Linear:
+    """`precision` is that of its rounded input. With none, it takes the narrowest that holds its weights exactly.
+
+    A sum in float can be made in parts, unless something other than an addition follows it.
+    """
+    precision = precision or exact_precision(op.weight)
     is_deep = op.output == ops.CHANGE or (op.output != ops.UP and op.weight.shape[1] > 2 * DEEPEST)
     deepest = DEEPEST if is_deep and precision != "int8" and not op.activation else None
     return replace(op, weight=Panels.of(op.weight, precision, deepest, arena.copy))
@@ -74,7 +121,7 @@ def with_panels(op: Linear, precision: str, arena: Arena) -> Linear:
 def _packed(operators: Operators, heads: Heads, arena: Arena) -> Iterator[Operator]:
     for op, rounding in _with_roundings(operators):
         if isinstance(op, Linear):
-            yield with_panels(op, rounding.precision if rounding else "fp32", arena)
+            yield with_panels(op, rounding.precision if rounding else None, arena)
         elif isinstance(op, ops.HeadNorm):
             yield op.with_arrays(lambda values: values[heads.order])
         elif isinstance(op, ops.Embedding | ops.Positions):
@@ -83,9 +130,9 @@ def _packed(operators: Operators, heads: Heads, arena: Arena) -> Iterator[Operat
             yield op
 
 
-def matrices(layer: Operators, heads: Heads) -> Iterator[np.ndarray]:
-    """Those of a packed layer, in the model's own order and shapes. Any rounding stays in them."""
-    for op, rounding in _with_roundings(layer):
+def matrices(section: Operators, heads: Heads) -> Iterator[np.ndarray]:
+    """Those of a packed section, in the model's own order and shapes. Any rounding stays in them."""
+    for op, rounding in _with_roundings(section):
         if not isinstance(op, Linear):
             continue
         matrix = op.weight.matrix() if op.scales is None else op.weight.matrix() * op.scales[:, None]
@@ -93,8 +140,18 @@ def matrices(layer: Operators, heads: Heads) -> Iterator[np.ndarray]:
             matrix /= rounding.divisor + (rounding.divisor == 0)  # as it is in the padding of a head
         if op.output == ops.QKV:
             yield from heads.split(matrix)
+        elif op.output in (ACROSS, REMEMBERED):
+            yield heads.restored(matrix)
         else:
             yield heads.restored(matrix.T).T if (rounding or op).inputs == (ops.CONTEXT,) else matrix
+
+
+def _with_cross_attention_apart(operators: Operators) -> Iterator[Operator]:
+    for op, following in zip(operators, (*operators[1:], None), strict=False):
+        if isinstance(following, ops.Attention) and following.across:
+            yield replace(op, output=ACROSS)
+        else:
+            yield replace(op, output=REMEMBERED) if op.output.startswith(ops.MEMORY) else op
 
 
 def _with_roundings(operators: Operators) -> Iterator[tuple[Operator, Quantize | None]]:

@@ -20,6 +20,7 @@ HIDDEN, NORMED, CHANGE, EMBEDDED = "hidden", "normed", "change", "embedded"
 # Inside attention, inside a feed-forward block, and a linear layer's input in a lower precision.
 QUERY, KEY, VALUE, CONTEXT, BUCKET_BIASES = "query", "key", "value", "context", "bucket_biases"
 INNER, UP, ROUNDED = "inner", "up", "rounded"
+MEMORY = "memory"  # the names of the keys and values of cross-attention start so
 QKV = "query, key and value"  # side by side, where a back end has joined their linear layers
 
 # The limits of `Quantize.narrow`, which the workbench's kernels/encoder/int8.py explains.

@@ -1,0 +1,45 @@
+"""The keys and values of the tokens that a decoder has seen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..kernels.steps import zeros
+
+_LEAST_SLOTS = 256
+
+
+class Cache:
+    """Each token's keys lie in a slot, and stay there. A row is a list of slots, so beams share their past.
+
+    `keys` and `memory` are (layers × keys and values × key heads, slots, padded head). `memory` is the encoder's.
+    """
+
+    def __init__(self, rows: int, heads: int, head_width: int, dtype: type) -> None:
+        self.keys: np.ndarray = np.empty((heads, 0, head_width), dtype)
+        self.memory = self.keys
+        self.slots, self.lengths, self.used = np.zeros((rows, 0), np.int32), np.zeros(rows, np.int32), 0
+        self.spans = np.zeros((2, rows), np.int32)  # each row's first slot in `memory`, and its number of them
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> None:
+        """Go on with these rows, in this order. A row may be named more than once, as the parent of several beams."""
+        self.slots, self.lengths, self.spans = self.slots[rows], self.lengths[rows], self.spans[:, rows]
+
+    def drop_last(self, tokens: int) -> None:
+        """Forget the last tokens of each row."""
+        self.lengths = np.maximum(self.lengths - tokens, 0)
+
+    def make_room(self, tokens: int, longest: int) -> None:
+        """For so many more tokens in all, and rows of that length."""
+        if self.used + tokens > self.keys.shape[1]:
+            keys, self.keys = self.keys, self.allocate(max(_LEAST_SLOTS, 2 * self.used + tokens + tokens // 2))
+            self.keys[:, : self.used] = keys[:, : self.used]
+        if longest > self.slots.shape[1]:
+            self.slots = np.pad(self.slots, [(0, 0), (0, max(longest, _LEAST_SLOTS))])
+
+    def allocate(self, slots: int) -> np.ndarray:
+        heads, _, width = self.keys.shape
+        return zeros(heads * slots * width * self.keys.itemsize).view(self.keys.dtype).reshape(heads, slots, width)

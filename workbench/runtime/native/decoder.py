@@ -1,0 +1,186 @@
+"""A decoder's steps on our kernels: from the tokens that each row is fed to the logits of the next one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from .. import ops
+from ..errors import BadArgument, Unsupported
+from ..kernels import attention, cached_attention
+from ..kernels.cached_attention import CACHE_FIELDS, MEMORY_COUNT, MEMORY_START, SLOT, SLOT_LIST, Place
+from ..kernels.program import Program
+from ..kernels.steps import COLUMN, POSITION, TOKEN, Step
+from ..kernels.target import Target
+from ..kernels.threads import Threads
+from ..ops import Attention, Linear, OperatorList, Quantize, of_kind
+from ..ops.backend import Backend
+from ..ops.panels import round_up
+from .cache import Cache
+from .translation import BUCKET_BIASES, CONTEXT, HIDDEN, KERNELS, KEYS, LOGITS, MEMORY, QKV, SLOT_LISTS, Translator
+
+DECODER = Backend(
+    KERNELS.name,
+    {*KERNELS.kinds, ops.PredictingStream, ops.Scale, ops.Output},
+    f"{KERNELS.options} across buckets softcap offset",
+    KERNELS.activations,
+)
+Words: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from token ids to their rows of the table of embeddings
+_LONG_PROMPT = 12  # tokens, from which on it pays to give each lane a query
+
+
+def unsupported_reason(stack: OperatorList) -> str | None:
+    """Why our kernels cannot run the steps of a decoder's list or outline, if they cannot."""
+    sizes = stack.attention
+    if missing := DECODER.lacks(stack):
+        return f"they lack {missing}"
+    if not (sizes.causal and of_kind(Linear, stack.head)):
+        return "they take only a causal decoder with its output layer"
+    if sizes.head_width > attention.WIDEST_HEAD or sizes.heads > cached_attention.MOST_QUERIES * max(
+        sizes.key_heads, 1
+    ):
+        return f"they take heads up to {attention.WIDEST_HEAD} wide, {cached_attention.MOST_QUERIES} to a key head"
+    return None
+
+
+class NativeDecoder:
+    """It runs a list that `layout.packed_decoder` has made. Threads may share it, each with caches of its own.
+
+    Where the list has int8 layers, the cache is in float16.
+    """
+
+    def __init__(self, stack: OperatorList, target: Target, threads: Threads, words: Words | None = None) -> None:
+        """`words` is for a list that holds no table of them."""
+        if reason := unsupported_reason(stack):
+            raise Unsupported(f"Our kernels cannot run this decoder, as {reason}.")
+        self.stack, self.vocabulary, self.longest = stack, stack.outputs, stack.longest
+        self._embedding, self._stream = of_kind(ops.Embedding, stack)[0], stack.find(ops.PredictingStream)
+        self._words, self._softcap = words or self._embedding.tokens.rows, of_kind(ops.Output, stack)[0].softcap
+        self._skipped_id = positions.skipped_id if (positions := stack.find(ops.Positions)) else None
+        self._is_half = any(op.precision == "int8" for op in of_kind(Quantize, stack))
+        self._translator = translator = Translator(stack, target)
+
+        memory = list(translator.steps(stack.memory, self._remember))
+        body = list(translator.steps(op for op in stack.embeddings if op is not self._stream))
+        body += [step for layer in stack.layers for step in translator.steps(layer, self._attend)]
+        head = list(translator.steps(op for op in (*stack.final, *stack.head) if not isinstance(op, ops.Output)))
+        # A long prompt attends within its own tokens, as an encoder does. All else attends through the cache.
+        self_attentions = iter(op for op in of_kind(Attention, stack) if not op.across)
+        prompt = [translator.attention(next(self_attentions)) if step.name == "attention" else step for step in body]
+        sections = [memory, prompt * (self._stream is None), body, head]
+        self._memory, self._prompt, self._body, self._head = (
+            range(*ends) for ends in pairwise(accumulate(map(len, sections), initial=0))
+        )
+        widths = translator.widths | dict.fromkeys((KEYS, MEMORY, SLOT_LISTS, LOGITS), 0)
+        self._program = Program(target, threads, list(chain(*sections)), widths, translator.scratch)
+
+    def __str__(self) -> str:
+        return str(self._translator)
+
+    def start(self, inputs: int | Sequence[np.ndarray]) -> Cache:
+        """An empty cache for a number of rows, or with a row for each (tokens, width) output of the encoder."""
+        sizes, rows = self.stack.attention, inputs if isinstance(inputs, int) else len(inputs)
+        heads, width = 2 * len(self.stack.layers) * sizes.key_heads, self._translator.heads.padded_width
+        cache = Cache(rows, heads, width, np.float16 if self._is_half else np.float32)
+        if isinstance(inputs, int) == bool(self._memory):
+            raise BadArgument(f"This decoder takes {'an' if self._memory else 'no'} encoder's output.")
+        if isinstance(inputs, int):
+            return cache
+        counts = [len(each) for each in inputs]
+        if not all(counts):
+            raise BadArgument("An input gives the encoder no token.")
+        cache.spans[:], cache.memory = (np.cumsum(counts) - counts, counts), cache.allocate(sum(counts))
+        table = np.zeros((CACHE_FIELDS.stop, sum(counts)), np.int32)
+        table[SLOT] = np.arange(sum(counts))
+        with self._program.workspace(sum(counts)) as space:
+            space.fill(HIDDEN, np.concatenate(inputs))
+            space.point(MEMORY, cache.memory)
+            self._program.run(space, self._memory, attention.segments(counts, None), table)
+        return cache
+
+    def step(self, cache: Cache, tokens: np.ndarray | Sequence[Sequence[int]], every: bool = False) -> np.ndarray:
+        """Feed each row of the cache its next tokens: one, or a prompt of any length, with no padding.
+
+        Gives (rows, vocabulary) logits for what follows each row; with `every`, a row of them for each token fed.
+        """
+        lengths = [len(row) for row in tokens]
+        if len(lengths) != len(cache) or not all(lengths):
+            raise BadArgument(f"Each of the cache's {len(cache)} rows must be fed at least one token.")
+        if self._stream and max(lengths) > 1:
+            raise Unsupported("A decoder with a predicting stream takes one token at a time.")
+        is_prompt = max(lengths) >= _LONG_PROMPT and not cache.used
+        table = self._enter(cache, np.concatenate(tokens), [2] * len(lengths) if self._stream else lengths)
+        words = self._words(table[TOKEN]) * np.float32(self._embedding.factor or 1)
+        if self._stream:  # it stands where the next token will, and no later token sees it
+            words[1::2], lengths, every = self._stream.embedding, [2] * len(lengths), False
+            cache.drop_last(1)
+        segments = attention.segments(lengths if is_prompt else _sharing(cache, lengths), None)
+        wanted = len(words) if every else len(lengths)
+        logits = np.empty((wanted, round_up(self.vocabulary)), np.float32)
+        with self._program.workspace(len(words)) as space:
+            space.fill(HIDDEN, words)
+            for buffer, array in ((KEYS, cache.keys), (MEMORY, cache.memory), (SLOT_LISTS, cache.slots)):
+                space.point(buffer, array)
+            space.point(LOGITS, logits)
+            self._translator.write_angles(space, table[POSITION])
+            if wanted == len(words) and not is_prompt:
+                self._program.run(space, range(self._body.start, self._head.stop), segments, table)
+            else:
+                self._program.run(space, self._prompt if is_prompt else self._body, segments, table)
+                if wanted < len(words):
+                    space.rows[HIDDEN][:wanted] = space.rows[HIDDEN][np.cumsum(lengths) - 1]
+                self._program.run(space, self._head, segments, table[:, :wanted])
+        logits = logits[:, : self.vocabulary]
+        return self._softcap * np.tanh(logits / self._softcap) if self._softcap else logits
+
+    def keys_and_values(self, cache: Cache, row: int, layer: int) -> list[np.ndarray]:
+        """As the model's own code has them: each is (key heads, tokens, head width), in float32."""
+        heads, found = self._translator.heads, []
+        for number, part in enumerate(cache.keys.reshape(-1, 2, heads.counts[1], *cache.keys.shape[1:])[layer]):
+            own = part[:, cache.slots[row, : cache.lengths[row]]].astype(np.float32)
+            found.append(own[..., : heads.width] if number else own[..., heads.order.argsort()])
+        return found
+
+    def _enter(self, cache: Cache, ids: np.ndarray, lengths: list[int]) -> np.ndarray:
+        """Give each new token a slot at the end of its row. Gives the tokens' table."""
+        count, stops = sum(lengths), cache.lengths + np.array(lengths, np.int32)
+        if (longest := int(stops.max())) > (self.longest or longest):
+            raise BadArgument(f"A sequence of {longest} tokens passes the model's limit of {self.longest} positions.")
+        if ids.min() < 0 or ids.max() >= self.vocabulary:
+            raise BadArgument(f"A token id is outside this model's range of 0 to {self.vocabulary - 1}.")
+        cache.make_room(count, longest)
+        rows, numbers = np.arange(len(lengths)).repeat(lengths), np.arange(count)
+        table = np.zeros((CACHE_FIELDS.stop, count), np.int32)
+        table[COLUMN] = table[POSITION] = numbers + (stops - np.cumsum(lengths))[rows]
+        table[TOKEN], table[SLOT] = ids.repeat(count // len(ids)), cache.used + numbers
+        table[SLOT_LIST], table[MEMORY_START : MEMORY_COUNT + 1] = rows * cache.slots.shape[1], cache.spans[:, rows]
+        if (skipped := self._skipped_id) is not None:  # transformers counts that id too, once it is in the cache
+            for before, (start, stop) in zip(cache.lengths, pairwise(accumulate(lengths, initial=0)), strict=True):
+                counted = table[TOKEN, None, start:stop] != skipped
+                table[POSITION, start:stop] = ops.positions_after(skipped, counted) + before * counted
+        cache.slots[rows, table[COLUMN]] = table[SLOT]
+        cache.lengths, cache.used = stops, cache.used + count
+        return table
+
+    def _remember(self, op: Linear) -> Iterator[Step]:
+        """After the linear layer that gives one layer's keys or values for the encoder's tokens."""
+        layer, are_values = divmod(of_kind(Linear, self.stack.memory).index(op), 2)
+        yield cached_attention.append(QKV, 0, self.stack.attention, Place(MEMORY, layer, self._is_half), are_values > 0)
+
+    def _attend(self, op: Attention) -> Iterator[Step]:
+        heads, layer = self._translator.heads, [op in layer for layer in self.stack.layers].index(True)
+        place = Place(MEMORY if op.across else KEYS, layer, self._is_half)
+        for part in () if op.across else (1, 2):
+            yield cached_attention.append(QKV, heads.padded_width * sum(heads.counts[:part]), op, place, part == 2)
+        yield cached_attention.attend(self._translator.arena, (QKV, CONTEXT, SLOT_LISTS, BUCKET_BIASES), op, place)
+
+
+def _sharing(cache: Cache, lengths: list[int]) -> list[int]:
+    """The numbers of tokens in runs of rows that attend to the same input, and so read its keys once."""
+    if not cache.memory.size:
+        return lengths
+    runs, firsts = [lengths[0]], cache.spans[0].tolist()
+    for (before, own), length in zip(pairwise(firsts), lengths[1:], strict=True):
+        runs += [runs.pop() + length if own == before else length]
+    return runs
