@@ -32,12 +32,11 @@ def cells(kind: str) -> tuple[str, str, str]:
         missing = FUSED_LAYER.lacks(chain(*layers))
         fused = (f"fused attention only, for {missing}" if missing else "fused layer") + scope
     path = f"our kernels{scope}" if anatomy else "its own layers, unverified"
-    refusal = "– no padding to drop" if "no padding" in found["jagged"].reason else "–"
     task = task_of(config)
     graph = "whole search" if task.generates else "traced, unverified" if is_traced(config, task) else "packed graph"
     return (
         fused if found["bettertransformer"] else "–",
-        path if found["jagged"] else refusal,
+        path if found["jagged"] else "–",
         graph if found["onnx"] else "–",
     )
 

@@ -49,7 +49,7 @@ def test_check_and_export(tmp_path, capsys):
     whisper().save_pretrained(tmp_path)
     assert main(["check", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    assert "jagged: unsupported. whisper" in printed
+    assert "jagged: supported. Runs the encoder on our kernels." in printed
     assert "onnx: supported" in printed
     assert main(["export", str(tmp_path), str(tmp_path / "w.onnx"), "--beams", "3", "--precision", "fp16"]) == 0
     assert wb.onnx.load(tmp_path / "w.onnx", "cpu").precision == "fp16"

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # Where each stable name is today. A name is never removed: if it changes, the old one goes in `_RENAMED`.
 _HOMES = {
     "optimizations.packed.forwards": "WholeForward LayeredForward LayerForward TaskForward VocabularyForward",
+    "optimizations.packed.front_forward": "FrontForward",
     "optimizations.packed.conversion": "Switch",
     "optimizations.jagged": "Jagged",
     "optimizations.jagged.lossy": "LossyJagged",

@@ -78,7 +78,7 @@ def test_a_folder_of_images_and_what_is_not_one(tmp_path):
     distinct = [tmp_path / "a.png", upright.rotate(180), np.asarray(upright) // 2]
     report = wb.compare(subject, ["bettertransformer", "jagged"], distinct)
     assert report["bettertransformer"].parity.agreement.text == "same label on 3 of 3 inputs"
-    assert "no padding to drop" in report["jagged"].reason
+    assert report["jagged"].status == "match" and "any gain is from the kernels" in report["jagged"].ran
 
     (tmp_path / "c.png").write_text("not a picture")
     for bad, cause in {tmp_path / "c.png": "c.png is not an image", "a cat": "not a file"}.items():

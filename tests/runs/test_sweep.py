@@ -105,7 +105,7 @@ def test_generators_and_images():
     assert [point["jagged"].status for point in curves] == ["match"] * 2
     curves = wb.sweep(build("vit"), ["bettertransformer", "jagged"], batch_size=[1, 6])
     assert [point.shape for point in curves] == [(1, None, None), (6, None, None)]
-    assert "no padding to drop" in " ".join(curves.notes)
+    assert [point["jagged"].status for point in curves] == ["match"] * 2
     assert sweep_figure.sweep_figure(curves).data[0].x == (1, 6)
 
 

@@ -232,8 +232,7 @@ def test_the_search_for_host_reads_finds_them():
 
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}
-PACKED = [kind for kind, row in ANATOMY.items() if any(paths.padding != "none" for paths in row.stacks)]
-PACKED = [kind for kind in PACKED if kind != "gemma3"]  # it takes images, and its text stack is gemma3_text
+PACKED = [kind for kind in ANATOMY if kind != "gemma3"]  # it takes images, and its text stack is gemma3_text
 
 
 @without_gpu

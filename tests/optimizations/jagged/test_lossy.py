@@ -22,14 +22,14 @@ from workbench.optimizations.packed.conversion import fast_paths
 from workbench.report.figures import heat_figure
 from workbench.runtime.kernels.x86 import X86
 from workbench.runtime.native import translation
+from workbench.runtime.native.stack import NativeStack
 
 pytestmark = [
     pytest.mark.skipif(not machine.host(), reason="needs x86-64 with AVX2"),
     pytest.mark.filterwarnings("error:.*falling back"),
 ]
 QUICK = ("bert", "modernbert")
-KINDS = [kind for kind, anatomy in ANATOMY.items() if any(paths.padding != "none" for paths in anatomy.stacks)]
-KINDS.remove("gemma3")
+KINDS = [kind for kind in ANATOMY if kind != "gemma3"]
 
 
 def int8(model, batch=None):
@@ -54,6 +54,27 @@ def test_every_type_in_the_anatomy_table(kind):
     converted = int8(model)
     assert "our own int8 kernels" in wb.jagged.describe(converted)
     assert 1e-5 < error(model, converted, inputs_for(model, "holes")) < 0.1
+
+
+@pytest.mark.slow
+def test_each_tower_is_calibrated_proved_and_saved(tmp_path, monkeypatch):
+    model = build("clip")
+    converted, batch = int8(model), inputs_for(model)
+    assert wb.jagged.describe(converted).count("our own int8 kernels") == 2
+    expected, exact = converted(**batch).image_embeds, model(**batch).image_embeds
+    assert 1e-5 < (expected - exact).norm() / exact.norm() < 0.1
+    LossyJagged("int8").save(converted, tmp_path)
+    assert torch.equal(LossyJagged("int8").load(tmp_path, lambda: model, None)(**batch).image_embeds, expected)
+    (tmp_path / "calibration_vision_model.safetensors").unlink()  # as in a folder from when only texts were rounded
+    torch.testing.assert_close(LossyJagged("int8").load(tmp_path, lambda: model, None)(**batch).image_embeds, exact)
+
+    def faulty(self, inputs, *others, sound=NativeStack.run):
+        hidden = sound(self, inputs, *others)
+        return hidden if self.stack.attention.causal else hidden[:, ::-1].copy()
+
+    monkeypatch.setattr(NativeStack, "run", faulty)
+    with pytest.raises(Unsupported, match="more than its rounding explains"):
+        int8(model)
 
 
 def test_calibration_sees_the_tokens_and_not_debertas_relative_embeddings():

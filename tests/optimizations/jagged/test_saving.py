@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from architectures import build, build_variant
+from architectures import build, build_variant, inputs_for
 from small_models import encoder, ragged
 
 import workbench as wb
@@ -119,6 +119,22 @@ def test_poolings_bad_rows_and_threads_that_share_a_model(tmp_path):
     for message, call in (("token id", ([[-1]],)), ("token type", ([[5]], [[9]])), ("from 1 to", ([[5], []],))):
         with pytest.raises(BadArgument, match=message):
             shipped(*call)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_whispers_encoder_goes_from_features_to_hidden_states(precision):
+    model = build("whisper")
+    features = inputs_for(model)["input_features"]
+    converted = wb.jagged.substitute(model, precision, {"input_features": features} if precision else None)
+    shipped = NativeModel(saving.encoder_operators(converted), 2)
+    hidden = torch.from_numpy(np.stack(shipped.on_arrays(features.numpy())))
+    assert torch.equal(hidden, converted.encoder(features)[0])
+    torch.testing.assert_close(hidden, model.encoder(features)[0], atol=0.1 if precision else 1e-4, rtol=1e-4)
+    for message, bad in (("12 positions", features[:, :, :20]), (r"as \(8, frames\)", features[:, :7])):
+        with pytest.raises(BadArgument, match=message):
+            shipped.on_arrays(bad.numpy())
+    with pytest.raises(ValueError, match="Whisper expects"):
+        converted.encoder(features[:, :, :20])
 
 
 def test_a_model_that_needs_its_own_code_has_no_list():

@@ -24,10 +24,7 @@ CONVERT = {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagge
 FUSED = """albert bart bert bert-generation camembert clip data2vec-text deit distilbert electra ernie fsmt hubert
 layoutlm m2m_100 marian markuplm mbart prophetnet rembert roberta roc_bert roformer splinter tapas vilt vit vit_mae
 vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model""".split()  # noqa: SIM905
-UNPADDED = {"deit", "vit", "vit_mae", "vit_msn", "yolos", "whisper", "clip_vision_model"}
-CASES = [("bettertransformer", kind) for kind in FUSED] + [
-    ("jagged", k) for k in ANATOMY if k not in {*UNPADDED, "gemma3"}
-]
+CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", kind) for kind in ANATOMY if kind != "gemma3"]
 CASES += [("on PyTorch's operators", kind) for kind in ("bert", "gpt2", "modernbert", "qwen3", "roformer", "t5")]
 CASES += [("on PyTorch's operators", kind) for kind in ("deberta-v2", "gemma3_text", "phi3")]
 
@@ -86,7 +83,7 @@ HEADS = {
     "MaskedLM": "albert deberta-v2 electra modernbert mpnet rembert roc_bert xlm",
     "QuestionAnswering": "splinter xlm camembert",
     "CausalLM": "gpt2 qwen3",
-    "ImageClassification": "vit",
+    "ImageClassification": "vit clip",
     "AudioClassification": "wav2vec2",
     "CTC": "hubert",
 }
@@ -95,7 +92,7 @@ HEADS = {
 @pytest.mark.parametrize(("auto", "kind"), [(auto, kind) for auto, kinds in HEADS.items() for kind in kinds.split()])
 def test_task_heads(auto, kind):
     model = build(kind, auto, **({"classifier_pooling": "mean"} if kind == "modernbert" else {}))
-    converted, batch = CONVERT["bettertransformer" if kind == "vit" else "jagged"](model), inputs_for(model)
+    converted, batch = wb.jagged.substitute(model), inputs_for(model)
     check(model, converted, batch)
     with warnings.catch_warnings(action="ignore"):
         check(model, converted, inputs_for(model, "left"))
@@ -254,6 +251,7 @@ def test_hooks_on_layers_see_and_change_what_they_did():
         ("bettertransformer", "roformer", "lacks rotary positions"),
         ("bettertransformer", "clip", "lacks causal attention and the activation quick_gelu"),
         ("bettertransformer", "vit", "fused encoder layer. There is no padding"),
+        ("jagged", "vit", "no padding to drop, so any gain is from the kernels"),
         ("jagged", "mpnet", "layers on packed tokens, with"),
         ("jagged", "xlm-roberta-xl", "by the model's own layers"),
     ],
@@ -293,7 +291,7 @@ def test_types_outside_the_table_run_their_own_layers(kind):
         ("bloom", {}, "its own way"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ("wav2vec2", {"add_adapter": True}, "add_adapter"),
-        ("vit", {}, "no padding to drop"),
+        ("beit", {}, "tries only text models"),
     ],
 )
 def test_what_jagged_lacks_is_refused_by_name(kind, changes, cause):

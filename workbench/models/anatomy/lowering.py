@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, positions, text_config
-from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, root_of, tensor_of
+from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, root_of, stacks_in, tensor_of
 from workbench.runtime import ops
 from workbench.runtime.ops import CHANGE, CONTEXT, HIDDEN, INNER, KEY, NORMED, QUERY, UP, VALUE, Operator, OperatorList
 from workbench.tasks import Task, task_of
@@ -22,7 +22,7 @@ _Block = Callable[[str], Iterator[Operator]]  # from the buffer that it reads, t
 
 def encoder_of(model: PreTrainedModel) -> OperatorList:
     """Or a decoder that is used as one."""
-    return _with_head(model, ANATOMY[model.config.model_type].stacks[0])
+    return _with_head(model, stacks_in(model)[0])
 
 
 def decoder_of(model: PreTrainedModel) -> OperatorList:

@@ -10,10 +10,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from workbench.errors import Unsupported
-from workbench.models.anatomy import Site
+from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.runtime.ops import Linear, Norm
 
 BLANK = torch.empty(1, 1, device="meta")  # stands for every weight where there is only a config
+
+
+def stacks_in(model: PreTrainedModel) -> tuple[StackPaths, ...]:
+    """The stacks of its row that it has. An image classifier on two towers has only the second."""
+    anatomy = ANATOMY[model.config.model_type]
+    return anatomy.stacks[1:] if anatomy.second_encoder and model.main_input_name == "pixel_values" else anatomy.stacks
 
 
 def root_of(model: PreTrainedModel, paths: Site) -> tuple[nn.Module, PreTrainedConfig]:

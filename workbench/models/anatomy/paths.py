@@ -119,6 +119,11 @@ class StackPaths(Site, Configurable):
     distance_projection: str | None = None  # gives a query its own bias for each head and bucket of distances
     cross_attention: AttentionPaths | None = None
 
+    @property
+    def has_front(self) -> bool:
+        """Whether the row describes how an image or audio becomes the layers' input."""
+        return bool(self.convolutions)
+
     def activation_in(self, config: PreTrainedConfig) -> str:
         return getattr(config, self.activation) if isinstance(self.activation, str) else self.activation(config)
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.hub.reading import quiet
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
+from workbench.models.anatomy.parts import stacks_in
 from workbench.optimizations.base import Support
 from workbench.optimizations.packed.conversion import SWITCH, Conversion, Switch, unsupported_row
 from workbench.optimizations.packed.engine import CPU_GROUP_TOKENS, PACKED_ENGINE, Engine, Group, bias_of
@@ -67,7 +68,7 @@ class FusedEngine(Engine):
             )
         gelu = ", with tanh GELU" if self._tanh_gelu else ""
         if not self._has_padding:
-            return f"{layers} as PyTorch's fused encoder layer{gelu}. There is no padding to drop."
+            return f"{layers} as PyTorch's fused encoder layer{gelu}."
         grouped = ", rows grouped by length" if self.device.type == "cpu" else ""
         return f"{layers} as PyTorch's fused encoder layer on nested tensors{grouped}{gelu}."
 
@@ -136,7 +137,7 @@ class BetterTransformer(Conversion):
     def install(self, model: PreTrainedModel) -> None:
         kind, before = model.config.model_type, model.config._attn_implementation
         if kind not in SDPA_TYPES:
-            for paths in ANATOMY[kind].stacks:
+            for paths in stacks_in(model):
                 self.pack(model, paths)
             return
         with quiet():

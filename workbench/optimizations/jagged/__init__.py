@@ -11,11 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.kernels import machine
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import stack_of
+from workbench.models.anatomy.parts import stacks_in
 from workbench.models.copies import model_in
 from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Support
 from workbench.optimizations.jagged import cuda, native, own_layers, saving
-from workbench.optimizations.packed.conversion import Conversion, unsupported_row
+from workbench.optimizations.packed.conversion import NO_PADDING, Conversion, has_padding, unsupported_row
 from workbench.optimizations.packed.engine import PACKED_ENGINE, Engine
 from workbench.runtime.ops import OperatorList, storage
 from workbench.saved import stable
@@ -30,29 +31,25 @@ class Jagged(Conversion):
     name, verb = "jagged", "substitute"
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
-        kind, anatomy = config.model_type, ANATOMY.get(config.model_type)
-        if task.takes == "images" or (anatomy and all(paths.padding == "none" for paths in anatomy.stacks)):
-            return Support(False, f"{kind} has no padding to drop: all its inputs have one length.")
-        if anatomy is None:
+        if not (anatomy := ANATOMY.get(config.model_type)):
             return own_layers.support(config, task)
         if reason := unsupported_row(config, PACKED_ENGINE):
             return Support(False, reason)
-        part = "the encoder " if config.is_encoder_decoder else "the prompt " if task.generates else ""
-        unmasked = getattr(config, "feat_extract_norm", None) == "group"
-        caveat = " This checkpoint's processor gives no mask, and so no padding to drop." if unmasked else ""
+        part = "the encoder" if config.is_encoder_decoder else "the prompt" if task.generates else "the layers"
+        text = f"Runs {part} on packed tokens, with no work spent on padding."
+        if task.takes == "images" or not has_padding(anatomy.stacks[0], config):
+            text = f"Runs {part} on our kernels. {NO_PADDING}"
         if reason := machine.unsupported_reason():
-            caveat += f" On this CPU it uses PyTorch's operators and not our own kernels, as {reason}."
-        return Support(True, f"Runs {part}on packed tokens, with no work spent on padding.{caveat}")
+            text += f" On this CPU it uses PyTorch's operators and not our own kernels, as {reason}."
+        return Support(True, text)
 
     def memory_on(self, device: torch.device, weights: int) -> tuple[float, float]:
         """It packs a copy of the weights only where that fits, so it never needs more than the usual peak."""
         return (2.0, self.memory[1]) if device.type == "cpu" and weights < 2 * MOST_PACKED_BYTES else self.memory
 
     def install(self, model: PreTrainedModel) -> None:
-        anatomy = ANATOMY.get(model.config.model_type)
-        for site in anatomy.stacks if anatomy else [own_layers.site_of(model)]:
-            if site.padding != "none":
-                self.pack(model, site)
+        for site in stacks_in(model) if model.config.model_type in ANATOMY else [own_layers.site_of(model)]:
+            self.pack(model, site)
 
     def save(self, model: Any, folder: Path) -> None:
         if operators := saving.operators_of(model_in(model)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial, reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,16 @@ from workbench.kernels.encoder.int8 import quantize_weights
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import outline, stack_of
-from workbench.models.anatomy.parts import root_of
+from workbench.models.anatomy.parts import root_of, stacks_in
 from workbench.models.copies import model_in, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
-from workbench.optimizations.jagged import Jagged, native, saving
-from workbench.optimizations.packed.conversion import Model, fast_paths, revert, variant_of
+from workbench.optimizations.jagged import JAGGED, Jagged, native, saving
+from workbench.optimizations.packed.conversion import Conversion, Model, fast_paths, revert, variant_of
 from workbench.optimizations.packed.engine import Engine
+from workbench.optimizations.packed.override import FastPath
 from workbench.optimizations.probe import stack_probe
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer, describe_float
 from workbench.optimizations.simulation import simulated
@@ -36,7 +37,6 @@ from workbench.tasks import Batch, Task
 from workbench.variants import precisions_of
 
 PRECISIONS = precisions_of("jagged")
-_CALIBRATION = "calibration.safetensors"
 
 
 @stable
@@ -45,7 +45,7 @@ class LossyJagged(Jagged):
     saved: saving.RoundedWeights | None = None  # of a model that was loaded from a folder
 
     def __init__(self, precision: str, groups: Sequence[LinearGroup] = ()) -> None:
-        """`groups` are what calibration found, for int8. Pickles hold them as `products`."""
+        """`groups` are what calibration found in one stack, for int8. Pickles hold them as `products`."""
         self.name, self.precision, self.products = f"jagged:{precision}", precision, tuple(groups)
 
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
@@ -53,9 +53,9 @@ class LossyJagged(Jagged):
             return lossless
         if not (anatomy := ANATOMY.get(config.model_type)):
             return Support(False, f"{config.model_type} is unverified, and {self.precision} needs our own kernels.")
-        stack = native.packed_part(outline(config, anatomy.stacks[0]), config)
-        if reason := native.unsupported_reason(stack, self.precision):
-            return Support(False, native.refusal(self.precision, reason))
+        for paths in anatomy.stacks:
+            if reason := native.unsupported_reason(native.packed_part(outline(config, paths), config), self.precision):
+                return Support(False, native.refusal(self.precision, reason))
         kind = f"Its linear layers are in {self.precision}, which is lossy, for {machine.host()}."
         return Support(True, f"{lossless.reason} {kind} It is for float32 on the CPU, and not for CUDA.")
 
@@ -75,49 +75,55 @@ class LossyJagged(Jagged):
 
     def save(self, model: Any, folder: Path) -> None:
         super().save(model, folder)
-        if self.precision == "int8":
-            quantization.save(fast_paths(model)[0].conversion.products, folder / _CALIBRATION)
+        for path in fast_paths(model) if self.precision == "int8" else ():
+            if isinstance(path.conversion, LossyJagged):
+                quantization.save(path.conversion.products, _calibration_file(folder, model_in(model), path.site))
 
     def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
-        groups = quantization.load(folder / _CALIBRATION) if self.precision == "int8" else ()
-        conversion, model = LossyJagged(self.precision, groups), original()
-        if saved := saving.restore(model_in(model), folder):
-            weights = native.without_float_words(native.packed_part(saved, model_in(model).config))
-            conversion.saved = saving.RoundedWeights(weights, _root(model_in(model)))
-            conversion.rounds_words = any(op.row_scales is not None for op in of_kind(Embedding, weights))
-        return conversion.calibrated(model, None)
+        saved = saving.restore(model_in(model := original()), folder)
 
-    def calibrated(self, model: Model, calibration: Calibration | None) -> Model:
-        """With no `calibration`, int8 goes by `self.products`."""
-        return with_model(model, partial(self._calibrated, calibration))
+        def restored(model: PreTrainedModel, site: Site) -> Conversion:
+            file, is_int8 = _calibration_file(folder, model, site), self.precision == "int8"
+            if is_int8 and site.root != stacks_in(model)[0].root and not file.is_file():
+                return JAGGED  # this tower was measured in float32
+            conversion, (root, config) = LossyJagged(self.precision), root_of(model, site)
+            conversion.products = tuple(quantization.load(file) if is_int8 else ())
+            if saved:
+                weights = native.without_float_words(native.packed_part(saved, config))
+                conversion.saved = saving.RoundedWeights(weights, root)
+                conversion.rounds_words = any(op.row_scales is not None for op in of_kind(Embedding, weights))
+            return conversion
 
-    def _calibrated(self, calibration: Calibration | None, model: PreTrainedModel) -> PreTrainedModel:
+        # A list's weights were proved against the original, which a folder does not hold.
+        return with_model(model, partial(self._rounded, restored, proves=not saved))
+
+    def calibrated(self, model: Model, calibration: Calibration) -> Model:
+        batches = cache(calibration)
+
+        def learned(original: PreTrainedModel, site: Site) -> Conversion:
+            if self.precision != "int8":
+                return self
+            output, root = partial(_hidden_states, site), partial(_root, site)
+            conversion = LossyJagged(self.precision, quantization.calibrate(original, batches(), output, root))
+            conversion.rounds_words = _has_words_to_round(original)
+            return conversion
+
+        return with_model(model, partial(self._rounded, learned, proves=True))
+
+    def _rounded(
+        self, conversion_for: Callable[[PreTrainedModel, Site], Conversion], model: PreTrainedModel, proves: bool
+    ) -> PreTrainedModel:
         """The packed path is proved in float32, and then the lower precision against its simulated rounding."""
         original = revert(model)
-        converted, conversion = _Proof(self).apply(original), self
+        paths = fast_paths(converted := _Proof(self).apply(original))
         with exclusive(original.device):
-            if self.precision == "int8" and calibration:
-                groups = quantization.calibrate(original, calibration(), _hidden_states, _root)
-                conversion = LossyJagged(self.precision, groups)
-                conversion.rounds_words = _has_words_to_round(original)
-            for path in fast_paths(converted):
-                path.use(conversion)
-            if not self.saved:  # those were proved against the original, which a folder does not hold
-                stack_probe(original).verify_rounding(converted, conversion._simulated(original))
-        for path in fast_paths(converted):
+            for path in paths:
+                path.use(conversion_for(original, path.site))
+            if proves:
+                stack_probe(original).verify_rounding(converted, reduce(_simulated, paths, original))
+        for path in paths:
             path.fallbacks.clear()
         return converted
-
-    def _simulated(self, model: PreTrainedModel) -> PreTrainedModel:
-        site = ANATOMY[model.config.model_type].stacks[0]
-        root, config = root_of(model, site)
-        stack, quantizer = stack_of(root, site, config), self.quantizer(root)
-        names = {op.name for op in of_kind(Linear, chain(*stack.layers))}
-        copy = simulated(model, quantizer, names, _root, narrow_tokens=quantizer.narrow)
-        if self.rounds_words:
-            words = _rounded_words(stack)
-            copy.get_input_embeddings().weight.data = words.tokens * words.row_scales[:, None]
-        return copy
 
     def quantizer(self, root: nn.Module) -> Quantizer:
         """For this CPU. A layer that int8 would harm is in bfloat16 where the CPU has that."""
@@ -167,6 +173,26 @@ class _Proof(Jagged):
         return Engine(self._lossy.stack(root, site, config))
 
 
+def _simulated(model: PreTrainedModel, path: FastPath) -> PreTrainedModel:
+    """A copy of the original that rounds one more stack, as this fast path is meant to."""
+    if not isinstance(conversion := path.conversion, LossyJagged):
+        return model
+    assert isinstance(path.site, StackPaths)
+    root, config = root_of(model, path.site)
+    stack, quantizer = stack_of(root, path.site, config), conversion.quantizer(root)
+    names = {op.name for op in of_kind(Linear, chain(*stack.layers))}
+    copy = simulated(model, quantizer, names, partial(_root, path.site), narrow_tokens=quantizer.narrow)
+    if conversion.rounds_words:
+        words = _rounded_words(stack)
+        copy.get_input_embeddings().weight.data = words.tokens * words.row_scales[:, None]
+    return copy
+
+
+def _calibration_file(folder: Path, model: PreTrainedModel, site: Site) -> Path:
+    is_first = site.root == stacks_in(model)[0].root
+    return folder / ("calibration.safetensors" if is_first else f"calibration_{site.root}.safetensors")
+
+
 def _has_words_to_round(model: PreTrainedModel) -> bool:
     """They can be half of a small model. An output layer that shares their table needs it in float anyway."""
     if not ANATOMY[model.config.model_type].is_plain_encoder:
@@ -181,12 +207,15 @@ def _rounded_words(stack: OperatorList) -> Embedding:
     return replace(words, tokens=levels, row_scales=scales, languages=None)
 
 
-def _root(model: PreTrainedModel) -> nn.Module:
-    return root_of(model, ANATOMY[model.config.model_type].stacks[0])[0]
+def _root(site: Site, model: PreTrainedModel) -> nn.Module:
+    return root_of(model, site)[0]
 
 
-def _hidden_states(model: PreTrainedModel, row: Batch) -> Tensor:
-    base = model.base_model
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else getattr(base, "text_model", base)
-    ignored = ("decoder_", *["pixel_"] * (encoder is not base))
-    return encoder(**{name: value for name, value in row.items() if not name.startswith(ignored)})[0]
+def _hidden_states(site: Site, model: PreTrainedModel, row: Batch) -> Tensor:
+    """Of two towers, each gets only its own inputs."""
+    if ANATOMY[model.config.model_type].second_encoder:
+        tower = _root(site, model)
+        is_for_images = tower.main_input_name == "pixel_values"
+        return tower(**{name: value for name, value in row.items() if name.startswith("pixel_") == is_for_images})[0]
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+    return encoder(**{name: value for name, value in row.items() if not name.startswith("decoder_")})[0]

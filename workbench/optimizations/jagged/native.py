@@ -1,6 +1,6 @@
 """The engine for a CPU: the runtime's own kernels, as a saved folder runs them, between a converted model's tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -18,16 +18,15 @@ from workbench.optimizations.packed.packing import COLUMN, TOKEN, Packing
 from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.native import layout
 from workbench.runtime.native import stack as native
+from workbench.runtime.native.front import FRONT, GROUP_TOKENS, Front, without_front
 from workbench.runtime.native.stack import LAYERS, OTHER_EMBEDDINGS, WORDS, NativeStack
-from workbench.runtime.ops import Embedding, Linear, OperatorList, of_kind
+from workbench.runtime.ops import HIDDEN, Embedding, Linear, OperatorList, of_kind
 from workbench.units import size_text
-
-GROUP_TOKENS = 1024  # for each thread
 
 
 def unsupported_reason(stack: OperatorList, precision: str) -> str | None:
     """Why our kernels do not run a list or an outline on this machine, if they do not."""
-    return native.unsupported_reason(stack) or machine.unsupported_reason(precision)
+    return native.unsupported_reason(without_front(stack)) or machine.unsupported_reason(precision)
 
 
 def refusal(precision: str, reason: str) -> str:
@@ -45,7 +44,7 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 def packed_part(stack: OperatorList, config: PreTrainedConfig) -> OperatorList:
     """Without the ends of the list that a converted model leaves to its own code."""
-    is_whole = ANATOMY[config.model_type].is_plain_encoder
+    is_whole = ANATOMY[config.model_type].is_plain_encoder or (stack.has_front and not FRONT.lacks(stack.embeddings))
     return replace(stack, head=()) if is_whole else replace(stack, embeddings=(), final=(), head=())
 
 
@@ -67,7 +66,10 @@ class NativeEngine(Engine):
     def __init__(self, stack: OperatorList, weights: OperatorList, note: str = "") -> None:
         target = machine.host()
         assert target
-        self.weights, self._native = weights, NativeStack(weights, target, TorchThreads(target))
+        threads, self.runs_front = TorchThreads(target), weights.has_front
+        self.weights, self._native = weights, NativeStack(without_front(weights), target, threads)
+        if self.runs_front:
+            self._front = Front(weights.embeddings, self._native, target, threads)
         words = weights.find(Embedding)
         self.looks_up_words = bool(words and words.tokens is not None)
         super().__init__(replace(stack, after_first_layer=()), note)  # the native first layer includes that
@@ -78,7 +80,13 @@ class NativeEngine(Engine):
     def describe(self) -> str:
         parts = (part for op in of_kind(Linear, chain(*set(self.weights.layers))) for part in op.weight.parts)
         size = size_text(sum(part.nbytes for part in parts))
-        return f"{self._layers_text}, with {self._native} on {size} of packed weights.{self._note}"
+        front = " They also run the front end, in float32." * self.runs_front
+        return f"{self._layers_text}, with {self._native} on {size} of packed weights.{front}{self._note}"
+
+    def encode_arrays(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The last hidden states of each image or stretch of audio."""
+        encoded = self._front.encode(given.numpy(force=True) for given in inputs)
+        return [torch.from_numpy(buffers[HIDDEN]) for buffers in encoded]
 
     def groups(self, packing: Packing) -> Iterator[Group]:
         for span, lengths in packing.groups(GROUP_TOKENS * torch.get_num_threads()):

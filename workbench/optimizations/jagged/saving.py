@@ -28,10 +28,16 @@ from workbench.tasks import Task, task_of
 
 def operators_of(model: PreTrainedModel) -> OperatorList | None:
     """With the very weights that its layers run on. None unless our kernels can run the whole model."""
-    task = task_of(model)
-    if not _is_described(model.config, task) or not isinstance(engine := fast_paths(model)[0].engine(), NativeEngine):
+    return encoder_operators(model) if _is_described(model.config, task_of(model)) else None
+
+
+def encoder_operators(model: PreTrainedModel) -> OperatorList | None:
+    """Those of its first stack, with any head that follows it. None unless our kernels can run them."""
+    if not isinstance(engine := fast_paths(model)[0].engine(), NativeEngine):
         return None
-    whole = encoder_of(model)
+    if engine.runs_front:
+        return engine.weights
+    whole, task = encoder_of(model), task_of(model)
     whole = replace(whole, layers=whole.layers[:1], head=whole.head if task.has_head else ())
     if stack.unsupported_reason(whole) or heads.HEADS.lacks(whole.head):
         return None

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
-from workbench.models.anatomy import ANATOMY, Site, unsupported_reason
+from workbench.models.anatomy import ANATOMY, Site, StackPaths, unsupported_reason
 from workbench.models.anatomy.lowering import outline
 from workbench.models.anatomy.parts import root_of
 from workbench.models.copies import own_copy, shared_copy, with_model
@@ -24,6 +24,7 @@ from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Calibration, Optimization, Variant, describe_fallbacks, torch_variant
 from workbench.optimizations.packed.forwards import LayeredForward, TaskForward, WholeForward
+from workbench.optimizations.packed.front_forward import FrontForward
 from workbench.optimizations.packed.override import FastPath, Override, Reads
 from workbench.optimizations.probe import head_probe, require, stack_probe
 from workbench.runtime.ops.backend import Backend
@@ -32,6 +33,7 @@ from workbench.tasks import task_of
 
 Model = TypeVar("Model", bound=nn.Module)
 SWITCH = "_attention_switch"
+NO_PADDING = "There is no padding to drop, so any gain is from the kernels."
 
 
 @stable
@@ -86,7 +88,9 @@ class Conversion(Optimization):
         if not type(root).forward.__module__.startswith("transformers."):
             raise Unsupported(f"{type(root).__name__} has a forward of its own, which may differ.")
         anatomy = ANATOMY.get(model.config.model_type)
-        kind = WholeForward if anatomy and anatomy.is_plain_encoder else LayeredForward
+        kind: type[FastPath] = WholeForward if anatomy and anatomy.is_plain_encoder else LayeredForward
+        if isinstance(site, StackPaths) and site.given(config).has_front:
+            kind = FrontForward
         root.forward = forward = kind(root, site, config, self)
         forward.engine()
         if model is not model.base_model and site.padding == "tokens" and not model.config.is_encoder_decoder:
@@ -103,6 +107,11 @@ def unsupported_row(config: PreTrainedConfig, backend: Backend) -> str | None:
         if reason := backend.refusal(kind, stack if anatomy.is_plain_encoder else chain(*stack.layers)):
             return reason
     return unsupported_reason(config)
+
+
+def has_padding(site: Site, config: PreTrainedConfig) -> bool:
+    """Whether a stack's inputs come with a mask. Speech models with a group norm are trained, and run, without one."""
+    return site.padding != "none" and getattr(config, "feat_extract_norm", None) != "group"
 
 
 def _verify(original: PreTrainedModel, converted: PreTrainedModel) -> None:
@@ -180,7 +189,7 @@ def _fallbacks(model: object) -> Counter[str]:
 
 def _described(path: FastPath) -> str:
     try:
-        return path.engine().describe()
+        return path.engine().describe() + f" {NO_PADDING}" * (not has_padding(path.site, path.config))
     except Unsupported as error:  # as after it was moved to a device that its precision lacks
         return f"The original forward runs. {error}"
 

@@ -71,6 +71,7 @@ class Engine:
     """
 
     add_norm = staticmethod(torch_ops.add_norm)
+    runs_front = False  # whether it has `encode_arrays`, which starts from an image or audio
 
     def __init__(self, stack: OperatorList, note: str = "") -> None:
         attention, self._note = stack.attention, note

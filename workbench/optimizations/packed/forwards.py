@@ -52,7 +52,7 @@ _PASS: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 _IGNORED_LABEL = -100
 
 
-class _Hooks:
+class Hooks:
     """The forward hooks of some modules, whenever they were added."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -79,7 +79,7 @@ class WholeForward(FastPath):
 
     def _new_engine(self) -> Any:
         parts = (part for name, part in self.module.named_children() if name != "pooler")
-        self._skipped = _Hooks(module for part in parts for module in part.modules())
+        self._skipped = Hooks(module for part in parts for module in part.modules())
         return super()._new_engine()
 
     def _packed(self, call: Call) -> Any:
@@ -164,8 +164,8 @@ class LayeredForward(FastPath):
     def _new_engine(self) -> Any:
         engine = super()._new_engine()
         self.layers = layer_modules(self.module, self.site, self.config)
-        self._between = _Hooks(self.layers)
-        self._skipped = _Hooks(module for layer in self.layers for module in layer.modules() if module is not layer)
+        self._between = Hooks(self.layers)
+        self._skipped = Hooks(module for layer in self.layers for module in layer.modules() if module is not layer)
         for layer in self.layers:
             layer.forward = LayerForward(layer)
         return engine

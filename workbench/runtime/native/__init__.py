@@ -1,7 +1,7 @@
-"""A saved operator list on our own kernels: from rows of token ids to the model's outputs."""
+"""A saved operator list on our own kernels: from rows of token ids, images or audio to the model's outputs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from ..kernels import compiling, host
 from ..kernels.steps import COLUMN, POSITION, TOKEN, TOKEN_FIELDS, TYPE
 from ..kernels.threads import TURN, OwnThreads
 from ..ops import OperatorList, Operators, storage
+from .front import Front, without_front
 from .heads import Head
 from .stack import NativeStack
 
@@ -26,10 +27,10 @@ class NativeModel:
         if not (target := host.host()):
             raise Unsupported(f"This model runs on our own kernels, but {host.missing()}. Ship its ONNX variant here.")
         self._threads = OwnThreads(target, thread_count(threads))
-        self._stack = NativeStack(stack, target, self._threads)
+        self._stack = NativeStack(without_front(stack), target, self._threads)
+        self._front = Front(stack.embeddings, self._stack, target, self._threads) if stack.has_front else None
         self._head = Head((*stack.head, *pooling), target, self._threads)
-        words, positions = ops.of_kind(ops.Embedding, stack)[0], stack.find(ops.Positions)
-        self._counts = len(words.tokens), None if words.types is None else len(words.types)
+        self._words, positions = stack.find(ops.Embedding), stack.find(ops.Positions)
         self._longest, self._skipped_id = stack.longest, positions and positions.skipped_id
 
     @classmethod
@@ -52,13 +53,28 @@ class NativeModel:
         if not min(lengths) or max(lengths) > (self._longest or max(lengths)):
             raise BadArgument(f"A row must have from 1 to {self._longest or 'any number of'} tokens.")
         table = self._table(ids, types, spans)
-        with TURN if self._threads.count > 1 else nullcontext():  # so that callers who wait hold no buffers
+        with self._turn():
             outputs = self._head(self._stack.run(table, lengths), ids)
         return list(outputs) if self._head.pools else [outputs[start:stop] for start, stop in spans]
+
+    def on_arrays(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The same, for a model with a front end. `Front.encode` has the shape of an input."""
+        if not self._front:
+            raise BadArgument("This model takes token ids, and no images or audio.")
+        with self._turn():
+            states = [buffers[ops.HIDDEN] for buffers in self._front.encode(inputs)]
+            outputs = [self._head(rows, [range(len(rows))]) for rows in states]
+        return [rows[0] for rows in outputs] if self._head.pools else outputs
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """Callers wait for the threads here, where they hold no buffers yet."""
+        return TURN if self._threads.count > 1 else nullcontext()
 
     def _table(
         self, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None, spans: list[tuple[int, int]]
     ) -> np.ndarray:
+        if not (words := self._words):
+            raise BadArgument("This model takes images or audio, and no token ids.")
         table = np.zeros((len(TOKEN_FIELDS), spans[-1][1]), np.int32)
         for number, (start, stop) in enumerate(spans):
             row = table[:, start:stop]
@@ -68,7 +84,7 @@ class NativeModel:
             if self._skipped_id is not None:
                 row[POSITION] = ops.positions_after(self._skipped_id, row[TOKEN, None] != self._skipped_id)[0]
         largest = table[TOKEN : TYPE + 1].view(np.uint32).max(axis=1).tolist()  # as unsigned, negatives are huge
-        for name, found, count in zip(("token id", "token type"), largest, self._counts, strict=True):
-            if count is not None and found >= count:
-                raise BadArgument(f"A {name} is outside this model's range of 0 to {count - 1}.")
+        for name, found, rows in zip(("token id", "token type"), largest, (words.tokens, words.types), strict=True):
+            if rows is not None and found >= len(rows):
+                raise BadArgument(f"A {name} is outside this model's range of 0 to {len(rows) - 1}.")
         return table

@@ -7,14 +7,11 @@ import numpy as np
 from .. import ops
 from ..errors import Unsupported
 from ..kernels.functions import ACTIVATIONS
-from ..kernels.linear import linear
-from ..kernels.program import Program
-from ..kernels.steps import Arena
 from ..kernels.target import Target
 from ..kernels.threads import Threads
 from ..ops import Linear, Operator, Operators, Pool, of_kind
 from ..ops.backend import Backend
-from .layout import with_panels
+from .rowwise import Rowwise
 
 HEADS = Backend(
     "our kernels",
@@ -22,8 +19,6 @@ HEADS = Backend(
     "softcap offset",
     ACTIVATIONS,
 )
-_SOURCE, _TARGET = range(2)
-_NO_SEGMENTS = np.zeros((0, 4), np.int64)
 
 
 class Head:
@@ -31,7 +26,7 @@ class Head:
         if missing := HEADS.lacks(operators):
             raise Unsupported(f"Our kernels cannot run this model's head, as they lack {missing}.")
         self._operators, self.pools = operators, bool(of_kind(Pool, operators))
-        self._matmuls = {op: _Matmul(op, target, threads) for op in of_kind(Linear, operators)}
+        self._matmuls = {op: Rowwise([op], target, threads) for op in of_kind(Linear, operators)}
 
     def __call__(self, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:
         """`x` has the tokens of these texts end to end. The result has a row for each, or one for each text."""
@@ -59,22 +54,6 @@ class Head:
         assert isinstance(op, ops.TopK)
         np.put_along_axis(x := x.copy(), np.abs(x).argsort(axis=1)[:, : -op.k], 0, axis=1)
         return x
-
-
-class _Matmul:
-    """NumPy's own would start threads beside ours, and its last digits would depend on the batch."""
-
-    def __init__(self, op: Linear, target: Target, threads: Threads) -> None:
-        self._arena, (self._outputs, inputs) = Arena(), op.weight.shape
-        op = with_panels(op, None, self._arena)
-        self._steps = list(linear(self._arena, target, op, (_SOURCE, _TARGET), None, "set"))
-        self._program = Program(target, threads, self._steps, {_SOURCE: inputs, _TARGET: self._outputs}, ())
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        with self._program.workspace(len(x)) as space:
-            space.rows[_SOURCE][: len(x), : x.shape[1]] = x
-            self._program.run(space, range(len(self._steps)), _NO_SEGMENTS, np.empty((0, len(x)), np.int32))
-            return space.rows[_TARGET][: len(x), : self._outputs].copy()
 
 
 def _pooled(op: Pool, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:

@@ -287,6 +287,11 @@ class OperatorList:
         return replace(self.map_layers(change), **others)
 
     @property
+    def has_front(self) -> bool:
+        """Whether its embeddings are a front end, which takes an image or audio and no tokens."""
+        return bool(self.embeddings) and isinstance(self.embeddings[0], Convolution)
+
+    @property
     def attention(self) -> Attention:
         """The first layer's. All layers have heads of the same sizes."""
         return of_kind(Attention, self.layers[0])[0]
