@@ -233,6 +233,26 @@ def test_attention(target, causal, window, reach, relative, lengths, head, heads
     torch.testing.assert_close(actual.unflatten(1, (-1, size))[..., :head], expected, atol=5e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("target", [each for each in dict.fromkeys([PLAIN[0], HOST]) if each.has_int16], ids=str)
+@pytest.mark.parametrize(("window", "head", "longest"), [(None, 64, 4100), (None, 256, 129), (37, 26, 600)])
+def test_attention_in_int16(target, window, head, longest):
+    """One channel is far larger than the rest, and in one row every sum is as large as it can be."""
+    torch.manual_seed(head)
+    lengths, bias = [1, 131, 7, longest], torch.randn(2, 19) if window else None
+    spec = Attention(None, False, window, bias, heads=2, key_heads=1, head_width=head)
+    qkv, size = torch.randn(sum(lengths), 4, head), round_up(head, attention.HEAD_STEP)
+    qkv[:, 2:, 0] *= 300
+    qkv[:, :2, 0] /= 300
+    qkv[1:131], qkv[131, :2], qkv[131, 2:], qkv[132, 3, 1] = 1.0, 1.0, -1.0, torch.nan
+    columns = torch.cat([(1 + 7 * (torch.rand(length) < 0.02 * bool(window))).cumsum(0) for length in lengths])
+    actual = on(target, runs.attend, F.pad(qkv, (0, size - head)), spec, lengths, columns, True)
+    actual, expected = actual.unflatten(1, (-1, size))[..., :head], torch_ops.Segments(lengths, columns)
+    expected = expected.attend(*qkv.nan_to_num().split([2, 1, 1], dim=1), spec)
+    assert actual[132:139, :, 1].isnan().all() and actual.isnan().sum() == 14
+    errors = (actual - expected).nan_to_num().norm(dim=0) / expected.norm(dim=0)  # of each channel
+    assert 1e-5 < errors.max() < 3e-3
+
+
 def test_threads_of_python_share_a_program_and_denormals_are_kept_for_others():
     arena, weight = Arena(), torch.randn(64, 64).numpy()
     steps = runs.linear_steps(arena, HOST, Linear(weight, None), (0, 1))

@@ -72,10 +72,10 @@ def rotate(target, x, angles, columns, head, norm):
     return run(target, [step], {SOURCE: x, 1: angles}, [x.shape[1], angles.shape[1]], threads=2)[SOURCE]
 
 
-def attend(target, qkv, spec, lengths, columns):
+def attend(target, qkv, spec, lengths, columns, may_round=False):
     """`qkv` is (tokens, heads, padded head)."""
     arena, rows = Arena(), qkv.reshape(len(qkv), -1)
-    step, widths = attention.attention(arena, (SOURCE, 1), spec), [rows.shape[1], spec.heads * qkv.shape[2]]
+    step, widths = attention.attention(arena, (SOURCE, 1), spec, may_round), [rows.shape[1], spec.heads * qkv.shape[2]]
     return run(target, [step], {SOURCE: rows}, widths, lengths, columns[None], 2)[1]
 
 

@@ -56,6 +56,7 @@ class _Run(NamedTuple):
     columns: Any
     counters: Any  # a cache line each for the next task, the tasks done and the threads come; then each thread's ticks
     scratch: Any
+    scratch_stride: Any
     offer_core: Any
 
 
@@ -65,7 +66,9 @@ _RunWords = ctypes.c_int64 * len(_Run._fields)
 class Workspace:
     """The buffers of one call at a time. `rows[buffer]` is a (tokens, width) array of each that is not scratch."""
 
-    def __init__(self, widths: Mapping[int, int], scratch: Sequence[int], tokens: int, threads: int) -> None:
+    def __init__(
+        self, widths: Mapping[int, int], scratch: Sequence[int], tokens: int, threads: int, token_scratch: int
+    ) -> None:
         self.tokens, self.threads, self.rows = tokens, threads, dict[int, np.ndarray]()
         self.table = np.zeros((max(widths) + 1, len(Buffer._fields)), np.int64)
         for number, width in filter(itemgetter(1), widths.items()):
@@ -75,8 +78,8 @@ class Workspace:
             rows = self.rows[number] = zeros(count * stride).view(np.float32).reshape(count, -1)
             self.table[number] = rows.ctypes.data, stride, number in scratch
         self.counters = np.zeros(3 * CACHE_LINE // WORD + threads * _NAMES, np.int64)
-        self.scratch = zeros(threads * SCRATCH_BYTES)
-        self.addresses = self.table.ctypes.data, self.counters.ctypes.data, self.scratch.ctypes.data
+        self.scratch = zeros(threads * (stride := SCRATCH_BYTES + tokens * token_scratch))
+        self.addresses = self.table.ctypes.data, self.counters.ctypes.data, self.scratch.ctypes.data, stride
 
     def fill(self, buffer: int, values: np.ndarray) -> None:
         """From (tokens, width), with zeros as padding."""
@@ -101,6 +104,7 @@ class Program:
             words = Kernel(step.kernel, 2, step.choices), self._names.index(step.name), *step.fields
             row[: len(words)] = [word.address(target) if isinstance(word, Kernel) else word for word in words]
         self._kinds = _Kinds((step.parts, step.mixes_tokens) for step in steps)
+        self._token_scratch = max((step.token_scratch for step in steps), default=0)
         self._steps, self._work = self._table.ctypes.data, Kernel(_work, 1).address(target)
 
     @contextmanager
@@ -110,7 +114,7 @@ class Program:
         with suppress(IndexError):
             space = self._spare.pop()
         if space is None or space.tokens < tokens or space.threads != threads:
-            space = Workspace(self._widths, self._scratch, round_up(tokens, 512), threads)
+            space = Workspace(self._widths, self._scratch, round_up(tokens, 512), threads, self._token_scratch)
         yield space
         self._spare.append(space)
 
@@ -122,8 +126,8 @@ class Program:
         is_few = tokens < threads * FEW_TOKENS
         blocks = round_up(-(-tokens // BLOCK_TOKENS), 1 if is_few else threads)
         _, phases, tasks = kept = _phases(self._kinds, steps, threads, is_few, blocks, len(segments))
-        (buffers, counters, scratch), places = space.addresses, (segments.ctypes.data, table.ctypes.data)
-        run = _RunWords(self._steps, phases, tasks, buffers, tokens, *places, counters, scratch, OFFER_CORE)
+        (buffers, *own), places = space.addresses, (segments.ctypes.data, table.ctypes.data)
+        run = _RunWords(self._steps, phases, tasks, buffers, tokens, *places, *own, OFFER_CORE)
         space.counters.fill(0)
         start = time.perf_counter()
         self._threads.run(self._work, ctypes.addressof(run), threads)
@@ -170,7 +174,7 @@ def _work(address: Value) -> None:
 def _take_tasks(run: _Run) -> None:
     next_task, done, thread = run.counters, run.counters + CACHE_LINE, k.atomic_add(run.counters + 2 * CACHE_LINE, 1)
     ticks, task = run.counters + 3 * CACHE_LINE + thread * (WORD * _NAMES), k.scratch(WORD * len(Task._fields))
-    shared = run.segments, run.columns, run.tokens, run.scratch + thread * SCRATCH_BYTES
+    shared = run.segments, run.columns, run.tokens, run.scratch + thread * run.scratch_stride
     number, place = Variable(k.atomic_add(next_task, 1)), Variable(run.phases)
     with k.while_(lambda: number < run.tasks):
         with k.while_(lambda: number >= read(_Phase, place).task_stop):

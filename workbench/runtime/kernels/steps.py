@@ -77,6 +77,7 @@ class Step:
     choices: tuple[Hashable, ...]
     parts: int = 0  # the most that its work on a token divides into; with 0 it divides by tokens
     mixes_tokens: bool = False
+    token_scratch: int = 0  # the bytes that a thread needs for each token of the call, beyond SCRATCH_BYTES
 
 
 class Arena:

@@ -12,6 +12,7 @@ class Target(ABC):
 
     lanes: int  # of float32 in a register
     token_offset: ClassVar[int] = 0  # taken from a token's int8 levels, where the dot product wants them signed
+    has_int16: ClassVar[bool] = False  # whether `dot` takes pairs of int16, and is faster so than in float32
 
     @property
     def register(self) -> int:
@@ -43,7 +44,7 @@ class Target(ABC):
 
     @abstractmethod
     def dot(self, precision: str, total: Any, inputs: Any, weights: Any) -> Any:
-        """Add the products of each lane's four bytes to the total: one float32, two bfloat16 or four int8."""
+        """Add the products of each lane's four bytes to the total: one float32, two of 16 bits or four int8."""
 
     def sum_pairs(self, totals: Any) -> Any:
         """Where it `needs_narrow`: from the 16-bit totals of `dot` in the precision "narrow" to 32-bit ones."""

@@ -19,6 +19,7 @@ class X86(Target):
 
     vnni: bool = False
     bf16: bool = False
+    has_int16 = True
 
     def __str__(self) -> str:
         extras = " and ".join(["VNNI"] * self.vnni + ["BF16"] * self.bf16)
@@ -46,6 +47,10 @@ class X86(Target):
             return k.intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", vector(), total, inputs, weights)
         if precision == "int8" and self.vnni:
             return k.intrinsic(f"llvm.x86.avx512.vpdpbusd.{bits}", vector(INT32), total, inputs, weights)
+        if precision == "int16" and self.vnni:
+            return k.intrinsic(f"llvm.x86.avx512.vpdpwssd.{bits}", vector(INT32), total, inputs, weights)
+        if precision == "int16":
+            return total + self._multiply_pairs(inputs.view(vector(INT16)), weights.view(vector(INT16)))
         if precision == "narrow":
             as_bytes = (part.view(vector(INT8)) for part in (inputs, weights))
             return total + self._instruction("pmadd.ub.sw", "pmaddubs.w", INT16, *as_bytes)

@@ -115,7 +115,8 @@ class Translator:
                     raise Unsupported(f"Our kernels have no step that starts with {type(rest[0]).__name__}.")
 
     def attention(self, op: Attention) -> Step:
-        return attention.attention(self.arena, (QKV, CONTEXT), op)
+        may_round = self._precision != "fp32" and self._target.has_int16
+        return attention.attention(self.arena, (QKV, CONTEXT), op, may_round)
 
     def write_angles(self, space: Workspace, positions: np.ndarray) -> None:
         for number, rotary in enumerate(self._rotaries.values()):
