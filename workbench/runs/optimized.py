@@ -19,12 +19,13 @@ from transformers import AutoProcessor, PreTrainedModel
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, as_bad_argument, explain
 from workbench.files import as_path, check_folder, parse_json, staged_folder, writing
 from workbench.hub.reading import quiet
-from workbench.models.copies import model_in
+from workbench.models.copies import model_in, with_model
 from workbench.models.devices import choose_device
-from workbench.models.loading import load
+from workbench.models.loading import load, load_partial
 from workbench.models.loading.sentences import kind_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
+from workbench.optimizations.jagged.saving import without_matrices
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion, revert
 from workbench.records import BASELINE
@@ -32,7 +33,7 @@ from workbench.report.api import Report
 from workbench.runs import catalog
 from workbench.runs.saved_files import FORMAT, MANIFEST, SavedFiles, digest_of
 from workbench.runtime import folder as runtime_folder
-from workbench.runtime.backends import VARIANT, Backend, read_pooling
+from workbench.runtime.backends import KERNELS, VARIANT, Backend, read_pooling
 from workbench.runtime.ops import storage
 from workbench.runtime.pipelines import Pipeline
 from workbench.shipping import folder as shipping
@@ -42,6 +43,7 @@ from workbench.shipping.in_process import InProcess
 from workbench.shipping.proof import NoMemory
 
 _PARTS = ("original", "processor", VARIANT, "report.json", MANIFEST)
+_REST = "rest"  # transformers' `variant` of a checkpoint that lacks what the operator list holds
 NO_SCRIPT = "The saved folder has no run.py."
 
 
@@ -96,18 +98,15 @@ class Optimized:
         """All that `load` checks. Returns the manifest."""
         wrapper, optimization = None, self._optimization
         (folder / VARIANT).mkdir()
-        if optimization and not self._loaded:
+        is_in_memory = not self._loaded or isinstance(optimization, Conversion)
+        if optimization and is_in_memory:
             optimization.save(self.model, folder / VARIANT)
         if optimization is None or optimization.loads_from_original:
-            if not isinstance(original := revert(self.model), PreTrainedModel):
-                wrapper = kind_of(original)
-                if not wrapper:
-                    raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
-            original.save_pretrained(str(folder / "original"))
+            wrapper = _write_original(revert(self.model), folder)
         if self.processor is not None:
             self.processor.save_pretrained(folder / "processor")
         if self._loaded:
-            self._loaded.copy_model(folder)
+            self._loaded.copy_model(folder, with_variant=not is_in_memory)
         self.report.save(folder / "report.json")
         about = {"format": FORMAT, "name": self.name, "verdict": self._before_saving, "holder": wrapper}
         digests = {}
@@ -121,6 +120,8 @@ class Optimized:
     def _write_bundle(self, folder: Path, about: dict[str, Any]) -> tuple[str, tuple[str, ...]]:
         """Returns what to add to the verdict, and notes. `load` does not check these files, so they may be edited."""
         if self._loaded and self._loaded.bundle:
+            if KERNELS in {Path(name).parts[0] for name in self._loaded.bundle} and not _has_operators(folder):
+                raise BadArgument("Its run.py needs our CPU kernels. Load it on a CPU that has them, and save that.")
             self._loaded.copy_bundle(folder)
             return "", ()
         if isinstance(bundle := self._bundle, Bundle):
@@ -142,7 +143,7 @@ class Optimized:
             return shipping.in_onnx_runtime(f"{VARIANT}/{shipping.MODEL}", self.model.provider), []
         if isinstance(self._optimization, Plugin):
             return shipping.IN_WORKBENCH, self._optimization.source.split()[:1]
-        if (folder / VARIANT / storage.RECORDS).is_file():
+        if _has_operators(folder):
             return shipping.ON_KERNELS, []
         return shipping.IN_WORKBENCH, ["sentence-transformers"] * bool(wrapper)
 
@@ -177,10 +178,16 @@ class Optimized:
         place, name = choose_device(report.device if device is None else device), saved.name
 
         def original() -> nn.Module:
+            path, is_partial = folder / "original", _has_operators(folder)
             if saved.wrapper:
                 kind = getattr(import_module("sentence_transformers"), saved.wrapper)
-                return kind(str(folder / "original"), device=str(place), local_files_only=True).requires_grad_(False)
-            return load(folder / "original", processor or object(), place, report.dtype).model.requires_grad_(False)
+                options = {"variant": _REST} if is_partial else {}
+                model = kind(str(path), device=str(place), local_files_only=True, model_kwargs=options)
+            elif is_partial:
+                model = load_partial(path, _REST, place)
+            else:
+                model = load(path, processor or object(), place, report.dtype).model
+            return model.requires_grad_(False)
 
         optimization = None if name == BASELINE else _installed(name, folder)
         with _failing_with(f"{folder} cannot be opened, and may be damaged."), quiet():
@@ -221,9 +228,26 @@ def _bundle_in(folder: Path, saved: SavedFiles, model: Any, processor: Any) -> B
         tokenizer = b"" if "image_steps" in settings else saved.bundle[runtime_folder.TOKENIZER]
         if settings["format"] == 1:
             return format_1.of_onnx(settings, tokenizer, model.session.about, processor)
-        return Bundle(settings, tokenizer, read_pooling(folder))
+        return Bundle(settings, tokenizer, read_pooling(folder, settings))
     except (WorkbenchError, ValueError, LookupError, TypeError) as error:
         return f"The files of run.py in {folder} are missing or damaged ({explain(error)}). Copy or save it again."
+
+
+def _has_operators(folder: Path) -> bool:
+    return (folder / VARIANT / storage.RECORDS).is_file()
+
+
+def _write_original(original: nn.Module, folder: Path) -> str | None:
+    """It leaves out the matrices that the folder's operator list holds. Returns the kind of its wrapper, if any."""
+    wrapper, path = None, folder / "original"
+    if not isinstance(original, PreTrainedModel) and not (wrapper := kind_of(original)):
+        raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
+    is_partial = _has_operators(folder)
+    saved: Any = with_model(original, without_matrices) if is_partial else original
+    saved.save_pretrained(str(path))
+    if is_partial:  # under the usual name, transformers would load it and fill the gaps with random values
+        (path / "model.safetensors").rename(path / f"model.{_REST}.safetensors")
+    return wrapper
 
 
 def _write_manifest(folder: Path, about: dict[str, Any]) -> None:

@@ -53,13 +53,13 @@ class SavedFiles:
             return (self._folder / MANIFEST).read_bytes() == self._manifest
         return False
 
-    def copy_model(self, draft: Path) -> None:
+    def copy_model(self, draft: Path, with_variant: bool) -> None:
         """Copy what a model may not have in memory: a variant's own files, and SentencePiece's.
 
         The original's weights are saved from memory. They are only checked, since they may be mapped from their file.
         """
         for name, digest in self._digests.items():
-            is_copied = name.startswith("variant/") or name.endswith((".model", ".spm"))
+            is_copied = (with_variant and name.startswith("variant/")) or name.endswith((".model", ".spm"))
             if (is_copied or name.endswith(".safetensors")) and digest_of(self._held[name]) != digest:
                 raise WorkbenchError(
                     f"Another program wrote into {self._folder / name} after it was loaded, so that model is gone."

@@ -53,22 +53,22 @@ class Backend:
 class Kernels(Backend):
     """A saved operator list on our own kernels. It has one output, which is the one that its pipeline reads."""
 
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], threads: int) -> None:
         from .native import NativeModel
 
-        self._model = NativeModel.load(folder / VARIANT, threads, read_pooling(folder), folder / KERNELS)
+        self._model = NativeModel.load(folder / VARIANT, threads, read_pooling(folder, settings), folder / KERNELS)
         self.batch_tokens = TOKENS_A_THREAD * threads
 
     def describe(self) -> str:
-        return self._model.describe()
+        return f"It runs on {self._model.describe()}."
 
     def on_tokens(self, output: str, ids: Rows, types: Rows | None) -> Sequence[np.ndarray]:
         return self._model(ids, types)
 
 
-def read_pooling(folder: Path) -> tuple[Any, ...]:
-    """The operators from tokens to a sentence's embedding, in a saved folder that has any."""
-    if not (folder / POOLING).is_dir():
+def read_pooling(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, ...]:
+    """An embedder's operators from tokens to a sentence's embedding. An ONNX file holds its own."""
+    if settings.get("output") != EMBEDDING or settings["backend"] == "onnx":
         return ()
     from .ops import storage
 

@@ -63,7 +63,7 @@ class Folder:
         if settings["backend"] == "kernels":
             from .backends import Kernels
 
-            return Kernels(self.path, threads)
+            return Kernels(self.path, settings, threads)
         if settings["backend"] == "onnx":
             from .onnx_backend import OnnxRuntime
 

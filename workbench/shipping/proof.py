@@ -82,7 +82,7 @@ def probes_for(bundle: Bundle) -> list[Probe]:
     if settings.get("chat_template"):
         roles = ("user", "assistant", "user")
         short.append([{"role": role, "content": text} for role, text in zip(roles, _TEXTS, strict=True)])
-    prompts = [({"prompt_name": prompt}) for prompt in settings.get("prompts", ())][:2]
+    prompts = [{"prompt_name": prompt} for prompt in settings.get("prompts", ())][:2]
     return [(short, options), (long, options), *((short[:1], each) for each in prompts)]
 
 
@@ -131,13 +131,16 @@ def _observed(pipeline: Pipeline, probes: Sequence[Probe]) -> list[Observed]:
 
 def prove(folder: Path, bundle: Bundle, here: Pipeline, arguments: list[str], backend: str, is_rounded: bool) -> Run:
     """The other two steps. `here` is the pipeline over the measured variant, and `arguments` are run.py's example."""
-    probes, is_text = probes_for(bundle), "pairs" in bundle.settings and bundle.settings["pipeline"] != "generate"
-    job = {"script": str(folder.absolute() / "run.py"), "arguments": arguments, "threads": torch.get_num_threads()}
-    job |= {"absent": () if backend == "workbench" else _NOT_IN_A_FOLDER, "probes": [], "filling": None}
+    probes = probes_for(bundle)
+    job: dict[str, Any] = {"script": str(folder.absolute() / "run.py"), "arguments": arguments, "threads": torch.get_num_threads()}
+    job |= {"absent": () if backend == "workbench" else _NOT_IN_A_FOLDER, "probes": probes, "filling": None}
     if backend == "kernels":  # the first start compiles the kernels, and the folder keeps them
-        _in_new_process(folder, job | {"probes": probes})
-    filling = (probes[1][0][0], min(_limit(bundle) or _WORDS_OTHERWISE, _MOST_TOKENS)) if is_text else None
-    found = _in_new_process(folder, job | {"probes": probes, "filling": filling})
+        _in_new_process(folder, job)
+    if "image_steps" in bundle.settings:
+        job["filling"] = probes[0][0][0], 1
+    elif "generate" not in bundle.settings:  # the long probe, with about how many tokens it has
+        job["filling"] = probes[1][0][0], min(_limit(bundle) or _WORDS_OTHERWISE, _MOST_TOKENS)
+    found = _in_new_process(folder, job)
     there = [Observed(*each) for each in found["observed"]]
     if fault := _difference(there, _observed(here, probes), bundle.expected, is_rounded):
         raise Unsupported(f"The folder was not written: on a probe, {fault}.")

@@ -29,7 +29,7 @@ def readme(
     output, given = json.dumps(example["output"]), example["arguments"][-1]
     output = output if len(output) <= _MOST_CHARACTERS else f"{output[:_MOST_CHARACTERS]}..."
     packages = ", ".join(f"{name} {size_text(size)}" if size else name for name, size in costs.packages.items())
-    work = "a few short answers, and a longer one takes more" if "generate" in settings else "a full batch"
+    work = "a few short inputs and answers. Longer ones take more" if "generate" in settings else "a full batch"
     return f"""# {_as_text(title)}
 
 This folder answers raw inputs. An input is {settings["takes"]}.

@@ -166,6 +166,14 @@ def load_once(
     return replace(subject, notes=(*subject.notes, *notes_on_files(checkpoint), *notes))
 
 
+def load_partial(folder: Path, variant: str, device: torch.device) -> PreTrainedModel:
+    """In float32, from a checkpoint that lacks some weights on purpose. The caller fills those in."""
+    kind = getattr(transformers, class_name(read_config(str(folder))) or "AutoModel")
+    model, info = kind.from_pretrained(folder, variant=variant, dtype=torch.float32, output_loading_info=True)
+    _drop_random_poolers(model, set(info["missing_keys"]))
+    return model.to(device)
+
+
 def wrap(wrapper: nn.Module, revision: str | None = None) -> Subject:
     """A loaded model as it is, or with an adapter, a merged copy. No tokenizer is read."""
     notes = (adapters.NOTE,) if adapters.is_adapted(wrapper) else ()
