@@ -88,6 +88,9 @@ def staged_folder(folder: Path, manifest: str, earlier: Collection[str]) -> Iter
     check_folder(folder, manifest)
     with _draft(folder if folder.is_dir() else folder.parent, folder) as draft:
         yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):  # safetensors lets no other user read, such as a server's
+            with suppress(OSError):  # a disk that has no permissions
+                file.chmod(draft.stat().st_mode & 0o666)
         if not folder.is_dir():
             draft.rename(folder)
         elif taken := [name for name in _names(draft) if name not in earlier and (folder / name).exists()]:

@@ -12,6 +12,7 @@ import soundfile
 import torch
 import transformers
 from architectures import longrope
+from folders import run, saved
 from small_models import encoder, generator, shaken, word_tokenizer
 from small_speech import own_generate, save_whisper, sound
 from small_tokenizers import roberta
@@ -24,38 +25,6 @@ from workbench.errors import BadArgument, Unsupported
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The checkpoint's max_length")]
 TEXTS = ["The soup was cold.", '-thanks "Café" </script>', "the ferry leaves at seven " * 30]
 PAIRS = [("the soup", "The soup was cold."), ("a | b", "thanks"), ("the ferry", TEXTS[2])]
-# Beyond the standard library, only what requirements.txt lists can be imported, and what the reader of audio needs.
-ALONE = """
-import pathlib, runpy, sys
-folder = pathlib.Path(sys.argv.pop(1))
-allowed = {line.partition("=")[0] for line in (folder / "requirements.txt").read_text().split()}
-allowed |= {"PIL"} if "pillow" in allowed else {"markupsafe"} if "jinja2" in allowed else set()
-allowed |= {"cffi", "pycparser", "typing_extensions"}
-class Alone:
-    def find_spec(name, *_):
-        top = name.partition(".")[0]
-        if not (top in allowed or top in sys.stdlib_module_names or top.startswith(("_", "workbench_runtime"))):
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, Alone)
-runpy.run_path(str(folder / "run.py"), run_name="__main__")
-"""
-
-
-def run(folder, *arguments, code=0):
-    """From another working directory, after a move."""
-    moved = folder.rename(folder.with_name("moved é"))
-    ran = subprocess.run([sys.executable, "-B", "-c", ALONE, moved, *arguments], capture_output=True, text=True)
-    moved.rename(folder)
-    assert ran.returncode == code, ran.stderr
-    return [json.loads(line) for line in ran.stdout.splitlines()]
-
-
-def saved(folder, head="", **changes):
-    tokenizer = word_tokenizer()
-    tokenizer.model_max_length = 64
-    tokenizer.save_pretrained(folder)
-    encoder("bert", head, vocab_size=len(tokenizer), num_hidden_layers=1, **changes).save_pretrained(folder)
-    return str(folder)
 
 
 def approx(values):

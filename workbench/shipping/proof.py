@@ -132,7 +132,11 @@ def _observed(pipeline: Pipeline, probes: Sequence[Probe]) -> list[Observed]:
 def prove(folder: Path, bundle: Bundle, here: Pipeline, arguments: list[str], backend: str, is_rounded: bool) -> Run:
     """The other two steps. `here` is the pipeline over the measured variant, and `arguments` are run.py's example."""
     probes = probes_for(bundle)
-    job: dict[str, Any] = {"script": str(folder.absolute() / "run.py"), "arguments": arguments, "threads": torch.get_num_threads()}
+    job: dict[str, Any] = {
+        "script": str(folder.absolute() / "run.py"),
+        "arguments": arguments,
+        "threads": torch.get_num_threads(),
+    }
     job |= {"absent": () if backend == "workbench" else _NOT_IN_A_FOLDER, "probes": probes, "filling": None}
     if backend == "kernels":  # the first start compiles the kernels, and the folder keeps them
         _in_new_process(folder, job)
