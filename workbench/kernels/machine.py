@@ -44,11 +44,11 @@ def trial_failure() -> str | None:
         return None
     sources = compiling.source_digest(Path(__file__).parent), compiling.source_digest(Path(__file__).with_name("cpu"))
     about = target, *sources, platform.platform(), sys.version, sys.prefix, torch.__version__
-    passed = compiling.user_folder() / f"passed_{compiling.fingerprint(*about)}"
+    passed = folder / f"passed_{compiling.fingerprint(*about)}" if (folder := compiling.user_folder()) else None
     with suppress(OSError):
-        if passed.exists():
+        if passed and passed.exists():
             return None
-    if not (failure := run_trial()):
+    if not (failure := run_trial()) and passed:
         with suppress(OSError):
             passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()

@@ -45,15 +45,14 @@ class Array:
 
     def _widened(self, stored: Value) -> Value:
         if self.dtype == "float16":
-            return Value(k.builder().fpext(stored.view(vector(HALF, k.target().lanes)).ir, vector()))
+            return stored.view(vector(HALF, k.target().lanes)).to(FLOAT)
         if self.dtype == "bfloat16":
             return (Value(k.builder().zext(stored.ir, vector(INT32))) << 16).view(vector())
         return stored
 
     def _rounded(self, values: Value) -> Value:
         if self.dtype == "float16":
-            lanes = k.target().lanes
-            return Value(k.builder().fptrunc(values.ir, vector(HALF, lanes))).view(vector(INT16, lanes))
+            return values.to(HALF).view(vector(INT16, k.target().lanes))
         return to_bfloat16(values) if self.dtype == "bfloat16" else values
 
 

@@ -21,6 +21,7 @@ from workbench.runtime.kernels.steps import WORD
 GRAIN = 2**17  # values; fewer take less time than waking a thread
 SHARES = 4  # for each thread, so that one that starts late holds nobody up
 HUGE_PAGE = 2**21
+_NEXT_SHARE, _THREADS_COME, _CUTS = range(3)  # places in `Job.shared`
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
@@ -40,11 +41,9 @@ class Job(NamedTuple):
     second: Any
     out: Any
     offsets: Any
-    cuts: Any  # the first segment of each share, and then the number of segments
-    scratch: Any  # zeros
-    counters: Any  # the next share, and the threads that have come
+    shared: Any  # two counters; each share's first segment, and the number of segments; and then zeros for scratch
     shares: Any
-    scratch_size: Any  # for each thread
+    scratch_words: Any  # for each thread
     rows: Any
     max_length: Any
     m: Any  # two sizes, whose meaning is the kernel's own
@@ -52,19 +51,22 @@ class Job(NamedTuple):
 
     def own_scratch(self) -> Value:
         """A thread asks for it once. It starts on a cache line."""
-        thread = k.atomic_add(self.counters + WORD, 1)
-        return (self.scratch + thread * self.scratch_size + (CACHE_LINE - 1)) & -CACHE_LINE
+        thread, start = k.atomic_add(self.shared + WORD * _THREADS_COME, 1), _CUTS + self.shares + 1
+        return (self.shared + WORD * (start + thread * self.scratch_words) + (CACHE_LINE - 1)) & -CACHE_LINE
 
     def segments(self) -> Iterator[Segment]:
         """A loop over those that this thread gets, as it takes one share after another."""
-        share = Variable(k.atomic_add(self.counters, 1))
+        share = Variable(k.atomic_add(self.shared + WORD * _NEXT_SHARE, 1))
         with k.while_(lambda: share < self.shares):
-            for number in k.loop(*_neighbours(self.cuts, share)):
+            for number in k.loop(*_neighbours(self.shared, _CUTS + share)):
                 start, stop = _neighbours(self.offsets, number)
                 start = k.minimum(k.maximum(start, 0), self.rows)
                 stop = k.minimum(k.maximum(stop, start), self.rows)
                 yield Segment(number, start, start + k.minimum(stop - start, self.max_length), stop)
-            share.set(k.atomic_add(self.counters, 1))
+            share.set(k.atomic_add(self.shared + WORD * _NEXT_SHARE, 1))
+
+
+_JobWords = ctypes.c_int64 * len(Job._fields)
 
 
 def _neighbours(array: Value, index: Value) -> tuple[Value, Value]:
@@ -85,29 +87,27 @@ def launch(
     """Fill `out`. Each thread has `scratch` float32 values. Shares have like numbers of rows, or else of segments."""
     if not out.numel():
         return out
-    edges, threads = np.ascontiguousarray(offsets.numpy(), np.int64), torch.get_num_threads()
-    segments, values = max(0, edges.size - 1), out.numel() + sum(x.numel() for x in inputs)
-    shares = min(segments, threads * SHARES, values // GRAIN)
+    offsets, tensors = offsets.long().contiguous(), [x.contiguous() for x in inputs]
+    segments, threads = max(0, offsets.numel() - 1), torch.get_num_threads()
+    shares = min(segments, threads * SHARES, (out.numel() + sum(map(Tensor.numel, tensors))) // GRAIN)
     if threads < 2 or shares < 2:
-        threads, cuts = 1, [0, segments]
+        threads, stops = 1, [segments]
     else:
         marks = np.arange(1, shares) * (rows if by_rows else segments) // shares
-        cuts = sorted({0, *(edges[:-1].searchsorted(marks) if by_rows else marks).tolist(), segments})
-    tensors, scratch_size = [x.contiguous() for x in inputs], 4 * scratch + 2 * CACHE_LINE
-    own = edges, np.array(cuts, np.int64), np.zeros(threads * scratch_size, np.uint8), np.zeros(2, np.int64)
-    numbers = len(cuts) - 1, scratch_size, rows, rows if max_length is None else max(0, max_length), *sizes
-    execute(kernel, (tensors[0], tensors[-1], out), own, numbers, threads)
+        stops = sorted({*(offsets.numpy()[:-1].searchsorted(marks) if by_rows else marks).tolist(), segments})
+    scratch_words, scratch_start = (4 * scratch + 2 * CACHE_LINE) // WORD, _CUTS + 1 + len(stops)
+    shared = np.zeros(scratch_start + threads * scratch_words, np.int64)
+    shared[_CUTS + 1 : scratch_start] = stops
+    numbers = len(stops), scratch_words, rows, rows if max_length is None else max(0, max_length), *sizes
+    execute(kernel, (tensors[0], tensors[-1], out, offsets), shared, numbers, threads)
     return out
 
 
-def execute(
-    kernel: Kernel, tensors: Sequence[Tensor], arrays: Sequence[np.ndarray], numbers: Sequence[int], threads: int
-) -> None:
-    """Run it on the `Job` that has these fields."""
-    fields = *(x.data_ptr() for x in tensors), *(array.ctypes.data for array in arrays), *numbers
-    job, target = (ctypes.c_int64 * len(fields))(*fields), host()
+def execute(kernel: Kernel, tensors: Sequence[Tensor], shared: np.ndarray, numbers: Sequence[int], count: int) -> None:
+    """Run it on `count` threads, for the `Job` that has these fields."""
+    job, target = _JobWords(*map(Tensor.data_ptr, tensors), shared.ctypes.data, *numbers), host()
     assert target
-    TorchThreads(target).run(kernel.address(target), ctypes.addressof(job), threads)
+    TorchThreads(target).run(kernel.address(target), ctypes.addressof(job), count)
 
 
 def dtype_of(first: Tensor, second: Tensor, shape: Sequence[int]) -> str:

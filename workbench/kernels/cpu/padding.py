@@ -10,11 +10,14 @@ from workbench.runtime.kernels.compiling import Kernel
 from workbench.runtime.kernels.language import CACHE_LINE, INT8, Value
 from workbench.runtime.kernels.steps import read
 
+_ZEROS = torch.zeros(CACHE_LINE, dtype=torch.uint8, device="cpu")
+
 
 def jagged_to_padded_dense(values: Tensor, offsets: Tensor, max_length: int, padding_value: float = 0.0) -> Tensor:
     rows, width = values.shape
     out = allocate(values.dtype, len(offsets) - 1, max_length, width)
-    inputs, sizes = (values, _filler(values, padding_value)), (max_length, width * values.itemsize)
+    filler = torch.full((CACHE_LINE // values.itemsize,), padding_value, dtype=values.dtype, device="cpu")
+    inputs, sizes = (values, filler), (max_length, width * values.itemsize)
     return launch(Kernel(_move, 1, (True,)), inputs, out, offsets, rows, max_length, sizes, by_rows=False)
 
 
@@ -23,11 +26,7 @@ def dense_to_jagged(dense: Tensor, offsets: Tensor, rows: int) -> Tensor:
     if segments != len(offsets) - 1:  # a call through `torch.ops` has had no other check
         raise BadArgument(f"dense has {segments} segments, but offsets mark {len(offsets) - 1}.")
     out, sizes = allocate(dense.dtype, rows, width), (length, width * dense.itemsize)
-    return launch(Kernel(_move, 1, (False,)), (dense, _filler(dense, 0)), out, offsets, rows, length, sizes)
-
-
-def _filler(like: Tensor, value: float) -> Tensor:
-    return torch.full((CACHE_LINE // like.itemsize,), value, dtype=like.dtype, device="cpu")
+    return launch(Kernel(_move, 1, (False,)), (dense, _ZEROS), out, offsets, rows, length, sizes)
 
 
 def _move(address: Value, pads: bool) -> None:
@@ -37,7 +36,8 @@ def _move(address: Value, pads: bool) -> None:
         jagged, dense, size = start * row_size, number * length * row_size, (end - start) * row_size
         source, target = job.first + (jagged if pads else dense), job.out + (dense if pads else jagged)
         _copy(target, source, size)
-        _copy(target + size, job.second, (length if pads else stop - start) * row_size - size, repeats=True)
+        with k.when((rest := (length if pads else stop - start) * row_size - size) > 0):
+            _copy(target + size, job.second, rest, repeats=True)
 
 
 def _copy(target: Value, source: Value, size: Value, repeats: bool = False) -> None:

@@ -63,10 +63,10 @@ def keeping_in(folder: Path | None) -> Iterator[None]:
         _OWN_FOLDER.reset(token)
 
 
-def user_folder() -> Path:
-    """Where kernels are kept otherwise."""
+def user_folder() -> Path | None:
+    """Where kernels are kept otherwise. None for a user with no home, as in some containers."""
     root = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")  # noqa: PTH111  (it does not raise for a user with no home)
-    return Path(root, "optimization-workbench", "kernels")
+    return folder if (folder := Path(root, "optimization-workbench", "kernels")).is_absolute() else None
 
 
 def fingerprint(*things: object) -> str:
@@ -120,10 +120,10 @@ def _load(kernel: Kernel, target: Target) -> int:
 
 
 def _read(file: Path) -> bytes | None:
-    """None for a file that is missing or damaged."""
+    """None for a file that is missing or damaged, or that holds another kernel's code."""
     with suppress(OSError):
         content = file.read_bytes()
-        if hashlib.sha256(code := content[_DIGEST_BYTES:]).digest() == content[:_DIGEST_BYTES]:
+        if _digest(file, code := content[_DIGEST_BYTES:]) == content[:_DIGEST_BYTES]:
             return code
     return None
 
@@ -132,8 +132,12 @@ def _write(file: Path, code: bytes) -> bool:
     """Whether it could be written. Workers that start together write the same bytes, and readers check the digest."""
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        return bool(file.write_bytes(hashlib.sha256(code).digest() + code))
+        return bool(file.write_bytes(_digest(file, code) + code))
     return False
+
+
+def _digest(file: Path, code: bytes) -> bytes:
+    return hashlib.sha256(file.name.encode() + code).digest()
 
 
 @functools.cache

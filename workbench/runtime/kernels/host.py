@@ -19,7 +19,30 @@ NEEDED = "they need x86-64 with AVX2, or 64-bit ARM"
 
 @functools.cache
 def host() -> Target | None:
-    """None where the kernels cannot run. Like torch's own, they keep to the cap in `ATEN_CPU_CAPABILITY`."""
+    """None where the kernels cannot run."""
+    return _cpu() if _may_run_new_code() else None
+
+
+def missing() -> str:
+    """Why there is no `host`."""
+    if not _may_run_new_code():
+        return "they are compiled as they are needed, and this system forbids a process to run code that it has made"
+    if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
+        return f"{NEEDED}, and ATEN_CPU_CAPABILITY=default rules out AVX2"
+    return f"{NEEDED}, and this is {platform.machine()} without either"
+
+
+def _may_run_new_code() -> bool:
+    """SELinux can forbid it, as can systemd's MemoryDenyWriteExecute. A kernel's first call would then crash."""
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return False
+    return True
+
+
+def _cpu() -> Target | None:
+    """Like torch's own kernels, ours keep to the cap in `ATEN_CPU_CAPABILITY`."""
     architecture, cap = binding.get_process_triple().partition("-")[0], os.environ.get("ATEN_CPU_CAPABILITY")
     if architecture in ("aarch64", "arm64"):
         return Neon(dotprod=_has_dotprod())
@@ -31,13 +54,6 @@ def host() -> Target | None:
     if all(map(has, _AVX512)):
         return X86(8) if cap == "avx2" else X86(16, bool(has("avx512vnni")), bool(has("avx512bf16")))
     return X86(8, bool(has("avxvnni")))
-
-
-def missing() -> str:
-    """Why there is no `host`."""
-    if os.environ.get("ATEN_CPU_CAPABILITY") == "default":
-        return f"{NEEDED}, and ATEN_CPU_CAPABILITY=default rules out AVX2"
-    return f"{NEEDED}, and this is {platform.machine()} without either"
 
 
 def _has_dotprod() -> bool:
