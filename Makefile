@@ -40,7 +40,7 @@ test-oldest:
 
 arm: .venv-arm/python
 
-.venv-arm/python: .ci/arm-python | $(INSTALLED)
+.venv-arm/python: .ci/arm-python $(INSTALLED)
 	.ci/arm-python .venv-arm $(BIN)/pip
 
 $(VENV)/.fbgemm-%: $(INSTALLED)

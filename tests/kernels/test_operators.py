@@ -3,15 +3,18 @@
 The Triton path runs on a GPU if there is one, and under Triton's interpreter otherwise.
 """
 
+import functools
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
+import kernel_runs
 import pytest
 import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
+from targets import HOST, LINUX_ON_ARM, PLAIN, in_process, machine_code, runs_here
 
 import workbench as wb
 from workbench.kernels import cpu, library, offsets, reference, threads
@@ -452,6 +455,27 @@ def test_our_kernels_from_several_threads_at_once(two_threads, monkeypatch, open
     same_as_reference("jagged_to_padded_dense", batches[:1], cuts, 50)
     same_as_reference("jagged_jagged_bmm", batches[:2], cuts)
     assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("target", [each for each in PLAIN if HOST and each.lanes != HOST.lanes], ids=str)
+@pytest.mark.slow
+def test_our_kernels_on_other_cpus(two_threads, monkeypatch, target):
+    compiled = functools.cache(lambda kernel, name: machine_code(kernel, target, LINUX_ON_ARM, name))
+
+    def under_qemu(kernel, tensors, shared, *rest):
+        name, arrays = f"operator_{hash(kernel) % 2**64}", [x.detach().view(-1).view(torch.uint8) for x in tensors]
+        given = [*(array.numpy() for array in arrays), shared]
+        found = in_process(target, kernel_runs.run_job, compiled(kernel, name), name, given, *rest)
+        given[2][:] = found[2]
+
+    monkeypatch.setattr(launch, "GRAIN", 1)
+    monkeypatch.setattr(launch, *(("host", lambda: target) if runs_here(target) else ("execute", under_qemu)))
+    cuts = edges([0, 70, 1, 0, 17, 5])
+    for dtype, width in [(dtype, width) for dtype in DTYPES for width in (1, 3, 4, 37)]:
+        x, y = values(93, width, dtype=dtype), values(93, 5, dtype=dtype, seed=1)
+        same_as_reference("jagged_softmax", [x], cuts, 50)
+        same_as_reference("jagged_to_padded_dense", [x], cuts, 20, -1.0)
+        same_as_reference("jagged_jagged_bmm", [y, x], cuts, 60, scale=8)
 
 
 @pytest.mark.slow

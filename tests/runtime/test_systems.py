@@ -13,7 +13,7 @@ import pytest
 import torch
 from architectures import build
 from small_models import generator
-from targets import ROOT, machine_code
+from targets import INTEL_MAC, MAC, ROOT, WINDOWS, WINDOWS_ON_ARM, machine_code
 
 from workbench.kernels import cpu
 from workbench.kernels.cpu import launch
@@ -32,9 +32,6 @@ from workbench.runtime.native.decoder import NativeDecoder
 from workbench.runtime.native.stack import NativeStack
 
 pytestmark = pytest.mark.slow
-# On Windows, llvmlite adds "-elf" to the triple, since it loads no other format there.
-WINDOWS, WINDOWS_ON_ARM = "x86_64-pc-windows-msvc-elf", "aarch64-pc-windows-msvc-elf"
-INTEL_MAC, MAC = "x86_64-apple-darwin22.0.0", "arm64-apple-darwin23.0.0"
 SYSTEMS = [
     (WINDOWS, X86(8)),
     (WINDOWS, X86(16, vnni=True, bf16=True)),

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.runtime.kernels import attention, embedding, linear, tokens
 from workbench.runtime.kernels import language as k
-from workbench.runtime.kernels.compiling import Kernel
+from workbench.runtime.kernels.compiling import Kernel, link
 from workbench.runtime.kernels.functions import ACTIVATIONS
 from workbench.runtime.kernels.program import Program
 from workbench.runtime.kernels.steps import Arena
@@ -16,6 +16,7 @@ from workbench.runtime.native.layout import packed_decoder, with_panels
 from workbench.runtime.ops import storage
 
 SOURCE, NORMED, ROUNDED, TARGET = range(4)
+_LINKED = {}
 
 
 def run(target, steps, inputs, widths, lengths=None, table=None, threads=1, scratch=()):
@@ -83,6 +84,15 @@ def look_up(target, before, ids, table, scales, first, adds):
     arena, fields = Arena(), np.stack([np.arange(len(ids)), ids])
     step = embedding.look_up(arena, SOURCE, 1, table, scales, first, adds)
     return run(target, [step], {SOURCE: before}, [before.shape[1]], table=fields, threads=2)[SOURCE]
+
+
+def run_job(target, code, name, arrays, numbers, threads):
+    """A jagged operator's kernel, whose source needs torch, as machine code. Gives its arrays afterwards."""
+    if name not in _LINKED:
+        _LINKED[name] = link(code, name)
+    job = np.array([*(array.ctypes.data for array in arrays), *numbers], np.int64)
+    OwnThreads(target, threads).run(_LINKED[name], job.ctypes.data, threads)
+    return arrays
 
 
 def activate(target, x, name, exact):

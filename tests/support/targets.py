@@ -19,6 +19,9 @@ from workbench.runtime.kernels.x86 import X86
 
 HOST, ROOT = host(), Path(__file__).parents[2]
 ARM_PYTHON = ROOT / ".venv-arm" / "python"
+# LLVM's names for other systems. On Windows, llvmlite adds "-elf", since it loads no other format there.
+WINDOWS, WINDOWS_ON_ARM = "x86_64-pc-windows-msvc-elf", "aarch64-pc-windows-msvc-elf"
+INTEL_MAC, MAC, LINUX_ON_ARM = "x86_64-apple-darwin22.0.0", "arm64-apple-darwin23.0.0", "aarch64-unknown-linux-gnu"
 _PROCESSES = {}
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from .errors import BadArgument
+from .errors import BadArgument, WorkbenchError
 
 Text: TypeAlias = str | tuple[str, str]
 LONG_TEXT = 2**16  # characters, past which a text is cut before it is tokenized
@@ -53,8 +53,10 @@ class Tokenizing:
             raise
 
     def _opened(self) -> Any:
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, __version__
 
+        if not hasattr(Tokenizer, "from_buffer"):  # from 1.0 on
+            raise WorkbenchError(f"tokenizers {__version__} is too new for this folder. Install its requirements.txt.")
         tokenizer = Tokenizer.from_buffer(self._source)
         tokenizer.encode_special_tokens = self._settings["split_special_tokens"]
         return tokenizer
