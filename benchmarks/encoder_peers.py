@@ -32,31 +32,41 @@ MODELS = {
     "modernbert": "answerdotai/ModernBERT-base",
 }
 INT8_PEERS = ("ONNX Runtime int8", "OpenVINO int8", "CTranslate2 int8")
-NAMES = ("ONNX Runtime fp32", "OpenVINO bf16", *INT8_PEERS, "jagged fp32", "jagged bf16", "jagged int8", "onnx int8")
+OURS = ("jagged fp32", "jagged bf16", "jagged int8", "onnx int8", "onnx file int8")  # the last is without our runner
+NAMES = ("ONNX Runtime fp32", "OpenVINO bf16", *INT8_PEERS, *OURS)
 BATCH, QUERIES, CALIBRATION = 16, 24, 32
 Run = Callable[[Batch], Any]
 
 
+def in_onnx_runtime(path: Path) -> Run:
+    """A file in a plain session, as any language would run it."""
+    import onnxruntime
+
+    threads = onnxruntime.SessionOptions()
+    threads.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, threads, providers=["CPUExecutionProvider"])
+    needed = [value for value in session.get_inputs() if not value.type.startswith("optional")]
+    kinds = {value.name: np.int32 if "int32" in value.type else np.int64 for value in needed}
+    return lambda batch: session.run(None, {name: batch[name].numpy().astype(kinds[name]) for name in kinds})[0]
+
+
 def onnx_runtime(model: Any, precision: str, calibration: list[Batch], folder: Path) -> Run:
     """Its own export recipe: a trace, its transformer fusions, and dynamic quantization."""
-    import onnxruntime
+    if (finished := folder / f"{precision}.onnx").exists():
+        return in_onnx_runtime(finished)
     from onnxruntime.quantization import QuantType, quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
     from workbench_openvino import _Positional
 
-    example, path = calibration[0], str(folder / "model.onnx")
+    example, traced, path = calibration[0], str(folder / "traced.onnx"), str(folder / "fp32.onnx")
     plain, axes = _Positional(model, list(example), ["last_hidden_state"]).eval(), {0: "batch", 1: "length"}
     options = {"input_names": list(example), "dynamic_axes": dict.fromkeys(example, axes), "opset_version": 17}
-    torch.onnx.export(plain, tuple(example.values()), path, dynamo=False, **options)
-    optimize_model(path, "bert", model.config.num_attention_heads, model.config.hidden_size).save_model_to_file(path)
+    torch.onnx.export(plain, tuple(example.values()), traced, dynamo=False, **options)
+    optimize_model(traced, "bert", model.config.num_attention_heads, model.config.hidden_size).save_model_to_file(path)
     if precision == "int8":  # without VNNI, its manual asks for 7-bit weights, as 8 saturate
         settings = {"per_channel": True, "weight_type": QuantType.QInt8, "reduce_range": machine.host().needs_narrow}
-        quantize_dynamic(path, path := str(folder / "int8.onnx"), extra_options={"DefaultTensorType": 1}, **settings)
-    threads = onnxruntime.SessionOptions()
-    threads.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, threads, providers=["CPUExecutionProvider"])
-    kinds = {value.name: np.int32 if "int32" in value.type else np.int64 for value in session.get_inputs()}
-    return lambda batch: session.run(None, {name: batch[name].numpy().astype(kinds[name]) for name in kinds})[0]
+        quantize_dynamic(path, finished, extra_options={"DefaultTensorType": 1}, **settings)
+    return in_onnx_runtime(finished)
 
 
 def openvino(model: Any, precision: str, calibration: list[Batch], folder: Path) -> Run:
@@ -86,8 +96,12 @@ def ours(tool: str, model: Any, precision: str, texts: list[str], folder: Path) 
     calibration = texts if precision == "int8" else None
     if tool == "jagged":
         model = wb.jagged.substitute(model, None if precision == "fp32" else precision, calibration)
-    elif tool == "onnx":
-        model = wb.onnx.load(wb.onnx.export(model, folder / "model.onnx", precision, calibration=calibration), "cpu")
+    elif tool.startswith("onnx"):
+        if not (path := folder / "model.onnx").exists():
+            wb.onnx.export(model, path, precision, calibration=calibration)
+        if tool == "onnx file":
+            return in_onnx_runtime(path)
+        model = wb.onnx.load(path, "cpu")
     return lambda batch: model(**batch)[0]
 
 
@@ -98,7 +112,9 @@ def product_share(call: Callable[[], Any]) -> float:
     return sum(value for name, value in profile.seconds.items() if "matmul" in name) / (time.perf_counter() - start)
 
 
-def build(name: str, label: str, passages: list[str], queries: list[str], texts: list[str]) -> Contestant:
+def build(
+    name: str, label: str, passages: list[str], queries: list[str], texts: list[str], keep: Path | None
+) -> Contestant:
     """All calibrate on the same `texts`. The outputs are mean-pooled."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -112,11 +128,13 @@ def build(name: str, label: str, passages: list[str], queries: list[str], texts:
         ]
 
     (tool, _, precision), peers = label.rpartition(" "), {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep / name / label if keep and tool.lower().startswith("onnx") else Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         if peer := (peers | {"CTranslate2": ctranslate2}).get(tool):
-            run = peer(model, precision, batches(texts, 8), Path(folder))
+            run = peer(model, precision, batches(texts, 8), folder)
         else:
-            run = ours(tool, model, precision, texts, Path(folder))
+            run = ours(tool, model, precision, texts, folder)
     bulk = batches(sorted(passages, key=lambda text: len(tokenizer(text).input_ids)), BATCH)
     single = batches(queries, 1)
     if tool == "transformers":
@@ -133,12 +151,18 @@ def against_best(times: Times, own: tuple[str, ...], peers: tuple[str, ...], lea
 
 
 def contest(
-    name: str, labels: list[str], passages: list[str], queries: list[str], texts: list[str], rounds: int
+    name: str,
+    labels: list[str],
+    passages: list[str],
+    queries: list[str],
+    texts: list[str],
+    rounds: int,
+    keep: Path | None,
 ) -> None:
     print(f"\n{name}: {len(passages)} sorted passages in batches of {BATCH}, and {len(queries)} queries one by one")
     baseline = "transformers fp32"
     processes = Processes(
-        {label: partial(build, name, label, passages, queries, texts) for label in (baseline, *labels)}
+        {label: partial(build, name, label, passages, queries, texts, keep) for label in (baseline, *labels)}
     )
     works = {"bulk": processes.times("bulk", rounds), "queries": processes.times("queries", 3 * rounds)}
     expected, cosines = torch.tensor(processes.outputs[baseline]), {}
@@ -158,6 +182,9 @@ def contest(
         if work == "bulk":
             against_best(works[work], ("jagged bf16",), ("OpenVINO bf16",), 1.3)
     against_best(works["queries"], ("jagged fp32",), ("ONNX Runtime fp32",), 0.9)
+    against_best(works["queries"], ("onnx file int8",), ("ONNX Runtime int8",), 0.95)
+    if own := cosines.get("onnx file int8"):
+        print(f"  target: a mean cosine of 0.998 for our file: {own:.4f}, {'met' if own >= 0.998 else 'MISSED'}")
     if own := cosines.get("jagged int8"):
         least = max(0.998, *(cosines.get(peer, 0) for peer in INT8_PEERS))
         print(f"  target: a mean cosine over {least:.4f} for int8: {own:.4f}, {'met' if own > least else 'MISSED'}")
@@ -171,6 +198,7 @@ if __name__ == "__main__":
     parser.add_argument("--queries", type=Path, default=FOLDER / "texts.txt", help="short texts, one on each line")
     parser.add_argument("--count", type=int, default=64, help="of passages")
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the ONNX files, for the next run to use")
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
     print(f"Instructions: {machine.host()}")
@@ -178,4 +206,6 @@ if __name__ == "__main__":
     is_enough = len(everything) >= arguments.count + CALIBRATION
     unseen = everything[-CALIBRATION:] if is_enough else wb.read_inputs(FOLDER / "calibration/texts.txt")
     for key in arguments.models:
-        contest(MODELS[key], arguments.only, everything[: arguments.count], short, unseen, arguments.rounds)
+        contest(
+            MODELS[key], arguments.only, everything[: arguments.count], short, unseen, arguments.rounds, arguments.keep
+        )

@@ -57,6 +57,14 @@ def test_large_channels_are_smoothed_and_no_answer_depends_on_its_batch(kind, tm
     torch.testing.assert_close(alone, runner(**batch)["last_hidden_state"][:1], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(("kind", "changes", "left"), [("bert", {}, 4), ("modernbert", {"norm_bias": True}, 3)])
+def test_smoothing_takes_nodes_only_where_no_weight_can_hold_it(kind, changes, left, tmp_path):
+    """That is after the embeddings, after each layer's activation, and in BERT's pooler."""
+    graph = onnx.load(exported(build(kind, num_hidden_layers=2, **changes), tmp_path).session.path).graph
+    centers = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    assert sum(node.op_type == "Sub" and node.input[1] in centers for node in graph.node) == left
+
+
 def test_plain_onnx_runtime_opens_a_file_without_warnings(tmp_path, capfd):
     path = wb.onnx.export(encoder(), tmp_path / "model.onnx", "int8")
     capfd.readouterr()

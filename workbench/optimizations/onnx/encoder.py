@@ -1,5 +1,6 @@
 """A text encoder as a graph. Only attention, on short rows or on a GPU, sees the padding."""
 
+from dataclasses import replace
 from functools import partial
 
 from transformers import PreTrainedModel
@@ -8,6 +9,7 @@ from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.pooling import Pooling
 from workbench.optimizations.onnx.attention import over_rows
 from workbench.optimizations.onnx.blocks import Blocks, Heads, Translations, graph_backend
+from workbench.optimizations.onnx.folding import Rescale, fold_smoothing
 from workbench.optimizations.onnx.graph import FLOAT, INT64, Graph, Value
 from workbench.optimizations.onnx.int8 import join_projections
 from workbench.optimizations.onnx.pooling import add_embedding
@@ -24,8 +26,10 @@ GENERATORS_ENCODER = graph_backend(_KINDS, _OPTIONS)  # a generator's file has n
 ROWS = ("batch", "length")
 
 
-def encode_text(blocks: Blocks, stack: OperatorList, rows: PackedRows, types: Value | None = None) -> list[Value]:
-    """The packed hidden states after the embeddings and after each layer, for a list that `blocks` has prepared."""
+def encode_text(
+    blocks: Blocks, stack: OperatorList, rows: PackedRows, types: Value | None = None, every_layer: bool = False
+) -> list[Value]:
+    """The packed hidden states, for a list that `blocks` has prepared: the last, or the embeddings and each layer's."""
     g, positions = blocks.g, rows.columns
     if (table := stack.find(ops.Positions)) and table.skipped_id is not None:
         positions = ops.positions_after(table.skipped_id, (~rows.ids.equals(table.skipped_id)).to(INT64))
@@ -45,8 +49,12 @@ def encode_text(blocks: Blocks, stack: OperatorList, rows: PackedRows, types: Va
 
     ids = {ops.TOKENS: rows.pack_ids(rows.ids), ops.TYPES: types and rows.pack_ids(types), ops.POSITIONS: positions}
     x = blocks.run(stack.embeddings, ids)
-    own: Translations = {Attention: attend, ops.Neighbours: neighbours}
-    return [x, *blocks.layers(stack.map_layers(join_projections), x, {**own, **heads.translations})]
+    own: Translations = {Attention: attend, ops.Neighbours: neighbours, Rescale: lambda op, x: x * op.factors.numpy()}
+    stack = stack.map_layers(join_projections)
+    if not (every_layer or stack.after_first_layer):
+        stack = replace(stack, layers=fold_smoothing(stack.layers))
+    states = [x, *blocks.layers(stack, x, {**own, **heads.translations})]
+    return states if every_layer else states[-1:]
 
 
 def encoder_graph(
@@ -67,7 +75,7 @@ def encoder_graph(
     rows = PackedRows(ids, mask, keeps_first=bool(pool and pool.modes == ("first",)))
     if of_kind(ops.Embedding, stack)[0].types is not None:
         types = g.optional_input("token_type_ids", INT64, ROWS, lambda: rows.ids * 0)
-    states = encode_text(blocks, stack, rows, types)
+    states = encode_text(blocks, stack, rows, types, every_layer)
 
     shown = {f"hidden_state_{index}": state for index, state in enumerate(states)} if every_layer else {}
     for name, state in (shown or ({"last_hidden_state": states[-1]} if not task.has_head else {})).items():

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.data.batches import place
 from workbench.data.calibration import NEW_TOKENS
+from workbench.errors import explain
 from workbench.kernels.encoder.int8 import LEAST_SCALE
 from workbench.measure.parity.teacher_forcing import GREEDY
 from workbench.models.anatomy.lowering import decoder_of
@@ -54,15 +55,18 @@ _FLOAT_MATMULS = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Attention", "Co
 # timestamps, can change from call to call, and so must not change the file's weights.
 _NEEDED_SETTINGS = ("decoder_start_token_id", "forced_bos_token_id", "stop_strings")
 _INT8_TOKENS = 4  # the accuracy level at which MatMulNBits rounds its input to int8
-_JOINED = "query, key and value"  # a buffer
+JOINED = "query, key and value"  # a buffer
 
 
 def unsupported_reason(config: PreTrainedConfig) -> str | None:
     """Why int8 would leave a traced model much as it is. The model is built without weights."""
     if not (name := encoder_name(config)):
         return None
-    with torch.device("meta"):
-        modules = list(getattr(transformers, name)(copy.deepcopy(config)).modules())
+    try:
+        with torch.device("meta"):
+            modules = list(getattr(transformers, name)(copy.deepcopy(config)).modules())
+    except ImportError as error:  # DETR's backbone, for one, comes from timm
+        return explain(error)
     linear = sum(layer.weight.numel() for layer in map(linear_of, modules) if layer)
     convolutions = sum(module.weight.numel() for module in modules if isinstance(module, nn.modules.conv._ConvNd))
     if convolutions <= linear:
@@ -81,6 +85,8 @@ def plan_for(model: PreTrainedModel, decoding: Decoding | None, batches: Sequenc
 
 def _first_output(model: PreTrainedModel, row: Batch) -> Tensor:
     """The hidden states, since a head's few logits would tell little."""
+    if model.config.is_encoder_decoder and model is not model.base_model:  # the head makes the decoder's inputs
+        return model(**row, output_hidden_states=True).decoder_hidden_states[-1]
     takes_rows = model.main_input_name == model.base_model.main_input_name and "MultipleChoice" not in str(type(model))
     output = (model.base_model if takes_rows else model)(**row)
     return next(value for value in output.values() if isinstance(value, Tensor) and value.is_floating_point())
@@ -207,9 +213,9 @@ def join_projections(layer: Operators) -> Iterator[Operator]:
         elif op is parts[0]:
             weight, scales = torch.cat([part.weight for part in parts]), torch.cat([part.scales for part in parts])
             bias = torch.cat([torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
-            yield replace(op, weight=weight, scales=scales, bias=bias, output=_JOINED)
-            yield Split(tuple(len(part.weight) for part in parts)).on(_JOINED)
-            yield from (Part(index).on(_JOINED, to=part.output) for index, part in enumerate(parts))
+            yield replace(op, weight=weight, scales=scales, bias=bias, output=JOINED)
+            yield Split(tuple(len(part.weight) for part in parts)).on(JOINED)
+            yield from (Part(index).on(JOINED, to=part.output) for index, part in enumerate(parts))
 
 
 def quantized_trace(traced: onnx.GraphProto, model: PreTrainedModel, plan: Plan | None, rounds: bool) -> Graph:

@@ -26,12 +26,12 @@ def add_after_logits(g: Graph, sentences: Sentences) -> None:
 def add_embedding(operators: Sequence[Any], tokens: Value, real: Value, width: int) -> None:
     """A `Pooling`'s operators, in float32. `tokens` is (batch, length, width), and zero where not `real`."""
     (pooling, *steps), g = operators, tokens.graph
-    rank = g.CumSum(real.to(FLOAT), 1)
-    pooled = real & (rank > float(pooling.prompt_length))
+    pooled = real & (_rank(real) > float(pooling.prompt_length)) if pooling.prompt_length else real
     if pooling.splade_logs:
         x = _splade(pooling, tokens)
     else:
-        x = g.Concat(*(_pool(mode, tokens, pooled, rank) for mode in pooling.modes), axis=1)
+        first, *others = (_pool(mode, tokens, pooled, real) for mode in pooling.modes)
+        x = g.Concat(first, *others, axis=1) if others else first
     width *= len(pooling.modes)
     for op in steps:
         if isinstance(op, Truncate):
@@ -55,12 +55,17 @@ def _splade(pooling: Pool, logits: Value) -> Value:
     return x if is_max else g.ReduceSum(x, [1], keepdims=0)
 
 
-def _pool(mode: str, tokens: Value, pooled: Value, rank: Value) -> Value:
-    """`pooled` and `rank`, which counts the real tokens, are (batch, length)."""
+def _rank(real: Value) -> Value:
+    """Each real token's place among those of its row, from 1."""
+    return real.to(FLOAT).cumsum(1)
+
+
+def _pool(mode: str, tokens: Value, pooled: Value, real: Value) -> Value:
+    """`pooled` marks the real tokens after the prompt. Both masks are (batch, length)."""
     g = tokens.graph
     if mode == "max":
         return g.ReduceMax(g.Where(pooled.unsqueeze(2), tokens, -1e9), [1], keepdims=0)
-    weights = pooled.to(FLOAT) * rank if mode == "weightedmean" else pooled.to(FLOAT)
+    weights = pooled.to(FLOAT) * _rank(real) if mode == "weightedmean" else pooled.to(FLOAT)
     total = g.Max(g.ReduceSum(weights, [1]), 1.0)
     if mode in ("cls", "lasttoken"):
         weights = weights * g.CumSum(weights, 1).equals(1.0 if mode == "cls" else total).to(FLOAT)
