@@ -83,3 +83,56 @@ def test_a_file_may_be_limited_to_less_than_the_usual_probe(tmp_path):
     assert runner(input_ids=torch.ones(1, 8).long()).last_hidden_state.shape[:2] == (1, 8)
     with pytest.raises(ValueError, match="takes 8 tokens at most"):
         runner(input_ids=torch.ones(1, 9).long())
+
+
+def test_position_embeddings_that_are_scaled_down(tmp_path):
+    """As in the published DINOv2, whose processor makes smaller pictures than its positions are for."""
+    model = build("dinov2", num_hidden_layers=1, image_size=48)
+    subject = wb.load(model, transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}))
+    images = torch.randn(3, 3, 16, 16)
+    assert_same(exported(subject, tmp_path)(images), model(images))
+
+
+@pytest.mark.parametrize("kind", ["detr", "yolos"])
+def test_a_detector_takes_what_its_processor_makes_and_runs_in_a_pipeline(kind, tmp_path):
+    changes = {"num_hidden_layers": 1, "image_size": [96, 96], "patch_size": 16}
+    if kind == "detr":
+        backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
+        sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+        config = transformers.DetrConfig(backbone_config=backbone, num_queries=4, **sizes)
+        torch.manual_seed(0)
+        model = shaken(transformers.DetrForObjectDetection(config), 0.05)
+    else:
+        model = build(kind, "ObjectDetection", **changes)
+    processor = getattr(transformers, f"{kind.title()}ImageProcessorPil")(
+        size={"shortest_edge": 48, "longest_edge": 96}
+    )
+    assert wb.check(model)["onnx"].ok
+    runner = exported(wb.load(model, processor), tmp_path)
+    pictures = [Image.radial_gradient("L").convert("RGB").resize(size) for size in ((90, 60), (60, 80))]
+    batch = processor(images=pictures, return_tensors="pt")
+    assert not batch["pixel_mask"].all()
+    for given in (batch, {"pixel_values": batch["pixel_values"]}):
+        torch.testing.assert_close(runner(**given).pred_boxes, model(**given).pred_boxes, atol=1e-4, rtol=0)
+    found, expected = (
+        transformers.pipeline("object-detection", each, image_processor=processor, device="cpu")(
+            pictures[0], threshold=0
+        )
+        for each in (runner, model)
+    )
+    assert found and [box["score"] for box in found] == pytest.approx([box["score"] for box in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "precision", "error"), [("bart", "fp32", 1e-4), ("t5", "int8", 0.1)])
+def test_a_classifier_with_a_decoder_reads_pairs_and_refuses_what_the_model_does(kind, precision, error, tmp_path):
+    layers = (
+        {"num_layers": 1, "decoder_start_token_id": 0, "eos_token_id": 2} if kind == "t5" else {"encoder_layers": 1}
+    )
+    model = build(kind, "SequenceClassification", **layers)
+    assert wb.check(model)[f"onnx:{precision}"].ok
+    runner = wb.onnx.load(wb.onnx.export(model, tmp_path / "model.onnx", precision, max_length=24), "cpu")
+    ids = torch.tensor([[5, 7, 8, 2, 2, 9, 2, model.config.pad_token_id], [5, 7, 8, 2, 2, 10, 11, 2]])
+    batch = {"input_ids": ids, "attention_mask": (ids != model.config.pad_token_id).long()}
+    torch.testing.assert_close(runner(**batch).logits, model(**batch).logits, atol=error, rtol=0)
+    with pytest.raises(wb.WorkbenchError, match="same number of end tokens"):
+        runner(input_ids=torch.tensor([[5, 7, 8, 2], [5, 2, 2, 2]]))

@@ -40,6 +40,7 @@ from workbench.optimizations.onnx.encoder import ENCODER, GENERATORS_ENCODER, en
 from workbench.optimizations.onnx.generation_graph import Interface, generator_graph
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.optimizations.onnx.graph import Graph
+from workbench.optimizations.onnx.pipelines import config_entry
 from workbench.optimizations.onnx.pooling import add_after_logits
 from workbench.optimizations.onnx.runners import Encoder, Session
 from workbench.optimizations.onnx.sensitive import layers_in_blocks
@@ -207,7 +208,7 @@ def write(
     if model.main_input_name == "input_ids":
         about["vocabulary"] = tasks.vocabulary_size(config)
         about["token_types"] = getattr(config, "type_vocab_size", None)
-    about |= subject.sentences.metadata()
+    about |= subject.sentences.metadata() | ({} if decoding else config_entry(model))
     open_draft = partial(open_file, device=torch.device("cpu"), brief=True)
 
     def find_longest(draft: Path) -> int:
@@ -289,8 +290,9 @@ def verify_encoder(subject: Subject, runner: Any, length: int | None = None, pla
     """On a fresh copy of the original: BigBird gives up its sparse attention for good after one short input."""
     exact = replace(subject, model=shared_copy(subject.model).to(torch.float32))
     traced = is_traced(exact.model.config, exact.task)
-    batch = tracing.example(exact, True, length) if traced else probe.probe_batch(exact.model)
-    if longest := runner.session.about.get("longest_input"):
+    longest = runner.session.about.get("longest_input")
+    batch = tracing.example(exact, True, length, longest) if traced else probe.probe_batch(exact.model)
+    if longest:
         batch = {name: value[:, :longest] for name, value in batch.items()}
     if not plan:
         probe.verify(exact, lambda batch: runner(**batch), batch, _HALF_ERROR if runner.precision == "fp16" else None)

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-import onnx_ir as ir
-
 from workbench.data.preprocessing import WINDOW_S, longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.loading import Subject
@@ -31,21 +28,3 @@ def longest_probed(subject: Subject, wanted: int | None, verify: Callable[[int],
             if wanted or length <= (SHORT_TOKENS if is_text else SHORT_SAMPLES):
                 raise Unsupported(f"At a length of {length:,}: {error}") from error
         length //= 2
-
-
-def refuse_longer(graph: ir.Graph, longest: int) -> None:
-    """Make the graph itself fail on a longer first input, for callers that never read the metadata.
-
-    The input is reshaped to (batch, min(length, longest)), which a longer one does not fit.
-    """
-    given, tape = graph.inputs[0], ir.tape.Tape()
-    uses = tuple(given.uses())
-
-    most = tape.op("Constant", [], {"value": ir.tensor(np.array([2**62, longest]))}, output=ir.Value(name="limit.most"))
-    sizes = tape.op("Shape", [given], output=ir.Value(name="limit.sizes"))
-    shape = tape.op("Min", [sizes, most], output=ir.Value(name="limit.shape"))
-    name = f"this file takes a length of {longest} at most"
-    checked = tape.op("Reshape", [given, shape], name=name, output=ir.Value(name="limit.checked", type=given.type))
-    graph.insert_before(graph[0], tape.nodes)
-    for node, index in uses:
-        node.replace_input_with(index, checked)

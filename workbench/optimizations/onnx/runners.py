@@ -16,6 +16,7 @@ from workbench import onnxruntime_wheel
 from workbench.errors import BadArgument, WorkbenchError, explain
 from workbench.files import finish_swap, parse_json
 from workbench.models.devices import dtype_name
+from workbench.optimizations.onnx.pipelines import PipelineModel
 from workbench.optimizations.onnx.storage import FORMAT, METADATA_KEY
 from workbench.runtime.forking import never_free_after_fork
 
@@ -179,7 +180,7 @@ def _location(tensor: Tensor) -> tuple[str, int, Any, tuple[int, ...], int]:
     return tensor.device.type, tensor.device.index or 0, kind, tuple(tensor.shape), tensor.data_ptr()
 
 
-class Runner:
+class Runner(PipelineModel):
     draft: Any = None  # the temporary file that it was opened from, in a run
 
     def __init__(self, session: Session) -> None:
@@ -258,6 +259,7 @@ class Runner:
 class Encoder(Runner):
     def __call__(self, inputs: Any = None, attention_mask: Any = None, **others: Any) -> ModelOutput:
         """The model's outputs under their usual names, in float32."""
+        others = {name: value for name, value in others.items() if name not in self._about.get("ignored_inputs", ())}
         feeds = self._named(inputs, {"attention_mask": attention_mask, **others})
         if "input_ids" in feeds:
             feeds |= self._text_feeds(feeds["input_ids"], attention_mask)
@@ -271,6 +273,8 @@ class Encoder(Runner):
             )
             if mask.shape != first.shape:
                 raise BadArgument(f"attention_mask is {tuple(mask.shape)}, and the input is {tuple(first.shape)}.")
+        if "pixel_mask" in self.inputs:
+            feeds.setdefault("pixel_mask", torch.ones_like(first[:, 0]))
         if "token_type_ids" in self.inputs:
             given = feeds.get("token_type_ids")
             feeds["token_type_ids"] = (
@@ -279,6 +283,8 @@ class Encoder(Runner):
         if unknown := feeds.keys() - self.inputs.keys():
             raise BadArgument(f"This file has no input {unknown.pop()}. It has: {', '.join(self.inputs)}.")
         return ModelOutput(self.session.run(feeds, dict(zip(("batch", "length"), first.shape, strict=False))))
+
+    forward = __call__
 
     def _token_types(self, given: Any, shape: torch.Size) -> Tensor:
         """One row may stand for all, as in the model. An older file does not say how many types there are."""

@@ -27,7 +27,7 @@ from workbench.models.loading import Subject
 from workbench.models.loading.sentences import Sentences
 from workbench.models.pooling import activate
 from workbench.optimizations.base import Support
-from workbench.optimizations.onnx import lengths, storage
+from workbench.optimizations.onnx import lengths, repairs, storage
 from workbench.optimizations.onnx.graph import RUNTIME_DOMAIN
 from workbench.tasks import Task, class_name, takes_text_and_image
 from workbench.tasks.tensors import EMBEDDING, SCORES, Batch
@@ -37,7 +37,9 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
     kind = getattr(transformers, class_name(config) or "PreTrainedModel")
     if takes_text_and_image(kind) or (config.sub_configs and task.takes != "images"):
         return Support(False, f"{config.model_type} joins several models or kinds of input. Export one of its parts.")
-    if config.is_encoder_decoder and not any("EncoderModel" in name for name in config.architectures or ()):
+    # A classifier such as BART's, or a detector such as DETR, makes its decoder's inputs itself and runs it once.
+    is_one_pass = (task.has_head or task.takes == "images") and not hasattr(kind, "generate")
+    if config.is_encoder_decoder and not (is_one_pass or "EncoderModel" in kind.__name__):
         return Support(
             False,
             f"This {config.model_type} has an encoder and a decoder, and is not among the generators that onnx covers.",
@@ -47,17 +49,23 @@ def support(config: PreTrainedConfig, task: Task) -> Support:
     return Support(True, f"This {config.model_type} is unverified: it is traced, which is slow, and then probed.")
 
 
-def example(subject: Subject, probe: bool = False, length: int | None = None) -> Batch:
+def example(subject: Subject, probe: bool = False, length: int | None = None, limit: int | None = None) -> Batch:
     """The probe has another batch size and length than the trace. With `length`, it is one row of that many positions.
 
+    Texts have `limit` tokens at most, since cutting them later would lose the end token that some heads read.
     Pictures are of the size that the processor makes, which need not be the config's.
     """
     model = subject.model
     if subject.task.takes == "images" and subject.processor is not None:
         pictures = [picture.resize((240, 320) if probe else (360, 240)) for picture in samples.pictures()[: 2 + probe]]
-        return place(from_images(subject, pictures, len(pictures), "").batches[0], model.device, torch.float32)
+        batch = from_images(subject, pictures, len(pictures), "").batches[0]
+        if (mask := batch.get("pixel_mask")) is not None:  # as if the first picture were narrower than the others
+            mask[0, :, 2 * mask.shape[2] // 3 :] = 0
+        main = model.main_input_name  # which is the file's first input
+        return place({main: batch[main]} | batch if main in batch else batch, model.device, torch.float32)
     longest = min(lengths.SHORT_TOKENS if probe else 9, position_count(model.config) - 2)
     rows = [longest, 3, 5] if probe else [longest // 2, longest - 1]
+    rows = [min(row, limit or row) for row in rows]
     try:
         batch = samples.random_inputs(model, [length if subject.task.takes_text else length // 320] if length else rows)
         batch = {name: value[:, :length] for name, value in batch.items()}
@@ -122,12 +130,18 @@ def trace(
 
     fused = Counter(node.op_type for node in graph.graph if node.domain == RUNTIME_DOMAIN)
     about = {"fused": fused, "traced": True, **about}
+    if subject.task.takes == "images" and subject.processor is not None:  # YOLOS, for one, has no use for its mask
+        made = subject.processor(images=samples.pictures()[:1], return_tensors="pt")
+        about["ignored_inputs"] = [name for name in made if name not in batch]
+    repairs.keep_channels_first(graph.graph)
+    if model.config.is_encoder_decoder and subject.task.name == "text-classification":
+        repairs.refuse_uneven_ends(graph.graph, model.config.eos_token_id)
     if _free_axes(*(next(iter(inputs.values())) for inputs in (batch, other))).get(1) == "length":
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             graph.metadata_props.update(storage.metadata(about | {"precision": precision.replace("int8", "fp32")}))
             onnx_ir.save(graph, Path(folder, "draft.onnx"), external_data="draft.data")
             about["longest_input"] = find_longest(Path(folder, "draft.onnx"))
-        lengths.refuse_longer(graph.graph, about["longest_input"])
+        repairs.refuse_longer(graph.graph, about["longest_input"])
     return graph, about
 
 

@@ -171,7 +171,8 @@ def snippet(subject: Subject, precision: str, decoding: Decoding | None, inputs:
     elif "pixel_values" in inputs:
         lines += [
             "image = np.zeros((480, 640, 3), np.uint8)  # put yours here",
-            "feeds = dict(processor(images=image, return_tensors='np'))",
+            "batch = processor(images=image, return_tensors='np')",
+            "feeds = {value.name: batch[value.name] for value in session.get_inputs()}",
         ]
     else:
         lines += [
