@@ -68,8 +68,8 @@ def kernels_for(target, models):
         for model in decoders:
             for stack in lists(model, decoder_of, model is decoders[-1]):
                 NativeDecoder(layout.packed_decoder(stack, Arena(), as_array), target, threads)
-        for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            x, offsets = torch.ones(1, 1, dtype=dtype), torch.arange(2)
+        for dtype, width in ((torch.float32, 1), (torch.float32, 3), (torch.float16, 1), (torch.bfloat16, 3)):
+            x, offsets = torch.ones(1, width, dtype=dtype), torch.arange(2)
             cpu.jagged_softmax_backward(x, cpu.jagged_softmax(x, offsets), offsets)
             cpu.jagged_dense_bmm(x, cpu.jagged_jagged_bmm(x, x, offsets), offsets)
             cpu.dense_to_jagged(cpu.jagged_to_padded_dense(x, offsets, 1), offsets, 1)

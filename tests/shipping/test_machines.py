@@ -82,8 +82,11 @@ def test_another_cpu_gives_the_same_answers(saved, folder, triple, target):
     python = arm_command(target) if isinstance(target, Neon) else ()
     tokens, ran, compiled, libraries = run(folder, program, *python, ATEN_CPU_CAPABILITY="avx2")
     assert f"int8 kernels for {target}" in ran and compiled and "libgomp" not in libraries
-    errors = np.linalg.norm(np.subtract(tokens, saved[1]), axis=1) / np.linalg.norm(saved[1], axis=1)
-    assert np.median(errors) < 1e-5 and errors.max() < 0.01  # a value on a half may be rounded the other way
+    # Only x86 attends in int16. With that alike, all that differs is a value on a half that is rounded the other way.
+    (alike,) = run(folder, f"run._runtime('kernels.x86').X86.has_int16 = {target.has_int16}; say(tokens())")
+    for expected, most in ((alike, 1e-5), (saved[1], 0.005)):
+        errors = np.linalg.norm(np.subtract(tokens, expected), axis=1) / np.linalg.norm(expected, axis=1)
+        assert np.median(errors) < most and errors.max() < 0.02
 
 
 def test_kernels_are_kept_and_a_damaged_one_is_compiled_again(saved, folder):

@@ -58,9 +58,15 @@ class Array:
 
 def vectors(count: Value) -> Iterator[tuple[Value, Value | None]]:
     """A loop over `count` values. It gives each vector's place, and for a last one that is not whole, its count."""
-    whole = count & -k.target().lanes
-    for place in loop(0, whole, k.target().lanes):
-        yield place, None
+    lanes = k.target().lanes
+    step = min(2 * lanes, MOST_LANES)  # short vectors go two to a turn, or the loop itself would take much of the time
+    paired, whole = count & -step, count & -lanes
+    for place in loop(0, paired, step):
+        for offset in range(0, step, lanes):
+            yield place + offset, None
+    if step > lanes:
+        with k.when(paired < whole):
+            yield paired, None
     with k.when(whole < count):
         yield whole, count - whole
 

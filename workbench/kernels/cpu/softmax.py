@@ -15,7 +15,7 @@ from workbench.kernels.cpu.launch import Job, Segment, allocate, dtype_of, launc
 from workbench.runtime.kernels import language as k
 from workbench.runtime.kernels.compiling import Kernel
 from workbench.runtime.kernels.functions import LOG2_E, exp, exp2, swap_lanes
-from workbench.runtime.kernels.language import FLOAT, Value, Variable, loop
+from workbench.runtime.kernels.language import FLOAT, INT, Value, Variable, loop
 from workbench.runtime.kernels.steps import read
 
 SUMMED_APART = 512  # spans; one running float32 sum would drift over a million rows
@@ -32,12 +32,12 @@ def jagged_softmax_backward(grad: Tensor, weights: Tensor, offsets: Tensor, max_
 
 def _run(write: Callable[..., None], inputs: Sequence[Tensor], offsets: Tensor, max_length: int | None) -> Tensor:
     rows, width = inputs[0].shape
-    kernel = Kernel(write, 1, (dtype_of(inputs[0], inputs[-1], (rows, width)),))
     out, span = allocate(inputs[0].dtype, rows, width), width if width >= MOST_LANES else math.lcm(width, MOST_LANES)
+    kernel = Kernel(write, 1, (dtype_of(inputs[0], inputs[-1], (rows, width)), span == MOST_LANES))
     return launch(kernel, inputs, out, offsets, rows, max_length, (width, span), _STATISTICS * (span + MOST_LANES))
 
 
-def _forward(address: Value, dtype: str) -> None:
+def _forward(address: Value, dtype: str, is_short: bool) -> None:
     job, is_wide = read(Job, address), dtype == "float32"
     x, out, (peaks, parts, totals) = Array(job.first, dtype), Array(job.out, dtype), _statistics(job)
 
@@ -46,7 +46,7 @@ def _forward(address: Value, dtype: str) -> None:
         return exp(below) if is_wide else exp2(below * LOG2_E, degree=4)
 
     for segment in job.segments():
-        spans = _Spans(job, segment)
+        spans = _Spans(job, segment, is_short)
         for place in spans.places():
             peaks[place] = k.constant(-math.inf)
         for at, place, count in spans.vectors():
@@ -66,12 +66,12 @@ def _forward(address: Value, dtype: str) -> None:
         out.clear(spans.end, spans.stop)
 
 
-def _backward(address: Value, dtype: str) -> None:
+def _backward(address: Value, dtype: str, is_short: bool) -> None:
     job = read(Job, address)
     grad, weights, out = (Array(tensor, dtype) for tensor in (job.first, job.second, job.out))
     _, parts, totals = _statistics(job)
     for segment in job.segments():
-        spans = _Spans(job, segment)
+        spans = _Spans(job, segment, is_short)
         for at, place, count in spans.summing(parts, totals):
             parts[place] = k.fma(grad.load(at, count), weights.load(at, count), parts[place])
         for at, place, count in spans.vectors():
@@ -87,8 +87,9 @@ def _statistics(job: Job) -> list[Array]:
 class _Spans:
     """Loops over one segment. They give where a vector is in the tensors, its place in the span, and its count."""
 
-    def __init__(self, job: Job, segment: Segment) -> None:
-        self.width, self.span = job.m, job.n
+    def __init__(self, job: Job, segment: Segment, is_short: bool) -> None:
+        """`is_short` is for a span of just `MOST_LANES` values, which needs no loop of its own."""
+        self.width, self.span, self.is_short = job.m, job.n, is_short
         self.start, self.end, self.stop = (row * self.width for row in (segment.start, segment.end, segment.stop))
         self.used = k.minimum(self.end - self.start, self.span)
 
@@ -97,6 +98,12 @@ class _Spans:
 
     def vectors(self, *stretch: Value) -> Iterator[tuple[Value, Value, Value | None]]:
         start, end = stretch or (self.start, self.end)
+        if self.is_short:
+            whole = start + ((end - start) & -MOST_LANES)
+            for first in loop(start, whole, MOST_LANES):
+                for offset in range(0, MOST_LANES, k.target().lanes):
+                    yield first + offset, k.constant(offset, INT), None
+            start = whole
         for first in loop(start, end, self.span):
             for place, count in vectors(k.minimum(self.end - first, self.span)):
                 yield first + place, place, count
@@ -115,15 +122,15 @@ class _Spans:
     def fold(self, statistics: Array, combine: Callable[[Value, Value], Value]) -> None:
         """Each place gets the combination of all those of its column."""
         with k.when(self.span > self.width):
-            with k.when(self.span.equals(MOST_LANES)):
+            if self.is_short:
                 self._fold_in_registers(statistics, combine)
-            with k.when(self.span > MOST_LANES):
-                for column in loop(0, self.width):
-                    folded = Variable(k.load(statistics.at(column), FLOAT))
-                    for place in loop(column + self.width, self.used, self.width):
-                        folded.set(combine(folded, k.load(statistics.at(place), FLOAT)))
-                    for place in loop(column, self.used, self.width):
-                        k.store(statistics.at(place), folded)
+                return
+            for column in loop(0, self.width):
+                folded = Variable(k.load(statistics.at(column), FLOAT))
+                for place in loop(column + self.width, self.used, self.width):
+                    folded.set(combine(folded, k.load(statistics.at(place), FLOAT)))
+                for place in loop(column, self.used, self.width):
+                    k.store(statistics.at(place), folded)
 
     def _fold_in_registers(self, statistics: Array, combine: Callable[[Value, Value], Value]) -> None:
         """The width is a power of two."""
