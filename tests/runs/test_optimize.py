@@ -61,6 +61,11 @@ def clock(monkeypatch):
     return times
 
 
+def never_falls(told):
+    fractions = [progress.fraction for progress in told]
+    return fractions == sorted(fractions) and 0.95 < fractions[-1] <= 1
+
+
 def logits(best):
     return best.model(**best.processor(TEXTS, padding=True, return_tensors="pt")).logits
 
@@ -68,7 +73,10 @@ def logits(best):
 @pytest.mark.parametrize("limit", [None, 0])
 def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, bert_folder, tmp_path, limit):
     clock |= {"jagged": 5.0, "onnx": 6.0, "jagged:int8": 2.0}
-    best = wb.optimize(bert_folder, max_drop=limit)
+    told = []
+    best = wb.optimize(bert_folder, max_drop=limit, watch=told.append)
+    trying = [progress.fraction for progress in told if progress.message.startswith("Trying")]
+    assert len(set(trying)) == len(trying) >= 10 and never_falls(told)
     assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
     assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict
     assert "On these 32 inputs, a quality limit of 10 points (max_drop=0.1) would allow it" in best.verdict
@@ -162,7 +170,9 @@ def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, co
     model = encoder(head="SequenceClassification")
     model.classifier.bias[0] += 1  # so that no answer changes
     ids = torch.randint(4, 90, (count, 6), generator=torch.Generator().manual_seed(0))
-    best = wb.optimize(model, {"input_ids": ids}, max_drop=0.005, sample=sample, optimizations=clock)
+    told = []
+    best = wb.optimize(model, {"input_ids": ids}, max_drop=0.005, sample=sample, optimizations=clock, watch=told.append)
+    assert never_falls(told)
     assert best.report.inputs.count == best.report["jagged:int8"].quality.count == checked
     assert best.name == ("jagged:int8" if checked == 600 else "jagged")
     named = ("jagged:int8 has 5.00×", "but cannot win", "about 600 would do")

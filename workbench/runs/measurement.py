@@ -28,6 +28,8 @@ from workbench.tasks import Batch
 Builders: TypeAlias = Mapping[str, Callable[[], "Candidate"]]
 CheckCancelled: TypeAlias = Callable[[], None]
 WARM_MS = 1000  # on a CPU, the calls that checked parity are warm-up enough if each took longer than this
+TELLING_S = 2.0  # after so long in one check, its progress is told between two batches
+RACE_STARTS = 0.8  # the share of a measurement that is done by then
 
 
 class Cancelled(BaseException):
@@ -114,21 +116,25 @@ class Measurement(ABC):
         self.timed_batches: Sequence[int] = range(len(self.batches))
         self._monitor = NoiseMonitor(self.device)
 
-    def start(self, baseline: Candidate) -> None:
-        """Check and warm up the baseline, whose failure ends the run."""
+    def start(self, baseline: Candidate, tell: Callable[[float], None] = lambda _: None) -> None:
+        """Check and warm up the baseline, whose failure ends the run. If that is slow, `tell` gets the share done."""
         self.candidates.append(baseline)
-        self._admit(baseline)
+        self._admit(baseline, tell)
 
     def check(self, builders: Builders) -> None:
         """Build these variants, check them against the baseline, and warm them up."""
+
+        def tell(index: int, name: str, share: float) -> None:
+            self.on_step(f"Building and checking {name}", 0.3 * (index + share) / len(builders))
+
         for index, (name, build) in enumerate(builders.items()):
-            self.on_step(f"Building and checking {name}", 0.3 * index / len(builders))
+            tell(index, name, 0.0)
             self.check_cancelled()
-            self._admit(candidate := build())
+            self._admit(candidate := build(), partial(tell, index, name))
             self.candidates.append(candidate)
         self._finish_checks()
 
-    def time(self, seconds: float | None = None, floors: Sequence[Floor] = ()) -> None:
+    def time(self, seconds: float | None = None, floors: Sequence[Floor] = (), before_race: bool = False) -> None:
         """Time every variant and floor beside the baseline, in rounds that take about `seconds` at most."""
         self.on_step("Timing", 0.4)
         for floor in floors:
@@ -138,13 +144,14 @@ class Measurement(ABC):
                 floor.update(latency_ms=floor.timer.warm_up(self.device, self.check_cancelled))
             self.floors.append(floor)
         timers = {c: c.timer for c in (*self.candidates, *self.floors) if c.timer and c.timer.calls}
-        self._take(benchmark(list(timers.values()), self.device, seconds, self.check_cancelled), timers, "Timing")
+        rounds = benchmark(list(timers.values()), self.device, seconds, self.check_cancelled)
+        self._take(rounds, timers, "Timing", (0.4, RACE_STARTS if before_race else 1.0))
 
     def race(self, candidates: Sequence[Candidate], seconds: float) -> bool:
         """After `time`, go on with those of these variants that may be the fastest. Returns whether that is known."""
         timers = {c: c.timer for c in (self.candidates[0], *candidates) if c.timer}
         rounds = race(list(timers.values()), self.device, seconds, self.check_cancelled)
-        self._take(rounds, timers, "Timing the fastest")
+        self._take(rounds, timers, "Timing the fastest", (RACE_STARTS, 1.0))
         return not undecided(list(timers.values()))
 
     def recheck(self) -> None:
@@ -195,13 +202,16 @@ class Measurement(ABC):
             ran = f"{variant.describe()} {describe_fallbacks(fallbacks)}".strip()
             candidate.update(ran=ran, detoured=bool(fallbacks))
 
-    def _admit(self, candidate: Candidate) -> None:
+    def _admit(self, candidate: Candidate, tell: Callable[[float], None]) -> None:
         """Check a candidate that was built, and give it a timer and a first estimate of its time."""
         if not (variant := candidate.variant):
             return
         with self.guard(candidate):
             candidate.earlier_fallbacks = variant.fallbacks()
-            self._check(candidate, calls := ObservedCalls(variant.run, self.device, self.check_cancelled))
+            calls = ObservedCalls(variant.run, self.device, self.check_cancelled)
+            calls.tell = lambda count: tell(min(1.0, count / len(self.batches)))
+            self._check(candidate, calls)
+            calls.tell = None  # streamed batches come later, and tell their own progress
             self.note_what_ran(candidate)
             if not self.is_timed:
                 return
@@ -212,14 +222,16 @@ class Measurement(ABC):
             candidate.update(first_call_ms=calls.times[0], latency_ms=estimate, peak_bytes=peak)
             candidate.timer = timer
 
-    def _take(self, rounds: Iterator[float], timers: Mapping[Candidate, Timer], what: str) -> None:
+    def _take(
+        self, rounds: Iterator[float], timers: Mapping[Candidate, Timer], what: str, span: tuple[float, float]
+    ) -> None:
         for number, share in enumerate(self._monitor.during(rounds), 1):
             for candidate, timer in timers.items():
                 with self.guard(candidate, "While it was being measured: "):
                     if candidate.timer and timer.error:
                         raise timer.error
                     self.note_what_ran(candidate)
-            self.on_step(f"{what}: round {number} done", 0.4 + 0.6 * share)
+            self.on_step(f"{what}: round {number} done", span[0] + (span[1] - span[0]) * share)
 
     def _with_times(self, candidate: Candidate) -> Result:
         if not ((timer := candidate.timer) and timer.wall_ms):
@@ -253,8 +265,13 @@ class ObservedCalls:
         self._run, self._device, self._check_cancelled = run, device, check_cancelled
         self.times: list[float] = []
         self.peak_bytes = 0
+        self.tell: Callable[[int], None] | None = None  # gets the number of calls so far, every few seconds
+        self._told = time.perf_counter()
 
     def __call__(self, batch: Batch) -> Any:
+        if self.tell and time.perf_counter() - self._told > TELLING_S:
+            self.tell(len(self.times))
+            self._told = time.perf_counter()
         self._check_cancelled()
         call, on_gpu, before = partial(self._run, copied(batch)), self._device.type == "cuda", 0
         if on_gpu:

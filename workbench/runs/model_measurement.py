@@ -31,7 +31,7 @@ from workbench.models.generation.settings import prompt_length
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization, Variant, torch_variant
 from workbench.optimizations.packed.conversion import describe, original_of
-from workbench.records import BASELINE, Parity, Quality, Result
+from workbench.records import BASELINE, Parity, Quality, Result, Segment
 from workbench.runs import snippets
 from workbench.runs.measurement import Builders, Candidate, CheckCancelled, Measurement, ObservedCalls
 from workbench.tasks.tensors import Batch, named
@@ -76,9 +76,13 @@ class Original:
     def prompted(self, batch: Batch) -> Batch:
         return batch | prompt if (prompt := self.prompt_for(batch)) else batch
 
-    def one_call(self, batch: Batch) -> Batch:
-        """What the model's first call takes, in a variant's run of this batch."""
+    def one_call(self, batch: Batch, start_s: float = 0.0) -> Batch:
+        """What one call of the model takes, in a variant's run of this batch. A recording starts at `start_s`."""
         return batch
+
+    def run_one_call(self, variant: Variant, batch: Batch) -> Any:
+        """Run a variant on what `one_call` gave."""
+        return variant.run(batch)
 
     def baseline(self) -> Candidate:
         model = self.subject.model
@@ -153,6 +157,16 @@ class ModelMeasurement(Measurement):
         in_code = "If it needs more than its processor gives, pass inputs as a dict of tensors."
         advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
         return as_bad_argument(lambda error: f"The untouched model fails on these inputs ({explain(error)}). {advice}")
+
+    def one_call(self, index: int) -> Batch:
+        """What one call of the model takes, for a batch. Of a recording, it is the window where the speech starts."""
+        segments = self._segments(self.candidates[0], index)
+        return self.original.one_call(self.batches[index], segments[0].start if segments else 0.0)
+
+    def _segments(self, candidate: Candidate, index: int) -> tuple[Segment, ...] | None:
+        """What it heard when it was checked, if the batch is a recording and its transcript was kept."""
+        recordings = self._findings[candidate].recordings
+        return recordings[index].segments if index < len(recordings) else None
 
     def recheck(self) -> None:
         super().recheck()
@@ -258,9 +272,10 @@ class ModelMeasurement(Measurement):
     def _recheck(self, runs: dict[Candidate, Run]) -> None:
         """Run the smallest timed batch with its rows reversed: the shape is the same, and the contents are not."""
         baseline = runs.pop(self.candidates[0])
+        index = min(self.timed_batches, key=lambda i: (rows_in(self.batches[i]) < 2, size_of(self.batches[i])))
+        runs = {candidate: run for candidate, run in runs.items() if self._needs_judging_again(candidate, run, index)}
         if not runs:
             return
-        index = min(self.timed_batches, key=lambda i: (rows_in(self.batches[i]) < 2, size_of(self.batches[i])))
         self.check_cancelled()
         with self.baseline_errors():
             checker = self.original.checker(self.workload.reversed_batch(index), baseline)
@@ -276,6 +291,16 @@ class ModelMeasurement(Measurement):
                     reason = f"A later call overwrites the {name} that it returned. Return a copy of that buffer."
                 if reason:
                     candidate.update(status="mismatch", reason=reason, quality=None)
+
+    def _needs_judging_again(self, candidate: Candidate, run: Run, index: int) -> bool:
+        """A recording has no rows to reverse. If its transcript is the one that passed, the original need not run."""
+        if (segments := self._segments(candidate, index)) is None:
+            return True
+        self.check_cancelled()
+        with self.guard(candidate):
+            if run(self.batches[index]).segments != segments:
+                return True
+        return False
 
     def _is_no_worse(self, finding: Finding, candidate: Candidate) -> bool:
         """One batch is too few inputs to judge quality by, or to set a tolerance in half precision."""

@@ -54,8 +54,13 @@ class OnRecordings(Original):
     def prompt_for(self, batch: Any) -> Batch:
         return {}
 
-    def one_call(self, batch: Any) -> Batch:
-        return first_window(self.subject, self.decoding, batch)
+    def one_call(self, batch: Any, start_s: float = 0.0) -> Batch:
+        return first_window(self.subject, self.decoding, batch, start_s)
+
+    def run_one_call(self, variant: Variant, batch: Batch) -> Any:
+        assert variant.generate
+        with warnings.catch_warnings(action="ignore"):  # that one window is not the whole recording
+            return variant.generate(batch)
 
     def baseline(self) -> Candidate:
         return self._transcribing(super().baseline())

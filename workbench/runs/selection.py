@@ -46,7 +46,8 @@ class Selection:
         try:
             trial.start()
             if not (plan.one_at_a_time or self.is_listed):
-                trial.builders, dropped = screen(trial.measurement, builders, partial(trial.tell, fraction=0.1))
+                trial.builders, dropped = screen(trial.measurement, builders, partial(_tell_of_screening, trial))
+                trial.begin_at(trial.done)
             while larger := self._measure(trial, plan):
                 trial.tell(f"Checking {larger:,} inputs, since fewer cannot show whether the quality is kept", 0.1)
                 trial = self._trial(original, larger, plan, earlier=trial)
@@ -86,7 +87,9 @@ class Selection:
         asked |= {"optimizations": list(self.chosen)} if self.is_listed else {}
         code = snippets.optimizing(original.subject, self.goal, self.inputs, asked)
         objective = Objective(self.goal, self.settings.max_drop)
-        return Trial(work, builders, plan, self.watch, self.check_cancelled, code, objective)
+        trial = Trial(work, builders, plan, self.watch, self.check_cancelled, code, objective)
+        trial.begin_at(earlier.done if earlier else 0.0)
+        return trial
 
     def _measure(self, trial: Trial, plan: MemoryPlan) -> int | None:
         """It ends early, with the size of a larger sample, if this one leaves a variant's quality in doubt."""
@@ -95,7 +98,7 @@ class Selection:
             measurement.check(group)
             if not is_lossless and self.settings.sample == "auto" and (larger := _larger_sample(trial)):
                 return larger
-            measurement.time(ROUNDS_SHARE * timing.BUDGET_S)
+            measurement.time(ROUNDS_SHARE * timing.BUDGET_S, before_race=True)
             passed = [each for each in list(measurement.running)[1:] if each.result.kept_parity]
             allowed = [each for each in passed if not (each.result.is_unproved or (each.is_lossy and is_lossless))]
             if not measurement.race(allowed, seconds := RACE_SHARE * timing.BUDGET_S) and seconds:
@@ -105,6 +108,10 @@ class Selection:
             if plan.one_at_a_time:  # the next group frees this one
                 self._shelve(trial)
         return None
+
+
+def _tell_of_screening(trial: Trial, message: str, share: float) -> None:
+    trial.tell(message, 0.1 + 0.3 * share)
 
 
 def _larger_sample(trial: Trial) -> int | None:

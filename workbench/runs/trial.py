@@ -20,6 +20,7 @@ from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, ModelMeasurem
 from workbench.runs.work import Progress, Watch, Work
 from workbench.stats import FEWEST_ROUNDS
 from workbench.tasks import Batch
+from workbench.units import counted
 
 LONG_S = 120  # a run that may take longer says so first
 
@@ -44,10 +45,18 @@ class Trial:
         self.measurement.on_step, self.measurement.on_first_calls = self._measuring, self._estimate
         self.bulk = BulkTimes(self.measurement)
         self._group, self._time_in_all = 0, ""
+        self._begins = self.done = 0.0  # shares of the whole run: where this trial's steps begin, and the latest told
+
+    def begin_at(self, fraction: float) -> None:
+        """The steps that follow share what is left of the run's progress after `fraction`."""
+        self._begins = self.done = fraction
 
     def start(self) -> None:
-        self._watch(Progress("Running the untouched model", 0.05, None))
-        self.measurement.start(self.measurement.original.baseline())
+        def tell(share: float) -> None:
+            self._watch(Progress("Running the untouched model", self._advance(0.05 + 0.05 * share), None))
+
+        tell(0.0)
+        self.measurement.start(self.measurement.original.baseline(), tell)
 
     def groups(self) -> Iterator[Builders]:
         """All the variants together; or if memory is short, one at a time, each freed before the next."""
@@ -68,8 +77,13 @@ class Trial:
         return replace(self._so_far("The run was stopped early."), stopped=True)
 
     def tell(self, message: str, fraction: float) -> None:
-        groups = 1 if self._blank.interleaved else len(self.builders)
-        self._watch(Progress(message + self._time_in_all, (self._group + fraction) / groups, self._so_far()))
+        self._watch(Progress(message + self._time_in_all, self._advance(fraction), self._so_far()))
+
+    def _advance(self, fraction: float) -> float:
+        """From a share of this group's steps to one of the whole run, which never falls."""
+        groups = 1 if self._blank.interleaved else max(1, len(self.builders))
+        self.done = max(self.done, self._begins + (1 - self._begins) * (self._group + fraction) / groups)
+        return self.done
 
     def _so_far(self, *more_notes: str) -> Report:
         measurement, noise, objective = self.measurement, self.measurement.noise(), self._blank.objective
@@ -99,7 +113,8 @@ class Trial:
             time = f"up to about {math.ceil(seconds / 60):,} min"
             count = f"{len(workload.sample):,} of " if is_sample else ""
             self._time_in_all = f" ({time} in all)"
-            self._watch(Progress(f"Checking {count}{workload.given:,} inputs will take {time}.", 0.05, None, True))
+            message = f"Checking {count}{counted(workload.given, 'input')} will take {time}."
+            self._watch(Progress(message, self.done, None, True))
 
 
 def _profile(measurement: ModelMeasurement) -> Iterator[str]:

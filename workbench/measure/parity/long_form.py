@@ -46,9 +46,10 @@ def window_of(subject: Subject, features: Tensor, seek: int, size: int) -> Tenso
     return torch.nn.functional.pad(features[..., seek : seek + size], (0, whole - size))
 
 
-def first_window(subject: Subject, decoding: Decoding, clip: Clip) -> Batch:
+def first_window(subject: Subject, decoding: Decoding, clip: Clip, start_s: float = 0.0) -> Batch:
     """For what is measured on one call of the model."""
-    wave = read_audio(clip.audio, RATE, most=subject.processor.feature_extractor.n_samples, note=lambda _: None)
+    start, size = int(start_s * RATE), subject.processor.feature_extractor.n_samples
+    wave = read_audio(clip.audio, RATE, most=start + size, note=lambda _: None)[start:]
     return decoding.prompted(subject.model, {"input_features": features_of(subject, wave)})
 
 
