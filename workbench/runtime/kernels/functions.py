@@ -25,12 +25,11 @@ def exp2(x: Value, degree: int = 5) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """For x up to 0, and exactly 0 from -88 down. Unlike `exp2(x * LOG2_E)`, it is right to 2e-7 far from 0 too."""
-    x = maximum(x, -88.0)
+    """For x up to 0, and exactly 0 below -87. Unlike `exp2(x * LOG2_E)`, it is right to 2e-7 far from 0 too."""
     shifted = fma(x, LOG2_E, ROUNDER + 127)
     whole, power = shifted - (ROUNDER + 127), (shifted.view(vector(INT32)) << 23).view(vector())
     rest = fma(whole, _LN2_HIGH - math.log(2), fma(whole, -_LN2_HIGH, x))
-    return _polynomial(rest, [1 / math.factorial(degree) for degree in range(7)]) * power
+    return where(x < -87.0, 0.0, _polynomial(rest, [1 / math.factorial(degree) for degree in range(7)]) * power)
 
 
 def gelu(x: Value, exact: bool) -> Value:
