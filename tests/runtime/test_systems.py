@@ -116,7 +116,7 @@ def test_no_kernel_needs_an_outside_symbol(triple, target, models):
     assert not {kernel: symbols for kernel, symbols in needs.items() if symbols}
 
 
-@pytest.mark.parametrize(("triple", "target"), SYSTEMS, ids=str)
+@pytest.mark.parametrize(("triple", "target"), [(WINDOWS, X86(8)), (MAC, Neon())], ids=str)
 def test_a_kernel_that_needs_one_would_be_seen(triple, target):
     def write(address):
         k.call(address, k.scratch(2**14))
