@@ -20,8 +20,9 @@ from workbench.selftest.isolation import Check, Outcome, run_checks
 CPU = torch.device("cpu")
 PASSES = partial(Outcome, "pass")
 # The models with a checkpoint's shapes take the same paths, and are slow.
+ROUNDED = ("small qwen3", "small qwen3 LM", "small siglip", "small wav2vec2")
 SMALL = [check for check in checks.checks_for(CPU) if check.case.startswith("small") or check.case == "gradients"]
-SMALL = [check for check in SMALL if not check.skip and (check.dtype == "float32" or "qwen3" in check.case)]
+SMALL = [check for check in SMALL if not check.skip and (check.dtype == "float32" or check.case in ROUNDED)]
 
 
 @pytest.fixture(autouse=True)

@@ -32,11 +32,14 @@ _SIZES = {
     "max_source_positions": 12,
 }
 _SPEECH = {"conv_dim": (8, 8), "conv_stride": (16, 20), "conv_kernel": (16, 20), "num_conv_pos_embeddings": 4}
+TWO_TOWERS = ("clip", "siglip")
 DEBERTA_V3 = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_biased_input": False}
 DEBERTA_V3 |= {"position_buckets": 8, "max_relative_positions": 14, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
 _OWN = {
     "albert": {"num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
     "deberta-v2": DEBERTA_V3,
+    "dinov2": {"image_size": 28},  # its positions are resized
+    "dinov2_with_registers": {"image_size": 28, "use_swiglu_ffn": True},
     "ernie": {"use_task_id": True},
     "fsmt": {"langs": ["en", "de"]},
     "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5},
@@ -88,8 +91,8 @@ def small_config(kind, **changes):
     for name, token in {"pad_token_id": 0, "bos_token_id": 3, "eos_token_id": 2, "decoder_start_token_id": 3}.items():
         if name in usual and (usual[name] is None or usual[name] > 3):
             settings[name] = token
-    if kind == "clip":
-        settings |= {f"{part}_config": small_config(f"clip_{part}_model").to_dict() for part in ("text", "vision")}
+    if kind in TWO_TOWERS:
+        settings |= {f"{part}_config": small_config(f"{kind}_{part}_model").to_dict() for part in ("text", "vision")}
     return AutoConfig.for_model(kind, **settings | _OWN.get(kind, {}) | changes)
 
 
@@ -99,7 +102,8 @@ def build(kind, auto=None, **changes):
     config = small_config(kind, **changes)
     if auto:
         return shaken(getattr(transformers, f"AutoModelFor{auto}").from_config(config))
-    return shaken(getattr(transformers, "WhisperModel" if kind == "whisper" else class_name(config))(config))
+    name = {"whisper": "WhisperModel", "siglip_text_model": "SiglipTextModel"}.get(kind) or class_name(config)
+    return shaken(getattr(transformers, name)(config))
 
 
 def build_variant(name, auto=None):
@@ -117,18 +121,20 @@ def inputs_for(model, shape="right"):
     elif model.main_input_name == "input_features":
         batch["input_features"] = torch.randn(5, 8, 24, generator=draws)
     elif model.main_input_name == "input_ids":
-        text = model.text_model if kind == "clip" else model
+        text = model.text_model if kind in TWO_TOWERS else model
         batch = ragged(text, lengths, 30 if shape == "wide" else None, left=shape == "left")
         if shape == "holes":
             batch["attention_mask"][:, 2::3] = 0
         if kind.startswith("clip"):  # it pools at the largest id
             batch["input_ids"][torch.arange(5), batch["attention_mask"].cumsum(1).argmax(1)] = 59
+        if kind.startswith("siglip"):  # it attends to its padding
+            batch["attention_mask"].fill_(1)
         extra = {"xlm": "langs", "ernie": "task_type_ids", "roc_bert": "input_shape_ids"}.get(kind)
         if extra:
             batch[extra] = batch["input_ids"] % 3
         if kind == "layoutlm":
             batch["bbox"] = batch["input_ids"][..., None] + torch.arange(4, device=model.device)
-    if model.main_input_name == "pixel_values" or kind in ("clip", "vilt"):
+    if model.main_input_name == "pixel_values" or kind in (*TWO_TOWERS, "vilt"):
         batch["pixel_values"] = torch.randn(5, 3, 16, 24 if kind == "yolos" else 16, generator=draws)
     if config.is_encoder_decoder:
         batch["decoder_input_ids"] = torch.randint(4, 40, (5, 4), generator=draws)

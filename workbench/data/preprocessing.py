@@ -8,22 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedConfig
 
 from workbench.data import chat
 from workbench.data.batches import Workload, key_of
-from workbench.data.windows import windows_of
 from workbench.errors import BadArgument, wording
 from workbench.models.anatomy import ANATOMY
 from workbench.models.loading import Subject
 from workbench.runtime.audio import read_audio
 from workbench.runtime.images import read_image
 from workbench.runtime.tokenizing import within_reach
+from workbench.runtime.windows import WINDOW_S, long_enough, windows_of
 from workbench.tasks import Batch
 
 UNLIMITED = 2**31
-WINDOW_S = 30  # attention is quadratic in the length of a clip
 MOST_CHARACTERS = 10_000_000  # in one text
 MOST_TOKENS = 2**20  # of one text
 
@@ -138,8 +136,7 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int) -> 
     for owner, (number, item) in enumerate(by_number.items()):
         wave = read_audio(item, rate, label := media_name("clip", number, item), note=workload.notes.append)
         for start, end in windows_of(wave, window, at_pauses=subject.task.writes_text):
-            piece, least = wave[start:end], rate // 10  # a convolution needs some samples
-            windows.append(np.pad(piece, (0, least - len(piece))) if len(piece) < least else piece)
+            windows.append(long_enough(wave[start:end], rate))
             owners.append(owner)
             workload.display_names.append(label if len(wave) <= window else f"{label} from {start // rate} s")
     if len(windows) > len(by_number):

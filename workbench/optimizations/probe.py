@@ -33,8 +33,8 @@ def probe_batch(model: PreTrainedModel, left: bool = False, past_window: bool = 
     window = (anatomy and past_window and anatomy.stacks[0].given(config).window) or 0
     longest = min(_LENGTH + window * (window <= _WIDEST_WINDOW), position_count(config))
     lengths = [longest // 2 + 1, longest, shortest]
-    if not task_of(model).takes_text:
-        ragged = anatomy and anatomy.stacks[0].padding != "none"
+    ragged = anatomy and anatomy.stacks[0].padding != "none"
+    if not task_of(model).takes_text or (anatomy and not ragged):
         return place(random_inputs(model, lengths if ragged else [longest], True), model.device, model.dtype)
     batch = random_tokens(config, lengths, left)
     if not left and longest > 3:
@@ -114,6 +114,8 @@ class Probe:
 def stack_probe(original: PreTrainedModel) -> Probe:
     """Of the base model, or of an encoder-decoder's encoder."""
     batches = _each_padding(original) if original.config.is_encoder_decoder else [probe_batch(original)]
+    if "input_values" in batches[0]:  # with padding, a group norm keeps the front end off our kernels
+        batches.append({"input_values": batches[0]["input_values"][1:2]})
     if "attention_mask" in batches[0]:  # on CUDA, a row of one token turns off the fused attention of nested tensors
         batches.append(probe_batch(original, past_window=False, shortest=2))
     if not original.config.is_encoder_decoder:

@@ -225,7 +225,7 @@ def _bundle_in(folder: Path, saved: SavedFiles, model: Any, processor: Any) -> B
         return saved.no_script
     try:
         settings = parse_json(saved.bundle[runtime_folder.MANIFEST])
-        tokenizer = b"" if "image_steps" in settings else saved.bundle[runtime_folder.TOKENIZER]
+        tokenizer = saved.bundle[runtime_folder.TOKENIZER] if runtime_folder.has_tokenizer(settings) else b""
         if settings["format"] == 1:
             return format_1.of_onnx(settings, tokenizer, model.session.about, processor)
         return Bundle(settings, tokenizer, read_pooling(folder, settings))

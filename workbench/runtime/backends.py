@@ -36,6 +36,10 @@ class Backend:
         """The same for (images, channels, height, width)."""
         raise self._lacks("images")
 
+    def on_waveform(self, output: str, wave: np.ndarray) -> Sequence[np.ndarray]:
+        """The same for the samples of one clip, as a batch of one."""
+        raise self._lacks("waveforms")
+
     def generate(self, ids: Rows, max_new_tokens: int) -> list[list[list[int]]]:
         """For each row, the new tokens of each returned sequence, best first. Any tokens may follow an end token."""
         raise self._lacks("prompts to generate from")
@@ -64,6 +68,12 @@ class Kernels(Backend):
 
     def on_tokens(self, output: str, ids: Rows, types: Rows | None) -> Sequence[np.ndarray]:
         return self._model(ids, types)
+
+    def on_pixels(self, output: str, pixels: np.ndarray) -> Sequence[np.ndarray]:
+        return self._model.on_arrays(list(pixels))
+
+    def on_waveform(self, output: str, wave: np.ndarray) -> Sequence[np.ndarray]:
+        return self._model.on_arrays([wave])
 
 
 def read_pooling(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, ...]:

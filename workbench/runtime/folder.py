@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from .pipelines import Pipeline
 
 FORMAT, MANIFEST, TOKENIZER = 2, "bundle.json", "tokenizer.json"
+
+
+def has_tokenizer(settings: Mapping[str, Any]) -> bool:
+    """A model for images or for waveforms has none."""
+    return not settings.keys() & {"image_steps", "sampling_rate"}
 
 
 class Folder:
@@ -50,7 +55,7 @@ class Folder:
         try:
             from .pipelines import pipeline_for
 
-            tokenizer = b"" if "image_steps" in settings else (self.path / TOKENIZER).read_bytes()
+            tokenizer = (self.path / TOKENIZER).read_bytes() if has_tokenizer(settings) else b""
             return pipeline_for(settings)(settings, tokenizer, self._backend(settings, threads), threads)
         except ModuleNotFoundError as error:
             raise WorkbenchError(f"{error}. Install what {self.path / 'requirements.txt'} lists.") from error

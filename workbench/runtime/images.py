@@ -60,6 +60,8 @@ def read_image(image: Any, name: str) -> Any:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_as_bytes(np.asarray(image)))
+        if image.mode == "RGB" and "transparency" not in image.info:
+            return image
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     except Image.UnidentifiedImageError as error:
         raise BadArgument(f"{name} is not an image that Pillow reads. Save it as PNG or JPEG.") from error

@@ -40,6 +40,9 @@ class OnnxRuntime(Backend):
     def on_pixels(self, output: str, pixels: np.ndarray) -> Sequence[np.ndarray]:
         return self._run([output], {"pixel_values": pixels})[0]
 
+    def on_waveform(self, output: str, wave: np.ndarray) -> Sequence[np.ndarray]:
+        return self._run([output], {"input_values": wave[None], "attention_mask": np.ones((1, len(wave)))})[0]
+
     def generate(self, ids: Rows, max_new_tokens: int) -> list[list[list[int]]]:
         continues = self._settings["continues_prompt"]
         batch = padded(ids, None, self._settings["pad_id"], on_left=continues)

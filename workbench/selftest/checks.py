@@ -22,6 +22,7 @@ from workbench.variants import FLOATS, PRECISIONS, VARIANTS
 TIMING_S = 1.0  # for each check, or the fewest rounds if those take longer
 _FLOATS = {"cpu": ("float32", "bfloat16"), "cuda": FLOATS}
 _OTHER_ENCODERS = ("small mpnet", "small modernbert", "small deberta-v2", "small qwen3")
+_UNPADDED = ("small vit", "small dinov2", "small clip", "small siglip", "small wav2vec2")
 
 
 def checks_for(device: torch.device) -> Iterator[Check]:
@@ -44,6 +45,10 @@ def checks_for(device: torch.device) -> Iterator[Check]:
     if not is_gpu:
         yield Check("jagged", "kernels' trial", "float32", _trial, "" if host.host() else _without_kernels())
     yield from on_models("jagged", "jagged", [encoder, *_OTHER_ENCODERS], with_int8)
+    # Their layers are those above, so one precision will do: the one that people run on this device.
+    usual = ["float16" if is_gpu else "int8"]
+    yield from on_models("jagged", "jagged", _UNPADDED, usual, rows=2, longest=40)
+    yield from on_models("jagged", "jagged", ["small whisper"], usual, rows=2, generate={"max_new_tokens": 4})
     yield from on_models("bettertransformer", "bettertransformer", [encoder], floats)
     yield from on_models("onnx", "onnx", [encoder, *_OTHER_ENCODERS], with_int8)
     search = {"generate": {"num_beams": 4, "max_new_tokens": 32 if is_gpu else 8}, "longest": 20}

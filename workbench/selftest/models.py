@@ -13,6 +13,7 @@ _SMALL = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, 
 _TOKENS = {"vocab_size": 1000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _DEBERTA = {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_buckets": 32, "share_att_key": True}
 _T5 = {"d_model": 128, "num_heads": 2, "num_layers": 2, "d_ff": 256, "decoder_start_token_id": 0}
+_TOWERS = {"text_config": _SMALL | _TOKENS, "vision_config": _SMALL}
 _QWEN = _SMALL | {"num_key_value_heads": 1, "head_dim": 128}
 
 
@@ -32,6 +33,12 @@ _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "small modernbert": ("AutoModel", "modernbert", _SMALL | _TOKENS | {"local_attention": 32}),  # rotary, a window
     "small deberta-v2": ("AutoModel", "deberta-v2", _SMALL | _TOKENS | _DEBERTA),  # relative embeddings
     "small qwen3": ("AutoModel", "qwen3", _QWEN | _TOKENS | {"use_cache": False}),  # causal, grouped keys, wide heads
+    "small vit": ("AutoModel", "vit", _SMALL),  # patches
+    "small dinov2": ("AutoModel", "dinov2", _SMALL),  # a scale for each channel
+    "small clip": ("AutoModel", "clip", _TOWERS),
+    "small siglip": ("AutoModel", "siglip", _TOWERS),
+    "small whisper": ("AutoModelForSpeechSeq2Seq", "whisper", _whisper(128, 2)),  # 1,500 frames
+    "small wav2vec2": ("AutoModel", "wav2vec2", _SMALL | {"conv_dim": [64] * 7}),
     "small t5": ("AutoModelForSeq2SeqLM", "t5", _T5 | _TOKENS),
     "small bart": ("AutoModelForSeq2SeqLM", "bart", _whisper(128, 2) | _TOKENS),
     "small qwen3 LM": ("AutoModelForCausalLM", "qwen3", _QWEN | _TOKENS | {"initializer_range": 0.2}),

@@ -13,6 +13,7 @@ from workbench.runtime.ops import Operators
 from workbench.runtime.pipelines import Pipeline, pipeline_for
 from workbench.shipping.images import image_reading
 from workbench.shipping.tokenizing import plain_tokenizer, text_reading
+from workbench.shipping.waveforms import waveform_reading
 
 NEW_TOKENS = 256  # where a checkpoint sets no limit, as in transformers' pipelines
 _LIMITS = ("max_new_tokens", "max_length")
@@ -28,9 +29,11 @@ _PIPELINES = {
     ("text2text-generation", "text"): "generate",
     ("text-generation", "text"): "generate",
     ("automatic-speech-recognition", "audio"): "transcribe",
+    ("audio-classification", "audio"): "classify_audio",
     ("image-classification", "images"): "classify_image",
     ("feature-extraction", "images"): "embed_image",
 }
+_READERS = {"images": "image processor", "audio": "feature extractor"}
 _PAIR = 'a pair, as "FIRST | SECOND" or as ["FIRST", "SECOND"]'
 _TAKES = {
     "never": "a text",
@@ -71,18 +74,21 @@ def plan(
     """
     task, file = subject.task, file or {}
     name = "embed" if subject.sentences.pooling else _PIPELINES.get((task.name, task.takes))
-    if name is None or (name == "transcribe" and not task.generates):
+    name = "transcribe_ctc" if name == "transcribe" and not task.generates else name
+    if name is None:
         raise Unsupported(
-            f"Raw inputs are answered by models for text, by Whisper, and by image classifiers and embedders. "
+            f"Raw inputs are answered by models for text, speech recognizers, classifiers and image embedders. "
             f"{subject.name} is for {task.name} on {task.takes}, so call the model with what its processor gives."
         )
-    if (subject.processor if task.takes == "images" else subject.tokenizer) is None:
-        what = "image processor" if task.takes == "images" else "tokenizer"
+    what = "tokenizer" if task.generates else _READERS.get(task.takes, "tokenizer")
+    if (subject.tokenizer if what == "tokenizer" else subject.processor) is None:
         raise BadArgument(f"{subject.name} has no {what} to ship. Pass one to wb.load(model, processor=...).")
     decoding = decoding and _with_shipped_limit(subject, decoding, is_measured)
     settings, tokenizer, notes = _of_answers(subject, name), None, list[str]()
     if task.takes == "images":
         settings |= image_reading(subject)
+    elif task.takes == "audio" and not task.generates:
+        settings |= waveform_reading(subject)
     elif decoding and decoding.whisper:
         tokenizer, settings = plain_tokenizer(subject.tokenizer), _of_whisper(subject, decoding)
     else:
@@ -103,7 +109,8 @@ def described(settings: dict[str, Any]) -> dict[str, Any]:
     if "pairs" in settings:
         takes = "a text, or a list of messages" if settings.get("chat_template") else _TAKES[settings["pairs"]]
     else:
-        takes = "an image file" if "image_steps" in settings else "a recording of any length, as a file"
+        audio = "an audio file" if settings["pipeline"] == "classify_audio" else "a recording of any length, as a file"
+        takes = "an image file" if "image_steps" in settings else audio
     return settings | {"takes": takes, "call_options": list(pipeline_for(settings).options)}
 
 
@@ -121,7 +128,7 @@ def _notes(settings: Mapping[str, Any]) -> list[str]:
 def _of_answers(subject: Subject, name: str) -> dict[str, Any]:
     """Which output the pipeline reads, and what it needs to put that in words."""
     config, sentences, scores_vocabulary = subject.model.config, subject.sentences, subject.task.head == "vocabulary"
-    if name in ("generate", "transcribe", "embed_image"):
+    if name in ("generate", "transcribe", "transcribe_ctc", "embed_image"):
         return {}
     if name == "embed":  # the pooling can leave out the default prompt, but no other
         output, prompts = EMBEDDING if sentences.pooling else HIDDEN_STATES, sentences.prompts

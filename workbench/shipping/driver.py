@@ -37,6 +37,9 @@ class _Recorder:
     def on_pixels(self, *arguments: Any) -> Any:
         return self._kept(self._backend.on_pixels(*arguments))
 
+    def on_waveform(self, *arguments: Any) -> Any:
+        return self._kept(self._backend.on_waveform(*arguments))
+
     def _kept(self, rows: Any) -> Any:
         self.outputs += [row.ravel()[:: row.size // _MOST_VALUES | 1].copy() for row in rows]
         return rows

@@ -18,7 +18,7 @@ from workbench.errors import BadArgument
 from workbench.measure.environment import hardware
 from workbench.optimizations.onnx.runners import CUDA_OPTIONS
 from workbench.runtime.backends import KERNELS, POOLING
-from workbench.runtime.folder import FORMAT, MANIFEST, TOKENIZER
+from workbench.runtime.folder import FORMAT, MANIFEST, TOKENIZER, has_tokenizer
 from workbench.runtime.ops import OperatorList, storage
 from workbench.runtime.pipelines import Pipeline
 from workbench.shipping import proof
@@ -104,11 +104,15 @@ def _example(settings: Mapping[str, Any]) -> tuple[list[str], dict[str, bytes]]:
     if "image_steps" in settings:
         probe_pictures()[0].save(saved := io.BytesIO(), "JPEG")
         return ["example.jpg"], {"example.jpg": saved.getvalue()}
-    if settings["pipeline"] == "transcribe":
+    if _takes_audio(settings):
         return ["example.flac"], {"example.flac": proof.RECORDING.read_bytes()}
     question = "When does the ferry leave? | " * (settings["pairs"] in ("always", "often"))
     limit = ["--max-new-tokens", str(proof.NEW_TOKENS)] * (settings["pipeline"] == "generate")
     return [*limit, f"{question}The ferry leaves at {settings.get('mask_token', 'seven')}."], {}
+
+
+def _takes_audio(settings: Mapping[str, Any]) -> bool:
+    return "long_form" in settings or "sampling_rate" in settings
 
 
 def _packages(settings: Mapping[str, Any]) -> list[str]:
@@ -116,8 +120,8 @@ def _packages(settings: Mapping[str, Any]) -> list[str]:
     names = ["onnxruntime-gpu"] if settings.get("provider", "").startswith("CUDA") else _PACKAGES[kind]
     if kind == "workbench":  # which brings all the others
         return [WORKBENCH, *names]
-    names = [*names, "pillow" if "image_steps" in settings else "tokenizers", "numpy"]
-    return names + ["av", "soxr"] * ("long_form" in settings) + ["jinja2"] * bool(settings.get("chat_template"))
+    names = [*names, *["pillow"] * ("image_steps" in settings), *["tokenizers"] * has_tokenizer(settings), "numpy"]
+    return names + ["av", "soxr"] * _takes_audio(settings) + ["jinja2"] * bool(settings.get("chat_template"))
 
 
 def _requirements(packages: Sequence[str]) -> bytes:

@@ -54,6 +54,12 @@ class InProcess(Backend):
         return list(_as_array(named(self._model(**self._tensors({"pixel_values": pixels})), [output])[output]))
 
     @torch.no_grad()
+    def on_waveform(self, output: str, wave: np.ndarray) -> Sequence[np.ndarray]:
+        mask = {"attention_mask": np.ones((1, len(wave)), np.int64)} if self._settings["takes_mask"] else {}
+        batch = self._tensors({"input_values": wave[None], **mask})
+        return list(_as_array(named(self._model(**batch), [output])[output]))
+
+    @torch.no_grad()
     def generate(self, ids: Rows, max_new_tokens: int) -> list[list[list[int]]]:
         continues = self._settings["continues_prompt"]
         batch = self._tensors(padded(ids, None, self._settings["pad_id"], on_left=continues))

@@ -30,6 +30,7 @@ from workbench.errors import Unsupported, WorkbenchError, explain
 from workbench.measure import reference_pipeline
 from workbench.models.copies import shared_copy
 from workbench.models.loading import Subject
+from workbench.runtime.audio import read_audio
 from workbench.runtime.pipelines import Pipeline
 from workbench.shipping import driver
 from workbench.shipping.bundle import Bundle
@@ -67,6 +68,9 @@ def probes_for(bundle: Bundle) -> list[Probe]:
     settings, name = bundle.settings, bundle.settings["pipeline"]
     if "image_steps" in settings:
         return [(list(map(np.asarray, probe_pictures())), {})]
+    if "sampling_rate" in settings:
+        wave = read_audio(RECORDING, settings["sampling_rate"])
+        return [([wave, wave[: len(wave) // 3]], {})]
     if name == "transcribe":
         return [([str(RECORDING)], {})]
     limit, words = _limit(bundle), (samples.FOLDER / "texts.txt").read_text(encoding="utf-8").split()
@@ -103,7 +107,7 @@ def with_expected(bundle: Bundle, subject: Subject) -> Bundle:
     expected = [on_original([probe], batched=False)[0] for probe in probes]
     for (inputs, options), found in zip(probes, expected, strict=True):
         if values := [value for answer in found.answers if (value := _values_in(answer))]:
-            items = [Image.fromarray(item) if isinstance(item, np.ndarray) else item for item in inputs]
+            items = [Image.fromarray(item) for item in inputs] if "image_steps" in bundle.settings else inputs
             reference_pipeline.verify_answers(subject, items, values, _limit(bundle), **options)
     if bundle.settings.get("batched") and expected[0].outputs:
         errors = np.array([np.inf])
@@ -140,7 +144,7 @@ def prove(folder: Path, bundle: Bundle, here: Pipeline, arguments: list[str], ba
     job |= {"absent": () if backend == "workbench" else _NOT_IN_A_FOLDER, "probes": probes, "filling": None}
     if backend == "kernels":  # the first start compiles the kernels, and the folder keeps them
         _in_new_process(folder, job)
-    if "image_steps" in bundle.settings:
+    if not bundle.tokenizer:  # images or waveforms
         job["filling"] = probes[0][0][0], 1
     elif "generate" not in bundle.settings:  # the long probe, with about how many tokens it has
         job["filling"] = probes[1][0][0], min(_limit(bundle) or _WORDS_OTHERWISE, _MOST_TOKENS)

@@ -20,7 +20,7 @@ _SYSTEM = {"role": "system", "content": "Be brief."}
 _TURNS = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), _PROBES, strict=True)]
 _MOST_WORDS = 10_000  # of the text that shows where inputs are cut
 # transformers' `clean_up_tokenization_spaces` takes out the spaces of these.
-_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def plain_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -40,7 +40,7 @@ def plain_tokenizer(tokenizer: Any) -> Tokenizer:
     with quiet():
         cleans_up = plain.decode(ids) != tokenizer.decode(ids, skip_special_tokens=True)
     if plain.decoder and cleans_up:
-        joined = (decoders.Replace(text, text.strip()) for text in _SPACED)
+        joined = (decoders.Replace(text, text.strip()) for text in SPACED)
         plain.decoder = decoders.Sequence([plain.decoder, decoders.Fuse(), *joined])
     return plain
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from architectures import build, inputs_for, reading_words
+from architectures import TWO_TOWERS, build, inputs_for, reading_words
 from small_models import encoder, ragged
 
 import workbench as wb
@@ -39,7 +39,7 @@ def int8(model, batch=None):
 def error(model, converted, batch):
     torch.manual_seed(0)
     name = "encoder_last_hidden_state" if model.config.is_encoder_decoder else "last_hidden_state"
-    name = "text_embeds" if model.config.model_type == "clip" else name
+    name = "text_embeds" if model.config.model_type in TWO_TOWERS else name
     expected, _, actual = model(**batch)[name], torch.manual_seed(0), converted(**batch)[name]
     real = actual.any(dim=-1)
     real = batch["attention_mask"] != 0 if model.config.model_type == "vilt" else real

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*falling back")
 CONVERT = {"bettertransformer": wb.bettertransformer.convert, "jagged": wb.jagged.substitute}
 FUSED = """albert bart bert bert-generation camembert clip data2vec-text deit distilbert electra ernie fsmt hubert
 layoutlm m2m_100 marian markuplm mbart prophetnet rembert roberta roc_bert roformer splinter tapas vilt vit vit_mae
-vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model""".split()  # noqa: SIM905
+vit_msn wav2vec2 xlm-roberta yolos whisper xlm clip_text_model clip_vision_model siglip""".split()  # noqa: SIM905
 CASES = [("bettertransformer", kind) for kind in FUSED] + [("jagged", kind) for kind in ANATOMY if kind != "gemma3"]
 CASES += [("on PyTorch's operators", kind) for kind in ("bert", "gpt2", "modernbert", "qwen3", "roformer", "t5")]
 CASES += [("on PyTorch's operators", kind) for kind in ("deberta-v2", "gemma3_text", "phi3")]
@@ -68,9 +68,9 @@ def test_every_type(how, kind, monkeypatch, request):
         check(model, converted, inputs_for(model, "left"))
     assert all("starts with padding" in str(w.message) for w in caught if "falling back" in str(w.message))
 
-    paths = ANATOMY[kind].stacks[0]
-    ending, root = paths.down.rpartition("}")[2], fast_paths(converted)[0].module
-    patched = [module for name, module in root.named_modules() if name.endswith(ending)]
+    down, root = ANATOMY[kind].stacks[0].given(model.config).down, fast_paths(converted)[0].module
+    endings = tuple(down.rpartition("}")[2].split("|"))
+    patched = [module for name, module in root.named_modules() if name.endswith(endings) and name[:5] != "head."]
     for module in patched:
         monkeypatch.setattr(module, "forward", unused)
     check(model, converted, batch)
@@ -83,7 +83,7 @@ HEADS = {
     "MaskedLM": "albert deberta-v2 electra modernbert mpnet rembert roc_bert xlm",
     "QuestionAnswering": "splinter xlm camembert",
     "CausalLM": "gpt2 qwen3",
-    "ImageClassification": "vit clip",
+    "ImageClassification": "vit clip siglip dinov2",
     "AudioClassification": "wav2vec2",
     "CTC": "hubert",
 }

@@ -1,5 +1,7 @@
 """Two ragged samples for each task, one to check on and one to calibrate on. README.md says where they are from."""
 
+import io
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ def for_subject(subject: Subject, longest: int, calibration: bool = False) -> tu
         lengths = [max(1, longest * 2 // (2 + i)) for i in range(rows)]
         return "random tensors", random_inputs(subject.model, lengths, seed=int(calibration))
     if task.sample is None:
-        return "the built-in sample", pictures((-0.1011, 0.9563)) if calibration else pictures()
+        return "the built-in sample", photographs() if calibration else pictures()
     columns = ("question", "passage") if task.takes == "pairs" else ()
     files = sorted((FOLDER / "calibration" if calibration else FOLDER).glob(task.sample))
     inputs = [item for file in files for item in read_inputs(file, *columns)]
@@ -55,7 +57,8 @@ def random_inputs(
 
 
 def random_tokens(config: PreTrainedConfig, lengths: list[int], left: bool = False, seed: int = 0) -> dict[str, Tensor]:
-    """Seeded rows of these lengths, padded on the right or the left."""
+    """Seeded rows of these lengths, padded on the right or the left. SigLIP's all have the longest, as its texts do."""
+    lengths = [max(lengths)] * len(lengths) if config.model_type == "siglip_text_model" else lengths
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     vocabulary = vocabulary_size(config)
     ids = torch.randint(vocabulary, mask.shape, generator=torch.Generator().manual_seed(seed))
@@ -80,11 +83,21 @@ def _image_shape(config: PreTrainedConfig) -> tuple[int, ...]:
     return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
 
 
-def pictures(centre: tuple[float, float] = (-0.7436, 0.1318)) -> list[Any]:
+def photographs() -> list[Any]:
+    """Crops of the two that come with scikit-learn, of a temple and of a flower: each one whole, and ever closer."""
+    from PIL import Image
+
+    folder = Path(str(distribution("scikit-learn").locate_file("sklearn/datasets/images")))
+    boxes = [(0, 0, 640, 427), (60, 40, 400, 380), (380, 160, 640, 420), (220, 130, 380, 290)]
+    wholes = [Image.open(io.BytesIO((folder / name).read_bytes())) for name in ("china.jpg", "flower.jpg")]
+    return [whole.crop(box) for box in boxes for whole in wholes]
+
+
+def pictures() -> list[Any]:
     """Views of the Mandelbrot set, ever closer, which have edges and textures at every scale."""
     from PIL import Image, ImageOps
 
-    (x, y), colours = centre, ("navy", "darkgreen", "maroon", "indigo")
+    (x, y), colours = (-0.7436, 0.1318), ("navy", "darkgreen", "maroon", "indigo")
     views = [(x - 2**-i, y - 2**-i, x + 2**-i, y + 2**-i) for i in range(8)]
     greys = [ImageOps.equalize(Image.effect_mandelbrot((256, 256), view, 200)) for view in views]
     return [ImageOps.colorize(grey, colours[i % 4], "gold") for i, grey in enumerate(greys)]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, positions, text_config
-from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, root_of, stacks_in, tensor_of
+from workbench.models.anatomy import ANATOMY, AttentionPaths, StackPaths, fronts, positions, text_config
+from workbench.models.anatomy.parts import BLANK, Reader, layer_modules, pooler_of, root_of, stacks_in, tensor_of
 from workbench.runtime import ops
 from workbench.runtime.ops import CHANGE, CONTEXT, HIDDEN, INNER, KEY, NORMED, QUERY, UP, VALUE, Operator, OperatorList
 from workbench.tasks import Task, task_of
@@ -37,7 +37,7 @@ def stack_of(root: nn.Module, paths: StackPaths, config: PreTrainedConfig) -> Op
 def outline(config: PreTrainedConfig, paths: StackPaths, task: Task | None = None) -> OperatorList:
     """From the config alone: what a back end would be given, with no weights, and one layer of each type."""
     stack = _Lowering(blank := Reader(None, {}), paths, text_config(config)).stack()
-    return replace(stack, head=tuple(_head(blank, paths, config, task, stack.width))) if task else stack
+    return replace(stack, head=tuple(_head(blank, paths, config, task, stack))) if task else stack
 
 
 def relative_embeddings_of(model: PreTrainedModel) -> Tensor | None:
@@ -76,18 +76,21 @@ class _Lowering:
     def layer(self, read: Reader) -> Iterator[Operator]:
         """Each block reads the hidden states and adds to them, with its norm before it or after the sum."""
         paths, own, across = self._paths, self._paths.attention, self._paths.cross_attention
-        blocks: list[tuple[_Block, str, str | None]] = [(partial(self._attention, read), own.norm, own.output_norm)]
+        blocks: list[tuple[_Block, str, str | None, str | None]] = []
+        blocks.append((partial(self._attention, read), own.norm, own.output_norm, own.output_scale))
         if across:
-            blocks.append((partial(self._cross_attention, read, across), across.norm, across.output_norm))
-        blocks.append((partial(self._feed_forward, read), paths.norm, paths.down_norm))
+            blocks.append((partial(self._cross_attention, read, across), across.norm, across.output_norm, None))
+        blocks.append((partial(self._feed_forward, read), paths.norm, paths.down_norm, paths.down_scale))
 
-        for block, norm_path, output_norm_path in blocks:
+        for block, norm_path, output_norm_path, scale_path in blocks:
             norm, output_norm = self._norm(read, norm_path), self._norm(read, output_norm_path)
             if norm and paths.norm_first:
                 yield norm.on(HIDDEN, to=NORMED)
             yield from block(NORMED if norm and paths.norm_first else HIDDEN)
             if output_norm:
                 yield replace(output_norm, wide=self._wide).on(CHANGE)
+            if scale_path:
+                yield ops.LayerScale(read.parameter(scale_path)).on(CHANGE)
             yield ops.Add(wide=self._wide).on(HIDDEN, CHANGE)
             if norm and not paths.norm_first:
                 yield norm
@@ -134,7 +137,7 @@ class _Lowering:
     def _feed_forward(self, read: Reader, source: str) -> Iterator[Operator]:
         paths = self._paths
         gate, up, down = map(read.linear, (paths.gate, paths.up, paths.down))
-        if paths.gate == paths.up:
+        if gate and gate.name == up.name:
             gate, up = _split(up, len(up.weight) // 2)
         yield _activated(gate or up, paths.activation_in(self._config)).on(source, to=INNER)
         if gate:
@@ -145,7 +148,11 @@ class _Lowering:
     def _embeddings(self) -> Iterator[Operator | None]:
         read, paths = self._read, self._paths
         for path in paths.convolutions:
-            yield read.find(path, _convolution, ops.Convolution(BLANK, BLANK, 1, 0, "gelu"))
+            yield fronts.convolution(read, path, "gelu")
+        if paths.patches:
+            yield fronts.patches(read, paths.patches, self._config)
+        if paths.waveform:
+            yield from fronts.from_waveform(read, paths.waveform, self._config)
         if (tokens := read.table(paths.token_embeddings)) is not None:
             factor = read.find(paths.token_embeddings, _embedding_factor, 1.0) if paths.scale_embedding else None
             others = map(read.table, (paths.token_types, paths.languages))
@@ -210,19 +217,26 @@ def _with_head(model: PreTrainedModel, paths: StackPaths | None) -> OperatorList
     assert paths
     (root, config), names, task = root_of(model, paths), _names(model), task_of(model)
     stack = _Lowering(Reader(root, names), paths, config).stack()
-    if not task.has_head and getattr(model, "pooler", None) is None:
+    if not task.has_head and not pooler_of(root, paths):
         return stack
-    return replace(stack, head=tuple(_head(Reader(model, names), paths, model.config, task, stack.width)))
+    return replace(stack, head=tuple(_head(Reader(model, names), paths, model.config, task, stack)))
 
 
-def _head(read: Reader, stack: StackPaths, config: PreTrainedConfig, task: Task, width: int) -> Iterator[Operator]:
+def _head(
+    read: Reader, stack: StackPaths, config: PreTrainedConfig, task: Task, body: OperatorList
+) -> Iterator[Operator]:
     anatomy = ANATOMY[config.model_type]
-    if stack is not (anatomy.decoder or anatomy.encoder) or not (paths := anatomy.head(task.name, config)):
+    is_last = stack is (anatomy.decoder or anatomy.second_encoder or anatomy.encoder)
+    if not is_last or not (paths := anatomy.head(task.name, config)):
+        return
+    if paths.pooling == "attention":
+        yield from fronts.attention_pooling(read, paths.steps[0], stack.activation_in(config))
         return
     if paths.pooling and paths.pooling != "late":
-        yield ops.Pool((paths.pooling,), padding_id=config.pad_token_id)
+        leading = len(patches.leading) if (patches := body.find(ops.Patches)) else 0
+        yield ops.Pool(tuple(paths.pooling.split()), padding_id=getattr(config, "pad_token_id", None), leading=leading)
     if paths.scaled:
-        yield ops.Scale(width**-0.5)
+        yield ops.Scale(body.width**-0.5)
     steps: list[Any] = []
     for step in paths.steps:
         if step.endswith("()"):
@@ -250,7 +264,3 @@ def _split(linear: ops.Linear, *cuts: int) -> list[ops.Linear]:
 
 def _embedding_factor(module: Any) -> float:
     return float(getattr(module, "embed_scale", module.embedding_dim**0.5))
-
-
-def _convolution(module: Any) -> ops.Convolution:
-    return ops.Convolution(module.weight, module.bias, module.stride[0], module.padding[0], "gelu")

@@ -17,10 +17,12 @@ class _Reached(BaseException):
     """Ends a forward pass early."""
 
 
-def root_mask(site: Site, mask: Any) -> Any:
-    """The mask that a stack's root was given, as (batch, length) where the model itself made it 4-D."""
+def root_mask(root: Any, site: Site, mask: Any) -> Any:
+    """From the mask that a stack's root was given, the (batch, length) one of its layers."""
     if mask is None or site.ignores_mask:
         return None
+    if site.padding == "frames" and isinstance(mask, Tensor) and mask.ndim == 2:
+        return root._get_feature_vector_attention_mask(int(root._get_feat_extract_output_lengths(mask.shape[1])), mask)
     if site.padding == "joined":
         return mask[:, 0, 0] == 0 if mask.is_floating_point() else mask[:, 0, 0]
     return mask
@@ -30,10 +32,12 @@ def masks_of(model: PreTrainedModel, batch: Mapping[str, Tensor]) -> list[Tensor
     """A mask for each shape that a per-position output may have: that of the layers first, then that of the tokens."""
     masks, anatomy = [token_mask(batch)], ANATOMY.get(model.config.model_type)
     site = anatomy.stacks[0] if anatomy else None
-    if site and site.padding in ("frames", "joined") and batch.keys() & {"attention_mask", "pixel_mask"}:
+    if site and site.padding == "frames":
+        masks.insert(0, root_mask(model.base_model, site, batch.get("attention_mask")))
+    elif site and site.padding == "joined" and batch.keys() & {"attention_mask", "pixel_mask"}:
 
-        def stop(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-            masks.insert(0, root_mask(site, kwargs.get("attention_mask")))
+        def stop(root: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            masks.insert(0, root_mask(root, site, kwargs.get("attention_mask")))
             raise _Reached
 
         with root_of(model, site)[0].register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):

@@ -30,6 +30,16 @@ def root_of(model: PreTrainedModel, paths: Site) -> tuple[nn.Module, PreTrainedC
     return root, getattr(root, "config", model.config)
 
 
+def pooler_of(root: nn.Module, paths: StackPaths) -> list[Callable[[Tensor], Tensor]]:
+    """The steps from its hidden states to its pooled output. It is empty where the model has none."""
+    steps = [_first if step == "first" else getattr(root, step, None) for step in paths.pooler or ["pooler"]]
+    return [step for step in steps if step is not None]
+
+
+def _first(hidden: Tensor) -> Tensor:
+    return hidden[:, 0]
+
+
 def layer_modules(root: nn.Module, paths: Site, config: PreTrainedConfig) -> list[nn.Module]:
     """In the order that they run."""
     modules = _find(root, paths.layers, lambda module: list(module) if isinstance(module, nn.ModuleList) else None)
@@ -74,6 +84,10 @@ class Reader:
 
     def table(self, path: str | None) -> Any:
         return self.find(path, _table)
+
+    def parameter(self, path: str | None) -> Any:
+        module, _, name = (path or "").rpartition(".")
+        return self.find(path and module, lambda part: tensor_of(part, name))
 
     def in_layer(self, layer: nn.Module | None, number: int) -> "Reader":
         return replace(self, layer=layer, number=number)

@@ -35,12 +35,35 @@ class AttentionPaths:
     query_norm: str | None = None  # over each head
     key_norm: str | None = None
     output_norm: str | None = None  # of the block's output, before the residual sum
+    output_scale: str | None = None  # a parameter that multiplies each channel of that output
 
 
 def attention_in(block: str, parts: str, norm: str) -> AttentionPaths:
     """`parts` names the query, key, value and output, each from `block`."""
     query, key, value, output = (f"{block}.{part}".lstrip(".") for part in parts.split())
     return AttentionPaths(query, key, value, output, norm)
+
+
+@dataclass(frozen=True)
+class PatchPaths:
+    """Paths from the root to what turns an image into tokens. All but the first lead to parameters."""
+
+    projection: str
+    positions: str  # those of the leading tokens, and then of the patches
+    leading: tuple[str, ...] = ()  # such as the class token
+    registers: str | None = None  # tokens after those, which have no position
+    resizing: str | None = None  # how every call fits the positions to its image, as `ops.Patches` names it
+
+
+@dataclass(frozen=True)
+class WavePaths:
+    """Paths from the root to what turns a waveform into frames."""
+
+    layers: str  # with {} for a convolution's number, and {} for its part
+    norm: str
+    projection: str
+    positions: str  # a wide convolution, whose output is added to its input
+    returns_features: bool = False  # whether the root returns the output of `norm` too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +73,11 @@ class Site:
     # From the base model to the module that takes the mask and runs the layers. If it has none, the base model does.
     root: str = ""
     layers: str  # from the root
-    # What the root's mask covers: the input tokens; frames made from audio; text and patches together, as a 4-D mask;
-    # or nothing, since every input has the same length.
+    # What the root's mask covers: the input tokens; the samples that frames are made from; text and patches together,
+    # as a 4-D mask; or nothing, since every input has the same length.
     padding: Literal["tokens", "frames", "joined", "none"] = "tokens"
     ignores_mask: bool = False
-    pools: bool = False  # whether the root may read position 0 for a pooled output, though it has no `pooler`
+    pools: bool = False  # whether the root reads some position for a pooled output, though it has no `pooler`
     sequence_first: bool = False  # whether layers take (length, batch, width)
     shared_groups: bool = False  # whether `layers` holds groups of layers, each run several times, as ALBERT's does
     stepwise: bool = False  # whether the root changes the hidden states between layers
@@ -107,7 +130,12 @@ class StackPaths(Site, Configurable):
     languages: str | None = None
     embedding_projection: str | None = None  # to the layers' width
     embedding_norm: str | None = None
+    # A front end in place of the token embeddings: convolutions of a spectrogram, patches, or a waveform's layers.
     convolutions: tuple[str, ...] = ()
+    patches: PatchPaths | None = None
+    waveform: WavePaths | None = None
+    # With a front end, the steps to the root's pooled output: "first" takes the first token, and any other is a module.
+    pooler: tuple[str, ...] = ()
     # A convolution of the embeddings, three tokens wide, which is added to the first layer's output.
     side_convolution: str | None = None
     # The table of ProphetNet's predicting stream: a second query for each token, whose output gives the logits.
@@ -116,13 +144,14 @@ class StackPaths(Site, Configurable):
     # From a layer. The activation of `gate` multiplies the output of `up`. Where they are one path, it holds halves.
     gate: str | None = None
     down_norm: str | None = None  # of the output of `down`, before the residual sum
+    down_scale: str | None = None  # a parameter that multiplies each channel of that output
     distance_projection: str | None = None  # gives a query its own bias for each head and bucket of distances
     cross_attention: AttentionPaths | None = None
 
     @property
     def has_front(self) -> bool:
         """Whether the row describes how an image or audio becomes the layers' input."""
-        return bool(self.convolutions)
+        return bool(self.convolutions or self.patches or self.waveform)
 
     def activation_in(self, config: PreTrainedConfig) -> str:
         return getattr(config, self.activation) if isinstance(self.activation, str) else self.activation(config)
@@ -133,13 +162,15 @@ class HeadPaths(Configurable):
     """The steps from hidden states to an output.
 
     A step is a path from the whole model, or the activation of the layer before, such as `tanh()`; `own()` is the
-    encoder's. With no steps, the head is not described.
+    encoder's. With neither steps nor a pooling, the head is not described.
     """
 
     steps: tuple[str, ...]
     # What it takes from a row: the first token, the mean of the tokens, or the last token that is not pad_token_id.
     # With "late" it takes every token, and gives the mean of its outputs.
-    pooling: Literal["first", "mean", "last", "late"] | None = None
+    # Of an image it may take the mean of the patches, alone or after the first token. With "attention", its one step
+    # is a module that pools by attention.
+    pooling: Literal["first", "mean", "last", "late", "patches", "first patches", "attention"] | None = None
     scaled: bool = False  # whether the input is multiplied by width ** -0.5
     bias: str | None = None  # a buffer that is added at the end
     softcap: float | None = None  # the outputs are then softcap × tanh(output / softcap)
@@ -163,11 +194,11 @@ class Anatomy:
     @property
     def is_plain_encoder(self) -> bool:
         """Whether the row describes the whole base model, from token ids to hidden states."""
-        return self.decoder is None and self.stacks[0].token_embeddings is not None
+        return self.decoder is None and self.stacks[0].token_embeddings is not None and not self.stacks[0].pools
 
     def head(self, task: str, config: PreTrainedConfig) -> HeadPaths | None:
         paths = self.heads[task].given(config) if task in self.heads else None
-        return paths if paths and paths.steps else None
+        return paths if paths and (paths.steps or paths.pooling) else None
 
     def reserved_positions(self, config: PreTrainedConfig) -> int:
         """How many of the config's `max_position_embeddings` no token can have."""

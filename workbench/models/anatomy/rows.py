@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.models.anatomy import generators
 from workbench.models.anatomy.generators import PROJECTIONS
-from workbench.models.anatomy.paths import Anatomy, HeadPaths, StackPaths, attention_in
+from workbench.models.anatomy.paths import Anatomy, HeadPaths, PatchPaths, StackPaths, WavePaths, attention_in
 
 _POOLER = HeadPaths(("pooler.dense", "tanh()"), pooling="first")
 _TOKEN_HEADS = {"token-classification": HeadPaths(("classifier",)), "question-answering": HeadPaths(("qa_outputs",))}
@@ -92,7 +92,7 @@ def _xlm_activation(config: Any) -> str:
 def _xlm_summary(config: Any) -> dict[str, Any]:
     activation = (f"{config.summary_activation}()",) if config.summary_activation else ()
     is_plain = config.summary_type == "first" and config.summary_use_proj
-    return {"steps": ("sequence_summary.summary", *activation) if is_plain else ()}
+    return {"steps": ("sequence_summary.summary", *activation), "pooling": "first"} if is_plain else {}
 
 
 _XLM = Anatomy(
@@ -111,7 +111,7 @@ _XLM = Anatomy(
     ),
     heads={
         "token-classification": HeadPaths(("classifier",)),
-        "text-classification": HeadPaths((), pooling="first", by_config=_xlm_summary),
+        "text-classification": HeadPaths((), by_config=_xlm_summary),
         "fill-mask": HeadPaths(("pred_layer.proj",)),
     },
     assumes={"causal": False},
@@ -242,7 +242,7 @@ _VILT = StackPaths(
     norm_first=True,
     padding="joined",
 )
-_VIT = StackPaths(
+_VIT_LAYERS = StackPaths(
     layers="layers",
     attention=attention_in("attention", "q_proj k_proj v_proj o_proj", "layernorm_before"),
     up="mlp.fc1",
@@ -251,29 +251,101 @@ _VIT = StackPaths(
     norm_first=True,
     padding="none",
 )
+_VIT_PATCHES = PatchPaths("embeddings.patch_embeddings.projection", "embeddings.position_embeddings")
 
-_CLIP_VISION = replace(
-    _VIT,
-    root="vision_model",
+
+def _image_classifier(pooling: Any) -> dict[str, HeadPaths]:
+    return {"image-classification": HeadPaths(("classifier",), pooling)}
+
+
+def _vit(*leading: str, pooler: tuple[str, ...] = ("pooler",)) -> Anatomy:
+    patches = replace(_VIT_PATCHES, leading=tuple(f"embeddings.{token}" for token in leading))
+    pooled = replace(_POOLER, by_config=lambda config: {"steps": ("pooler.dense", f"{config.pooler_act}()")})
+    heads = _image_classifier("first") | ({"feature-extraction": pooled} if pooler else {})
+    return Anatomy(replace(_VIT_LAYERS, patches=patches, final_norm="layernorm", pooler=pooler), heads=heads)
+
+
+def _dinov2(**patches: str) -> Anatomy:
+    """The second of two paths is that of transformers 5.17."""
+    parts = [f"{part[0]}_proj|attention.attention.{part}" for part in ("query", "key", "value")]
+    attention = attention_in("attention", " ".join([*parts, "o_proj|attention.output.dense"]), "norm1")
+    gated = {"gate": "mlp.gate_proj|mlp.weights_in", "up": "mlp.up_proj|mlp.weights_in"}
+    gated |= {"down": "mlp.down_proj|mlp.weights_out"}
+    stack = replace(
+        _VIT_LAYERS,
+        patches=replace(_VIT_PATCHES, leading=("embeddings.cls_token",), **patches),
+        layers="encoder.layer",
+        attention=replace(attention, output_scale="layer_scale1.lambda1"),
+        norm="norm2",
+        down_scale="layer_scale2.lambda1",
+        final_norm="layernorm",
+        pooler=("first",),
+        activation=lambda config: "silu" if config.use_swiglu_ffn else config.hidden_act,
+        by_config=lambda config: gated if config.use_swiglu_ffn else {},
+    )
+    return Anatomy(stack, heads={**_image_classifier("first patches"), "feature-extraction": HeadPaths((), "first")})
+
+
+_TOWER = replace(
+    _VIT_LAYERS,
     layers="encoder.layers",
     attention=attention_in("self_attn", PROJECTIONS, "layer_norm1"),
     norm="layer_norm2",
 )
-_CLIP_TEXT = replace(_CLIP_VISION, root="text_model", padding="tokens", causal=True, pools=True)
+_TOWER_PATCHES = PatchPaths("embeddings.patch_embedding", "embeddings.position_embedding.weight")
+_SIGLIP_VISION = replace(
+    _TOWER, root="vision_model", patches=_TOWER_PATCHES, final_norm="post_layernorm", pooler=("head",)
+)
+_CLIP_VISION = replace(
+    _TOWER,
+    root="vision_model",
+    patches=replace(_TOWER_PATCHES, leading=("embeddings.class_embedding",)),
+    embedding_norm="pre_layrnorm",
+    pooler=("first", "post_layernorm"),
+)
+# SigLIP's texts are padded to one length and given no mask, and it pools at the last position.
+_SIGLIP_TEXT = replace(
+    _TOWER,
+    root="text_model",
+    token_embeddings="embeddings.token_embedding",
+    positions="embeddings.position_embedding",
+    final_norm="final_layer_norm",
+    pools=True,
+)
+_CLIP_TEXT = replace(_SIGLIP_TEXT, padding="tokens", causal=True)
 
-_WAV2VEC2 = Anatomy(
-    StackPaths(
-        root="encoder",
-        layers="layers",
+
+def _wav2vec2(returns_features: bool) -> Anatomy:
+    front = WavePaths(
+        layers="feature_extractor.conv_layers.{}.{}",
+        norm="feature_projection.layer_norm|",
+        projection="feature_projection.projection",
+        positions="encoder.pos_conv_embed.conv",
+        returns_features=returns_features,
+    )
+
+    def columns(config: Any) -> dict[str, Any]:
+        """With a batch norm, the model's own code runs up to the layers."""
+        norm = "final_norm" if config.do_stable_layer_norm else "embedding_norm"
+        ends = {} if getattr(config, "conv_pos_batch_norm", False) else {"waveform": front, norm: "encoder.layer_norm"}
+        return {"norm_first": config.do_stable_layer_norm, **ends}
+
+    def classifier(config: Any) -> dict[str, Any]:
+        return {} if config.use_weighted_layer_sum else {"steps": ("projector", "classifier"), "pooling": "mean"}
+
+    stack = StackPaths(
+        layers="encoder.layers",
         attention=attention_in("attention", PROJECTIONS, "layer_norm"),
         up="feed_forward.intermediate_dense",
         down="feed_forward.output_dense",
         norm="final_layer_norm",
-        by_config=lambda config: {"norm_first": config.do_stable_layer_norm},
+        by_config=columns,
         padding="frames",
-    ),
-    assumes={"add_adapter": False, "adapter_attn_dim": None},
-)
+    )
+    heads = {"automatic-speech-recognition": HeadPaths(("lm_head",))}
+    heads["audio-classification"] = HeadPaths((), by_config=classifier)
+    return Anatomy(stack, heads=heads, assumes={"add_adapter": False, "adapter_attn_dim": None})
+
 
 ANATOMY = {
     # Text encoders, described whole.
@@ -296,14 +368,22 @@ ANATOMY = {
     "roformer": Anatomy(replace(_BERT_LAYERS, rotary_table="encoder.embed_positions")),
     "albert": Anatomy(_ALBERT),
     # Images, audio, and text with images.
-    **dict.fromkeys(("vit", "deit", "vit_msn"), Anatomy(_VIT)),
-    "vit_mae": Anatomy(_VIT, random=True),
+    "vit": _vit("cls_token"),
+    "deit": _vit("cls_token", "distillation_token"),
+    "vit_msn": _vit("cls_token", pooler=()),
+    "dinov2": _dinov2(resizing="bicubic"),
+    "dinov2_with_registers": _dinov2(resizing="antialiased bicubic", registers="embeddings.register_tokens"),
+    "vit_mae": Anatomy(_VIT_LAYERS, random=True),
     "yolos": Anatomy(replace(_VILT, padding="none", stepwise=True)),
     "vilt": Anatomy(_VILT, random=True),
-    "clip": Anatomy(_CLIP_TEXT, second_encoder=_CLIP_VISION),
+    "clip": Anatomy(_CLIP_TEXT, second_encoder=_CLIP_VISION, heads=_image_classifier("patches")),
     "clip_text_model": Anatomy(_CLIP_TEXT),
-    "clip_vision_model": Anatomy(_CLIP_VISION),
-    **dict.fromkeys(("wav2vec2", "hubert"), _WAV2VEC2),
+    "clip_vision_model": Anatomy(_CLIP_VISION, heads={"feature-extraction": HeadPaths(("post_layernorm",), "first")}),
+    "siglip": Anatomy(_SIGLIP_TEXT, second_encoder=_SIGLIP_VISION, heads=_image_classifier("patches")),
+    "siglip_text_model": Anatomy(_SIGLIP_TEXT),
+    "siglip_vision_model": Anatomy(_SIGLIP_VISION, heads={"feature-extraction": HeadPaths(("head",), "attention")}),
+    "wav2vec2": _wav2vec2(returns_features=True),
+    "hubert": _wav2vec2(returns_features=False),
     # An encoder-decoder of which only the encoder is described.
     "fsmt": Anatomy(replace(generators.BART_LAYERS, sequence_first=True)),
     # Generators, described whole.

@@ -87,7 +87,9 @@ class LossyJagged(Jagged):
             if is_int8 and site.root != stacks_in(model)[0].root and not file.is_file():
                 return JAGGED  # this tower was measured in float32
             conversion, (root, config) = LossyJagged(self.precision), root_of(model, site)
-            conversion.products = tuple(quantization.load(file) if is_int8 else ())
+            conversion.products = tuple(
+                _from_root(site, group) for group in (quantization.load(file) if is_int8 else ())
+            )
             if saved:
                 weights = native.without_float_words(native.packed_part(saved, config))
                 conversion.saved = saving.RoundedWeights(weights, root)
@@ -191,6 +193,12 @@ def _simulated(model: PreTrainedModel, path: FastPath) -> PreTrainedModel:
 def _calibration_file(folder: Path, model: PreTrainedModel, site: Site) -> Path:
     is_first = site.root == stacks_in(model)[0].root
     return folder / ("calibration.safetensors" if is_first else f"calibration_{site.root}.safetensors")
+
+
+def _from_root(site: Site, group: LinearGroup) -> LinearGroup:
+    """Version 0.1.0 named the layers of a model for waveforms from its encoder."""
+    is_former = site.padding == "frames" and group.modules[0].startswith("layers.")
+    return replace(group, modules=tuple(f"encoder.{name}" for name in group.modules)) if is_former else group
 
 
 def _has_words_to_round(model: PreTrainedModel) -> bool:

@@ -20,7 +20,7 @@ from workbench.runtime.native import layout
 from workbench.runtime.native import stack as native
 from workbench.runtime.native.front import FRONT, GROUP_TOKENS, Front, without_front
 from workbench.runtime.native.stack import LAYERS, OTHER_EMBEDDINGS, WORDS, NativeStack
-from workbench.runtime.ops import HIDDEN, Embedding, Linear, OperatorList, of_kind
+from workbench.runtime.ops import Embedding, Linear, OperatorList, of_kind
 from workbench.units import size_text
 
 
@@ -80,13 +80,13 @@ class NativeEngine(Engine):
     def describe(self) -> str:
         parts = (part for op in of_kind(Linear, chain(*set(self.weights.layers))) for part in op.weight.parts)
         size = size_text(sum(part.nbytes for part in parts))
-        front = " They also run the front end, in float32." * self.runs_front
+        front = " They also run the front end, in float32, unless each layer's output is asked for." * self.runs_front
         return f"{self._layers_text}, with {self._native} on {size} of packed weights.{front}{self._note}"
 
-    def encode_arrays(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The last hidden states of each image or stretch of audio."""
+    def encode_arrays(self, inputs: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+        """The buffers of each image or stretch of audio, as `Front.encode` gives them."""
         encoded = self._front.encode(given.numpy(force=True) for given in inputs)
-        return [torch.from_numpy(buffers[HIDDEN]) for buffers in encoded]
+        return [{name: torch.from_numpy(rows) for name, rows in buffers.items()} for buffers in encoded]
 
     def groups(self, packing: Packing) -> Iterator[Group]:
         for span, lengths in packing.groups(GROUP_TOKENS * torch.get_num_threads()):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from workbench.errors import Unsupported
 from workbench.models.anatomy import ANATOMY
 from workbench.models.anatomy.lowering import encoder_of
 from workbench.models.copies import shared_copy
@@ -35,10 +36,14 @@ def encoder_operators(model: PreTrainedModel) -> OperatorList | None:
     """Those of its first stack, with any head that follows it. None unless our kernels can run them."""
     if not isinstance(engine := fast_paths(model)[0].engine(), NativeEngine):
         return None
-    if engine.runs_front:
-        return engine.weights
-    whole, task = encoder_of(model), task_of(model)
-    whole = replace(whole, layers=whole.layers[:1], head=whole.head if task.has_head else ())
+    try:
+        whole = encoder_of(model)
+    except Unsupported:  # its class has another head than the row's, as DeiT's with a teacher does
+        return None
+    if whole.has_front:
+        head = tuple(op.with_arrays(as_array) for op in whole.head)
+        return replace(engine.weights, head=head) if engine.runs_front and not heads.HEADS.lacks(head) else None
+    whole = replace(whole, layers=whole.layers[:1], head=whole.head if task_of(model).has_head else ())
     if stack.unsupported_reason(whole) or heads.HEADS.lacks(whole.head):
         return None
     ends = layout.packed(whole, Arena(), as_array)
@@ -47,11 +52,12 @@ def encoder_operators(model: PreTrainedModel) -> OperatorList | None:
 
 
 def _is_described(config: PreTrainedConfig, task: Task) -> bool:
-    """Whether its anatomy row says all that it computes, from token ids to the task's outputs, in one pass."""
+    """Whether its anatomy row says all that it computes, from its input to the task's outputs, in one pass."""
     if not (anatomy := ANATOMY.get(config.model_type)) or task.generates or config.is_encoder_decoder:
         return False
     has_head = not task.has_head or anatomy.head(task.name, config)
-    return bool((anatomy.encoder or anatomy.embeds) and anatomy.stacks[0].token_embeddings and has_head)
+    paths = anatomy.stacks[-1].given(config)
+    return bool((anatomy.encoder or anatomy.embeds) and (paths.token_embeddings or paths.has_front) and has_head)
 
 
 def without_matrices(model: PreTrainedModel) -> PreTrainedModel:
@@ -70,9 +76,9 @@ def restore(model: PreTrainedModel, folder: Path) -> OperatorList | None:
     if not (folder / storage.RECORDS).is_file():
         return None
     saved = storage.load(folder)
-    words, shapes = of_kind(Embedding, saved)[0], layout.Heads(saved)
-    table = words.tokens if words.row_scales is None else words.tokens * words.row_scales[:, None]
-    values = chain([table], *(layout.matrices(layer, shapes) for layer in dict.fromkeys(saved.layers)))
+    words, shapes = of_kind(Embedding, saved), layout.Heads(saved)
+    tables = [op.tokens if op.row_scales is None else op.tokens * op.row_scales[:, None] for op in words]
+    values = chain(tables, *(layout.matrices(layer, shapes) for layer in dict.fromkeys(saved.layers)))
     with torch.no_grad():
         for weight, matrix in zip(_matrices(encoder_of(model)), values, strict=True):
             weight.copy_(torch.from_numpy(matrix[:, : weight.shape[1]]))  # the table's rows are padded
@@ -81,7 +87,7 @@ def restore(model: PreTrainedModel, folder: Path) -> OperatorList | None:
 
 def _matrices(own: OperatorList) -> list[Tensor]:
     layers = chain(*dict.fromkeys(own.layers))
-    return [of_kind(Embedding, own)[0].tokens, *(op.weight for op in of_kind(Linear, layers))]
+    return [*(op.tokens for op in of_kind(Embedding, own)), *(op.weight for op in of_kind(Linear, layers))]
 
 
 @stable

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from workbench.data.preprocessing import WINDOW_S, longest_input
+from workbench.data.preprocessing import longest_input
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.loading import Subject
 from workbench.models.loading.sentences import Sentences
+from workbench.runtime.windows import WINDOW_S
 
 USUAL_TOKENS = 2048  # a probe's time and memory grow with the square of its length
 USUAL_SAMPLES = WINDOW_S * 16_000

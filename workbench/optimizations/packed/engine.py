@@ -48,7 +48,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, ops.Attention], Tensor]
 PACKED_ENGINE = Backend(
     "the packed engine",
     {ops.Embedding, ops.Positions, ops.Neighbours, ops.Norm, ops.HeadNorm, Linear, ops.Rotary, ops.Attention}
-    | {ops.Add, ops.Multiply},
+    | {ops.Add, ops.Multiply, ops.LayerScale},
     "types languages skipped_id frequencies table limit scale causal window bias relative fills_cache",
 )
 
@@ -180,6 +180,8 @@ class Engine:
                 return x + others[0]
             case ops.Multiply():
                 return x.mul_(others[0])
+            case ops.LayerScale():
+                return x.mul_(op.weight)
             case ops.Attention():
                 if group.kept is not None:
                     group.kept += others

@@ -174,7 +174,7 @@ class LayeredForward(FastPath):
         if (cache := cache_in(call)) is not None and cache.get_seq_length():
             raise Fallback  # a later step of generation, which has no padding to drop
         self._check_call(call, {*self.parameters, *_LAYERED_ARGUMENTS} - _UNPACKABLE_ARGUMENTS)
-        mask = root_mask(self.site, call.get("attention_mask"))
+        mask = root_mask(self.module, self.site, call.get("attention_mask"))
         if mask is not None and (not isinstance(mask, Tensor) or mask.ndim != 2):
             raise Fallback("the mask is not (batch, length)")
 

@@ -3,13 +3,16 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling, Wav2Vec2BaseModelOutput
 
 from workbench.errors import BadArgument
 from workbench.models.anatomy import StackPaths
+from workbench.models.anatomy.parts import pooler_of
 from workbench.optimizations.packed.forwards import Hooks, LayeredForward
-from workbench.optimizations.packed.override import Call
+from workbench.optimizations.packed.override import Call, Reads
+from workbench.runtime.ops import HIDDEN, NORMED
 from workbench.saved import stable
 
 _FOLLOWED = ("return_dict", "use_cache", "attention_mask")
@@ -39,7 +42,7 @@ class FrontForward(LayeredForward):
             encoded = engine.encode_arrays(inputs)
         except BadArgument:  # the model's own code says what is wrong with this shape
             return super()._packed(call)
-        output = BaseModelOutput(last_hidden_state=torch.stack(encoded))
+        output = self._output(encoded, call[self.parameters[0]].shape[-1])
         return output if self._setting(call, "return_dict") else output.to_tuple()
 
     def _plain_inputs(self, call: Call) -> list[Tensor] | None:
@@ -50,4 +53,33 @@ class FrontForward(LayeredForward):
             return None
         if self._setting(call, "output_hidden_states") or not all(value is None or value is False for value in others):
             return None
-        return list(given) if mask is None or self.site.ignores_mask else None
+        if self.site.padding == "frames" and given.ndim != 2:
+            return None
+        if mask is None or self.site.ignores_mask:
+            return list(given)
+        if self.site.padding != "frames" or not isinstance(mask, Tensor) or mask.shape != given.shape:
+            return None
+        # The model takes the mask for a length. Its padding is seen by a group norm, and by some heads.
+        is_unseen = self.config.feat_extract_norm == "layer" and self.reads is Reads.NONE
+        rows = [wave[:length] for wave, length in zip(given, mask.sum(dim=1).long().tolist(), strict=True)]
+        return rows if is_unseen or mask.all() else None
+
+    def _output(self, encoded: list[dict[str, Tensor]], samples: int) -> Any:
+        paths, hidden = self.site.given(self.config), [buffers[HIDDEN] for buffers in encoded]
+        if paths.waveform:
+            frames = int(self.module._get_feat_extract_output_lengths(samples))
+            if not paths.waveform.returns_features:
+                return BaseModelOutput(_padded(hidden, frames))
+            features = _padded([buffers[NORMED] for buffers in encoded], frames)
+            return Wav2Vec2BaseModelOutput(_padded(hidden, frames), features)
+        states = torch.stack(hidden)
+        if not paths.pooler:
+            return BaseModelOutput(states)
+        pooled = None
+        for step in pooler_of(self.module, paths):
+            pooled = step(states if pooled is None else pooled)
+        return BaseModelOutputWithPooling(states, pooled)
+
+
+def _padded(rows: list[Tensor], frames: int) -> Tensor:
+    return torch.stack([F.pad(row, (0, 0, 0, frames - len(row))) for row in rows])

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -93,6 +93,8 @@ class FastPath(Override, ABC):
         root, config = state["root"], state["config"]
         if state["layers"]:
             site = Site(root=root, layers=state["layers"], stepwise=True)
+        elif root == "encoder" and config.model_type == "hubert":  # where version 0.1.0 had its fast path
+            site = replace(ANATOMY["hubert"].stacks[0], root=root, layers="layers", padding="tokens")
         else:
             site = next(paths for paths in ANATOMY[config.model_type].stacks if paths.root == root)
         FastPath.__init__(self, state["module"], site, config, state["conversion"])
@@ -172,6 +174,8 @@ class FastPath(Override, ABC):
     def _check_packing(self, packing: Packing) -> None:
         head = HEAD_CONTEXT.get()
         if packing.has_padding:
+            if self.site.padding == "none":  # so the probe has not shown which positions its pooler or head reads
+                raise Fallback("the mask hides some positions, and this model usually runs without one")
             if self.reads is not Reads.NONE and not (self.reads is Reads.FIRST and packing.real[:, 0].all()):
                 raise Fallback(self.reads.value)
             if not packing.count:

@@ -1,4 +1,4 @@
-"""The passes over one token at a time: a norm with the rounding for the next matmul, and rotary embeddings."""
+"""The passes over one token at a time: a norm with the rounding for the next matmul, rotary embeddings, and such."""
 
 import operator
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from ..ops import LEAST_SCALE, NARROW_BLOCK, NARROW_TOKEN_NORM, Norm, Quantize
 from ..ops.panels import round_up
 from . import language as k
-from .functions import ROUNDER, across_lanes, swap_lanes, to_bfloat16
+from .functions import ACTIVATIONS, ROUNDER, across_lanes, swap_lanes, to_bfloat16
 from .language import FLOAT, INT8, INT32, Value, Variable, load, loop, store, vector
 from .steps import Arena, Step, Task, read
 
@@ -22,6 +22,13 @@ class _Prepare(NamedTuple):
     norm: Any
     smoothing: Any  # a row of factors, and one of terms
     zero_point: Any
+
+
+class _Elementwise(NamedTuple):
+    source: Any  # buffers
+    target: Any
+    size: Any
+    weights: Any
 
 
 class _Rotate(NamedTuple):
@@ -53,6 +60,17 @@ def add_normed(arena: Arena, buffers: tuple[int, int], norm: Norm) -> Step:
     """Add the norm of the first buffer to the second."""
     fields = _Prepare(*buffers, 0, len(norm.weight), 4 * round_up(len(norm.weight)), _keep_norm(arena, norm), 0, 0)
     return Step("norm", _add_normed, fields, (_kind(norm),))
+
+
+def add_scaled(arena: Arena, buffers: tuple[int, int], weight: np.ndarray) -> Step:
+    """Add the first buffer, times a weight for each channel, to the second."""
+    fields = _Elementwise(*buffers, 4 * round_up(len(weight)), arena.keep_rows(weight))
+    return Step("layer scale", _elementwise, fields, (None,))
+
+
+def activate(buffer: int, width: int, activation: str) -> Step:
+    """In place."""
+    return Step("activation", _elementwise, _Elementwise(buffer, buffer, 4 * round_up(width), 0), (activation,))
 
 
 def rotate(arena: Arena, buffer: int, columns: range, values: int, norm: Norm | None, angles: int | None) -> Step:
@@ -93,6 +111,16 @@ def _add_normed(fields: Value, own: Value, norm: str) -> None:
     (source, source_stride), (target, target_stride) = task.rows(step.source), task.rows(step.normed)
     for row in loop(*task.share(task.count)):
         _normalize(source + row * source_stride, target + row * target_stride, step, norm, adds=True)
+
+
+def _elementwise(fields: Value, own: Value, activation: str | None) -> None:
+    step, task = read(_Elementwise, fields), read(Task, own)
+    (source, source_stride), (target, target_stride) = task.rows(step.source), task.rows(step.target)
+    for row in loop(*task.share(task.count)):
+        for offset in loop(0, step.size, k.target().register):
+            x, place = load(source + row * source_stride + offset), target + row * target_stride + offset
+            y = ACTIVATIONS[activation](x, True) if activation else k.fma(x, load(step.weights + offset), load(place))
+            store(place, y)
 
 
 def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str, adds: bool = False) -> None:

@@ -6,6 +6,7 @@ A convolution is a matmul on rearranged rows. The matmuls are ours, and the rear
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,10 +21,16 @@ from ..kernels.threads import Threads
 from ..ops import HIDDEN, Convolution, Linear, Operator, OperatorList, Operators
 from ..ops.backend import Backend
 from ..ops.panels import round_up
+from .patches import PatchEmbedding
 from .rowwise import Rowwise
 from .stack import LAYERS, NativeStack
 
-FRONT = Backend("our kernels", {Convolution, ops.Positions, ops.Add}, "", ACTIVATIONS)
+FRONT = Backend(
+    "our kernels",
+    {Convolution, ops.Patches, ops.Positions, Linear, ops.Norm, ops.InstanceNorm, ops.Activation, ops.Add},
+    "groups same_length resizing",
+    ACTIVATIONS,
+)
 GROUP_TOKENS = 1024  # for each thread, that go through the layers together
 Buffers: TypeAlias = dict[str, np.ndarray]  # of one input, by name
 _Step: TypeAlias = tuple[Callable[..., np.ndarray], tuple[str, ...], str]  # a function, what it reads and writes
@@ -40,7 +47,10 @@ class Front:
         self._steps = list(self._translate(operators))
 
     def encode(self, inputs: Iterable[np.ndarray]) -> Iterator[Buffers]:
-        """Each input's buffers, with its last hidden states as HIDDEN. Audio is (channels, frames)."""
+        """Each input's buffers, with its last hidden states as HIDDEN.
+
+        An image is (channels, height, width), and audio is (channels, frames) or a waveform.
+        """
         group: list[Buffers] = []
         for given in inputs:
             group.append(self._embedded(np.asarray(given, np.float32)))
@@ -50,11 +60,11 @@ class Front:
         yield from self._through_layers(group) if group else ()
 
     def _embedded(self, given: np.ndarray) -> Buffers:
-        assert isinstance(self._first, Convolution)
-        channels = self._first.weight.shape[1]
-        if given.ndim != 2 or len(given) != channels:
-            raise BadArgument(f"This model takes audio as ({channels}, frames), and got the shape {given.shape}.")
-        buffers = {HIDDEN: given.T}
+        if isinstance(self._first, Convolution):
+            channels, shape, given = self._first.weight.shape[1], given.shape, np.atleast_2d(given).T
+            if given.shape[1:] != (channels,):
+                raise BadArgument(f"This model takes audio as ({channels}, frames), and got the shape {shape}.")
+        buffers = {HIDDEN: given}
         for function, inputs, output in self._steps:
             buffers[output] = function(*(buffers[name] for name in inputs))
         return buffers
@@ -72,16 +82,50 @@ class Front:
         rest: Any = list(operators)
         while rest:
             match rest:
+                case [ops.Patches() as op, *rest]:
+                    yield PatchEmbedding(op, lambda linear: self._rowwise([linear])), op.inputs, op.output
+                case [Convolution() as op, ops.InstanceNorm() as norm, ops.Activation() as then, *rest]:
+                    yield partial(self._normed_convolution, op, norm, then.activation), op.inputs, op.output
+                case [Convolution() as op, ops.Norm() as norm, ops.Activation() as then, *rest]:
+                    yield self._convolution(op, norm, then), op.inputs, op.output
+                case [Convolution() as op, ops.Activation() as then, *rest]:
+                    yield self._convolution(op, then), op.inputs, op.output
                 case [Convolution() as op, *rest]:
                     yield self._convolution(op), op.inputs, op.output
                 case [ops.Positions() as op, ops.Add(), *rest]:
                     yield partial(_with_positions, op.weight), (HIDDEN,), HIDDEN
+                case [Linear() | ops.Norm() as op, *rest]:
+                    yield self._rowwise([op]), op.inputs, op.output
+                case [ops.Add() as op, *rest]:
+                    yield np.add, op.inputs, op.output
                 case _:
                     raise Unsupported(f"Our kernels have no step that starts with {type(rest[0]).__name__}.")
 
     def _convolution(self, op: Convolution, *then: Operator) -> Callable[[np.ndarray], np.ndarray]:
-        matmul = self._rowwise([_as_linear(op), *then])
-        return lambda x: matmul(_windows(op, x))
+        """A matmul for each group of channels."""
+        whole = _as_linear(op)
+        size = len(whole.weight) // op.groups
+        groups = (whole.with_arrays(itemgetter(slice(at, at + size))) for at in range(0, len(whole.weight), size))
+        matmuls = [self._rowwise([group, *then]) for group in groups]
+
+        def convolve(x: np.ndarray) -> np.ndarray:
+            outputs = [run(_windows(op, part)) for run, part in zip(matmuls, np.hsplit(x, op.groups), strict=True)]
+            return np.hstack(outputs) if outputs[1:] else outputs[0]
+
+        return convolve
+
+    def _normed_convolution(self, op: Convolution, norm: ops.Norm, activation: str, x: np.ndarray) -> np.ndarray:
+        """The output's means and variances follow from those of the short windows. So the weights take in the norm.
+
+        That spares three passes over the largest buffer of all.
+        """
+        windows, weight = _windows(op, x), _as_linear(op).weight.astype(np.float64)
+        centered = windows[:, : weight.shape[1]].T.astype(np.float64, order="C")
+        centered -= (mean := centered.mean(axis=1, keepdims=True))
+        covariance = np.einsum("it,jt->ij", centered, centered) / len(windows)
+        weight *= (norm.weight / np.sqrt(np.einsum("oi,ij,oj->o", weight, covariance, weight) + norm.eps))[:, None]
+        folded = Linear(weight, norm.bias - (weight * mean.T).sum(axis=1), activation=activation)
+        return self._rowwise([folded.with_arrays(np.float32)])(windows)
 
 
 def without_front(stack: OperatorList) -> OperatorList:
@@ -100,7 +144,7 @@ def _windows(op: Convolution, x: np.ndarray) -> np.ndarray:
     A row runs on past its window to the width that the kernels read. The weights for those values are zeros.
     """
     (frames, channels), kernel = x.shape, op.weight.shape[2]
-    count = (frames + 2 * op.padding - kernel) // op.stride + 1
+    count = frames if op.same_length else (frames + 2 * op.padding - kernel) // op.stride + 1
     if count < 1:
         raise BadArgument("The audio is too short for this model's convolutions.")
     width, start = round_up(kernel * channels), op.padding * channels

@@ -15,7 +15,7 @@ from .rowwise import Rowwise
 
 HEADS = Backend(
     "our kernels",
-    {Pool, Linear, ops.Norm, ops.Scale, ops.Output, ops.Normalize, ops.Truncate, ops.TopK},
+    {Pool, ops.AttentionPool, Linear, ops.Add, ops.Norm, ops.Scale, ops.Output, ops.Normalize, ops.Truncate, ops.TopK},
     "softcap offset",
     ACTIVATIONS,
 )
@@ -25,17 +25,24 @@ class Head:
     def __init__(self, operators: Operators, target: Target, threads: Threads) -> None:
         if missing := HEADS.lacks(operators):
             raise Unsupported(f"Our kernels cannot run this model's head, as they lack {missing}.")
-        self._operators, self.pools = operators, bool(of_kind(Pool, operators))
+        self._operators, self.pools = operators, any(isinstance(op, Pool | ops.AttentionPool) for op in operators)
         self._matmuls = {op: Rowwise([op], target, threads) for op in of_kind(Linear, operators)}
 
     def __call__(self, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:
         """`x` has the tokens of these texts end to end. The result has a row for each, or one for each text."""
+        buffers = {ops.HIDDEN: x}
         for op in self._operators:
-            x = _pooled(op, x, ids) if isinstance(op, Pool) else self._apply(op, x)
-        return x
+            inputs = [buffers[name] for name in op.inputs]
+            buffers[op.output] = _pooled(op, inputs[0], ids) if isinstance(op, Pool) else self._apply(op, *inputs)
+        return buffers[ops.HIDDEN]
 
-    def _apply(self, op: Operator, x: np.ndarray) -> np.ndarray:
+    def _apply(self, op: Operator, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
         match op:
+            case ops.Add():
+                return x + others[0]
+            case ops.AttentionPool():
+                weights, values = np.exp(x - x.max(axis=0)), others[0].reshape(*x.shape, -1)
+                return np.einsum("th,thv->hv", weights / weights.sum(axis=0), values).reshape(1, -1)
             case Linear():
                 return self._matmuls[op](x)
             case ops.Normalize():
@@ -71,6 +78,8 @@ def _pool(op: Pool, mode: str, tokens: np.ndarray, ids: Sequence[int]) -> np.nda
     match mode:
         case "mean":
             return tokens.sum(axis=0) / len(tokens)
+        case "patches":
+            return tokens[op.leading :].mean(axis=0)
         case "first" | "cls":
             return tokens[0]
         case "lasttoken":

@@ -13,7 +13,7 @@ from ..kernels.program import Program
 from ..kernels.steps import Arena, Step
 from ..kernels.target import Target
 from ..kernels.threads import Threads
-from ..ops import Linear, Norm, Operator
+from ..ops import Activation, Linear, Norm, Operator
 from ..ops.panels import COLUMN_STEP, Panels, padded, round_up
 from .layout import with_panels
 
@@ -22,7 +22,7 @@ _NO_SEGMENTS = np.zeros((0, 4), np.int64)
 
 
 class Rowwise:
-    """Operators that take each row alone, in float32. The first is a linear layer or a norm."""
+    """Operators that take each row alone, in float32. A linear layer may only come first."""
 
     def __init__(self, operators: Sequence[Operator], target: Target, threads: Threads) -> None:
         first, *others = operators
@@ -46,6 +46,8 @@ class Rowwise:
     def _translate(self, op: Operator, source: int, target: Target) -> list[Step]:
         if isinstance(op, Norm):
             return [tokens.prepare(self._arena, self._outputs, (source, _TARGET, _TARGET), op, None)]
+        if isinstance(op, Activation):
+            return [tokens.activate(_TARGET, self._outputs, op.activation)]
         assert isinstance(op, Linear) and source == _SOURCE
         # It is kept, since the steps point into its weights.
         self._linear = op if isinstance(op.weight, Panels) else with_panels(op, None, self._arena)

@@ -23,7 +23,8 @@ from . import layout
 
 KERNELS = Backend(
     "our kernels",
-    {ops.Embedding, ops.Positions, ops.Neighbours, Norm, HeadNorm, Quantize, Linear, Rotary, Attention, Add, Multiply},
+    {ops.Embedding, ops.Positions, ops.Neighbours, Norm, HeadNorm, Quantize, Linear, Rotary, Attention, Add, Multiply}
+    | {ops.LayerScale},
     "factor types languages row_scales first skipped_id clamps "
     "frequencies table limit scale causal window bias relative fills_cache",
     ACTIVATIONS,
@@ -94,6 +95,8 @@ class Translator:
                     yield self._on_heads(rotary.output, None, rotary)
                 case [Norm(output=ops.CHANGE) as norm, Add(), *rest]:
                     yield tokens.add_normed(arena, (NORMED, HIDDEN), norm)
+                case [ops.LayerScale() as scale, Add(), *rest]:
+                    yield tokens.add_scaled(arena, (NORMED, HIDDEN), scale.weight)
                 case [Norm() as norm, Quantize() as rounding, Linear() as op, *_]:
                     yield tokens.prepare(arena, op.weight.shape[1], (*_buffers(norm), ROUNDED), norm, rounding)
                     rest = rest[2:]

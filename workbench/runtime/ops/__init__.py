@@ -91,6 +91,25 @@ class Convolution(Operator):
     bias: Array
     stride: int
     padding: int
+    activation: str | None
+    groups: int = 1
+    same_length: bool = False  # whether its output is cut to the frames of its input
+
+
+@dataclass(frozen=True, eq=False)
+class Patches(Operator):
+    """From an image to a row for each patch, which is its projection plus its position. `leading` comes before them."""
+
+    weight: Array  # (outputs, channels, height, width)
+    bias: Array
+    positions: Array  # (rows, columns, outputs)
+    leading: Array  # (tokens, outputs): such as the class token, with its position added
+    image_size: tuple[int, int]
+    resizing: str | None = None  # of the positions, for another size of image: "bicubic" or "antialiased bicubic"
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Operator):
     activation: str
 
 
@@ -116,6 +135,17 @@ class Norm(Operator):
 
 class HeadNorm(Norm):
     """Of each head of a query or a key."""
+
+
+class InstanceNorm(Norm):
+    """Of each channel, over all the frames of one input."""
+
+
+@dataclass(frozen=True, eq=False)
+class LayerScale(Operator):
+    """Multiplies each channel by a weight of its own."""
+
+    weight: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,8 +247,9 @@ class Scale(Operator):
 class Pool(Operator):
     """From a text's tokens to one vector, which holds the result of each mode in turn.
 
-    A task head's mode is `first`, `mean`, or `last`, which finds the last token that is not `padding_id`. The other
-    modes and fields are sentence-transformers', as `models/pooling.py` computes them.
+    A task head's mode is `first`; `mean`; `last`, which finds the last token that is not `padding_id`; or `patches`,
+    the mean of those after the `leading` ones. The other modes and fields are sentence-transformers', as
+    `models/pooling.py` computes them.
     """
 
     modes: tuple[str, ...]
@@ -226,6 +257,11 @@ class Pool(Operator):
     padding_id: int | None = None
     prompt_length: int = 0
     splade_logs: int = 0
+    leading: int = 0
+
+
+class AttentionPool(Operator):
+    """From one input's (tokens, heads) scores and its values: each head's sum, weighted by a softmax of its scores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,7 +325,7 @@ class OperatorList:
     @property
     def has_front(self) -> bool:
         """Whether its embeddings are a front end, which takes an image or audio and no tokens."""
-        return bool(self.embeddings) and isinstance(self.embeddings[0], Convolution)
+        return bool(self.embeddings) and isinstance(self.embeddings[0], Convolution | Patches)
 
     @property
     def attention(self) -> Attention:

@@ -9,6 +9,7 @@ _IN_WORDS = {
     "Rotary": "rotary positions",
     "Multiply": "a gated feed-forward block",
     "Neighbours": "a convolution beside its first layer",
+    "LayerScale": "a scale for each channel of a block's output",
     "Quantize": "rounded linear layers",
     "frequencies": "rotary positions",
     "table": "a table of rotary positions",

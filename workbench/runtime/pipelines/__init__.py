@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..audio import MOST_CHANNELS
 from ..backends import Backend
 from ..chat import is_conversation
 from ..errors import BadArgument
 
 Answer: TypeAlias = dict[str, Any]
+_BEST = 5  # labels that get their score, as in transformers' pipelines for images and audio
 # By the name that bundle.json gives it, each one's module and class. Only the one that is used is imported.
 _PIPELINES = {
     "embed": ("text", "Embed"),
@@ -23,6 +25,8 @@ _PIPELINES = {
     "answer_question": ("spans", "AnswerQuestion"),
     "generate": ("generation", "Generate"),
     "transcribe": ("speech", "Transcribe"),
+    "transcribe_ctc": ("waveforms", "TranscribeCTC"),
+    "classify_audio": ("waveforms", "ClassifyAudio"),
     "classify_image": ("vision", "ClassifyImage"),
     "embed_image": ("vision", "EmbedImage"),
 }
@@ -73,6 +77,13 @@ def _is_a_list(inputs: Any) -> bool:
     return isinstance(inputs, Iterable) and not (isinstance(inputs, Mapping | bytes) or hasattr(inputs, "columns"))
 
 
+def is_one_recording(inputs: Any) -> bool:
+    shape: Any = getattr(inputs, "shape", ())
+    is_wave = len(shape) == 1 or (len(shape) == 2 and shape[1] <= MOST_CHANNELS)
+    has_numbers = any(kind in str(getattr(inputs, "dtype", "")) for kind in ("float", "int"))
+    return isinstance(inputs, str | os.PathLike) or (is_wave and has_numbers)
+
+
 def _with_input(given: Any, answer: Answer) -> Answer:
     if isinstance(given, str):
         return {"input": given, **answer}
@@ -92,3 +103,11 @@ def activate(name: str | None, logits: np.ndarray) -> np.ndarray:
     if name == "sigmoid":
         return np.exp(-np.logaddexp(0, -logits))
     return softmax(logits) if name == "softmax" else np.tanh(logits) if name == "tanh" else logits
+
+
+def best_labels(settings: Mapping[str, Any], logits: np.ndarray) -> Answer:
+    scores, by_label = activate(settings["activation"], logits), dict[str, float]()
+    for number in (-scores).argsort()[:_BEST]:
+        by_label.setdefault(settings["labels"][number], scores[number].item())  # two may share a name
+    label, score = next(iter(by_label.items()))
+    return {"label": label, "score": score, "scores": by_label}

@@ -1,17 +1,15 @@
 """Whisper on recordings of any length, and their subtitles."""
 
 import html
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from .. import long_form
-from ..audio import MOST_CHANNELS
 from ..backends import Backend
 from ..errors import BadArgument
 from ..tokenizing import Tokenizing
-from . import Answer, Pipeline
+from . import Answer, Pipeline, is_one_recording
 
 
 class Transcribe(Pipeline):
@@ -57,10 +55,7 @@ class Transcribe(Pipeline):
         return answer | ({"note": note} if note else {})
 
     def _is_one(self, inputs: Any) -> bool:
-        shape: Any = getattr(inputs, "shape", ())
-        is_wave = len(shape) == 1 or (len(shape) == 2 and shape[1] <= MOST_CHANNELS)
-        has_numbers = any(kind in str(getattr(inputs, "dtype", "")) for kind in ("float", "int"))
-        return isinstance(inputs, str | os.PathLike) or (is_wave and has_numbers)
+        return is_one_recording(inputs)
 
 
 def as_subtitles(segments: Sequence[Mapping[str, Any]], is_vtt: bool) -> str:

@@ -10,9 +10,7 @@ import numpy as np
 
 from ..backends import POOLED, Backend
 from ..images import ImageSteps, read_image
-from . import Answer, Pipeline, activate
-
-_BEST = 5  # labels that get their score, as in transformers' pipeline
+from . import Answer, Pipeline, best_labels
 
 
 class _Images(Pipeline):
@@ -42,11 +40,7 @@ class _Images(Pipeline):
 
 class ClassifyImage(_Images):
     def _in_words(self, output: np.ndarray) -> Answer:
-        scores, by_label = activate(self.settings["activation"], output), dict[str, float]()
-        for number in (-scores).argsort()[:_BEST]:
-            by_label.setdefault(self.settings["labels"][number], scores[number].item())  # two may share a name
-        label, score = next(iter(by_label.items()))
-        return {"label": label, "score": score, "scores": by_label}
+        return best_labels(self.settings, output)
 
 
 class EmbedImage(_Images):

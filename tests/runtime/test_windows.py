@@ -1,6 +1,6 @@
 import numpy as np
 
-from workbench.data.windows import windows_of
+from workbench.runtime.windows import windows_of
 
 
 def test_a_window_ends_in_a_pause_if_there_is_one():

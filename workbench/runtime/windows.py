@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+WINDOW_S = 30  # attention is quadratic in the length of a clip
 _STEPS, _SEARCHED = 150, 25  # in a window, and at its end. Of 30 s, the last 5 s are searched in steps of 0.2 s.
 
 
@@ -18,3 +19,8 @@ def windows_of(wave: np.ndarray, longest: int, at_pauses: bool) -> Iterator[tupl
         yield start, end
         start = end
     yield start, len(wave)
+
+
+def long_enough(wave: np.ndarray, rate: int) -> np.ndarray:
+    """With silence up to a tenth of a second, since a convolution needs some samples."""
+    return np.pad(wave, (0, rate // 10 - len(wave))) if len(wave) < rate // 10 else wave
