@@ -19,6 +19,7 @@ from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
 from workbench.runs import model_measurement, screening
+from workbench.runs.catalog import resolve
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.shelf import Shelf
 from workbench.runtime.kernels.x86 import X86
@@ -189,6 +190,19 @@ def test_a_generator(clock, tmp_path):
         with pytest.raises(wb.WorkbenchError, match="has no tokenizer to ship"):
             each.predict(["thanks"])
     assert torch.equal(loaded.model.generate(**batch), model.generate(**batch, **settings))
+
+
+@pytest.mark.parametrize(("costly_ms", "limit", "is_tried"), [(5, None, False), (5, 0.5, True), (50, None, True)])
+def test_a_lossy_generator_that_cannot_win_is_tried_only_on_short_inputs(
+    clock, monkeypatch, costly_ms, limit, is_tried
+):
+    clock |= {"onnx": 5.0, "onnx:int8": 2.0}
+    monkeypatch.setattr(screening, "COSTLY_MS", costly_ms)
+    monkeypatch.setattr("workbench.runs.optimize._candidates", lambda *_: (resolve(clock), []))
+    model = generator("gpt2")
+    best = wb.optimize(model, {"input_ids": torch.tensor([[5, 6, 7]])}, max_drop=limit, generate={"max_new_tokens": 3})
+    assert "onnx" in best.report and ("onnx:int8" in best.report) == is_tried
+    assert any("(onnx:int8) were not tried" in note for note in best.report.notes) != is_tried
 
 
 def test_a_stopped_search_gives_the_original(bert_folder):
