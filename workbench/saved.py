@@ -17,6 +17,7 @@ _HOMES = {
     "optimizations.packed.front_forward": "FrontForward",
     "optimizations.packed.conversion": "Switch",
     "optimizations.jagged": "Jagged",
+    "optimizations.jagged.generation": "NativeGenerate",
     "optimizations.jagged.lossy": "LossyJagged",
     "optimizations.jagged.saving": "RoundedWeights",
     "optimizations.quantization": "LinearGroup",

@@ -1,5 +1,7 @@
 """A decoder's steps on our kernels give the model's own logits, however the rows of its cache are chosen."""
 
+from dataclasses import replace
+
 import kernel_runs
 import numpy as np
 import pytest
@@ -10,12 +12,11 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from workbench.errors import BadArgument
 from workbench.models.anatomy.lowering import decoder_of
-from workbench.optimizations.jagged.native import as_array
+from workbench.optimizations.jagged import native
+from workbench.optimizations.jagged.generator import whole_decoder
 from workbench.optimizations.quantization import Plan, Quantizer
-from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.kernels.threads import OwnThreads
-from workbench.runtime.native.decoder import NativeDecoder
-from workbench.runtime.native.layout import packed_decoder
+from workbench.runtime.native.generator import NativeGenerator
 from workbench.runtime.ops import storage
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HOST, reason="needs our kernels")]
@@ -33,9 +34,17 @@ def expected_logits(model, encoded, row):
     return outputs.logits[0]
 
 
-def check(model, target, lengths, stack=None, error=3e-5):
+def packed(model, precision=None):
+    """For any target, so that int8 keeps to the narrow limits."""
+    own = decoder_of(model)
+    inside = replace(own, embeddings=(), final=(), head=())
+    inside = inside.map(Quantizer(Plan((), model), narrow=True, head_step=16)) if precision else inside
+    return whole_decoder(own, native.packed(inside))
+
+
+def check(model, target, lengths, precision=None, error=3e-5):
     """`lengths` has, for each turn, how many tokens each row is fed. Rows are dropped and repeated in between."""
-    random, stack = np.random.default_rng(0), stack or decoder_of(model)
+    random, stack = np.random.default_rng(0), packed(model, precision)
     sources = [random.normal(size=(count, stack.width)).astype(np.float32) for count in (150, 1, 17)]
     rows, script, expected = [(source if stack.memory else None, []) for source in sources], [], []
     for turn, counts in enumerate(lengths):
@@ -51,7 +60,8 @@ def check(model, target, lengths, stack=None, error=3e-5):
         if runs_here(target)
         else in_process(target, kernel_runs.decode, *arguments)
     )
-    for actual, own in zip(found, expected, strict=True):
+    for (actual, screened, floors), own in zip(found, expected, strict=True):
+        assert ((actual == screened) | (np.maximum(actual, screened) < floors[:, None])).all()
         assert ((torch.from_numpy(actual) - own).norm(dim=1) / own.norm(dim=1)).max() < error
 
 
@@ -73,26 +83,31 @@ def test_long_rows_that_outgrow_the_cache_on_every_target(target):
 @pytest.mark.parametrize("target", PLAIN, ids=str)
 def test_int8_with_its_cache_in_float16(target):
     model = generator("llama")
-    check(model, target, [[14, 1, 9], [1] * 4, [3, 1]], rounded(model), error=0.1)
+    check(model, target, [[14, 1, 9], [1] * 4, [3, 1]], "int8", error=0.1)
 
 
-def rounded(model):
-    exact = decoder_of(model)
-    return type(exact)(**vars(exact.map(Quantizer(Plan((), model)))) | {"embeddings": exact.embeddings})
+@pytest.mark.parametrize("target", PLAIN, ids=str)
+def test_the_screen_leaves_most_of_a_vocabulary_to_estimates_and_never_a_likely_token(target):
+    model = generator("gpt2", vocab_size=5000)
+    model.lm_head.weight[torch.arange(5000) % 1000 > 50] *= 0.2
+    model.lm_head.weight *= 5
+    check(model, target, [[3, 1, 2], [1] * 4])
+    if runs_here(target):
+        together, alone = (started(model, rows) for rows in ([[5], [6], [7]], [[6]]))
+        assert 0.5 < (together.likeliest(None)[0] != together.logits()).mean() < 0.99
+        assert np.array_equal(together.likeliest(None)[0][1], alone.likeliest(None)[0][0])
+        assert np.array_equal(alone.likeliest(4100)[0][:, 4100:], alone.logits()[:, 4100:])
 
 
-def test_the_cache_gives_the_models_own_keys_and_forgets_tokens_and_bad_input_is_refused():
-    model, ids = generator("qwen3"), [5, 9, 7, 30, 11]
-    decoder = NativeDecoder(packed_decoder(decoder_of(model), Arena(), as_array), HOST, OwnThreads(HOST, 1))
-    logits = decoder.step(cache := decoder.start(1), [ids], every=True)
-    own = model(torch.tensor([ids])).past_key_values.layers[0]
-    for actual, expected in zip(decoder.keys_and_values(cache, 0, 0), (own.keys, own.values), strict=True):
-        torch.testing.assert_close(torch.from_numpy(actual)[:, -expected.shape[2] :], expected[0], atol=1e-5, rtol=1e-5)
-    cache.drop_last(2)
-    assert np.array_equal(decoder.step(cache, [ids[3:]])[0], logits[-1])
-    for message, tokens in (("token id", [[50]]), ("at least one", [[]]), ("at least one", [[1], [2]])):
+def started(model, rows):
+    steps = NativeGenerator(packed(model), None, HOST, OwnThreads(HOST, 1)).start(len(rows))
+    steps.feed(rows)
+    return steps
+
+
+def test_bad_input_is_refused():
+    steps = started(generator("gpt2"), [[5, 9]])
+    wrong = ("token id", [[50]]), ("at least one", [[]]), ("at least one", [[1], [2]]), ("model's limit", [[5] * 79])
+    for message, tokens in wrong:
         with pytest.raises(BadArgument, match=message):
-            decoder.step(cache, tokens)
-    short = NativeDecoder(packed_decoder(decoder_of(generator("gpt2")), Arena(), as_array), HOST, OwnThreads(HOST, 1))
-    with pytest.raises(BadArgument, match="passes the model's limit"):
-        short.step(short.start(1), [[5] * (short.longest + 1)])
+            steps.feed(tokens)

@@ -23,13 +23,17 @@ runpy.run_path(str(folder / "run.py"), run_name="__main__")
 """
 
 
-def run(folder, *arguments, code=0, piped=b""):
+def run(folder, *arguments, **options):
+    return [json.loads(line) for line in printed(folder, *arguments, **options).splitlines()]
+
+
+def printed(folder, *arguments, code=0, piped=b""):
     """From another working directory, after a move."""
     moved = folder.rename(folder.with_name("moved é"))
     ran = subprocess.run([sys.executable, "-B", "-c", ALONE, moved, *arguments], input=piped, capture_output=True)
     moved.rename(folder)
     assert ran.returncode == code, ran.stderr
-    return [json.loads(line) for line in ran.stdout.splitlines()]
+    return ran.stdout.decode()
 
 
 def saved(folder, head="", **changes):

@@ -11,8 +11,8 @@ from workbench.runtime.kernels.functions import ACTIVATIONS
 from workbench.runtime.kernels.program import Program
 from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.kernels.threads import OwnThreads
-from workbench.runtime.native.decoder import NativeDecoder
-from workbench.runtime.native.layout import packed_decoder, with_panels
+from workbench.runtime.native.generator import NativeGenerator
+from workbench.runtime.native.layout import with_panels
 from workbench.runtime.ops import storage
 
 SOURCE, NORMED, ROUNDED, TARGET = range(4)
@@ -107,11 +107,10 @@ def _activate(source, out, size, name, exact):
 
 
 def decode(target, saved, encoded, script):
-    """`saved` is a decoder's flattened list. Each turn of the script selects rows, and then feeds them tokens."""
-    stack = packed_decoder(storage.rebuilt(*saved), Arena())
-    decoder = NativeDecoder(stack, target, OwnThreads(target, 2))
-    cache, logits = decoder.start(encoded), []
+    """`saved` is a decoder's packed list, flattened. A turn of the script selects rows, and then feeds them tokens."""
+    steps, logits = NativeGenerator(storage.rebuilt(*saved), None, target, OwnThreads(target, 2)).start(encoded), []
     for rows, fed, every in script:
-        cache.select(rows)
-        logits.append(decoder.step(cache, fed, every))
+        steps.select(rows)
+        steps.feed(fed, every)
+        logits.append((steps.logits(), *steps.likeliest(None)))
     return logits

@@ -138,7 +138,7 @@ def generator(name, **changes):
     torch.manual_seed(0)
     kind, sizes = (GENERATORS | OTHER_GENERATORS)[name]
     special = {"pad_token_id": 1 if kind in ("bart", "mbart", "m2m_100") else 0, "eos_token_id": 2, "bos_token_id": 3}
-    config = AutoConfig.for_model(kind, vocab_size=50, **special, **copy.deepcopy(sizes) | changes)
+    config = AutoConfig.for_model(kind, **special, **{"vocab_size": 50} | copy.deepcopy(sizes) | changes)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     model = shaken(auto.from_config(config), 0.2)
     with torch.no_grad():

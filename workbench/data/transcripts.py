@@ -4,12 +4,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.errors import Unsupported
+from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import Decoding
+from workbench.models.generation.settings import plain_settings
 from workbench.models.generation.whisper_tokens import WhisperTokens, other_feature_setting
 from workbench.models.loading import Subject
 from workbench.records import Segment
-from workbench.runtime.long_form import Config, Window, cut_off_note, language_of, no_speech_token
+from workbench.runtime.backends import Backend
+from workbench.runtime.long_form import Config, Window, cut_off_note, language_of, no_speech_token, transcribe
+
+_FIXED = {"return_timestamps": True, "num_return_sequences": 1, "return_dict_in_generate": False}
+_PER_WINDOW = ("inputs", "input_features", "waveform", "decoder_input_ids")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,20 @@ def transcript_of(
     text = decode([token for span in spans for token in span.tokens]).strip()
     notes = tuple(filter(None, [*notes, cut_off_note(windows)]))
     return Transcript(text, tuple(segments), notes, tuple(windows), language_of(windows, config))
+
+
+def transcription_settings(**settings: Any) -> dict[str, Any]:
+    """From those of a call of `transcribe` to those of `generate` for each window."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    refused = [name for name, value in _FIXED.items() if given.get(name, value) != value]
+    if refused := refused + [name for name in _PER_WINDOW if name in given]:
+        raise BadArgument(f"transcribe sets {refused[0]} itself. To set it, call generate on one window.")
+    return plain_settings(given) | _FIXED
+
+
+def transcribed(backend: Backend, audio: Any, config: Config, decode: Callable[[list[int]], str]) -> Transcript:
+    decoder, notes = backend.decoder(audio, config, decode)
+    return transcript_of(list(transcribe(decoder, config)), config, decode, notes)
 
 
 def long_form_config(

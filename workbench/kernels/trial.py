@@ -15,7 +15,7 @@ from workbench.kernels.encoder.int8 import quantize_weights
 from workbench.runtime import ops
 from workbench.runtime.kernels.host import host
 from workbench.runtime.kernels.steps import Arena
-from workbench.runtime.native import NativeModel, layout
+from workbench.runtime.native import NativeModel, layout, own_threads
 
 _WIDTH, _HEADS, _WORDS, _EPS = 64, 2, 50, 1e-5
 _TOLERANCES = {"fp32": 1e-4, "bf16": 0.02, "int8": 0.05}  # of a row's error over its length
@@ -70,7 +70,7 @@ def errors() -> Iterator[tuple[str, float, float]]:
     assert target
     rows = [[(7 * place + length) % _WORDS for place in range(length)] for length in (5, 40, 110, 1)]
     for precision, tolerance in _TOLERANCES.items():
-        model = NativeModel(layout.packed(plain.operators(precision, target.needs_narrow), Arena()), threads=2)
+        model = NativeModel(layout.packed(plain.operators(precision, target.needs_narrow), Arena()), *own_threads(2))
         for batch in (rows, rows[:1]):  # threads share out the tokens of a large batch, and the outputs of a small one
             expected = np.concatenate([plain(row) for row in batch])
             yield f"a model in {precision}", _error(np.concatenate(model(batch)), expected), tolerance

@@ -24,6 +24,7 @@ _WIDEST_WINDOW = 512  # that a probe passes. On a large model, a probe past a wi
 _ROUNDING_FACTOR = 2
 _FEW_VALUES = 32  # an output with so many values gets one more factor, since their median is a rough estimate
 _FLOAT32_ERROR, _RUINED = 1e-4, 0.5  # relative errors
+_STEP_ERROR = 1e-3  # of a decoder's logits in float32, which has 1e-5 or less
 RUINED = "This precision ruins the model: on a probe, rounding alone {}. Choose a higher precision."
 
 
@@ -80,6 +81,18 @@ def verify_rounding(subject: Subject, run: Run, simulation: Run, batches: list[B
                 f"The result differs from the original on a probe by more than its rounding explains: {name} is off "
                 f"by {error:.1e}, where rounding changes it by {rounding:.1e}."
             )
+
+
+def verify_logits(found: torch.Tensor, exact: torch.Tensor, simulated: torch.Tensor | None = None) -> None:
+    """As `verify`, or with the logits of a simulation as `verify_rounding`, for (steps, vocabulary) logits."""
+    sides = found, exact, exact if simulated is None else simulated
+    ours, original, meant = (list(logits - logits.mean(dim=1, keepdim=True)) for logits in sides)
+    size = max(_median_distance(original, [0 * row for row in original]), 1e-12)
+    rounding, error = _median_distance(meant, original) / size, _median_distance(ours, meant) / size
+    if not rounding <= _RUINED:
+        raise Unsupported(RUINED.format(f"changes the logits by {rounding:.0%}"))
+    if not error <= (_ROUNDING_FACTOR + 1) * rounding + _STEP_ERROR:
+        raise Unsupported(f"The logits differ from the original's on a probe, by {error:.1e}.")
 
 
 def _median_distance(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:

@@ -102,6 +102,7 @@ class Quantizer:
     bf16: bool = False  # whether a layer that is not in int8 is in bfloat16
     head_step: int = 1  # a kernel pads each head of attention's output to a multiple, and the limits must hold there
     rounds: bool = True  # if not, the weights are only smoothed, and the list must give the original's outputs
+    twice: bool = False  # whether a layer that would stay in float, or was not calibrated, has its input rounded twice
     _known: dict[object, Any] = field(default_factory=dict)  # so that what was shared or tied stays so
 
     def __call__(self, operators: ops.Operators) -> Iterator[ops.Operator]:
@@ -120,8 +121,8 @@ class Quantizer:
     def rounding(self, op: Linear) -> Quantize | None:
         """Of its input. The layers of one group get the same operator."""
         group = self.plan.by_name.get(op.name) if self.plan else None
-        if self.plan and min(op.weight.shape) >= LEAST_WIDTH and not (group and group.in_float):
-            rounding = Quantize(narrow=self.narrow)
+        if self.plan and min(op.weight.shape) >= LEAST_WIDTH and (self.twice or not (group and group.in_float)):
+            rounding = Quantize(narrow=self.narrow, twice=self.twice and (not group or group.in_float))
             if group:
                 rounding = replace(rounding, center=group.center, divisor=group.divisor, zero_point=group.zero_point)
         elif self.bf16:

@@ -47,6 +47,8 @@ def _forward(op: Linear, rounding: Quantize, narrow: bool, x: Tensor) -> Tensor:
         levels, scales = quantize_blocks(tokens, op.scales.shape[1])
         weight = op.weight.view(*op.scales.shape, -1) * op.scales[..., None]
         y = F.linear((levels * scales[..., None]).flatten(1), weight.flatten(1))
+    elif rounding.twice:  # which leaves next to no error in the tokens
+        y = F.linear(tokens, op.weight.float()) * op.scales
     else:
         levels, scales = quantize_tokens(tokens, rounding.zero_point, narrow)
         y = F.linear(levels, op.weight.float()) * scales[:, None] * op.scales

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +25,7 @@ from workbench.models.loading import load, load_partial
 from workbench.models.loading.sentences import kind_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
+from workbench.optimizations.jagged.generation import backend_of, running_generator
 from workbench.optimizations.jagged.saving import without_matrices
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion, revert
@@ -70,6 +71,10 @@ class Optimized:
     def predict(self, inputs: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
         """The answers to raw inputs, as the saved folder's run.py prints them. `options` are those of run.py too."""
         return self._pipeline.answers(inputs, **options)
+
+    def stream(self, input: Any, **options: Any) -> Iterator[str]:
+        """A generator's text for one input, in pieces as it is written. It needs a jagged variant on a CPU."""
+        return self._pipeline.stream(input, **options)
 
     def save(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
         """The model with its run.py, and all that `load` needs. `name` chooses another variant that passed.
@@ -143,7 +148,7 @@ class Optimized:
             return shipping.in_onnx_runtime(f"{VARIANT}/{shipping.MODEL}", self.model.provider), []
         if isinstance(self._optimization, Plugin):
             return shipping.IN_WORKBENCH, self._optimization.source.split()[:1]
-        if _has_operators(folder):
+        if _has_operators(folder) and (self._pipeline.backend.samples or not running_generator(self.model)):
             return shipping.ON_KERNELS, []
         return shipping.IN_WORKBENCH, ["sentence-transformers"] * bool(wrapper)
 
@@ -166,6 +171,8 @@ class Optimized:
         if isinstance(bundle := self._bundle, str):
             raise Unsupported(bundle)
         holds_ours = self._optimization is None or isinstance(self._optimization, Conversion)
+        if backend := backend_of(self.model, bundle.settings.get("search")):
+            return bundle.pipeline(backend, torch.get_num_threads())
         model, dtype = model_in(self.model) if holds_ours else self.model, getattr(torch, self.report.dtype)
         device = getattr(getattr(model, "session", model), "device", None) or torch.device(self.report.device)
         return bundle.pipeline(InProcess(model, bundle, device, dtype, self.processor), torch.get_num_threads())

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from workbench.data.batches import Workload, copied
 from workbench.data.recordings import Clip
-from workbench.data.transcripts import Transcript, unusual_features
+from workbench.data.transcripts import Transcript, transcribed, unusual_features
 from workbench.measure.parity.checker import Run
 from workbench.measure.parity.long_form import Transcription, first_window, whispers_generate
 from workbench.measure.parity.teacher_forcing import sequences_in
 from workbench.measure.parity.transcripts import TranscriptChecker
 from workbench.measure.timing.profile import torch_profile
 from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.followed import for_our_search
 from workbench.models.generation.whisper import has_whispers_generate
 from workbench.optimizations.base import Optimization, Variant
+from workbench.optimizations.jagged.generation import backend_of
 from workbench.optimizations.onnx.transcription import Transcriber
 from workbench.records import Profile
 from workbench.runs.measurement import Candidate
@@ -103,6 +105,10 @@ class OnRecordings(Original):
         model = variant.model
         if isinstance(model, Transcriber):
             return lambda clip: model.transcribe_quietly(clip.audio), "Recordings go through its transcribe()."
+        if backend := backend_of(model, for_our_search(self.decoding)):
+            config, decode = self._transcription.config, self.subject.tokenizer.backend_tokenizer.decode
+            how = "Recordings go through wb.jagged.transcribe(), as in a saved folder."
+            return lambda clip: transcribed(backend, clip.audio, config, decode), how
         if has_whispers_generate(model):
             own = partial(self._transcription, whispers_generate(self.subject, self.decoding, model))
             return own, "Recordings go through Whisper's own long-form generate(), a window at a time."

@@ -1,6 +1,6 @@
 """What a pipeline asks of whatever computes its model, and our own kernels as one such back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -23,6 +23,7 @@ class Backend:
     """Its methods may be called from several threads at once, and in a forked worker."""
 
     batch_tokens = TOKENS_A_THREAD
+    samples = False  # whether it streams, and its `generate` takes the fields of `Sampling` too
 
     def describe(self) -> str:
         """What runs, in a sentence."""
@@ -39,6 +40,10 @@ class Backend:
     def on_waveform(self, output: str, wave: np.ndarray) -> Sequence[np.ndarray]:
         """The same for the samples of one clip, as a batch of one."""
         raise self._lacks("waveforms")
+
+    def stream(self, ids: Sequence[int], max_new_tokens: int, **sampling: Any) -> Iterator[int]:
+        """Where it `samples`: each new token of one row, as soon as it is known."""
+        raise NotImplementedError
 
     def generate(self, ids: Rows, max_new_tokens: int) -> list[list[list[int]]]:
         """For each row, the new tokens of each returned sequence, best first. Any tokens may follow an end token."""

@@ -28,11 +28,17 @@ _OPTIONS = {
     "threads": "--threads N           how many to compute on (default: OMP_NUM_THREADS, or the cores it was given)",
     "prompt_name": "--prompt-name NAME    which of the model's prompts to put before each text",
     "max_new_tokens": "--max-new-tokens N    the most tokens to write for each input",
+    "temperature": "--temperature X       sample, and the higher X, the more freely (default: it does not sample)",
+    "top_k": "--top-k N             sample from the N likeliest tokens (default: the checkpoint's, or 50; 0 is all)",
+    "top_p": "--top-p X             sample from the likeliest tokens that together have this probability",
+    "seed": "--seed N              sample, and give an input the same text each time",
+    "stream": "--stream              print each answer's text as it is written, in place of JSON",
     "language": "--language NAME       such as fr or French (default: it is detected)",
     "prompt": "--prompt TEXT         names and terms, as they should be spelled",
     "subtitles": "--srt, --vtt          print one recording's subtitles, in place of JSON",
 }
 _COUNTS = ("threads", "max_new_tokens")
+_NUMBERS = {"temperature": float, "top_k": int, "top_p": float, "seed": int}
 _READ_BYTES = 2**20
 
 
@@ -66,8 +72,11 @@ def _run(folder: Folder, arguments: Sequence[str]) -> int:
         return 0
     if not inputs and sys.stdin.isatty():
         print("Type an input on each line. Ctrl-D ends, or on Windows, Ctrl-Z.", file=sys.stderr)
-    failed = False
+    failed, streams = False, options.pop("stream", False)
     for arrived in [inputs] if inputs else _arriving_lines():
+        if streams:
+            failed = sum(not _print_stream(pipeline, given, options) for given in arrived) > 0 or failed
+            continue
         for start in range(0, len(arrived), pipeline.at_once):
             lines, has_error = _lines(pipeline, arrived[start : start + pipeline.at_once], options)
             print(*lines, sep="\n", flush=True)
@@ -89,14 +98,20 @@ def _parsed(arguments: Sequence[str], offered: Sequence[str]) -> tuple[list[str]
             inputs.append(argument)
         elif argument in ("--srt", "--vtt") and "subtitles" in offered:
             options["subtitles"] = name
-        elif name not in offered or name == "subtitles":
+        elif argument == "--stream" and name in offered:
+            options[name] = True
+        elif name not in offered or name in ("subtitles", "stream"):
             raise BadArgument(f"This model has no option {flag}. See --help. If it is a text, put -- before it.")
         elif (given := value if has_value else next(remaining, None)) is None:
             raise BadArgument(f"{flag} needs a value.")
         elif name in _COUNTS and not (given.isdecimal() and int(given)):
             raise BadArgument(f"{flag} must be a whole number from 1 up, not {given!r}.")
         else:
-            options[name] = int(given) if name in _COUNTS else given
+            try:
+                options[name] = int(given) if name in _COUNTS else _NUMBERS.get(name, str)(given)
+            except ValueError:
+                kind = "a whole number" if _NUMBERS[name] is int else "a number"
+                raise BadArgument(f"{flag} must be {kind}, not {given!r}.") from None
     return inputs, options
 
 
@@ -134,9 +149,26 @@ def _lines(pipeline: "Pipeline", inputs: list[str], options: Mapping[str, Any]) 
     return first + second, first_failed or second_failed
 
 
-def _print_subtitles(answer: Mapping[str, Any]) -> None:
+def _print_stream(pipeline: "Pipeline", given: str, options: Mapping[str, Any]) -> bool:
+    """Whether the input could be used. Its text ends with a new line either way."""
+    try:
+        for piece in pipeline.stream(given, **options):
+            _print_text(piece)
+    except WorkbenchError as error:
+        print(f"run.py: {explain(error)}", file=sys.stderr)
+        return False
+    finally:
+        _print_text("\n")
+    return True
+
+
+def _print_text(text: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8")
-    print(answer["subtitles"], end="", flush=True)
+    print(text, end="", flush=True)
+
+
+def _print_subtitles(answer: Mapping[str, Any]) -> None:
+    _print_text(answer["subtitles"])
     if "note" in answer:
         print(f"run.py: {answer['note']}", file=sys.stderr)

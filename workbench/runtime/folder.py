@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,9 @@ class Folder:
 
     def answers(self, inputs: Iterable[Any], *arguments: Any, **options: Any) -> list[dict[str, Any]]:
         return (self._pipeline or self.load()).answers(inputs, *arguments, **options)
+
+    def stream(self, given: Any, **options: Any) -> Iterator[str]:
+        return (self._pipeline or self.load()).stream(given, **options)
 
     def load(self, threads: int | None = None) -> "Pipeline":
         """Open the model, unless it is open already on so many threads. With None, any number will do."""
@@ -65,6 +68,13 @@ class Folder:
             raise self._damaged(error) from error
 
     def _backend(self, settings: dict[str, Any], threads: int) -> "Backend":
+        if settings["backend"] == "kernels" and "search" in settings:
+            from .backends import KERNELS, VARIANT
+            from .generation_backend import GeneratorKernels
+            from .native.generator import NativeGenerator
+
+            generator = NativeGenerator.load(self.path / VARIANT, threads, self.path / KERNELS)
+            return GeneratorKernels(lambda: generator, settings["search"])
         if settings["backend"] == "kernels":
             from .backends import Kernels
 

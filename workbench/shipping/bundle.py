@@ -7,6 +7,7 @@ from typing import Any
 from workbench.data.transcripts import long_form_of
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import Decoding, decoding_of
+from workbench.models.generation.followed import for_our_search
 from workbench.models.loading import Subject
 from workbench.runtime.backends import EMBEDDING, HIDDEN_STATES, LOGITS, Backend
 from workbench.runtime.ops import Operators
@@ -96,6 +97,8 @@ def plan(
         longest = _longest_prompt(settings) if task.continues_prompt else file.get("longest_input")
         tokenizer, reading, notes = text_reading(subject, max_length, chat_template, longest)
         settings |= reading
+    if decoding and (search := for_our_search(decoding)):
+        settings["search"] = search
     if tokenizer:
         settings["split_special_tokens"] = tokenizer.encode_special_tokens
     settings = described({"task": task.name, "pipeline": name, **settings, "notes": list(subject.sentences.notes)})
@@ -162,6 +165,7 @@ def _of_generation(subject: Subject, decoding: Decoding, file: Mapping[str, Any]
     search, continues = decoding.settings, subject.task.continues_prompt
     # These count the prompt's tokens or look back over them, and so would see the padding of a batch.
     sees_padding = search["repetition_penalty"] != 1 or search.get("no_repeat_ngram_size") or search["min_length"]
+    sees_padding = sees_padding or "forced_bos_token_id" in search
     return {
         "generate": {name: value for name, value in decoding.passed_on.items() if name not in _LIMITS},
         "max_new_tokens": decoding.new_tokens or None,

@@ -21,6 +21,7 @@ from workbench.runtime.backends import KERNELS, POOLING
 from workbench.runtime.folder import FORMAT, MANIFEST, TOKENIZER, has_tokenizer
 from workbench.runtime.ops import OperatorList, storage
 from workbench.runtime.pipelines import Pipeline
+from workbench.runtime.pipelines.generation import SAMPLING
 from workbench.shipping import proof
 from workbench.shipping.bundle import Bundle
 from workbench.shipping.costs import WORKBENCH, Costs, folder_size, installed_sizes, version_of
@@ -53,6 +54,9 @@ def write(
     `backend` has the settings of what runs it there, and `is_rounded` says whether that is in less than float32.
     """
     settings, kind = {"format": FORMAT, **bundle.settings, **backend}, backend["backend"]
+    if settings["pipeline"] == "generate":
+        settings["batched"] = bundle.settings["batched"]  # its search may see the padding, on any back end
+        settings["call_options"] = ["max_new_tokens", *[*SAMPLING, "stream"] * here.backend.samples]
     packages = [*_packages(settings), *more_packages]
     arguments, files = _example(settings)
     files |= {"run.py": SCRIPT.read_bytes(), "requirements.txt": _requirements(packages), **_runtime_files()}

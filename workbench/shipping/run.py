@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,11 @@ def answer(input: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
 def answers(inputs: Iterable[Any], *arguments: Any, **options: Any) -> list[dict[str, Any]]:
     """One for each input, in their order. Many inputs are faster this way, since they are batched by length."""
     return MODEL.answers(inputs, *arguments, **options)
+
+
+def stream(input: Any, **options: Any) -> Iterator[str]:
+    """A generator's text for one input, in pieces as it is written."""
+    return MODEL.stream(input, **options)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -20,7 +20,7 @@ from workbench.optimizations.jagged.lossy import LossyJagged
 from workbench.runtime import ops
 from workbench.runtime.kernels import host
 from workbench.runtime.kernels.x86 import X86
-from workbench.runtime.native import NativeModel
+from workbench.runtime.native import NativeModel, own_threads
 
 pytestmark = [pytest.mark.skipif(not machine.host(), reason="needs our kernels"), pytest.mark.slow]
 OTHERS = ["roberta", "mpnet", "deberta-v2", "modernbert", "nomic_bert", "qwen3"]
@@ -126,7 +126,7 @@ def test_whispers_encoder_goes_from_features_to_hidden_states(precision):
     model = build("whisper")
     features = inputs_for(model)["input_features"]
     converted = wb.jagged.substitute(model, precision, {"input_features": features} if precision else None)
-    shipped = NativeModel(saving.encoder_operators(converted), 2)
+    shipped = NativeModel(saving.encoder_operators(converted), *own_threads(2))
     hidden = torch.from_numpy(np.stack(shipped.on_arrays(features.numpy())))
     assert torch.equal(hidden, converted.encoder(features)[0])
     torch.testing.assert_close(hidden, model.encoder(features)[0], atol=0.1 if precision else 1e-4, rtol=1e-4)

@@ -1,6 +1,5 @@
-"""`transcribe` against Whisper's own long-form `generate()`, and the comparisons that use both."""
+"""A recording's features and windows, and the comparisons that take whole recordings."""
 
-import io
 import tracemalloc
 import warnings
 from dataclasses import astuple
@@ -14,14 +13,14 @@ from small_speech import own_generate, save_whisper, sound
 from transformers import GenerationMixin
 
 import workbench as wb
-from workbench.data import samples
 from workbench.data.readers import Inputs
 from workbench.data.recordings import Clip
 from workbench.measure.parity import long_form as with_torch
 from workbench.models.generation import decoding_of
+from workbench.models.generation.followed import for_our_search
 from workbench.models.generation.whisper_tokens import feature_extractor
+from workbench.optimizations.jagged.generation import backend_of
 from workbench.runtime import long_form
-from workbench.runtime.audio import read_audio
 
 pytestmark = pytest.mark.filterwarnings("ignore:Speech may be missing", "ignore:The checkpoint's max_length")
 
@@ -34,10 +33,6 @@ def subject(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runner(subject, tmp_path_factory):
     return wb.onnx.load(wb.onnx.export(subject, tmp_path_factory.mktemp("whisper") / "model.onnx"), "cpu")
-
-
-def plain(transcript):
-    return transcript.text, [astuple(segment) for segment in transcript.segments]
 
 
 def config(mels=80):
@@ -62,26 +57,6 @@ def test_the_originals_features_are_the_same_in_parts(subject, monkeypatch):
     torch.testing.assert_close(with_torch.features_of(subject, wave), whole)
 
 
-@pytest.mark.parametrize(
-    ("seconds", "settings"),
-    [
-        (4.37, {"max_new_tokens": 12}),
-        (0.6, {"language": "fr", "task": "translate", "max_new_tokens": 8}),
-        (3, {"language": "en", "num_beams": 3, "max_new_tokens": 14}),
-        (3, {"prompt": "ada, bo", "max_new_tokens": 12}),
-    ],
-    ids=str,
-)
-def test_the_text_and_times_are_those_of_generate(subject, runner, seconds, settings):
-    expected = own_generate(subject, sound(seconds), **settings)
-    assert plain(runner.transcribe(sound(seconds), **settings)) == expected and expected[0]
-
-
-def test_windows_start_where_the_last_segment_ended(runner):
-    seeks = [window.seek for window in runner.transcribe(sound(4.37)).windows]
-    assert any(seek % 100 for seek in seeks) and len(seeks) > 4
-
-
 def test_a_file_and_arrays_of_any_layout_agree(runner, tmp_path):
     wave = (sound(2.5) * 2**15).astype(np.int16)
     soundfile.write(tmp_path / "a.flac", np.stack([wave, wave], axis=1), 16000)
@@ -102,22 +77,9 @@ def test_memory_does_not_grow_with_the_length(tmp_path):
     assert peak(6)[0] < 1.2 * peak(2)[0]
 
 
-def test_a_damaged_file_is_transcribed_with_one_note(subject, runner, tmp_path):
-    soundfile.write(file := tmp_path / "a.flac", sound(2.5), 16000)
-    file.write_bytes(file.read_bytes()[:-3000])
-    with pytest.warns(UserWarning, match="a.flac is damaged"):
-        transcript = runner.transcribe(file)
-    assert transcript.segments[-1].end > 1 and sum("damaged" in note for note in transcript.notes) == 1
-
-
-def test_the_language_is_reported(subject, runner):
-    detected = subject.model.detect_language(with_torch.features_of(subject, sound(0.5)))
-    assert f"<|{runner.transcribe(sound(0.5)).language}|>" == subject.tokenizer.decode(detected)
-    assert [runner.transcribe(sound(0.5), name).language for name in ("French", "en")] == ["fr", "en"]
-
-
-def test_a_files_probabilities_are_the_originals(subject, runner):
-    settings = {"return_timestamps": True, "num_beams": 2, "length_penalty": 0.5}
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_searches_probabilities_are_the_originals(subject, runner, beams):
+    settings = {"return_timestamps": True, "num_beams": beams, "length_penalty": 0.5}
     decoding, wave = decoding_of(subject.model, settings), sound(2)
     transcription = with_torch.Transcription(subject, decoding)
     generate = with_torch.whispers_generate(subject, decoding, subject.model)
@@ -126,11 +88,13 @@ def test_a_files_probabilities_are_the_originals(subject, runner):
     def search(**inputs):
         return runner.generate(**settings | inputs, return_dict_in_generate=True).to_tuple()
 
-    exported = long_form.ExportedDecoder(wave, transcription.config, search, str)
-    with warnings.catch_warnings(action="ignore"):
-        expected, found = (each.generate(20, 50, transcription.config.start, 15) for each in (original, exported))
-    assert found == (expected[0], pytest.approx(expected[1], abs=1e-3))
-    assert exported.after_start(20, 50) == pytest.approx(original.after_start(20, 50), abs=1e-3)
+    native = backend_of(wb.jagged.substitute(subject), for_our_search(decoding))
+    decoders = [long_form.ExportedDecoder(wave, transcription.config, search, str)]
+    for decoder in decoders + ([native.decoder(wave, transcription.config, str)[0]] if native else []):
+        with warnings.catch_warnings(action="ignore"):
+            expected, found = (each.generate(20, 50, transcription.config.start, 15) for each in (original, decoder))
+        assert found == (expected[0], pytest.approx(expected[1], abs=1e-3))
+        assert decoder.after_start(20, 50) == pytest.approx(original.after_start(20, 50), abs=1e-3)
 
 
 def test_what_can_drop_speech_says_so(subject, runner):
@@ -147,29 +111,6 @@ def test_what_can_drop_speech_says_so(subject, runner):
     assert "speech may be missing on both sides" in repr(wb.compare(subject, [], tensors, generate=timestamps))
     fixed = wb.compare(subject, [], wave, generate={"return_timestamps": False})
     assert fixed.inputs.count == 5 and "split at pauses" in repr(fixed)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"audio": "no such.wav"}, "is not a file"),
-        ({"audio": np.zeros(0)}, "has no samples"),
-        ({"audio": np.full(9, np.nan)}, "finite"),
-        ({"audio": None}, "is not audio"),
-        ({"audio": io.BytesIO()}, "is not audio"),
-        ({"prompt": ["ada"]}, "prompt must be a text"),
-        ({"prompt": "a" * 30}, "takes 19 at most"),
-        ({"prompt": "<|fr|>"}, "special token"),
-        ({"language": "klingon"}, "no language"),
-        ({"num_beams": 0}, "num_beams must"),
-        ({"max_new_tokens": -1}, "max_new_tokens must"),
-        ({"return_timestamps": False}, "sets return_timestamps itself"),
-        ({"num_return_sequences": 2, "num_beams": 2}, "sets num_return_sequences itself"),
-    ],
-)
-def test_bad_arguments(runner, arguments, message):
-    with pytest.raises(ValueError, match=message):
-        runner.transcribe(**{"audio": sound(0.2), **arguments})
 
 
 def test_only_whisper_transcribes(tmp_path):
@@ -210,50 +151,3 @@ def test_a_whole_recording_is_shown_without_its_bans(subject):
     free, _ = own_generate(subject, wave, **settings)
     (pair,) = wb.compare(subject, ["onnx"], [wave], generate=settings | {"ban_pattern": free[0]})["onnx"].parity.texts
     assert pair.without_bans == free and free[0] not in pair.expected
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Unfeasible length")
-def test_every_variant_hears_a_full_window_again_in_halves(subject, runner):
-    timestamps = range(subject.model.generation_config.no_timestamps_token_id + 2, subject.model.config.vocab_size)
-    unending = {"suppress_tokens": [*subject.model.generation_config.suppress_tokens, *timestamps], "min_length": 40}
-    with pytest.warns(UserWarning, match="reached the length limit"):
-        assert runner.transcribe(sound(1), **unending).windows[0].size == 100 // 8
-    report = wb.compare(subject, ["onnx", "bettertransformer"], [sound(1.02)], generate=unending)
-    assert [result.status for result in report] == ["match"] * 3, repr(report)
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    subject = wb.load("openai/whisper-tiny", device="cpu")
-    return subject, wb.onnx.load(wb.onnx.export(subject, tmp_path_factory.mktemp("tiny") / "model.onnx"), "cpu")
-
-
-def speech(name):
-    return read_audio(samples.FOLDER / f"{name}.flac", 16000)
-
-
-@pytest.mark.hub
-def test_whisper_tiny_misses_no_speech_of_a_long_recording(tiny):
-    (subject, runner), rain = tiny, speech("rain")
-    wave = np.concatenate([np.pad(rain, (0, 28 * 16000 - len(rain))), speech("directions")])  # it speaks across 30 s
-    transcript = runner.transcribe(wave, "en", "Library, street")
-    assert plain(transcript) == own_generate(subject, wave, "Library, street", language="en")
-    assert "second street on your right" in transcript.text.lower() and transcript.segments[-1].end > 30
-
-
-@pytest.mark.hub
-def test_whisper_tiny_writes_nothing_for_a_hum_or_silence(tiny):
-    subject, runner = tiny
-    hum = (np.sin(np.arange(40 * 16000) * 0.0236) / 40 + np.random.default_rng(1).normal(0, 0.002, 40 * 16000)).astype(
-        "f"
-    )
-    wave = np.concatenate([hum, speech("rain"), np.zeros(60 * 16000, "f")])
-    transcript = runner.transcribe(wave)
-    assert (transcript.text, transcript.language) == (runner.transcribe(speech("rain")).text, "en")
-    assert (runner.transcribe(hum[:48000] * 0).text, runner.transcribe(hum[:48000] * 0).language) == ("", None)
-    mumbled, no_languages = speech("rain")[:12000], np.ones(subject.model.config.vocab_size, int)
-    no_languages[list(subject.model.generation_config.lang_to_id.values())] = 0
-    assert runner.transcribe(mumbled, "en", vocab_mask=no_languages) == runner.transcribe(mumbled, "en")
-    report = wb.compare(subject, ["onnx"], [wave], generate={"max_new_tokens": 60})
-    assert report["onnx"].status == "match" and report["onnx"].parity.texts[0].expected == transcript.text

@@ -10,9 +10,10 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import settings
 from workbench.models.generation.bans import BAN_SETTINGS, bans_for
-from workbench.models.generation.settings import DESCRIPTIONS, as_list, length_limit, prompt_length, with_start
+from workbench.models.generation.settings import DESCRIPTIONS, length_limit, prompt_length, with_start
 from workbench.models.generation.whisper_tokens import WhisperTokens
 from workbench.models.loading import GIVE_A_TOKENIZER
+from workbench.runtime.search.processors import as_list
 from workbench.tasks import Batch
 
 _MULTILINGUAL = ("m2m_100", "mbart")  # translators whose first token names the language. NLLB is an m2m_100.

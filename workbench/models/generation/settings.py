@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from workbench.errors import BadArgument, named
+from workbench.runtime.search.processors import as_list
 from workbench.tasks import Batch
 
 # Entries of a generation config that describe the checkpoint, and choose nothing.
@@ -108,8 +109,3 @@ def check_search(settings: Mapping[str, Any]) -> None:
                 raise BadArgument(f"{name} must be {wanted}, not {settings[name]!r:.100}.")
     if (settings.get("num_return_sequences") or 1) > (settings.get("num_beams") or math.inf):
         raise BadArgument("num_return_sequences cannot be more than num_beams. Ask for more beams.")
-
-
-def as_list(values: Any) -> list[Any]:
-    """Of a setting that takes one value or several."""
-    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]

@@ -9,8 +9,8 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from workbench.errors import BadArgument, named
 from workbench.models.generation.decoding import Decoding
-from workbench.models.generation.settings import as_list
 from workbench.models.generation.whisper_tokens import WhisperTokens, with_token_tables
+from workbench.runtime.search.processors import as_list
 from workbench.tasks import Batch
 
 WHISPER_SETTINGS = ("language", "task", "return_timestamps", "prompt_ids")
@@ -72,4 +72,6 @@ class WhisperDecoding(Decoding):
 
 
 def has_whispers_generate(model: Any) -> bool:
-    return getattr(getattr(model, "generate", None), "__qualname__", "") == "WhisperGenerationMixin.generate"
+    """A converted model's is that too, on our kernels."""
+    generate = getattr(model, "generate", None)
+    return getattr(getattr(generate, "__wrapped__", generate), "__qualname__", "") == "WhisperGenerationMixin.generate"

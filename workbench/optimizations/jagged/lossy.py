@@ -23,10 +23,10 @@ from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
 from workbench.optimizations import quantization
 from workbench.optimizations.base import Calibration, Support, Variant
-from workbench.optimizations.jagged import JAGGED, Jagged, native, saving
+from workbench.optimizations.jagged import JAGGED, Jagged, generator, native, saving, takes_steps
+from workbench.optimizations.jagged.generation import NativeGenerate
 from workbench.optimizations.packed.conversion import Conversion, Model, fast_paths, revert, variant_of
 from workbench.optimizations.packed.engine import Engine
-from workbench.optimizations.packed.override import FastPath
 from workbench.optimizations.probe import stack_probe
 from workbench.optimizations.quantization import LinearGroup, Plan, Quantizer, describe_float
 from workbench.optimizations.simulation import simulated
@@ -42,6 +42,7 @@ PRECISIONS = precisions_of("jagged")
 @stable
 class LossyJagged(Jagged):
     rounds_words = False  # whether the table of word embeddings is in int8 too
+    rounds_twice = False  # as a generator's decoder does, in place of keeping layers in float
     saved: saving.RoundedWeights | None = None  # of a model that was loaded from a folder
 
     def __init__(self, precision: str, groups: Sequence[LinearGroup] = ()) -> None:
@@ -71,7 +72,8 @@ class LossyJagged(Jagged):
         if not (plan := path.conversion.quantizer(path.module).plan):
             return variant
         stack = self.stack(path.module, path.site, path.config)
-        return replace(variant, kept_in_float=plan.kept_in_float(stack), int8_errors=plan.errors(stack))
+        kept = ((),) * len(stack.layers) if path.conversion.rounds_twice else plan.kept_in_float(stack)
+        return replace(variant, kept_in_float=kept, int8_errors=plan.errors(stack))
 
     def save(self, model: Any, folder: Path) -> None:
         super().save(model, folder)
@@ -80,24 +82,25 @@ class LossyJagged(Jagged):
                 quantization.save(path.conversion.products, _calibration_file(folder, model_in(model), path.site))
 
     def load(self, folder: Path, original: Callable[[], Any], device: torch.device) -> Any:
-        saved = saving.restore(model_in(model := original()), folder)
+        lists = saving.restore(model_in(model := original()), folder)
 
         def restored(model: PreTrainedModel, site: Site) -> Conversion:
             file, is_int8 = _calibration_file(folder, model, site), self.precision == "int8"
-            if is_int8 and site.root != stacks_in(model)[0].root and not file.is_file():
+            if is_int8 and site in stacks_in(model)[1:] and not file.is_file():
                 return JAGGED  # this tower was measured in float32
             conversion, (root, config) = LossyJagged(self.precision), root_of(model, site)
-            conversion.products = tuple(
-                _from_root(site, group) for group in (quantization.load(file) if is_int8 else ())
-            )
-            if saved:
+            groups = quantization.load(file) if is_int8 and site in stacks_in(model) else ()
+            conversion.products = tuple(_from_root(site, group) for group in groups)
+            if saved := lists.get(site.root):
+                conversion.rounds_twice = _generates_with(model, site)
                 weights = native.without_float_words(native.packed_part(saved, config))
                 conversion.saved = saving.RoundedWeights(weights, root)
                 conversion.rounds_words = any(op.row_scales is not None for op in of_kind(Embedding, weights))
             return conversion
 
-        # A list's weights were proved against the original, which a folder does not hold.
-        return with_model(model, partial(self._rounded, restored, proves=not saved))
+        # A list's weights were proved against the original, which a folder does not hold. A generator that was saved
+        # with no list was measured with its steps in float32.
+        return with_model(model, partial(self._rounded, restored, proves=not lists, with_steps=bool(lists)))
 
     def calibrated(self, model: Model, calibration: Calibration) -> Model:
         batches = cache(calibration)
@@ -106,14 +109,20 @@ class LossyJagged(Jagged):
             if self.precision != "int8":
                 return self
             output, root = partial(_hidden_states, site), partial(_root, site)
-            conversion = LossyJagged(self.precision, quantization.calibrate(original, batches(), output, root))
+            groups = quantization.calibrate(original, batches(), output, root) if site in stacks_in(original) else ()
+            conversion = LossyJagged(self.precision, groups)
+            conversion.rounds_twice = _generates_with(original, site)
             conversion.rounds_words = _has_words_to_round(original)
             return conversion
 
-        return with_model(model, partial(self._rounded, learned, proves=True))
+        return with_model(model, partial(self._rounded, learned, proves=True, with_steps=True))
 
     def _rounded(
-        self, conversion_for: Callable[[PreTrainedModel, Site], Conversion], model: PreTrainedModel, proves: bool
+        self,
+        conversion_for: Callable[[PreTrainedModel, Site], Conversion],
+        model: PreTrainedModel,
+        proves: bool,
+        with_steps: bool,
     ) -> PreTrainedModel:
         """The packed path is proved in float32, and then the lower precision against its simulated rounding."""
         original = revert(model)
@@ -121,8 +130,16 @@ class LossyJagged(Jagged):
         with exclusive(original.device):
             for path in paths:
                 path.use(conversion_for(original, path.site))
+            stacks, steps = [(path.site, path.conversion) for path in paths], None
+            if with_steps and takes_steps(converted):
+                if original.config.is_encoder_decoder and (site := ANATOMY[original.config.model_type].decoder):
+                    stacks.append((site, conversion_for(original, site)))
+                converted.generate = steps = NativeGenerate(converted, stacks[-1][1])
             if proves:
-                stack_probe(original).verify_rounding(converted, reduce(_simulated, paths, original))
+                simulation = reduce(lambda model, stack: _simulated(model, *stack), stacks, original)
+                stack_probe(original).verify_rounding(converted, simulation)
+                if steps:
+                    generator.verify(steps.generator(), original, simulation)
         for path in paths:
             path.fallbacks.clear()
         return converted
@@ -135,18 +152,23 @@ class LossyJagged(Jagged):
             plan = Plan(self.products, root) if self.precision == "int8" else None
         except AttributeError as error:
             raise Unsupported(f"A layer that int8 was calibrated on is gone: {error}.") from error
-        return Quantizer(plan, narrow=target.needs_narrow, bf16=target.is_native("bf16"), head_step=HEAD_STEP)
+        return Quantizer(plan, target.needs_narrow, target.is_native("bf16"), HEAD_STEP, twice=self.rounds_twice)
+
+    def weights(self, root: nn.Module, stack: OperatorList) -> OperatorList:
+        if self.saved and self.saved.stand_for(root):
+            return self.saved.weights
+        quantizer = self.quantizer(root)
+        rounded = replace(stack.map_layers(quantizer), memory=tuple(quantizer(stack.memory)))
+        if self.rounds_words:
+            rounded = replace(rounded, embeddings=(_rounded_words(stack), *stack.embeddings[1:]))
+        return native.packed(rounded)
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Any:
         stack, quantizer, note = self.stack(root, site, config), self.quantizer(root), ""
-        if self.saved and self.saved.stand_for(root):
-            weights = self.saved.weights
-        else:
-            rounded = stack.map_layers(quantizer)
-            if self.rounds_words:
-                rounded = replace(rounded, embeddings=(_rounded_words(stack), *stack.embeddings[1:]))
-            weights = native.packed(rounded)
-        if quantizer.plan:
+        weights = self.weights(root, stack)
+        if quantizer.plan and self.rounds_twice:
+            note = " No layer stays in float: where int8 would harm a token, what it leaves over is rounded too."
+        elif quantizer.plan:
             in_float = "bf16" if any(op.precision == "bf16" for op in of_kind(Quantize, weights)) else "fp32"
             note = " " + describe_float(quantizer.plan.kept_in_float(stack), in_float)
         return native.NativeEngine(stack, weights, note)
@@ -174,16 +196,23 @@ class _Proof(Jagged):
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> Engine:
         return Engine(self._lossy.stack(root, site, config))
 
+    def install_generate(self, original: PreTrainedModel, converted: PreTrainedModel) -> None:
+        """The lossy conversion does that, once it has its weights."""
 
-def _simulated(model: PreTrainedModel, path: FastPath) -> PreTrainedModel:
-    """A copy of the original that rounds one more stack, as this fast path is meant to."""
-    if not isinstance(conversion := path.conversion, LossyJagged):
+
+def _generates_with(model: PreTrainedModel, site: Site) -> bool:
+    return site == ANATOMY[model.config.model_type].decoder and takes_steps(model)
+
+
+def _simulated(model: PreTrainedModel, site: Site, conversion: Conversion) -> PreTrainedModel:
+    """A copy of the original that rounds one more stack, as this conversion is meant to."""
+    if not isinstance(conversion, LossyJagged):
         return model
-    assert isinstance(path.site, StackPaths)
-    root, config = root_of(model, path.site)
-    stack, quantizer = stack_of(root, path.site, config), conversion.quantizer(root)
-    names = {op.name for op in of_kind(Linear, chain(*stack.layers))}
-    copy = simulated(model, quantizer, names, partial(_root, path.site), narrow_tokens=quantizer.narrow)
+    assert isinstance(site, StackPaths)
+    root, config = root_of(model, site)
+    stack, quantizer = stack_of(root, site, config), conversion.quantizer(root)
+    names = {op.name for op in of_kind(Linear, chain(stack.memory, *stack.layers))}
+    copy = simulated(model, quantizer, names, partial(_root, site), narrow_tokens=quantizer.narrow)
     if conversion.rounds_words:
         words = _rounded_words(stack)
         copy.get_input_embeddings().weight.data = words.tokens * words.row_scales[:, None]

@@ -4,6 +4,7 @@ The folder holds each large matrix once, in the list, and as it was rounded. The
 """
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,13 +17,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workbench.errors import Unsupported
 from workbench.models.anatomy import ANATOMY
-from workbench.models.anatomy.lowering import encoder_of
+from workbench.models.anatomy.lowering import decoder_of, encoder_of
 from workbench.models.copies import shared_copy
 from workbench.optimizations.jagged.native import NativeEngine, as_array
 from workbench.optimizations.packed.conversion import fast_paths
 from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.native import heads, layout, stack
-from workbench.runtime.ops import Embedding, Linear, OperatorList, of_kind, storage
+from workbench.runtime.native.generator import load_lists
+from workbench.runtime.ops import Embedding, Linear, OperatorList, Screen, of_kind, storage
+from workbench.runtime.ops.panels import Panels
 from workbench.saved import stable
 from workbench.tasks import Task, task_of
 
@@ -63,7 +66,7 @@ def _is_described(config: PreTrainedConfig, task: Task) -> bool:
 def without_matrices(model: PreTrainedModel) -> PreTrainedModel:
     """A copy that lacks the weights which `restore` takes from the list. It can be saved, but not run."""
     copy = shared_copy(model)
-    held = {weight.untyped_storage()._cdata for weight in _matrices(encoder_of(copy))}
+    held = {weight.untyped_storage()._cdata for own in _own_lists(copy) for weight in _matrices(own)}
     for module in copy.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.untyped_storage()._cdata in held:
@@ -71,23 +74,44 @@ def without_matrices(model: PreTrainedModel) -> PreTrainedModel:
     return copy
 
 
-def restore(model: PreTrainedModel, folder: Path) -> OperatorList | None:
-    """Write the matrices of the folder's list into the model, with their rounding. Gives the list, if there is one."""
+def restore(model: PreTrainedModel, folder: Path) -> dict[str, OperatorList]:
+    """Write the matrices of the folder's lists into the model, with their rounding. Gives each by its stack's root."""
     if not (folder / storage.RECORDS).is_file():
-        return None
-    saved = storage.load(folder)
-    words, shapes = of_kind(Embedding, saved), layout.Heads(saved)
-    tables = [op.tokens if op.row_scales is None else op.tokens * op.row_scales[:, None] for op in words]
-    values = chain(tables, *(layout.matrices(layer, shapes) for layer in dict.fromkeys(saved.layers)))
+        return {}
+    anatomy, lists = ANATOMY[model.config.model_type], list(filter(None, load_lists(folder)))
+    words = of_kind(Embedding, lists[0])[0].tokens if lists[0].find(Screen) else None
+    if words is not None and words.parts[0] is not of_kind(Linear, lists[0].head)[0].weight.parts[0]:
+        output = model.get_output_embeddings()  # transformers ties by the config where a checkpoint has neither matrix
+        output.weight = nn.Parameter(torch.empty_like(output.weight), output.weight.requires_grad)
     with torch.no_grad():
-        for weight, matrix in zip(_matrices(encoder_of(model)), values, strict=True):
-            weight.copy_(torch.from_numpy(matrix[:, : weight.shape[1]]))  # the table's rows are padded
-    return saved
+        for own, saved in zip(_own_lists(model), lists, strict=True):
+            for weight, matrix in zip(_matrices(own), _saved_matrices(saved, words), strict=True):
+                weight.copy_(torch.from_numpy(matrix[:, : weight.shape[1]]))  # the table's rows are padded
+    sites = (anatomy.decoder, anatomy.encoder) if words is not None else anatomy.stacks
+    return {site.root: saved for site, saved in zip(sites, lists, strict=False) if site}
+
+
+def _own_lists(model: PreTrainedModel) -> list[OperatorList]:
+    """As `load_lists` orders them, with no head but a generator's."""
+    if not task_of(model).generates:
+        return [replace(encoder_of(model), head=())]
+    return [decoder_of(model), *([encoder_of(model)] if model.config.is_encoder_decoder else [])]
 
 
 def _matrices(own: OperatorList) -> list[Tensor]:
-    layers = chain(*dict.fromkeys(own.layers))
+    layers = chain(own.memory, *dict.fromkeys(own.layers), own.head)
     return [*(op.tokens for op in of_kind(Embedding, own)), *(op.weight for op in of_kind(Linear, layers))]
+
+
+def _saved_matrices(saved: OperatorList, decoder_words: Panels | None) -> Iterator[np.ndarray]:
+    for words in of_kind(Embedding, saved):
+        table: Any = decoder_words if words.tokens is None else words.tokens
+        if isinstance(table, Panels):
+            yield table.matrix()
+        else:
+            yield table if words.row_scales is None else table * words.row_scales[:, None]
+    for section in (saved.memory, *dict.fromkeys(saved.layers), () if decoder_words is None else saved.head):
+        yield from layout.matrices(section, layout.Heads(saved))
 
 
 @stable

@@ -9,12 +9,14 @@ from transformers.utils import ModelOutput
 
 from workbench.errors import BadArgument
 from workbench.models.generation.bans import BAN_SETTINGS, Bans, bans_for
-from workbench.models.generation.settings import as_list, check_search, length_limit, with_start
+from workbench.models.generation.followed import BANS, SEARCH_INPUTS
+from workbench.models.generation.settings import check_search, length_limit, with_start
 from workbench.models.loading import GIVE_A_TOKENIZER
 from workbench.optimizations.onnx.logits_processors import right_aligned
 from workbench.optimizations.onnx.runners import Runner
 from workbench.optimizations.onnx.search import UNSET
-from workbench.optimizations.onnx.settings import BANS, SEARCH_INPUTS, call_settings
+from workbench.optimizations.onnx.settings import call_settings
+from workbench.runtime.search.processors import as_list
 
 _MASKS = ("vocab_mask", "prefix_vocab_mask")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.models.generation.settings import as_list
 from workbench.optimizations.onnx.graph import Graph, Size, Value
+from workbench.runtime.search.processors import as_list
 
 BANNED = -math.inf
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.models.generation.settings import as_list
 from workbench.optimizations.onnx.decoder import Decoder, State
 from workbench.optimizations.onnx.graph import FLOAT, Size, Value
 from workbench.optimizations.onnx.logits_processors import LogitsProcessors
+from workbench.runtime.search.processors import as_list
 
 UNSET = -1e9  # the score of a place that holds no hypothesis
 _LOWEST = np.finfo(np.float32).min / 2  # two of them still add up to a number

@@ -5,40 +5,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import BadArgument, Unsupported
-from workbench.models.generation.bans import BAN_SETTINGS
-from workbench.models.generation.settings import DESCRIPTIONS, as_list, check_search, plain_settings
-from workbench.models.generation.whisper import WHISPER_EXTRAS, WHISPER_SETTINGS
+from workbench.models.generation.followed import (
+    BAKED,
+    BANS,
+    EXTRA_OUTPUTS,
+    FOR_WHISPER,
+    KNOWN,
+    PER_CALL,
+    SAMPLING,
+    is_unsupported,
+    unfollowed,
+)
+from workbench.models.generation.settings import check_search, plain_settings
+from workbench.models.generation.whisper import WHISPER_EXTRAS
+from workbench.runtime.search.processors import as_list
 
-SEARCH_INPUTS = ("num_beams", "num_return_sequences", "length_penalty", "repetition_penalty")
-BANS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", *BAN_SETTINGS)
-_LENGTHS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
 _OFF = {"repetition_penalty": 1.0, "min_length": 0, "min_new_tokens": 0}  # what None stands for in a call
-_PER_CALL = {*SEARCH_INPUTS, *_LENGTHS, *BANS, "pad_token_id", "decoder_start_token_id", "return_dict_in_generate"}
-_FOR_WHISPER = {*WHISPER_SETTINGS, "forced_decoder_ids"}
-_BAKED = {"early_stopping", "eos_token_id", "no_repeat_ngram_size", "renormalize_logits"}
-_BAKED |= {"forced_bos_token_id", "forced_eos_token_id"}
-_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
-_EXTRA_OUTPUTS = {"output_attentions", "output_hidden_states", "output_logits"}
-# These choose how transformers computes the tokens, and not which.
-_WITHOUT_EFFECT = {
-    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
-    *("compile_config", "disable_compile", "continuous_batching_config", "output_scores", "bos_token_id"),
-    *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size", "target_lookbehind"),
-    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-    *("assistant_early_exit", "assistant_lookbehind", *_SAMPLING, *_EXTRA_OUTPUTS, *DESCRIPTIONS),
-}
 _OBJECTS_WITHOUT_EFFECT = ("tokenizer", "assistant_model", "assistant_tokenizer", "synced_gpus")
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate")
 _TENSORS = ("inputs_embeds", "encoder_outputs", "past_key_values", "position_ids", "token_type_ids")
-# These change the tokens, and the graph does not follow them. Each is off when it is empty, or has the value here.
-_UNSUPPORTED = {
-    **dict.fromkeys(("constraints", "force_words_ids", "sequence_bias", "stop_strings", "max_time", "token_healing")),
-    **dict.fromkeys(("diversity_penalty", "dola_layers", "penalty_alpha", "watermarking_config")),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "remove_invalid_values")),
-    **dict.fromkeys(("is_assistant", "assistant_ensemble_weight")),
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
-}
-KNOWN = {*_PER_CALL, *_FOR_WHISPER, *_BAKED, *_WITHOUT_EFFECT, *_UNSUPPORTED, "do_sample"}
 _IN_TRANSFORMERS = "Leave it out, or call generate() on the transformers model."
 _INSTEAD = {
     "stop_strings": "Cut the decoded text there, or bake a stop of one token in as an eos_token_id. ",
@@ -47,17 +32,16 @@ _INSTEAD = {
 
 
 def check_supported(settings: Mapping[str, Any]) -> None:
-    """For an export. A setting that a newer transformers has added is refused too."""
-    for name, value in settings.items():
-        if _is_unsupported(name, value) or (value and name not in KNOWN):
-            raise Unsupported(f"The ONNX graph cannot follow {name}. Turn it off with generate={{{name!r}: None}}.")
+    """For an export."""
+    if name := unfollowed(settings):
+        raise Unsupported(f"The ONNX graph cannot follow {name}. Turn it off with generate={{{name!r}: None}}.")
 
 
 def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs: Mapping[str, str]) -> dict[str, Any]:
     """What a call changes in a file with this metadata and these inputs. Raises for what the file cannot follow."""
     baked, is_whisper = about["settings"], "input_ids" not in inputs
     given = plain_settings(_without_objects(arguments))
-    is_warm = given.get("temperature") != 0 and any(given.get(name) is not None for name in _SAMPLING)
+    is_warm = given.get("temperature") != 0 and any(given.get(name) is not None for name in SAMPLING)
     asks = about.get("samples") and is_warm if given.get("do_sample") is None else given["do_sample"]
     if asks or (is_whisper and any(as_list(arguments.get("temperature")))):  # that alone makes Whisper sample
         raise BadArgument(
@@ -72,22 +56,22 @@ def call_settings(arguments: Mapping[str, Any], about: Mapping[str, Any], inputs
     for name in (name for name in BANS if baked.get(name) and not given.get(name, True)):
         advice = f"To turn them off, export with generate={{{name!r}: None}}."
         raise BadArgument(f"A call cannot remove the file's own {name}, and only adds to them. {advice}")
-    fixed = _BAKED - inputs.keys()
-    free = (_PER_CALL | _BAKED | (_FOR_WHISPER if is_whisper else set())) - fixed
+    fixed = BAKED - inputs.keys()
+    free = (PER_CALL | BAKED | (FOR_WHISPER if is_whisper else set())) - fixed
     is_greedy = (given.get("num_beams") or baked["num_beams"]) == 1
     for name, value in given.items():
-        if name in _EXTRA_OUTPUTS and value and given.get("return_dict_in_generate"):
+        if name in EXTRA_OUTPUTS and value and given.get("return_dict_in_generate"):
             raise BadArgument(f"The file gives only sequences and their scores, and not {name}. {_IN_TRANSFORMERS}")
-        if _is_unsupported(name, value) or (is_whisper and name in WHISPER_EXTRAS and _is_on(value)):
+        if is_unsupported(name, value) or (is_whisper and name in WHISPER_EXTRAS and _is_on(value)):
             raise BadArgument(f"No ONNX file can follow {name}. {_INSTEAD.get(name, '')}{_IN_TRANSFORMERS}")
         if name in fixed and not (_same(name, value, baked.get(name)) or (is_greedy and name == "early_stopping")):
             raise BadArgument(f"{name} is not an input of this file. Export with generate={ {name: value}!r}.")
-        if name not in (KNOWN | {*WHISPER_EXTRAS} if is_whisper else KNOWN - _FOR_WHISPER) and value is not None:
+        if name not in (KNOWN | {*WHISPER_EXTRAS} if is_whisper else KNOWN - FOR_WHISPER) and value is not None:
             raise BadArgument(f"generate has no setting {name!r} for {about['model_type']}.")
     return {
         name: value
         for name, value in given.items()
-        if name in free and (value is not None or name in _BAKED) and not (name in BANS and value == baked.get(name))
+        if name in free and (value is not None or name in BAKED) and not (name in BANS and value == baked.get(name))
     }
 
 
@@ -115,12 +99,6 @@ def _biases_as_bans(given: dict[str, Any]) -> None:
         for ids in (as_list(ids) for ids, _ in given.pop("sequence_bias")):
             name, banned = ("bad_words_ids", ids) if ids[1:] else ("suppress_tokens", ids[0])
             given[name] = [*(given.get(name) or ()), banned]
-
-
-def _is_unsupported(name: str, value: Any) -> bool:
-    if name == "cache_implementation":
-        return value == "quantized"
-    return name in _UNSUPPORTED and bool(value) and value != _UNSUPPORTED[name]
 
 
 def _is_on(value: Any) -> bool:

@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.data.transcripts import Transcript, long_form_config, transcript_of
+from workbench.data.transcripts import Transcript, long_form_config, transcript_of, transcription_settings
 from workbench.errors import BadArgument
-from workbench.models.generation.settings import as_list, check_search, plain_settings
+from workbench.models.generation.settings import check_search
 from workbench.models.generation.whisper_tokens import HOP, WhisperTokens
 from workbench.optimizations.onnx.generation_runner import Generator
 from workbench.runtime import long_form
-
-_FIXED = {"return_timestamps": True, "num_return_sequences": 1, "return_dict_in_generate": False}
-_PER_WINDOW = ("inputs", "input_features", "waveform", "decoder_input_ids")
+from workbench.runtime.search.processors import as_list
 
 
 class Transcriber(Generator):
@@ -53,13 +51,10 @@ class Transcriber(Generator):
 
     def transcribe_quietly(self, audio: Any, prompt: str | None = None, **settings: Any) -> Transcript:
         """`transcribe`, with its warnings left in the transcript's `notes`."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        refused = [name for name, value in _FIXED.items() if given.get(name, value) != value]
-        if refused := refused + [name for name in _PER_WINDOW if name in given]:
-            raise BadArgument(f"transcribe sets {refused[0]} itself. To set it, call generate on one window.")
+        given = transcription_settings(**settings)
         if setting := self._about.get("unusual_features"):
             raise BadArgument(f"transcribe makes Whisper's usual features, and this checkpoint has another {setting}.")
-        tokenizer, given = self._text_tokenizer, plain_settings(given) | _FIXED
+        tokenizer = self._text_tokenizer
         if prompt is not None:
             given["prompt_ids"] = long_form.prompt_ids(prompt, tokenizer, self._about["positions"])
         ours = {name: given.pop(name) for name in ("prompt_ids", "max_length", "max_new_tokens") if name in given}

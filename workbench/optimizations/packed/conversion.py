@@ -25,7 +25,7 @@ from workbench.models.loading import Subject
 from workbench.optimizations.base import Calibration, Optimization, Variant, describe_fallbacks, torch_variant
 from workbench.optimizations.packed.forwards import LayeredForward, TaskForward, WholeForward
 from workbench.optimizations.packed.front_forward import FrontForward
-from workbench.optimizations.packed.override import FastPath, Override, Reads
+from workbench.optimizations.packed.override import FastGenerate, FastPath, Override, Reads, usual_steps
 from workbench.optimizations.probe import head_probe, require, stack_probe
 from workbench.runtime.ops.backend import Backend
 from workbench.saved import stable
@@ -80,7 +80,11 @@ class Conversion(Optimization):
             converted = own_copy(original)
             self.install(converted)
             _verify(original, converted)
+            self.install_generate(original, converted)
         return converted
+
+    def install_generate(self, original: PreTrainedModel, converted: PreTrainedModel) -> None:
+        """Give a model whose fast paths have been proved a faster `generate`, if this conversion has one."""
 
     def pack(self, model: PreTrainedModel, site: Site) -> None:
         """Give one stack its fast path."""
@@ -160,8 +164,9 @@ def original_of(subject: Subject) -> Subject:
 def strip(model: PreTrainedModel) -> PreTrainedModel:
     """Undo a conversion in place."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), Override):
-            del module.forward
+        for name in ("forward", "generate"):
+            if isinstance(vars(module).get(name), Override):
+                delattr(module, name)
     if switch := vars(model).pop(SWITCH, None):
         model.set_attn_implementation(switch.before)
     vars(model).pop("use_bettertransformer", None)
@@ -184,7 +189,13 @@ def describe(model: object) -> str:
 
 
 def _fallbacks(model: object) -> Counter[str]:
-    return sum((path.fallbacks for path in fast_paths(model)), Counter()) if isinstance(model, nn.Module) else Counter()
+    if not isinstance(model, nn.Module):
+        return Counter()
+    return sum((each.fallbacks for each in (*fast_paths(model), *_fast_generates(model))), Counter())
+
+
+def _fast_generates(model: nn.Module) -> list[Any]:
+    return [found for module in model.modules() if isinstance(found := vars(module).get("generate"), FastGenerate)]
 
 
 def _described(path: FastPath) -> str:
@@ -203,6 +214,5 @@ def _what_runs(model: object) -> str:
         if switch := vars(module).get(SWITCH):
             texts.append(switch.text)
     if paths and (whole := next(m for m in model.modules() if isinstance(m, PreTrainedModel))).can_generate():
-        cached = "Only the prompt is packed; later steps run as usual."
-        texts.append("The decoder runs as usual." if whole.config.is_encoder_decoder else cached)
+        texts += [generate.describe() for generate in _fast_generates(model)] or [usual_steps(whole.config)]
     return " ".join(texts)

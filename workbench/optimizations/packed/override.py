@@ -25,7 +25,7 @@ from workbench.runtime.forking import fork_safe_lock
 
 Call = dict[str, Any]  # arguments by name
 FLAGS = ("output_hidden_states", "return_dict", "use_cache")
-_BUILDING = fork_safe_lock()
+BUILDING = fork_safe_lock()
 
 
 class Reads(Enum):
@@ -74,6 +74,28 @@ class Override:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
 
 
+class FastGenerate(Override, ABC):
+    """The `generate` of a whole model."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.fallbacks: Counter[str] = Counter()  # how many calls fell back, by reason
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return type(self.module).generate.__get__(self.module)
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What runs its steps."""
+
+
+def usual_steps(config: PreTrainedConfig) -> str:
+    """Of a converted model whose steps of generation are transformers' own."""
+    later = "Only the prompt is packed; later steps run as usual."
+    return "The decoder runs as usual." if config.is_encoder_decoder else later
+
+
 class FastPath(Override, ABC):
     """The `forward` of the module that runs a stack. Its `conversion` makes the engine that computes the layers."""
 
@@ -103,7 +125,7 @@ class FastPath(Override, ABC):
     def engine(self, sample: Tensor | None = None) -> Any:
         if (cache := self._cache) and cache.holds(sample):
             return cache.engine
-        with _BUILDING, torch.inference_mode(False), torch.no_grad():
+        with BUILDING, torch.inference_mode(False), torch.no_grad():
             if self._cache in (cache, None):  # or another thread has just built it
                 self._cache = cache = None  # free the old weights first
                 self._cache = WeightSnapshot(self.module, self._new_engine)

@@ -184,10 +184,10 @@ class _Queries:
                 rows, stride = self.task.whole(step.biases)
                 biases = rows + self.token * stride
             biases += (self.task.part * step.group + query) * step.bias_stride
-            for key in loop(0, count):
-                behind = k.minimum(self.stop - 1 - chunk - key, step.reach)
+            for place in loop(0, count):
+                behind = k.minimum(self.stop - 1 - chunk - place, step.reach)
                 bias = load(biases + k.unsigned(load(step.bias_offsets + 4 * behind, INT32)), FLOAT)
-                store(scores + 4 * key, load(scores + 4 * key, FLOAT) + bias * LOG2_E)
+                store(scores + 4 * place, load(scores + 4 * place, FLOAT) + bias * LOG2_E)
 
     def _weigh(self, query: Value, count: Value) -> None:
         """Turn scores into weights, and find the factor by which those of earlier chunks shrink."""

@@ -7,6 +7,7 @@ Weights that are exact in 16 bits are read so and widened, which gives float32's
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,12 +17,13 @@ from ..ops.panels import COLUMN_STEP, padded
 from . import language as k
 from .compiling import Kernel
 from .functions import ACTIVATIONS
-from .language import CACHE_LINE, FLOAT, HALF, INT16, INT32, Value, Variable, load, loop, store, vector
-from .steps import SCRATCH_BYTES, Arena, Step, Task, read
+from .language import CACHE_LINE, FLOAT, HALF, INT, INT16, INT32, Value, Variable, load, loop, store, vector
+from .steps import SCRATCH_BYTES, WORD, Arena, Step, Task, read
 from .target import Target
 
 _WIDENED = ("from fp16", "from bf16")
 _WIDENED_ONCE = 24  # tokens, from which on a group is widened once for all their tiles
+_LEAD = 2048  # bytes by which a lone tile's prefetching runs ahead
 Write: TypeAlias = Literal["set", "add", "multiply"]  # what becomes of the target's values
 
 
@@ -37,31 +39,53 @@ class _Fields(NamedTuple):
     scales: Any  # for int8: each output's, and then its bias
     multiply: Any  # the kernel for a tile
     multiply_widened: Any  # that for float32
+    chosen: Any  # a buffer, if only some outputs are computed
+
+
+class _Prefetch(NamedTuple):
+    """A tile prefetches a line of each of a group's panels at every turn of its loop."""
+
+    first: Any  # address
+    pace: Any  # from one turn to the next
+    panel_size: Any
+    leap_at: Any  # the place in a token where the address moves on by `leap` too
+    leap: Any
 
 
 def linear(
-    arena: Arena, target: Target, op: Linear, buffers: tuple[int, int], rounding: Quantize | None, write: Write
+    arena: Arena,
+    target: Target,
+    op: Linear,
+    buffers: tuple[int, int],
+    rounding: Quantize | None,
+    write: Write,
+    chosen: int | None = None,
 ) -> Iterator[Step]:
     """From the first buffer, which `rounding` wrote if there is one, to the second, in float32.
 
-    `op.weight` is `Panels`, which are read where they lie.
+    `op.weight` is `Panels`, which are read where they lie. With the buffer `chosen`, only some stretches of 64 outputs
+    are computed: it holds their count and then their numbers, in int64.
     """
     precision, start = rounding.precision if rounding else "fp32", 0
     form = "narrow" if rounding and rounding.narrow and target.needs_narrow else precision
     form = form if op.weight.precision == precision else f"from {op.weight.precision}"
-    multiply = [Kernel(_multiply, 9, (each,)) for each in (form, "fp32" if form in _WIDENED else form)]
+    tile = partial(Kernel, _multiply, 7 + len(_Prefetch._fields))
+    multiply = tile((form,)), tile(("fp32" if form in _WIDENED else form,))
     bias = padded(np.zeros(len(op.weight), np.float32) if op.bias is None else op.bias, COLUMN_STEP)
     scales = 0 if op.scales is None else arena.keep_rows(padded(op.scales, COLUMN_STEP), bias)
     groups = len(bias) // (target.tile(form)[1] * target.lanes)
     for panels in op.weight.parts:
         if rounding and precision == "int8":
-            starts = _int8_starts(panels, groups, rounding.zero_point - target.token_offset, form)
+            if (key := (op.weight, rounding.zero_point)) not in arena.known:  # finding them reads all the weights
+                arena.known[key] = arena.copy(_int8_starts(panels, groups, key[1] - target.token_offset, form))
+            starts = arena.known[key]
         else:
-            starts = np.zeros_like(bias) if start else bias
+            starts = arena.copy(np.zeros_like(bias) if start else bias)
         depth = panels.itemsize * panels.shape[1] * _token_bytes(form) // 4
         place = start, depth, panels.ctypes.data, groups
-        fields = _Fields(*buffers, *place, arena.keep(starts), starts.nbytes // groups, scales, *multiply)
-        yield Step(f"{precision} matmul", _linear, fields, (form, op.activation, write), parts=groups)
+        fields = _Fields(*buffers, *place, starts.ctypes.data, starts.nbytes // groups, scales, *multiply, chosen or 0)
+        choices = form, op.activation, write, 2 if rounding and rounding.twice else 1, chosen is not None
+        yield Step(f"{precision} matmul", _linear, fields, choices, parts=groups)
         start, write = start + depth, "add"
 
 
@@ -74,22 +98,32 @@ def _int8_starts(panels: np.ndarray, groups: int, zero_point: int, form: str) ->
     return ((blocks[..., ::2] + blocks[..., 1::2]) * np.int16(-zero_point)).swapaxes(1, 2)
 
 
-def _linear(fields: Value, own: Value, form: str, activation: str | None, write: Write) -> None:
+def _linear(
+    fields: Value, own: Value, form: str, activation: str | None, write: Write, roundings: int, chooses: bool
+) -> None:
+    """A token that was rounded twice is two rows of a tile."""
     step, task, register = read(_Fields, fields), read(Task, own), k.target().register
     (source, source_stride), (target, target_stride) = task.rows(step.source), task.rows(step.target)
     most_rows, vectors = k.target().tile(form)
     source, width = source + step.start, vectors * register
-    sums, tiles = k.scratch(most_rows * width), (task.count + (most_rows - 1)) // most_rows
+    sums, stride = k.scratch(most_rows * width), source_stride // roundings
+    tiles = (task.count * roundings + (most_rows - 1)) // most_rows
     group_size, height, taller = step.depth * width // _token_bytes(form), task.count // tiles, task.count % tiles
-    pace = width // tiles + 1  # bytes for each turn of a tile's loop, so that the tiles together prefetch a group
-    stretch, multiply = pace * (step.depth // _token_bytes(form)), step.multiply
+    panels, multiply = width // CACHE_LINE, step.multiply
+    panel_size, turns = group_size // panels, step.depth // _token_bytes(form)
+    # Several tiles together prefetch the next group. A lone one waits on memory, and prefetches just ahead of itself,
+    # which near the end of its panels is the start of the next ones.
+    is_alone, lead = tiles.equals(1), k.minimum(panel_size, _LEAD)
+    pace = (CACHE_LINE - 1) // tiles + 1
+    stretch, leap = pace * turns, k.where(is_alone, group_size - panel_size, 0)
+    leap_at = (panel_size - lead) // CACHE_LINE * _token_bytes(form)
     if form in _WIDENED:
         widens = (task.count >= _WIDENED_ONCE) & (2 * group_size <= SCRATCH_BYTES)
         pace, multiply = k.where(widens, (pace + 1) >> 1, pace), k.where(widens, step.multiply_widened, multiply)
 
-    for group in loop(*task.share(step.groups)):
+    for group in _chosen_groups(step, task, width) if chooses else loop(*task.share(step.groups)):
         weights, starts = step.weights + group * group_size, step.starts + group * step.starts_size
-        following = weights + group_size
+        following = weights + k.where(is_alone, lead, group_size)
         if form in _WIDENED:
             with k.when(widens):
                 _widen_group(weights, group_size, task.scratch, form)
@@ -97,16 +131,27 @@ def _linear(fields: Value, own: Value, form: str, activation: str | None, write:
         for tile in loop(0, tiles):
             first, rows = tile * height + k.minimum(tile, taller), k.where(tile < taller, height + 1, height)
             inputs, ahead = source + first * source_stride, following + tile * stretch
-            k.call(multiply, rows, inputs, source_stride, step.depth, weights, starts, sums, ahead, pace)
+            prefetch = _Prefetch(ahead, pace, panel_size, leap_at, leap)
+            k.call(multiply, rows * roundings, inputs, stride, step.depth, weights, starts, sums, *prefetch)
             for row in loop(first, first + rows):
                 for offset in range(0, width, register):
-                    column, y = group * width + offset, load(sums + (row - first) * width + offset)
+                    column, total = group * width + offset, sums + (row - first) * (roundings * width) + offset
+                    y = load(total)
                     if form in ("int8", "narrow"):
-                        y = y.view(vector(INT32)).to(FLOAT) * load(source + row * source_stride + step.depth, FLOAT)
+                        scale = source + row * source_stride + step.depth
+                        y = y.view(vector(INT32)).to(FLOAT) * load(scale, FLOAT)
+                        if roundings > 1:
+                            y = k.fma(load(total + width, vector(INT32)).to(FLOAT), load(scale + stride, FLOAT), y)
                         y = k.fma(y, load(step.scales + column), load(step.scales + step.groups * width + column))
                     y = ACTIVATIONS[activation](y, form in ("fp32", *_WIDENED)) if activation else y
                     place = target + row * target_stride + column
                     store(place, y if write == "set" else y + load(place) if write == "add" else y * load(place))
+
+
+def _chosen_groups(step: _Fields, task: Task, width: int) -> Iterator[Value]:
+    (chosen, _), in_stretch = task.whole(step.chosen), 4 * COLUMN_STEP // width
+    for index in loop(*task.share(load(chosen, INT) * in_stretch)):
+        yield load(chosen + WORD * (index // in_stretch + 1), INT) * in_stretch + index % in_stretch
 
 
 def _token_bytes(form: str) -> int:
@@ -131,9 +176,10 @@ def _widen_group(weights: Value, size: Value, target: Value, form: str) -> None:
 
 
 def _multiply(rows: Value, *arguments: Any) -> None:
-    for height in range(1, k.target().tile(arguments[-1])[0] + 1):
+    source, stride, depth, group, starts, sums, *prefetch, form = arguments
+    for height in range(1, k.target().tile(form)[0] + 1):
         with k.when(rows.equals(height)):
-            _tile(height, *arguments)
+            _tile(height, source, stride, depth, group, starts, sums, _Prefetch(*prefetch), form)
 
 
 def _tile(
@@ -144,14 +190,13 @@ def _tile(
     group: Value,
     starts: Value,
     sums: Value,
-    first_ahead: Value,
-    pace: Value,
+    prefetch: _Prefetch,
     form: str,
 ) -> None:
     target = k.target()
     offsets = range(0, target.tile(form)[1] * target.register, target.register)
     width, kind = offsets.stop, vector({"narrow": INT16, "int8": INT32}.get(form, FLOAT))
-    weights, ahead, rows = Variable(group), Variable(first_ahead), [source + stride * row for row in range(height)]
+    weights, ahead, rows = Variable(group), Variable(prefetch.first), [source + stride * row for row in range(height)]
     panel_size, precision = depth * (CACHE_LINE // _token_bytes(form)), "fp32" if form in _WIDENED else form
 
     def run(start: Value | int, stop: Value, firsts: Value) -> list[tuple[Value, Value]]:
@@ -160,16 +205,16 @@ def _tile(
         for place in loop(start, stop, _token_bytes(form)):
             lines = (divmod(offset, CACHE_LINE) for offset in offsets)
             columns = [_weights_in(weights + panel_size * panel, offset, form) for panel, offset in lines]
-            k.prefetch(ahead)
-            if width > CACHE_LINE:
-                k.prefetch(ahead + (pace >> 1))
+            ahead.set(ahead + k.where(place.equals(prefetch.leap_at), prefetch.leap, 0))
+            for panel in range(width // CACHE_LINE):
+                k.prefetch(ahead + prefetch.panel_size * panel)
             for number, vectors in enumerate(zip(*columns, strict=True)):
                 for row in range(height):
                     inputs = k.broadcast(load(rows[row] + place + 4 * number, INT32))
                     for offset, column in zip(offsets, vectors, strict=True):
                         totals[row, offset].set(target.dot(precision, totals[row, offset], inputs, column))
             weights.set(weights + CACHE_LINE)
-            ahead.set(ahead + pace)
+            ahead.set(ahead + prefetch.pace)
         return [(sums + (row * width + offset), total) for (row, offset), total in totals.items()]
 
     if form != "narrow":

@@ -89,6 +89,7 @@ class Arena:
         self._chunks: list[np.ndarray] = []
         self._free = np.empty(0, np.uint8)
         self.size = 0
+        self.known: dict[Hashable, np.ndarray] = {}  # copies that several steps share
 
     def copy(self, array: np.ndarray) -> np.ndarray:
         """It is contiguous, and starts on a cache line."""

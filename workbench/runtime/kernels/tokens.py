@@ -1,7 +1,9 @@
 """The passes over one token at a time: a norm with the rounding for the next matmul, rotary embeddings, and such."""
 
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from . import language as k
 from .functions import ACTIVATIONS, ROUNDER, across_lanes, swap_lanes, to_bfloat16
 from .language import FLOAT, INT8, INT32, Value, Variable, load, loop, store, vector
 from .steps import Arena, Step, Task, read
+
+_Values: TypeAlias = Callable[[Value], Value]  # a vector of a row, by its offset
 
 
 class _Prepare(NamedTuple):
@@ -53,7 +57,8 @@ def prepare(
         affine, zero_point = arena.keep_rows(1 / divisor, -center / divisor), rounding.zero_point
     fields = _Prepare(*buffers, width, 4 * round_up(width), _keep_norm(arena, norm), affine, zero_point)
     name = " and ".join(["norm"] * bool(norm) + ["rounding"] * bool(rounding))
-    return Step(name, _prepare, fields, (_kind(norm), precision, bool(rounding and rounding.narrow)))
+    options = (rounding.narrow, rounding.twice) if rounding else (False, False)
+    return Step(name, _prepare, fields, (_kind(norm), precision, *options))
 
 
 def add_normed(arena: Arena, buffers: tuple[int, int], norm: Norm) -> Step:
@@ -92,7 +97,7 @@ def _keep_norm(arena: Arena, norm: Norm | None) -> int:
     return arena.keep_rows(weight, np.zeros_like(weight) if bias is None else bias, np.full_like(weight, eps))
 
 
-def _prepare(fields: Value, own: Value, norm: str | None, precision: str, narrow: bool) -> None:
+def _prepare(fields: Value, own: Value, norm: str | None, precision: str, narrow: bool, twice: bool) -> None:
     step, task = read(_Prepare, fields), read(Task, own)
     buffers = [task.rows(buffer) for buffer in (step.source, step.normed if norm else step.source, step.rounded)]
     for row in loop(*task.share(task.count)):
@@ -100,7 +105,9 @@ def _prepare(fields: Value, own: Value, norm: str | None, precision: str, narrow
         if norm:
             _normalize(source, normed, step, norm)
         if precision == "int8":
-            _to_int8(normed, rounded, step, narrow)
+            rest = _to_int8(partial(_smoothed, normed, step), rounded, step, narrow)
+            if twice:  # into the row's second half
+                _to_int8(rest, rounded + (buffers[2][1] >> 1), step, narrow)
         elif precision == "bf16":
             for offset in loop(0, step.size, k.target().register):
                 store(rounded + (offset >> 1), to_bfloat16(load(normed + offset)))
@@ -147,16 +154,16 @@ def _normalize(source: Value, target: Value, step: _Prepare | _Rotate, kind: str
         store(target + offset, k.fma(centered(offset) * factor, weight, bias + load(target + offset) if adds else bias))
 
 
-def _to_int8(source: Value, target: Value, step: _Prepare, narrow: bool) -> None:
-    """As the workbench's `quantize_tokens`. The scale follows the levels."""
+def _smoothed(source: Value, step: _Prepare, offset: Value) -> Value:
+    return k.fma(load(source + offset), load(step.smoothing + offset), load(step.smoothing + step.size + offset))
+
+
+def _to_int8(values: _Values, target: Value, step: _Prepare, narrow: bool) -> _Values:
+    """As the workbench's `quantize_tokens`. The scale follows the levels. Gives what the rounding leaves over."""
     register, zero = k.target().register, step.zero_point.to(FLOAT)
     high, low, norms, invalid = (Variable(k.constant(0.0)) for _ in range(4))
-
-    def smoothed(offset: Value) -> Value:
-        return k.fma(load(source + offset), load(step.smoothing + offset), load(step.smoothing + step.size + offset))
-
     for start in loop(0, step.size, 4 * NARROW_BLOCK):
-        first, *others = (smoothed(start + offset) for offset in range(0, 4 * NARROW_BLOCK, register))
+        first, *others = (values(start + offset) for offset in range(0, 4 * NARROW_BLOCK, register))
         most, least, squares = first, first, first * first
         for x in others:
             most, least, squares = k.maximum(most, x), k.minimum(least, x), k.fma(x, x, squares)
@@ -170,8 +177,9 @@ def _to_int8(source: Value, target: Value, step: _Prepare, narrow: bool) -> None
     scale = k.maximum(across_lanes(scale, k.maximum), LEAST_SCALE)
     inverse, rounder = 1.0 / scale, k.broadcast(zero + (ROUNDER - k.target().token_offset))
     for offset in loop(0, step.size, register):
-        store(target + (offset >> 2), k.fma(smoothed(offset), inverse, rounder).view(vector(INT32)).to(INT8))
+        store(target + (offset >> 2), k.fma(values(offset), inverse, rounder).view(vector(INT32)).to(INT8))
     store(target + (step.size >> 2), scale + across_lanes(invalid, operator.add))
+    return lambda offset: k.fma(rounder - k.fma(values(offset), inverse, rounder), scale, values(offset))
 
 
 def _rotate(fields: Value, own: Value, norm: str | None, turns: bool) -> None:

@@ -12,23 +12,30 @@ from ..cores import thread_count
 from ..errors import BadArgument, Unsupported
 from ..kernels import compiling, host
 from ..kernels.steps import COLUMN, POSITION, TOKEN, TOKEN_FIELDS, TYPE
-from ..kernels.threads import TURN, OwnThreads
+from ..kernels.target import Target
+from ..kernels.threads import TURN, OwnThreads, Threads
 from ..ops import OperatorList, Operators, storage
+from ..ops.panels import Panels
 from .front import Front, without_front
 from .heads import Head
-from .stack import NativeStack
+from .stack import OTHER_EMBEDDINGS, NativeStack
+from .translation import word_embeddings
+
+
+def own_threads(count: int | None) -> tuple[Target, Threads]:
+    """This machine's target, and the runtime's own threads for it."""
+    if not (target := host.host()):
+        raise Unsupported(f"This model runs on our own kernels, but {host.missing()}. Ship its ONNX variant here.")
+    return target, OwnThreads(target, thread_count(count))
 
 
 class NativeModel:
     """Threads may share it, and a forked worker may go on using it."""
 
-    def __init__(self, stack: OperatorList, threads: int | None = None, pooling: Operators = ()) -> None:
+    def __init__(self, stack: OperatorList, target: Target, threads: Threads, pooling: Operators = ()) -> None:
         """`stack` is from `layout.packed`. `pooling` is an embedder's, and follows the list's own head."""
-        if not (target := host.host()):
-            raise Unsupported(f"This model runs on our own kernels, but {host.missing()}. Ship its ONNX variant here.")
-        self._threads = OwnThreads(target, thread_count(threads))
-        self._stack = NativeStack(without_front(stack), target, self._threads)
-        self._front = Front(stack.embeddings, self._stack, target, self._threads) if stack.has_front else None
+        self._threads, self._stack = threads, NativeStack(without_front(stack), target, threads)
+        self._front = Front(stack.embeddings, self._stack, target, threads) if stack.has_front else None
         self._head = Head((*stack.head, *pooling), target, self._threads)
         self._words, positions = stack.find(ops.Embedding), stack.find(ops.Positions)
         self._longest, self._skipped_id = stack.longest, positions and positions.skipped_id
@@ -39,7 +46,7 @@ class NativeModel:
     ) -> "NativeModel":
         """The weights are mapped from `folder`. Compiled kernels are kept in `cache`, where that can be written to."""
         with compiling.keeping_in(cache):
-            return cls(storage.load(folder), threads, pooling)
+            return cls(storage.load(folder), *own_threads(threads), pooling)
 
     def describe(self) -> str:
         return f"{self._stack}, on {self._threads.count} thread{'s' * (self._threads.count > 1)}"
@@ -54,7 +61,11 @@ class NativeModel:
             raise BadArgument(f"A row must have from 1 to {self._longest or 'any number of'} tokens.")
         table = self._table(ids, types, spans)
         with self._turn():
-            outputs = self._head(self._stack.run(table, lengths), ids)
+            if self._words and isinstance(self._words.tokens, Panels):
+                hidden = self._stack.run(table, lengths, word_embeddings(self._words, table[TOKEN]), OTHER_EMBEDDINGS)
+            else:
+                hidden = self._stack.run(table, lengths)
+            outputs = self._head(hidden, ids)
         return list(outputs) if self._head.pools else [outputs[start:stop] for start, stop in spans]
 
     def on_arrays(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..kernels.steps import zeros
+from ..kernels.language import CACHE_LINE
 
 _LEAST_SLOTS = 256
 
@@ -24,6 +24,12 @@ class Cache:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def emptied(self) -> "Cache":
+        """Another with no tokens, on the same `memory`."""
+        other = Cache(len(self), len(self.keys), self.keys.shape[2], self.keys.dtype.type)
+        other.memory, other.spans = self.memory, self.spans
+        return other
+
     def select(self, rows: Sequence[int] | np.ndarray) -> None:
         """Go on with these rows, in this order. A row may be named more than once, as the parent of several beams."""
         self.slots, self.lengths, self.spans = self.slots[rows], self.lengths[rows], self.spans[:, rows]
@@ -41,5 +47,7 @@ class Cache:
             self.slots = np.pad(self.slots, [(0, 0), (0, max(longest, _LEAST_SLOTS))])
 
     def allocate(self, slots: int) -> np.ndarray:
+        """From NumPy, whose allocator reuses what an earlier call freed. New pages would cost as much as some steps."""
         heads, _, width = self.keys.shape
-        return zeros(heads * slots * width * self.keys.itemsize).view(self.keys.dtype).reshape(heads, slots, width)
+        memory = np.empty((size := heads * slots * width * self.keys.itemsize) + CACHE_LINE, np.uint8)
+        return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(self.keys.dtype).reshape(heads, slots, width)

@@ -1,33 +1,42 @@
-"""A decoder's steps on our kernels: from the tokens that each row is fed to the logits of the next one."""
+"""A decoder's steps on our kernels: from the tokens that each row is fed to their last hidden states."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, pairwise
-from typing import TypeAlias
 
 import numpy as np
 
 from .. import ops
 from ..errors import BadArgument, Unsupported
 from ..kernels import attention, cached_attention
-from ..kernels.cached_attention import CACHE_FIELDS, MEMORY_COUNT, MEMORY_START, SLOT, SLOT_LIST, Place
+from ..kernels.cached_attention import CACHE_FIELDS, MEMORY_COUNT, MEMORY_START, MOST_QUERIES, SLOT, SLOT_LIST, Place
 from ..kernels.program import Program
 from ..kernels.steps import COLUMN, POSITION, TOKEN, Step
 from ..kernels.target import Target
 from ..kernels.threads import Threads
-from ..ops import Attention, Linear, OperatorList, Quantize, of_kind
+from ..ops import Attention, Linear, Operator, OperatorList, Quantize, of_kind
 from ..ops.backend import Backend
-from ..ops.panels import round_up
+from ..ops.panels import padded
 from .cache import Cache
-from .translation import BUCKET_BIASES, CONTEXT, HIDDEN, KERNELS, KEYS, LOGITS, MEMORY, QKV, SLOT_LISTS, Translator
+from .translation import (
+    BUCKET_BIASES,
+    CONTEXT,
+    HIDDEN,
+    KERNELS,
+    KEYS,
+    MEMORY,
+    QKV,
+    SLOT_LISTS,
+    Translator,
+    word_embeddings,
+)
 
 DECODER = Backend(
     KERNELS.name,
-    {*KERNELS.kinds, ops.PredictingStream, ops.Scale, ops.Output},
+    {*KERNELS.kinds, ops.PredictingStream, ops.Scale, ops.Screen, ops.Output},
     f"{KERNELS.options} across buckets softcap offset",
     KERNELS.activations,
 )
-Words: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from token ids to their rows of the table of embeddings
-_LONG_PROMPT = 12  # tokens, from which on it pays to give each lane a query
 
 
 def unsupported_reason(stack: OperatorList) -> str | None:
@@ -37,42 +46,38 @@ def unsupported_reason(stack: OperatorList) -> str | None:
         return f"they lack {missing}"
     if not (sizes.causal and of_kind(Linear, stack.head)):
         return "they take only a causal decoder with its output layer"
-    if sizes.head_width > attention.WIDEST_HEAD or sizes.heads > cached_attention.MOST_QUERIES * max(
-        sizes.key_heads, 1
-    ):
-        return f"they take heads up to {attention.WIDEST_HEAD} wide, {cached_attention.MOST_QUERIES} to a key head"
+    if sizes.head_width > attention.WIDEST_HEAD or sizes.heads > MOST_QUERIES * max(sizes.key_heads, 1):
+        return f"they take heads up to {attention.WIDEST_HEAD} wide, {MOST_QUERIES} to a key head"
     return None
 
 
 class NativeDecoder:
     """It runs a list that `layout.packed_decoder` has made. Threads may share it, each with caches of its own.
 
-    Where the list has int8 layers, the cache is in float16.
+    Where the list has int8 layers, the cache is in float16. A step waits on the weights, so it has the time to round
+    each token twice. A prompt rounds as the list says.
     """
 
-    def __init__(self, stack: OperatorList, target: Target, threads: Threads, words: Words | None = None) -> None:
-        """`words` is for a list that holds no table of them."""
+    def __init__(self, stack: OperatorList, target: Target, threads: Threads) -> None:
         if reason := unsupported_reason(stack):
             raise Unsupported(f"Our kernels cannot run this decoder, as {reason}.")
         self.stack, self.vocabulary, self.longest = stack, stack.outputs, stack.longest
-        self._embedding, self._stream = of_kind(ops.Embedding, stack)[0], stack.find(ops.PredictingStream)
-        self._words, self._softcap = words or self._embedding.tokens.rows, of_kind(ops.Output, stack)[0].softcap
+        self.words, self.stream = of_kind(ops.Embedding, stack)[0], stack.find(ops.PredictingStream)
         self._skipped_id = positions.skipped_id if (positions := stack.find(ops.Positions)) else None
-        self._is_half = any(op.precision == "int8" for op in of_kind(Quantize, stack))
         self._translator = translator = Translator(stack, target)
+        self.precision, self._is_half = translator.precision, translator.precision == "int8"
 
         memory = list(translator.steps(stack.memory, self._remember))
-        body = list(translator.steps(op for op in stack.embeddings if op is not self._stream))
-        body += [step for layer in stack.layers for step in translator.steps(layer, self._attend)]
-        head = list(translator.steps(op for op in (*stack.final, *stack.head) if not isinstance(op, ops.Output)))
-        # A long prompt attends within its own tokens, as an encoder does. All else attends through the cache.
-        self_attentions = iter(op for op in of_kind(Attention, stack) if not op.across)
-        prompt = [translator.attention(next(self_attentions)) if step.name == "attention" else step for step in body]
-        sections = [memory, prompt * (self._stream is None), body, head]
-        self._memory, self._prompt, self._body, self._head = (
+        first = list(translator.steps(op for op in stack.embeddings if op is not self.stream))
+        last = list(translator.steps(stack.final))
+        # A prompt attends within its own tokens, as an encoder does. All else attends through the cache.
+        prompt = [step for layer in stack.layers for step in translator.steps(layer, self._attend_within)]
+        body = [step for layer in stack.layers for step in translator.steps(map(_twice, layer), self._attend)]
+        sections = [memory, [*first, *prompt, *last], [*first, *body, *last]]
+        self._memory, self._prompt, self._body = (
             range(*ends) for ends in pairwise(accumulate(map(len, sections), initial=0))
         )
-        widths = translator.widths | dict.fromkeys((KEYS, MEMORY, SLOT_LISTS, LOGITS), 0)
+        widths = translator.widths | dict.fromkeys((KEYS, MEMORY, SLOT_LISTS), 0)
         self._program = Program(target, threads, list(chain(*sections)), widths, translator.scratch)
 
     def __str__(self) -> str:
@@ -99,56 +104,60 @@ class NativeDecoder:
             self._program.run(space, self._memory, attention.segments(counts, None), table)
         return cache
 
-    def step(self, cache: Cache, tokens: np.ndarray | Sequence[Sequence[int]], every: bool = False) -> np.ndarray:
+    def step(
+        self, cache: Cache, tokens: Sequence[Sequence[int]], every: bool = False, embedded: np.ndarray | None = None
+    ) -> np.ndarray:
         """Feed each row of the cache its next tokens: one, or a prompt of any length, with no padding.
 
-        Gives (rows, vocabulary) logits for what follows each row; with `every`, a row of them for each token fed.
+        Gives the output layer's input for each row's last token, or with `every`, for each token that was fed.
+        `embedded` stands in for the tokens' word embeddings.
         """
         lengths = [len(row) for row in tokens]
         if len(lengths) != len(cache) or not all(lengths):
             raise BadArgument(f"Each of the cache's {len(cache)} rows must be fed at least one token.")
-        if self._stream and max(lengths) > 1:
+        if self.stream and max(lengths) > 1:
             raise Unsupported("A decoder with a predicting stream takes one token at a time.")
-        is_prompt = max(lengths) >= _LONG_PROMPT and not cache.used
-        table = self._enter(cache, np.concatenate(tokens), [2] * len(lengths) if self._stream else lengths)
-        words = self._words(table[TOKEN]) * np.float32(self._embedding.factor or 1)
-        if self._stream:  # it stands where the next token will, and no later token sees it
-            words[1::2], lengths, every = self._stream.embedding, [2] * len(lengths), False
+        is_prompt = not (cache.used or self.stream)
+        table = self._enter(cache, np.concatenate(tokens), [2] * len(lengths) if self.stream else lengths)
+        words = word_embeddings(self.words, table[TOKEN]) if embedded is None else embedded
+        if self.stream:  # it stands where the next token will, and no later token sees it
+            words[1::2], lengths, every = self.stream.embedding, [2] * len(lengths), False
             cache.drop_last(1)
         segments = attention.segments(lengths if is_prompt else _sharing(cache, lengths), None)
-        wanted = len(words) if every else len(lengths)
-        logits = np.empty((wanted, round_up(self.vocabulary)), np.float32)
         with self._program.workspace(len(words)) as space:
             space.fill(HIDDEN, words)
             for buffer, array in ((KEYS, cache.keys), (MEMORY, cache.memory), (SLOT_LISTS, cache.slots)):
                 space.point(buffer, array)
-            space.point(LOGITS, logits)
             self._translator.write_angles(space, table[POSITION])
-            if wanted == len(words) and not is_prompt:
-                self._program.run(space, range(self._body.start, self._head.stop), segments, table)
-            else:
-                self._program.run(space, self._prompt if is_prompt else self._body, segments, table)
-                if wanted < len(words):
-                    space.rows[HIDDEN][:wanted] = space.rows[HIDDEN][np.cumsum(lengths) - 1]
-                self._program.run(space, self._head, segments, table[:, :wanted])
-        logits = logits[:, : self.vocabulary]
-        return self._softcap * np.tanh(logits / self._softcap) if self._softcap else logits
+            self._program.run(space, self._prompt if is_prompt else self._body, segments, table)
+            wanted = range(len(words)) if every else [stop - 1 for stop in accumulate(lengths)]
+            return space.rows[HIDDEN][wanted, : words.shape[1]]
 
-    def keys_and_values(self, cache: Cache, row: int, layer: int) -> list[np.ndarray]:
+    def keys_and_values(self, cache: Cache, row: int, layer: int, across: bool = False) -> list[np.ndarray]:
         """As the model's own code has them: each is (key heads, tokens, head width), in float32."""
-        heads, found = self._translator.heads, []
-        for number, part in enumerate(cache.keys.reshape(-1, 2, heads.counts[1], *cache.keys.shape[1:])[layer]):
-            own = part[:, cache.slots[row, : cache.lengths[row]]].astype(np.float32)
-            found.append(own[..., : heads.width] if number else own[..., heads.order.argsort()])
-        return found
+        heads, (first, count) = self._translator.heads, cache.spans[:, row]
+        slots = np.arange(first, first + count) if across else cache.slots[row, : cache.lengths[row]]
+        keys, values = self._in_layer(cache.memory if across else cache.keys, layer)[:, :, slots].astype(np.float32)
+        return [keys[..., heads.order.argsort()], values[..., : heads.width]]
+
+    def remember(self, cache: Cache, rows: Sequence[np.ndarray]) -> None:
+        """Add what the model's own code has cached: for each row, (layers, 2, key heads, tokens, head width)."""
+        heads, lengths = self._translator.heads, [row.shape[3] for row in rows]
+        slots = self._enter(cache, np.zeros(sum(lengths), np.int32), lengths)[SLOT]
+        for layer, (keys, values) in enumerate(np.concatenate(rows, axis=3)):
+            both = np.stack([keys[..., heads.order], values])
+            self._in_layer(cache.keys, layer)[:, :, slots] = padded(both, attention.HEAD_STEP)
+
+    def _in_layer(self, keys: np.ndarray, layer: int) -> np.ndarray:
+        return keys.reshape(len(self.stack.layers), 2, -1, *keys.shape[1:])[layer]
 
     def _enter(self, cache: Cache, ids: np.ndarray, lengths: list[int]) -> np.ndarray:
         """Give each new token a slot at the end of its row. Gives the tokens' table."""
         count, stops = sum(lengths), cache.lengths + np.array(lengths, np.int32)
         if (longest := int(stops.max())) > (self.longest or longest):
             raise BadArgument(f"A sequence of {longest} tokens passes the model's limit of {self.longest} positions.")
-        if ids.min() < 0 or ids.max() >= self.vocabulary:
-            raise BadArgument(f"A token id is outside this model's range of 0 to {self.vocabulary - 1}.")
+        if ids.min() < 0 or ids.max() >= len(self.words.tokens):
+            raise BadArgument(f"A token id is outside this model's range of 0 to {len(self.words.tokens) - 1}.")
         cache.make_room(count, longest)
         rows, numbers = np.arange(len(lengths)).repeat(lengths), np.arange(count)
         table = np.zeros((CACHE_FIELDS.stop, count), np.int32)
@@ -174,6 +183,14 @@ class NativeDecoder:
         for part in () if op.across else (1, 2):
             yield cached_attention.append(QKV, heads.padded_width * sum(heads.counts[:part]), op, place, part == 2)
         yield cached_attention.attend(self._translator.arena, (QKV, CONTEXT, SLOT_LISTS, BUCKET_BIASES), op, place)
+
+    def _attend_within(self, op: Attention) -> Iterator[Step]:
+        *appending, through_cache = self._attend(op)
+        yield from (*appending, through_cache if op.across or self.stream else self._translator.attention(op))
+
+
+def _twice(op: Operator) -> Operator:
+    return replace(op, twice=True) if isinstance(op, Quantize) and op.precision == "int8" else op
 
 
 def _sharing(cache: Cache, lengths: list[int]) -> list[int]:

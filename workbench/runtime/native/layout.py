@@ -75,14 +75,11 @@ def packed(stack: OperatorList, arena: Arena, convert: Callable[[Any], np.ndarra
 
 
 def packed_decoder(
-    stack: OperatorList,
-    arena: Arena,
-    convert: Callable[[Any], np.ndarray] = np.asarray,
-    layers: tuple[Operators, ...] | None = None,
+    stack: OperatorList, inside: OperatorList, arena: Arena, convert: Callable[[Any], np.ndarray] = np.asarray
 ) -> OperatorList:
-    """As `packed`, with its output layer too. `layers` are its own, if they are packed already.
+    """`inside` is its layers and its memory, from `packed`. This adds the two ends, with the output layer.
 
-    Its table of words, unless that is None, becomes `Panels`. An output layer in float that is tied to it shares those.
+    Its table of words becomes `Panels`, which an output layer that is tied to it shares.
     """
     (words, *others), (ending,) = stack.embeddings, of_kind(ops.Output, stack.head)
     assert isinstance(words, ops.Embedding)
@@ -94,17 +91,15 @@ def packed_decoder(
         offset = ending.offset.reshape(-1)
         output = replace(output, bias=offset if output.bias is None else output.bias + offset)
     rest = replace(stack, embeddings=tuple(others), final=(*final, replace(output, output=LOGITS)), head=())
-    done = packed(replace(rest, layers=stack.layers[:1] if layers else stack.layers), arena, convert)
+    done = packed(replace(rest, memory=(), layers=stack.layers[:1]), arena, convert)
     *final, packed_output = done.final
     assert isinstance(packed_output, Linear)
-    if words.tokens is output.weight and ops.ROUNDED not in output.inputs:
+    if words.tokens is output.weight:
         words = replace(words, tokens=packed_output.weight)
-    elif words.tokens is not None:
+    else:
         words = replace(words, tokens=with_panels(Linear(convert(words.tokens), None), None, arena).weight)
     head = packed_output, ops.Output(ending.softcap)
-    return replace(
-        done, embeddings=(words, *done.embeddings), layers=layers or done.layers, final=tuple(final), head=head
-    )
+    return replace(inside, embeddings=(words, *done.embeddings), final=tuple(final), head=head)
 
 
 def with_panels(op: Linear, precision: str | None, arena: Arena) -> Linear:

@@ -18,7 +18,7 @@ from ..kernels.steps import POSITION, TOKEN, TYPE, Arena, Step
 from ..kernels.target import Target
 from ..ops import Add, Attention, HeadNorm, Linear, Multiply, Norm, Operator, OperatorList, Quantize, Rotary, of_kind
 from ..ops.backend import Backend
-from ..ops.panels import round_up
+from ..ops.panels import COLUMN_STEP, round_up
 from . import layout
 
 KERNELS = Backend(
@@ -29,13 +29,13 @@ KERNELS = Backend(
     "frequencies table limit scale causal window bias relative fills_cache",
     ACTIVATIONS,
 )
-# A program's buffers. NARROW has embeddings before their projection. The next five are a decoder's alone, and those
+# A program's buffers. NARROW has embeddings before their projection. The next four are a decoder's alone, and those
 # from ANGLES on hold the rotary angles, one for each set of them.
 HIDDEN, QKV, CONTEXT, NORMED, ROUNDED, INNER, NARROW, NEIGHBOURS = range(8)
-BUCKET_BIASES, KEYS, MEMORY, SLOT_LISTS, LOGITS, ANGLES = range(8, 14)
+BUCKET_BIASES, KEYS, MEMORY, SLOT_LISTS, ANGLES = range(8, 13)
 _BUFFERS = {ops.HIDDEN: HIDDEN, ops.QKV: QKV, ops.CONTEXT: CONTEXT, ops.ROUNDED: ROUNDED, ops.INNER: INNER}
 _BUFFERS |= {ops.NORMED: NORMED, ops.CHANGE: NORMED}  # a block has read its norm before it writes its change
-_BUFFERS |= {ops.ENCODED: HIDDEN, ops.BUCKET_BIASES: BUCKET_BIASES, layout.ACROSS: QKV, layout.LOGITS: LOGITS}
+_BUFFERS |= {ops.ENCODED: HIDDEN, ops.BUCKET_BIASES: BUCKET_BIASES, layout.ACROSS: QKV}
 
 
 class Translator:
@@ -45,7 +45,7 @@ class Translator:
 
     def __init__(self, stack: OperatorList, target: Target) -> None:
         self.arena, self.heads, self._target = Arena(), layout.Heads(stack), target
-        self._precision = max((op.precision for op in of_kind(Quantize, stack)), default="fp32")  # int8, if any is
+        self.precision = max((op.precision for op in of_kind(Quantize, stack)), default="fp32")  # int8, if any is
         self._rotaries = {op.angles_id: op for op in of_kind(Rotary, stack)}
         narrow = [op.weight.shape[1] for op in of_kind(Linear, stack.embeddings)]
         self.words = NARROW if narrow else HIDDEN
@@ -55,13 +55,13 @@ class Translator:
             outputs[op.output] = max(outputs.get(op.output, 0), len(op.weight))
         context, inner = self.heads.counts[0] * head, outputs[ops.INNER]
         self.widths = {HIDDEN: stack.width, QKV: sum(self.heads.counts) * head, CONTEXT: context, NORMED: stack.width}
-        self.widths |= {INNER: inner, ROUNDED: round_up(max(stack.width, context, inner)) // 2}
+        self.widths |= {INNER: inner, ROUNDED: rounded_width(max(stack.width, context, inner))}
         self.widths |= {NARROW: sum(narrow), NEIGHBOURS: 3 * stack.width * bool(stack.after_first_layer)}
         self.widths |= {BUCKET_BIASES: outputs[ops.BUCKET_BIASES]}
         self.widths |= {ANGLES + number: 2 * head for number in range(len(self._rotaries))}
 
     def __str__(self) -> str:
-        return f"our own {self._precision} kernels for {self._target}"
+        return f"our own {self.precision} kernels for {self._target}"
 
     def steps(
         self, operators: Iterable[Operator], cached: Callable[[Any], Iterable[Step]] | None = None
@@ -118,7 +118,7 @@ class Translator:
                     raise Unsupported(f"Our kernels have no step that starts with {type(rest[0]).__name__}.")
 
     def attention(self, op: Attention) -> Step:
-        may_round = self._precision != "fp32" and self._target.has_int16
+        may_round = self.precision != "fp32" and self._target.has_int16
         return attention.attention(self.arena, (QKV, CONTEXT), op, may_round)
 
     def write_angles(self, space: Workspace, positions: np.ndarray) -> None:
@@ -146,6 +146,16 @@ class Translator:
         head, turned = self.heads.padded_width, 2 * op.pairs
         rows[:, :turned:2], rows[:, 1:turned:2], rows[:, turned:head] = cos, cos, 1
         rows[:, head : head + turned : 2], rows[:, head + 1 : head + turned : 2] = -sin, sin
+
+
+def word_embeddings(op: ops.Embedding, ids: np.ndarray) -> np.ndarray:
+    """From a table that is `Panels`, as a generator's is, since its output layer may share it."""
+    return op.tokens.rows(ids) * np.float32(op.factor or 1)
+
+
+def rounded_width(inputs: int) -> int:
+    """In float32 values, a row that holds so many in bfloat16, or twice in int8 with a scale in each half."""
+    return round_up(inputs) // 2 + COLUMN_STEP
 
 
 def _buffers(op: Operator) -> tuple[int, int]:

@@ -168,6 +168,16 @@ class Quantize(Operator):
     divisor: Array = None
     zero_point: int = 128
     narrow: bool = False  # whether those weights keep to the limits of a CPU without VNNI
+    twice: bool = False  # whether what the rounding left over is rounded too, so that only the weights' error remains
+
+
+@dataclass(frozen=True, eq=False)
+class Screen(Operator):
+    """A copy in int8 of the output layer after it, which finds the few tokens whose logits are worth computing."""
+
+    weight: Array  # it keeps to the limits of `Quantize.narrow`
+    scales: Array
+    errors: Array  # (outputs,): the most that each logit can be off by, for an input of length 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -48,10 +48,7 @@ class Pipeline:
 
     def answers(self, inputs: Iterable[Any], *arguments: Any, **options: Any) -> list[Answer]:
         """One for each input, in their order. It starts with the `input`, unless that is an array or a picture."""
-        if unknown := options.keys() - self.options:
-            raise BadArgument(
-                f"This model takes no {min(unknown)}. It takes: {', '.join(self.options) or 'no option'}."
-            )
+        self._check_options(options)
         if self._is_one(inputs):
             inputs = [inputs]
         elif type(inputs) is not list and not _is_a_list(inputs):
@@ -60,6 +57,15 @@ class Pipeline:
         while part := list(itertools.islice(remaining, self.at_once)):
             found += map(_with_input, part, self._answers(part, *arguments, **options))
         return found
+
+    def stream(self, given: Any, **options: Any) -> Iterator[str]:
+        """The text of one answer, in pieces as it is written."""
+        raise BadArgument("Only a model that generates text from text can stream its answer.")
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - self.options:
+            taken = ", ".join(self.options) or "no option"
+            raise BadArgument(f"This model takes no {min(unknown)}. It takes: {taken}.")
 
     def _answers(self, inputs: list[Any]) -> list[Answer]:
         raise NotImplementedError
