@@ -63,7 +63,7 @@ def test_it_streams_and_a_seed_gives_one_text_in_any_batch(chat):
     assert texts[1] == "".join(pieces := list(script["stream"](TEXTS[1], **drawn))) and len(pieces) > 1
     assert texts[1] not in (script["answer"](TEXTS[1], **other)["text"] for other in ({}, drawn | {"seed": 4}))
     assert script["answer"](TEXTS[1], temperature=0)["text"] == "".join(loaded.stream(TEXTS[1]))
-    options = "--stream --temperature 1.5 --top-p=0.95 --seed 3".split()
+    options = ["--stream", "--temperature", "1.5", "--top-p=0.95", "--seed", "3"]
     assert printed(chat[1], *options, piped="\n".join(TEXTS).encode()).splitlines() == texts
     with pytest.raises(ValueError, match="top_p must be a number from 0 to 1"):
         script["stream"](TEXTS[0], top_p=7)

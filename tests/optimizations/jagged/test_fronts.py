@@ -17,7 +17,7 @@ from workbench.kernels import machine
 from workbench.optimizations import quantization
 from workbench.optimizations.jagged import JAGGED, saving
 from workbench.optimizations.jagged.lossy import LossyJagged
-from workbench.runtime.native import NativeModel, front
+from workbench.runtime.native import NativeModel, front, own_threads
 from workbench.runtime.ops import storage
 from workbench.runtime.pipelines import waveforms
 from workbench.runtime.windows import windows_of
@@ -50,7 +50,7 @@ def main_input(model):
 def test_the_list_gives_the_models_own_output(kind, auto, output, changes, monkeypatch):
     model = build(kind, auto, **changes)
     given, converted = main_input(model), wb.jagged.substitute(model)
-    expected, shipped = model(given)[output], NativeModel(saving.operators_of(converted), 2)
+    expected, shipped = model(given)[output], NativeModel(saving.operators_of(converted), *own_threads(2))
     if auto != "AudioClassification":  # which asks for each layer's output
         monkeypatch.setattr(torch.nn.modules.conv._ConvNd, "__call__", None)
     torch.testing.assert_close(converted(given)[output], expected, atol=1e-4, rtol=1e-4)
