@@ -5,7 +5,6 @@ import itertools
 import re
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -27,24 +26,22 @@ MOST_S, SPEECH_MINUTES = 120, 2
 
 def search(name: str, inputs: Any, max_drop: float | None) -> None:
     print(f"\n{name}, with max_drop={max_drop}", flush=True)
-    told: list[tuple[float, str, float]] = []
+    start = time.perf_counter()
+    told: list[tuple[float, str, float]] = []  # the seconds so far, the step, and the share that is done
 
     def watch(progress: Any) -> None:
-        if not progress.is_estimate:
-            told.append((time.perf_counter(), re.sub(r" \(.*?\)|: round.*", "", progress.message), progress.fraction))
+        if progress.is_estimate:
+            return
+        seconds, step = time.perf_counter() - start, re.sub(r" \(.*?\)|: round.*", "", progress.message)
+        if not told or step != told[-1][1]:
+            print(f"  {seconds:5.1f} s {progress.fraction:4.0%} {step}", flush=True)
+        told.append((seconds, step, progress.fraction))
 
-    start = time.perf_counter()
     best = wb.optimize(name, inputs, max_drop=max_drop, device="cpu", watch=watch)
-    told.append((time.perf_counter(), "", 1.0))
-    steps = Counter[str]()
-    for (began, step, _), (ended, *_) in itertools.pairwise(told):
-        steps[step] += ended - began
-    for step, seconds in steps.items():
-        print(f"  {seconds:5.1f} s  {step}")
+    told.append((seconds := time.perf_counter() - start, "", 1.0))
     print(" ", best.verdict, *(note for note in best.report.notes if re.search("dropped|not tried|apart", note)))
     moves = [next(same)[0] for _, same in itertools.groupby(told, key=lambda each: f"{each[2]:.0%}")]
     print(f"  The percentage stood still for {max(b - a for a, b in itertools.pairwise(moves)):.0f} s at most.")
-    seconds = told[-1][0] - start
     print(f"  target: within {MOST_S} s: {seconds:.0f} s, {'met' if seconds <= MOST_S else 'MISSED'}", flush=True)
 
 

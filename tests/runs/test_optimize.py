@@ -19,7 +19,6 @@ from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
 from workbench.runs import model_measurement, screening
-from workbench.runs.catalog import resolve
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.shelf import Shelf
 from workbench.runtime.kernels.x86 import X86
@@ -192,17 +191,13 @@ def test_a_generator(clock, tmp_path):
     assert torch.equal(loaded.model.generate(**batch), model.generate(**batch, **settings))
 
 
-@pytest.mark.parametrize(("costly_ms", "limit", "is_tried"), [(5, None, False), (5, 0.5, True), (50, None, True)])
-def test_a_lossy_generator_that_cannot_win_is_tried_only_on_short_inputs(
-    clock, monkeypatch, costly_ms, limit, is_tried
-):
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_a_generators_lossy_variants_are_tried_only_where_they_can_win(clock, limit):
     clock |= {"onnx": 5.0, "onnx:int8": 2.0}
-    monkeypatch.setattr(screening, "COSTLY_MS", costly_ms)
-    monkeypatch.setattr("workbench.runs.optimize._candidates", lambda *_: (resolve(clock), []))
     model = generator("gpt2")
     best = wb.optimize(model, {"input_ids": torch.tensor([[5, 6, 7]])}, max_drop=limit, generate={"max_new_tokens": 3})
-    assert "onnx" in best.report and ("onnx:int8" in best.report) == is_tried
-    assert any("(onnx:int8) were not tried" in note for note in best.report.notes) != is_tried
+    assert "onnx" in best.report and ("onnx:int8" in best.report) == bool(limit)
+    assert any("onnx:int8) were not tried" in note for note in best.report.notes) != bool(limit)
 
 
 def test_a_stopped_search_gives_the_original(bert_folder):

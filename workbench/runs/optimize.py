@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, rereadable
-from workbench.errors import BadArgument, check_watch, explain
+from workbench.errors import BadArgument, check_watch, explain, named
 from workbench.measure.environment import exclusive
 from workbench.models.copies import model_in, shared_copy
 from workbench.models.devices import dtype_name
@@ -77,7 +77,10 @@ def optimize(
     settings.max_drop = settings.max_drop or None
     if goal == "throughput":
         settings = replace(settings, batch_size=BULK_ROWS, sort=True)
-    chosen, notes = _candidates(model, device, dtype) if optimizations is None else (_listed(model, optimizations), [])
+    if optimizations is None:
+        chosen, notes = _candidates(model, device, dtype, settings.max_drop)
+    else:
+        chosen, notes = _listed(model, optimizations), []
     watch, shelf, is_listed = watch or warn_of_long_runs, Shelf(chosen), optimizations is not None
     selection = Selection(chosen, rereadable(inputs), settings, goal, watch, cancel_checker(stop), shelf, is_listed)
     selection.watch(Progress("Loading the model", 0.0, None))
@@ -163,7 +166,9 @@ def _listed(model: Any, optimizations: Any) -> dict[str, Optimization]:
     return chosen
 
 
-def _candidates(model: Any, device: Any, dtype: Any) -> tuple[dict[str, Optimization], list[str]]:
+def _candidates(
+    model: Any, device: Any, dtype: Any, max_drop: float | None
+) -> tuple[dict[str, Optimization], list[str]]:
     """Those that support the model and could pay here, with the likeliest first; and notes on those left out."""
     config, task = config_of(model)
     place, precision = placement(model, device, dtype)
@@ -181,4 +186,12 @@ def _candidates(model: Any, device: Any, dtype: Any) -> tuple[dict[str, Optimiza
     elif "jagged:int8" in chosen and "onnx" in chosen and is_traced(config, task):
         chosen = {name: each for name, each in chosen.items() if not isinstance(each, Onnx)}
         notes.append("ONNX was not tried: it would trace this model, which is slow, and keep all its padding.")
+    # An encoder's lossy variants are quick to build and check, so they stay, to show what they would gain.
+    lossy = [spec.name for spec in running if spec.name in chosen and spec.is_lossy(dtype_name(precision))]
+    if lossy and task.generates and not max_drop:
+        chosen = {name: each for name, each in chosen.items() if name not in lossy}
+        notes.append(
+            f"The lossy variants ({', '.join(lossy)}) were not tried: none can win where no loss is allowed, and a "
+            f"generator's are slow to build and check. To try them, set {named('max_drop')}."
+        )
     return chosen, notes

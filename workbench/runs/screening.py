@@ -6,20 +6,16 @@ from functools import partial
 import numpy as np
 
 from workbench.data.batches import copied, size_of
-from workbench.errors import named
 from workbench.measure.environment import free_memory
 from workbench.measure.timing import timed
-from workbench.models.devices import dtype_name
 from workbench.runs.measurement import Builders, Candidate
 from workbench.runs.model_measurement import ModelMeasurement
 from workbench.tasks import Batch
-from workbench.variants import VARIANTS
 
 CLEARLY_SLOWER = 1.3  # times the fastest lossless variant's time
 SURELY_SLOWER = 1.15  # in one more pass, which is noisier than the best of several
 MOST_BATCHES, PIECE_MS = 3, 2000  # the piece has fewer batches where the original would take longer on them
 FEWEST_PASSES, LEAST_MS = 2, 300.0  # the first pass warms up, and the others take at least so long together
-COSTLY_MS = 5000  # that the original takes on all the inputs
 BUILDING_SHARE = 0.7  # of the progress that is shown for one variant
 
 
@@ -72,24 +68,6 @@ def screen(
             del staying[loser]
             free_memory()
     return {name: partial(staying.pop, name) for name in staying}, notes
-
-
-def without_costly_lossy(measurement: ModelMeasurement, builders: Builders) -> tuple[Builders, list[str]]:
-    """Where no loss is allowed, a lossy variant cannot win, and is measured only to say what it would gain.
-
-    A generator's is left out if the inputs are long, since its check runs the original on them several times more.
-    """
-    original, baseline_ms = measurement.original, measurement.candidates[0].result.timing.latency_ms or 0
-    lossy = [
-        name for name in builders if name in VARIANTS and VARIANTS[name].is_lossy(dtype_name(original.subject.dtype))
-    ]
-    if not (lossy and original.decoding and baseline_ms * len(measurement.batches) > COSTLY_MS):
-        return builders, []
-    note = (
-        f"The lossy variants ({', '.join(lossy)}) were not tried: none can win where no loss is allowed, and they are "
-        f"slow to check on inputs this long. To try them, set {named('max_drop')}."
-    )
-    return {name: build for name, build in builders.items() if name not in lossy}, [note]
 
 
 def short_piece(measurement: ModelMeasurement) -> list[Batch]:

@@ -15,7 +15,7 @@ from workbench.runs import snippets
 from workbench.runs.measurement import Builders, Cancelled, CheckCancelled
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, Original
-from workbench.runs.screening import CLEARLY_SLOWER, screen, without_costly_lossy
+from workbench.runs.screening import CLEARLY_SLOWER, screen
 from workbench.runs.shelf import Shelf
 from workbench.runs.trial import Trial
 from workbench.runs.work import Settings, Watch, Work
@@ -45,11 +45,8 @@ class Selection:
         builders = trial.builders
         try:
             trial.start()
-            if not (self.settings.max_drop or self.is_listed):
-                trial.builders, dropped = without_costly_lossy(trial.measurement, builders)
             if not (plan.one_at_a_time or self.is_listed):
-                trial.builders, losers = screen(trial.measurement, trial.builders, partial(_tell_of_screening, trial))
-                dropped += losers
+                trial.builders, dropped = screen(trial.measurement, builders, partial(_tell_of_screening, trial))
                 trial.begin_at(trial.done)
             while larger := self._measure(trial, plan):
                 trial.tell(f"Checking {larger:,} inputs, since fewer cannot show whether the quality is kept", 0.1)
