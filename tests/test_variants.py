@@ -26,7 +26,7 @@ def test_the_catalog_has_every_variant_and_each_looks_different():
 )
 def test_optimize_tries_what_can_pay(monkeypatch, device, dtype, tried):
     monkeypatch.setattr(optimize, "placement", lambda *_: (torch.device(device), dtype))
-    chosen, _ = optimize._candidates(model := encoder(), device, dtype)
+    chosen, _ = optimize._candidates(model := encoder(), device, dtype, None)
     assert [name for name in chosen if name in VARIANTS] == list(filter(wb.check(model).get, tried.split()))
 
 
