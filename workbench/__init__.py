@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from workbench.data.readers import read_inputs
     from workbench.models.loading import load
     from workbench.optimizations.external import lossy
-    from workbench.report.api import Curves, Report
+    from workbench.report.api import Capacity, Curves, Report
     from workbench.report.theme import figure
+    from workbench.runs.capacity import capacity
     from workbench.runs.catalog import check
     from workbench.runs.compare import compare
     from workbench.runs.optimize import optimize
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
 
 # torch and transformers take seconds to import, so each name is loaded on first use.
 _HOMES = {
+    "Capacity": "report.api",
     "Curves": "report.api",
     "Optimized": "runs.optimized",
     "Report": "report.api",
     "Workbench": "ui.panel",
+    "capacity": "runs.capacity",
     "check": "runs.catalog",
     "compare": "runs.compare",
     "figure": "report.theme",
@@ -37,6 +40,7 @@ _HOMES = {
 }
 __all__ = ["Report", "Workbench", "WorkbenchError", "check", "compare", "load", "lossy", "read_inputs", "sweep"]
 __all__ += ["Curves", "Optimized", "bettertransformer", "figure", "jagged", "kernels", "onnx", "optimize", "tensorizer"]
+__all__ += ["Capacity", "capacity"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """What a run finds, as plain data. A number that is NaN or infinite is stored as None."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -283,6 +284,18 @@ GROUP_OF = {each.name: group for group, kind in (("timing", Timing), ("costs", C
 
 
 @dataclass(frozen=True)
+class Entry:
+    """Which model a result is of, and which of its variants."""
+
+    model: str
+    label: str  # the model's short name
+    variant: str
+    dtype: str = ""
+    is_lossy: bool = False  # whether the variant gives up some of its own model's precision
+    folder_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     """One variant. The fields of `timing` and `costs` can be read from it directly, as in `result.speedup`."""
 
@@ -299,6 +312,7 @@ class Result:
     recordings: tuple[Recording, ...] = ()  # where Whisper took them whole
     timing: Timing = Timing()
     costs: Costs = Costs()
+    entry: Entry | None = None  # in a run on several models
 
     if not TYPE_CHECKING:  # so that our own code names the group, and is checked
 
@@ -394,6 +408,7 @@ class Comparison(_Results):
     objective: Objective | None = None  # if `optimize` made it
     chance: Chance | None = None  # if so, the labels decide nothing
     stopped: bool = False
+    models: tuple[str, ...] = ()  # where `optimize` chose among several. The first is `model`.
 
     def __contains__(self, name: object) -> bool:
         return any(result.name == name for result in self)
@@ -408,6 +423,13 @@ class Comparison(_Results):
         if self.starved or (self.objective and self.stopped):
             return None
         return fastest([result for result in self if self.allows(result)])
+
+    def entry_of(self, name: str) -> Entry:
+        """Also in a run on one model, whose results have none."""
+        if name in self and (entry := self[name].entry):
+            return entry
+        is_lossy = bool(self.objective and name in self.objective.lossy) or (name in self and self[name].lossy)
+        return Entry(self.model, self.model, name, self.dtype, is_lossy)
 
     def allows(self, result: Result) -> bool:
         """`optimize` with no limit on quality takes no lossy variant, however good."""
@@ -477,6 +499,73 @@ class Sweep:
     @property
     def noisy(self) -> bool:
         return any(point.noisy for point in self)
+
+
+@dataclass(frozen=True)
+class LoadPoint:
+    """One trial of `capacity`. A request's time counts from when it was due."""
+
+    requests_per_s: float
+    count: int  # of the requests that were answered
+    p50_ms: float
+    p95_ms: float
+    mean_batch: float
+    overloaded: bool  # whether it was ended early, as so many were late
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to use the cores, and the highest rate at which it keeps the budget."""
+
+    processes: int
+    threads: int  # of each
+    requests_per_s: float = 0.0
+    interval: tuple[float, float] = (0.0, 0.0)
+    idle_p95_ms: float = 0.0  # of requests that come one at a time
+    saturation_per_s: float | None = None  # with a full batch always waiting, whatever the latency
+    points: tuple[LoadPoint, ...] = ()
+    first_token_p95_ms: float | None = None  # of a generator, at about `requests_per_s`
+
+
+@dataclass(frozen=True, repr=False)
+class CapacityRun:
+    """The data of `Capacity`."""
+
+    model: str
+    device: str
+    hardware: str
+    versions: dict[str, str]
+    created: str
+    p95_ms: float  # the budget
+    source: str  # of the inputs
+    inputs: int
+    options: dict[str, Any]  # of each request
+    layouts: tuple[Layout, ...] = ()
+    complete: bool = False
+    stopped: bool = False
+    failure: str = ""  # why it stopped, if a process died
+
+    @property
+    def best(self) -> Layout | None:
+        return max(self.layouts, key=lambda layout: layout.requests_per_s, default=None)
+
+    @property
+    def requests_per_s(self) -> float:
+        """The highest rate that keeps the budget, in the better layout. It is 0 if none does."""
+        return self.best.requests_per_s if self.best else 0.0
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.best.interval if self.best else (0.0, 0.0)
+
+    @property
+    def cores(self) -> int:
+        return self.best.processes * self.best.threads if self.best else 0
+
+    def scaled_cores(self, rate: float) -> int:
+        """For as many copies of a measured process as that rate takes."""
+        layouts = [layout for layout in self.layouts if layout.requests_per_s]
+        return min(x.threads * math.ceil(rate * x.processes / x.requests_per_s - 1e-9) for x in layouts)
 
 
 def grouped(flat: dict[str, Any]) -> dict[str, Any]:

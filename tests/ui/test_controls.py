@@ -249,7 +249,7 @@ def test_a_folder_that_changed_is_checked_again(tmp_path):
     assert form.state() != before
     whisper().save_pretrained(tmp_path)
     fetch(form)
-    assert form.task.takes == "audio" and "jagged" not in form.arguments()["optimizations"]
+    assert form.task.takes == "audio" and form.arguments()["generate"]
 
 
 def test_a_loaded_model_needs_no_files():

@@ -1,6 +1,7 @@
 """Deciding in real JupyterLab: Find the best, mistakes, kept runs, a GPU's report, and themes."""
 
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 
@@ -85,6 +86,31 @@ def test_find_the_best_from_a_limit_to_a_saved_folder(page, last_wins, bert_fold
     press(page, "Save")
     expect(tab.locator(".wb-saved")).to_contain_text("✓ Saved")
     expect(evaluate(page, "panel.best.name")).to_contain_text(wb.Optimized.load(lab_folder / "winner").name)
+
+
+def test_another_model_and_the_winners_capacity(page, bert_folder, tmp_path):
+    other = shutil.copytree(bert_folder, tmp_path / "other")
+    short = "from workbench.measure.timing import queueing as q; q.TRIAL_S = q.IDLE_S = 0.05; q.NEAR_TRIALS = 3; 'set'"
+    expect(evaluate(page, short)).to_contain_text("set")
+    choose(page, bert_folder)
+    expect(page.get_by_role("button", name="Add a model")).to_be_hidden()
+    tab = open_tab(page, "Find the best")
+    press(page, "Add a model")
+    page.get_by_label("Another model").fill(str(other))
+    page.get_by_label("Another model").press("Enter")
+    page.get_by_label("Quality limit").fill("50")
+    press(page, "Run")
+    expect(tab.locator(".wb-status")).to_contain_text("Finished", timeout=180_000)
+    expect(tab.locator(".wb-models .legend")).to_contain_text("other")
+    expect(tab.locator(".wb-table").first).to_contain_text("other baseline")
+
+    tab.get_by_label("p95 budget").fill("2000")
+    tab.get_by_role("button", name="How many requests a second?").click()
+    expect(tab.locator(".wb-headline").nth(1)).to_contain_text(re.compile(r"^[\d,.]+ requests a second keep"))
+    expect(tab.locator(".wb-load")).to_contain_text("budget: 2000 ms")
+    press(page, "Remove")
+    expect(tab.locator(".wb-stale")).to_contain_text("A setting has changed")
+    expect(open_tab(page, "Runs").locator(".wb-load")).to_contain_text("budget: 2000 ms")
 
 
 def test_a_card_is_not_dimmed_by_a_precision_that_it_lacks(page, bert_folder):

@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     fetch.add_argument("--dry-run", action="store_true", help="only say the sizes")
     fetch.set_defaults(run=_fetch)
 
-    runs.add_commands(commands, [model, search])
+    runs.add_commands(commands, model, search)
 
     check = commands.add_parser("check", parents=[model], help="say which optimizations support a model")
     check.set_defaults(run=_check)

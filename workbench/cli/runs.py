@@ -1,4 +1,4 @@
-"""The commands that measure: `compare`, `sweep` and `optimize`."""
+"""The commands that measure: `compare`, `sweep`, `optimize` and `capacity`."""
 
 import argparse
 import math
@@ -14,26 +14,28 @@ from workbench.files import as_path, check_folder
 from workbench.variants import VARIANTS
 
 if TYPE_CHECKING:
-    from workbench.report.api import Curves, Report
+    from workbench.report.api import Capacity, Curves, Report
     from workbench.runs.work import Progress
 
 
-def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
-    shared = argparse.ArgumentParser(add_help=False, parents=parents)
-    add = shared.add_argument
+def add_commands(commands: Any, model: argparse.ArgumentParser, search: argparse.ArgumentParser) -> None:
+    files = argparse.ArgumentParser(add_help=False)
+    add = files.add_argument
     add("--inputs", metavar="PATH", help="texts, a table, audio or images (default: the built-in sample)")
     add("--text", metavar="COLUMN", help="the table's column of texts")
     add("--pair", metavar="COLUMN", help="the table's column of second texts")
     add("--sheet", metavar="NAME", help="of a spreadsheet (default: the first that has the columns)")
-    either = shared.add_mutually_exclusive_group().add_argument
+    either = files.add_mutually_exclusive_group().add_argument
     either("--header", type=int, metavar="N", help="the row that names the columns (default: the first)")
     either("--no-header", dest="header", action="store_const", const=False, help="the columns are then 1, 2, ...")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
+    shared = argparse.ArgumentParser(add_help=False, parents=[model, search, files])
+    add = shared.add_argument
     add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
     add("--threads", type=int, metavar="N", help="on a CPU (default: torch's)")
-    add("--json", type=Path, metavar="FILE", help="save the results")
-    add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
 
     chosen = argparse.ArgumentParser(add_help=False, parents=[shared])
     chosen.add_argument("--only", metavar="A,B", help=f"of {', '.join(sorted(VARIANTS))}, and plug-ins")
@@ -46,15 +48,24 @@ def add_commands(commands: Any, parents: list[argparse.ArgumentParser]) -> None:
 
     optimize = commands.add_parser("optimize", parents=[chosen, sampled], help="find the fastest model, and save it")
     add = optimize.add_argument
+    add("rivals", nargs="*", metavar="MODEL", help="further models for the same task, to hold against the first")
     add("--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or single inputs")
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, with its run.py")
     optimize.set_defaults(run=_optimize)
+
+    capacity = commands.add_parser("capacity", parents=[files], help="find how many requests a second a folder answers")
+    add = capacity.add_argument
+    add("folder", metavar="FOLDER", help="one that optimize or export saved")
+    add("--p95-ms", type=float, required=True, metavar="MS", help="the time within which 95%% must be answered")
+    add("--threads", type=int, metavar="N", help="how many cores to use (default: all)")
+    add("--max-new-tokens", type=int, metavar="N", help="the most that a generator writes (default: the folder's)")
+    capacity.set_defaults(run=_capacity, label=None)
 
     compare = commands.add_parser("compare", parents=[chosen, sampled], help="check parity and speed of optimizations")
     add = compare.add_argument
     add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
     add("--sort", action="store_true", help="batch by length, as a bulk job does")
-    add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch")
+    add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch, with no queue")
     add("--strict", action="store_true", help="also exit 1 on an unsupported variant, a fallback or a missed budget")
     add("--against", type=Path, metavar="FILE", help="exit 1 if a variant is worse than in this saved run")
     add("--max-slowdown", type=float, metavar="X", help="the slowing that --against allows (default: 0.2, or 20%%)")
@@ -121,9 +132,9 @@ def _optimize(arguments: argparse.Namespace) -> None:
     from workbench.runs.saved_files import MANIFEST
 
     check_folder(as_path(arguments.out), MANIFEST)
-    own = {"goal": arguments.goal, "optimizations": _chosen(arguments)}
+    own = {"goal": arguments.goal, "optimizations": _chosen(arguments), "model": [arguments.model, *arguments.rivals]}
     with _ProgressLine() as line:
-        best = wb.optimize(**_shared(arguments), **_sampling(arguments), **own, watch=line.watch)
+        best = wb.optimize(**_shared(arguments) | own, **_sampling(arguments), watch=line.watch)
     said = [f"\n{best.report.headline}."]
     try:
         with _ProgressLine() as line, warnings.catch_warnings(record=True) as notes:
@@ -135,6 +146,14 @@ def _optimize(arguments: argparse.Namespace) -> None:
         said += [f"Note: {note.message}" for note in notes]
     finally:  # a save that fails loses no results
         _put_out(best.report, arguments, *said)
+
+
+def _capacity(arguments: argparse.Namespace) -> int:
+    inputs, own = _inputs(arguments), {name: getattr(arguments, name) for name in ("threads", "max_new_tokens")}
+    with _ProgressLine() as line:
+        found = wb.capacity(arguments.folder, inputs, p95_ms=arguments.p95_ms, **own, watch=line.watch)
+    _put_out(found, arguments, f"\n{found.headline}.")
+    return 130 if found.stopped and not found.failure else int(found.stopped or not found.requests_per_s)
 
 
 def how_to_run(folder: Path) -> str:
@@ -162,7 +181,13 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
 
 def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that these commands pass on. A file that cannot be written is told before the run."""
+    """The arguments that the commands for a model pass on."""
+    as_given = {name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")}
+    return as_given | {"inputs": _inputs(arguments), "generate": generate_settings(arguments)}
+
+
+def _inputs(arguments: argparse.Namespace) -> Any:
+    """A file that cannot be written is told here too, before the run."""
     from workbench.report.api import check_destination
 
     for path, suffix in ((arguments.json, ".json"), (arguments.html, ".html")):
@@ -174,8 +199,7 @@ def _shared(arguments: argparse.Namespace) -> dict[str, Any]:
         if not inputs:
             raise BadArgument("--text, --pair, --label, --sheet and --header are for a table. Give it with --inputs.")
         inputs = wb.read_inputs(inputs, *columns, **layout)
-    as_given = {name: getattr(arguments, name) for name in ("model", "device", "dtype", "threads", "max_drop")}
-    return as_given | {"inputs": inputs, "generate": generate_settings(arguments)}
+    return inputs
 
 
 def generate_settings(arguments: argparse.Namespace) -> dict[str, Any] | None:
@@ -183,7 +207,7 @@ def generate_settings(arguments: argparse.Namespace) -> dict[str, Any] | None:
     return {name: value for name, value in given.items() if value is not None} or None
 
 
-def _put_out(results: "Report | Curves", arguments: argparse.Namespace, *more: str) -> None:
+def _put_out(results: "Report | Curves | Capacity", arguments: argparse.Namespace, *more: str) -> None:
     try:
         print(results, *more, sep="\n")
     finally:  # the reader may have gone, as after `| head -1`

@@ -21,6 +21,7 @@ class Workload:
     notes: list[str] = field(default_factory=list)
     truncated: int = 0
     texts: list[Any] = field(default_factory=list)  # each row's text or pair, where those were given
+    items: list[Any] = field(default_factory=list)  # each row's raw input, as a saved folder would take it
     lengths: list[int] = field(default_factory=list)  # of each row, in tokens or samples, where they differ
     owners: list[int] | None = None  # for each row, the input that it is from, where inputs were split or sorted
     keys: list[Hashable] = field(default_factory=list)  # equal for rows that are the same, in any process
@@ -73,7 +74,7 @@ class Workload:
         order, encode = sorted(range(len(self.lengths)), key=lambda row: -self.lengths[row]), self.encode
         if order:
             self.owners = self.owners or list(range(len(order)))
-            for name in ("display_names", "texts", "lengths", "owners", "keys"):
+            for name in ("display_names", "texts", "items", "lengths", "owners", "keys"):
                 values = getattr(self, name)
                 setattr(self, name, values and [values[row] for row in order])
             self.fill(lambda rows: _trimmed(encode([order[row] for row in rows])), batch_size)

@@ -46,13 +46,8 @@ def prepare(
     source, notes = "", tuple[str, ...]()
     if inputs is None:
         source, inputs = samples.for_subject(subject, min(longest_input(subject), max_length or 512))
-    elif isinstance(inputs, str | os.PathLike | Inputs) or is_frame(inputs):
-        inputs = inputs if isinstance(inputs, Inputs) else read_inputs(inputs)
-        source, notes = inputs.source, inputs.notes
-    elif _is_one(inputs, subject.task.takes):
-        inputs = [inputs]
-    elif isinstance(inputs, np.ndarray) and subject.task.takes_text:
-        inputs = inputs.tolist()
+    else:
+        source, notes, inputs = raw_items(inputs, subject.task.takes)
 
     if isinstance(inputs, Mapping):
         workload = _from_tensors(subject, inputs, batch_size, most)
@@ -79,6 +74,20 @@ def prepare(
     return workload
 
 
+def raw_items(inputs: Any, takes: str) -> tuple[str, tuple[str, ...], Any]:
+    """Where a user's inputs are from, notes on reading them, and a list of them, unless they are a dict of tensors."""
+    if isinstance(inputs, str | os.PathLike | Inputs) or is_frame(inputs):
+        inputs = inputs if isinstance(inputs, Inputs) else read_inputs(inputs)
+        return inputs.source, inputs.notes, _listed(inputs)
+    if _is_one(inputs, takes):
+        return "", (), [inputs]
+    if isinstance(inputs, np.ndarray) and takes in ("text", "pairs"):
+        inputs = inputs.tolist()
+    if not hasattr(inputs, "__iter__"):
+        raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
+    return "", (), inputs if isinstance(inputs, Mapping) else _listed(inputs)
+
+
 def _is_one(inputs: Any, takes: str) -> bool:
     """Whether this is a single input, which iterating would take apart."""
     shape = inputs.shape if isinstance(inputs, np.ndarray | torch.Tensor) and inputs.dtype != object else None
@@ -93,10 +102,7 @@ def _is_one(inputs: Any, takes: str) -> bool:
     return takes == "pairs" and isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
 
 
-def _checked_items(subject: Subject, inputs: Any) -> list[Any]:
-    if not hasattr(inputs, "__iter__"):
-        raise BadArgument(f"inputs must be a list, a path or a dict of tensors, not {type(inputs).__name__}.")
-    items = _listed(inputs)
+def _checked_items(subject: Subject, items: list[Any]) -> list[Any]:
     if subject.task.takes_text:
         check_texts(subject, items)
     if subject.task.takes == "tensors":

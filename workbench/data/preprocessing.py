@@ -71,7 +71,7 @@ def from_texts(
 ) -> Workload:
     items: list[Any] = [item if isinstance(item, str) else tuple(item) for item in by_number.values()]
     tokenizer = subject.sentences.tokenizer(subject.tokenizer)
-    workload = Workload(display_names=list(map(_display_name, items)))
+    workload = Workload(display_names=list(map(_display_name, items)), items=items)
     prompts, workload.notes = chat.prompts(subject, by_number, as_chat)
     if prompts:  # a cut must spare the prompt's end, which asks for the answer
         items, tokenizer.truncation_side = list(prompts), "left"
@@ -143,7 +143,7 @@ def from_audio(subject: Subject, by_number: dict[int, Any], batch_size: int) -> 
         where = " at pauses" * subject.task.writes_text
         workload.notes.append(f"Audio over {window // rate} s was split{where}, giving {len(windows)} windows in all.")
     workload.owners, workload.keys = owners, [key_of(piece.tobytes()) for piece in windows]
-    workload.lengths = list(map(len, windows))
+    workload.items, workload.lengths = windows, list(map(len, windows))
     options = {"sampling_rate": rate, "return_tensors": "pt"} | ({} if fixed else {"padding": True})
 
     def encode(rows: Sequence[int]) -> Batch:
@@ -168,4 +168,4 @@ def from_images(
         tensors = subject.processor(images=images, return_tensors="pt")
         return {name: value for name, value in tensors.items() if name in taken}
 
-    return Workload([], names, source, keys=keys).fill(encode, batch_size)
+    return Workload([], names, source, items=items, keys=keys).fill(encode, batch_size)

@@ -56,5 +56,6 @@ def as_recordings(subject: Subject, by_number: dict[int, Any], always: bool) -> 
         "Each recording is transcribed whole and by itself, with timestamps. Its time includes reading it. "
         f"For fixed windows in batches, set {how}."
     )
+    workload.items = list(by_number.values())
     workload.fill(lambda rows: clips[rows[0]], 1)
     return workload

@@ -1,26 +1,32 @@
-"""What `compare` and `sweep` return: their data, which can also print, draw and save itself."""
+"""What `compare`, `sweep` and `capacity` return: their data, which can also print, draw and save itself."""
 
 import json
+import math
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, parse_json, staged
-from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
+from workbench.records import GROUP_OF, CapacityRun, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report import views
 from workbench.report.headline import headline
 from workbench.report.verdict import findings
+from workbench.units import counted
 
 FORMAT = 1
 
 
 class _Run:
-    """What a report and a sweep share."""
+    """What all kinds of run share."""
+
+    _KIND: ClassVar[str]
 
     @property
     def headline(self: Any) -> str:
@@ -36,9 +42,7 @@ class _Run:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         if isinstance(run := load(path), cls):
             return run
-        if isinstance(run, Curves):
-            raise BadArgument(f"{path} is a saved sweep, not the report of a comparison. Open it with wb.Curves.load.")
-        raise BadArgument(f"{path} is the report of a comparison, not a sweep. Open it with wb.Report.load.")
+        raise BadArgument(f"{path} is {run._KIND}, not {cls._KIND}. Open it with wb.{type(run).__name__}.load.")
 
     def save(self: Any, path: str | os.PathLike[str]) -> Path:
         """As JSON that `load` reads, or as one HTML page that opens offline."""
@@ -54,13 +58,12 @@ class _Run:
         return path
 
     def __repr__(self: Any) -> str:
-        return f"{self.verdict}\n\n{views.sweep_as_text(self) if isinstance(self, Sweep) else views.as_text(self)}"
+        return f"{self.verdict}\n\n{views.as_text(self)}"
 
     def _repr_html_(self) -> str:
         """The verdict and the table, with no script or style."""
         macros = views.html()
-        table = macros.sweep(self) if isinstance(self, Sweep) else macros.results(self)
-        return str(macros.cell(macros.summary(self) + table))
+        return str(macros.cell(macros.summary(self) + macros.figures(self)))
 
     def _ipython_display_(self) -> None:
         display: Any = import_module("IPython.display").display
@@ -74,12 +77,38 @@ class _Run:
 class Report(Comparison, _Run):
     """`report["jagged"]` is that variant's result, and `report["baseline"]` the untouched model's."""
 
+    _KIND = "the report of a comparison"
+
 
 class Curves(Sweep, _Run):
     """Iterating gives the points, in the order that they were measured. In a notebook it draws itself."""
 
+    _KIND = "a saved sweep"
 
-def load(path: str | os.PathLike[str]) -> Report | Curves:
+
+class Capacity(CapacityRun, _Run):
+    """`requests_per_s` and `interval` are those of the better of its `layouts`."""
+
+    _KIND = "a saved run of capacity"
+
+    def cores_for(self, requests_per_s: float) -> int:
+        """The cores for this rate, within the same budget. It warns where that is not the number that was measured."""
+        if not (isinstance(requests_per_s, Real) and 0 < requests_per_s < math.inf):
+            raise BadArgument(f"requests_per_s must be a number above 0, not {requests_per_s!r}.")
+        if self.device != "cpu":
+            raise WorkbenchError(f"This folder runs on a GPU, so cores do not decide its rate. {self.headline}.")
+        if not self.requests_per_s:
+            raise WorkbenchError(f"{self.headline}, so no number of cores follows from this run.")
+        if (cores := self.scaled_cores(requests_per_s)) != self.cores:
+            warnings.warn(
+                f"{counted(cores, 'core')} is an estimate, scaled from the {self.cores} that were measured. Measure it "
+                "on that many, since cores share memory and caches, and two of a cloud's may be one core's threads.",
+                stacklevel=2,
+            )
+        return cores
+
+
+def load(path: str | os.PathLike[str]) -> Report | Curves | Capacity:
     from pydantic import TypeAdapter, ValidationError
 
     file = as_path(path)
@@ -93,9 +122,9 @@ def load(path: str | os.PathLike[str]) -> Report | Curves:
         raise BadArgument(f"{path} is not a saved report: it has no format number.")
     if data["format"] > FORMAT:
         raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
-    kind, plain = (Curves, Sweep) if "points" in data else (Report, Comparison)
+    kind: Any = Capacity if "layouts" in data else Curves if "points" in data else Report
     try:
-        run = kind(**vars(TypeAdapter(plain).validate_python(_with_groups(data))))
+        run = kind(**vars(TypeAdapter(kind.__base__).validate_python(_with_groups(data))))
         repr(run)  # figures of the right types may still not add up to a verdict
         if isinstance(run, Curves) and not {point.shape for point in run} <= {*run.planned}:
             raise LookupError("a point is not among those planned")

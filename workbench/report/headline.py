@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from workbench.records import BASELINE, Comparison, Result, Sweep, direction
+from workbench.records import BASELINE, CapacityRun, Comparison, Result, Sweep, direction
+from workbench.report import capacity_words
 from workbench.units import counted
 
 
@@ -12,7 +13,12 @@ class Headline(NamedTuple):
     tone: Literal["good", "plain", "bad"] = "plain"
 
 
-def headline(run: Comparison | Sweep) -> Headline:
+def headline(run: Comparison | Sweep | CapacityRun) -> Headline:
+    if isinstance(run, CapacityRun):
+        text = capacity_words.headline(run)
+        if run.complete:
+            return Headline(text, "good" if run.requests_per_s else "bad")
+        return Headline(f"{'Stopped' if run.stopped else 'So far'}: {text[0].lower()}{text[1:]}")
     text, tone = _of_sweep(run) if isinstance(run, Sweep) else _of_report(run)
     if run.chance:
         text, tone = f"{text}; the labels were not used, as the original is not shown to beat chance on them", "plain"
@@ -32,7 +38,8 @@ def _of_report(report: Comparison) -> Headline:
     if report.objective and report.stopped:
         return Headline("Nothing was chosen")
     if best := report.winner:
-        return Headline(f"{_as_fast(best)}{_in_bulk(best)}, {_answers(best)}", "good")
+        against = f" as {report.entry_of(BASELINE).label}" if report.models else _in_bulk(best)
+        return Headline(f"{_as_fast(best)}{against}, {_answers(best)}", "good")
     if not report.complete and all(direction(result) is None for result in variants):
         return Headline("Too few timing rounds to tell")
     if faster := [result for result in variants if direction(result) == 1]:

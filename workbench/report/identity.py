@@ -4,11 +4,11 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from workbench.records import Comparison, Sweep
+from workbench.records import CapacityRun, Comparison, Sweep
 from workbench.report.verdict import listed
-from workbench.units import counted
+from workbench.units import counted, number
 
-Run = Comparison | Sweep
+Run = Comparison | Sweep | CapacityRun
 # The parts of a fingerprint, in words.
 _WORK = {
     "model": "model",
@@ -25,6 +25,11 @@ class Label(NamedTuple):
 
 
 def label(run: Run) -> Label:
+    if isinstance(run, CapacityRun):
+        found = f"{number(run.requests_per_s)} a second within {run.p95_ms:g} ms"
+        inputs = [counted(run.inputs, "input") + f" from {run.source}" * bool(run.source), run.hardware, when(run)]
+        title = f"Capacity{' (stopped)' * (not run.complete)} · {short_name(run.model)} · {found}"
+        return Label(title, " · ".join(inputs))
     if isinstance(run, Sweep):
         done = f"{len(run)} of " * (not run.complete)
         kind, inputs = "Sweep", [done + counted(len(run.planned), "point"), _named("inputs", run.source, run)]
@@ -36,7 +41,8 @@ def label(run: Run) -> Label:
         inputs += [f"{name}={value}" for name, value in (run.generate or {}).items()]
     title = f"{kind}{' (stopped)' * (not run.complete)} · {short_name(run.model)} · "
     details = filter(None, [*inputs, run.dtype, run.hardware, when(run)])
-    return Label(title + (", ".join(run.variants) or "baseline only"), " · ".join(details))
+    rivals = [f"against {short_name(model)}" for model in getattr(run, "models", ())[1:]]
+    return Label(title + (", ".join(rivals or run.variants) or "baseline only"), " · ".join(details))
 
 
 def short_name(model: str) -> str:
@@ -50,7 +56,7 @@ def when(run: Run) -> str:
     return run.created
 
 
-def _named(inputs: str, source: str, run: Run) -> str:
+def _named(inputs: str, source: str, run: Comparison | Sweep) -> str:
     """The start of their digest tells apart two sets of typed texts, or two versions of a file."""
     digest = (run.fingerprint or {}).get("inputs", "")[:4]
     return inputs + f" from {source}" * bool(source) + f" (#{digest})" * bool(digest)
@@ -58,6 +64,8 @@ def _named(inputs: str, source: str, run: Run) -> str:
 
 def unlike_work(first: Run, second: Run) -> str:
     """A warning, unless both runs surely had the same model and inputs."""
+    if isinstance(first, CapacityRun) or isinstance(second, CapacityRun):
+        return "A run of capacity has a chart of its own, so one follows the other."
     if isinstance(first, Sweep) != isinstance(second, Sweep):
         return "A sweep and a comparison cannot share a chart, so one follows the other."
     a, b = first.fingerprint, second.fingerprint
@@ -76,7 +84,8 @@ def unlike_settings(first: Run, second: Run) -> str:
     """What was changed between two runs, which is what an overlay shows the effect of."""
 
     def settings(run: Run) -> dict[str, object]:
-        found: dict[str, object] = {"hardware": run.hardware, "precision": run.dtype}
+        found: dict[str, object] = {"hardware": run.hardware}
+        found |= {"budget": run.p95_ms} if isinstance(run, CapacityRun) else {"precision": run.dtype}
         if isinstance(run, Comparison):
             found |= {"batch size": run.inputs.batch_size, "order": "sorted" if run.inputs.sorted else "as given"}
         return found | (run.versions or {})

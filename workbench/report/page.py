@@ -1,4 +1,4 @@
-"""A report or a sweep outside the panel: as one HTML page that needs no network, and as a notebook cell's outputs."""
+"""A run outside the panel: as one HTML page that needs no network, and as a notebook cell's outputs."""
 
 import json
 from collections.abc import Iterator
@@ -8,12 +8,13 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from workbench.records import Comparison, Result, Sweep
+from workbench.records import CapacityRun, Comparison, Result, Sweep
 from workbench.report import sections, views
+from workbench.report.identity import Run
 from workbench.report.sections import Section
 
 
-def as_page(run: Comparison | Sweep) -> str:
+def as_page(run: Run) -> str:
     """plotly's script is inside it."""
     shown = _sections(run, sections.compared(run) if isinstance(run, Comparison) else [])
     if isinstance(run, Comparison):
@@ -22,7 +23,7 @@ def as_page(run: Comparison | Sweep) -> str:
     return views.templates().get_template("page.html.j2").render(run=run, sections=shown, **values)
 
 
-def as_outputs(run: Comparison | Sweep) -> Iterator[dict[str, Any]]:
+def as_outputs(run: Run) -> Iterator[dict[str, Any]]:
     """MIME bundles. They leave out the differences of a variant that matches, unless it has recordings to show."""
     compared = sections.compared(run) if isinstance(run, Comparison) else []
     html, text = Markup("<style>{}</style>").format(Markup(views.style())), repr(run)
@@ -39,7 +40,9 @@ def as_outputs(run: Comparison | Sweep) -> Iterator[dict[str, Any]]:
         yield {"text/html": str(views.html().cell(html)), "text/plain": text}
 
 
-def _sections(run: Comparison | Sweep, compared: list[Result]) -> list[Section]:
+def _sections(run: Run, compared: list[Result]) -> list[Section]:
+    if isinstance(run, CapacityRun):
+        return sections.capacity(run)
     if isinstance(run, Sweep):
         return sections.verdict(run) + sections.sweep(run)
     found = sections.verdict(run) + sections.overview(run)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
-from workbench.records import Comparison, Result, Sweep
-from workbench.report import figures, identity, quality_figures, tables, views
+from workbench.records import CapacityRun, Comparison, Result, Sweep
+from workbench.report import capacity_words, deployment_figures, figures, identity, quality_figures, tables, views
 from workbench.report.sweep_figure import Values, sweep_figure
+from workbench.report.verdict import finalists
 from workbench.units import counted
 
 _SWEEP_KEY = "The map names the fastest variant that kept parity, and ✕ marks one that did not."
@@ -22,7 +23,7 @@ class Section(NamedTuple):
     html: str = ""
 
 
-def verdict(run: Comparison | Sweep) -> list[Section]:
+def verdict(run: identity.Run) -> list[Section]:
     is_early = isinstance(run, Comparison) and not (run.variants or run.complete or run.stopped)
     return [] if is_early else [Section("summary", html=views.html().summary(run))]
 
@@ -36,6 +37,11 @@ def overview(report: Comparison) -> list[Section]:
     key += "." if on_cpu else ", and diamonds the time on the GPU, between CUDA events."
     timing = Section("timing", f"{'CPU' if on_cpu else 'GPU'} time", key, figures.timing_figure(report))
     found = [timing, Section("figures", html=views.html().results(report))]
+    if report.models:
+        key = "Each point is a variant. Nothing is both faster and better than those on the dotted line. Whiskers are "
+        key += "95% intervals, and the pointer shows a folder's size."
+        chart = deployment_figures.models_figure(report) if report.results[0].quality else None
+        return [Section("models", "Time against quality", key, chart), found[1]]
     if quality_figures.has_quality_figure(report):
         key = "Up and to the left is better. Whiskers are 95% intervals, and the shaded side is over the limit."
         quality = Section("quality", "Speed against quality", key, quality_figures.quality_figure(report))
@@ -46,7 +52,9 @@ def overview(report: Comparison) -> list[Section]:
 
 
 def compared(report: Comparison) -> list[Result]:
-    """The variants that have differences to show."""
+    """The variants that have differences to show. Of several models, only each one's best variant is shown."""
+    if report.models:
+        return [r for r in finalists(report) if r.parity.changed or r.parity.searches or r.parity.entities]
     return [r for r in report.results[1:] if r.parity.heat_map or r.parity.texts or r.parity.worst]
 
 
@@ -117,6 +125,12 @@ def sweep(curves: Sweep, through: Values | None = None) -> list[Section]:
         return []
     chart = Section("sweep", key=_SWEEP_KEY, figure=sweep_figure(curves, through))
     return [chart, Section("points", html=views.html().sweep(curves))]
+
+
+def capacity(run: CapacityRun) -> list[Section]:
+    key = f"{capacity_words.KEY} Dots are trials, and a diamond is the rate that was found, with its 95% interval."
+    chart = Section("load", "Latency against load", key, deployment_figures.load_figure(run))
+    return [*verdict(run), chart, Section("trials", html=views.html().capacity(run))] if run.layouts else verdict(run)
 
 
 def overlay(first: identity.Run, second: identity.Run) -> list[Section]:

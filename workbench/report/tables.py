@@ -35,7 +35,7 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
     own = next((result.quality for result in report if result.quality), None)
     p95 = Cell("p95", f"budget {report.budget_ms:g} ms") if report.budget_ms else Cell("p95")
     columns: dict[Cell, Callable[[Result], Cell]] = {
-        Cell("Per batch"): _time,
+        Cell("Per batch", f"of {report.inputs.batch_size}, from raw inputs" * bool(report.models)): _time,
         Cell("On the GPU"): lambda r: Cell(duration(r.timing.device_ms)),
         p95: _budget if report.budget_ms else lambda r: Cell(duration(r.timing.p95_ms)),
         Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.timing.speedup, r.timing.speedup_interval),
@@ -43,6 +43,7 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
         Cell("New tokens/s"): lambda r: Cell("" if r.timing.tokens_per_s is None else number(r.timing.tokens_per_s)),
         Cell("First token"): lambda r: Cell(duration(r.timing.first_token_ms)),
         Cell("Quality", own.metric if own else ""): _quality,
+        Cell("Folder"): lambda r: Cell(size_text(r.entry.folder_bytes) if r.entry and r.entry.folder_bytes else ""),
     }
     filled = {title: cells for title, cell in columns.items() if any(map(str, cells := list(map(cell, results))))}
     statuses = ["" if r is baseline or r is report.sorted_baseline else status(r) for r in results]
@@ -53,6 +54,7 @@ def table_key(report: Comparison) -> str:
     p95 = "of single calls, on batches of every length. Ranges are 95% intervals."
     if report.budget_ms:
         p95 = "the budget's: the inputs as often as they come, from raw inputs, so with tokenizing."
+        p95 += " It is for one request at a time, with no queue. wb.capacity measures it under load."
     return f"Per batch is the median of the rounds. The p95 is {p95}"
 
 

@@ -4,9 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from workbench.records import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
+from workbench.records import (
+    BASELINE,
+    CapacityRun,
+    Chance,
+    Comparison,
+    Objective,
+    Point,
+    Quality,
+    Result,
+    Sweep,
+    direction,
+)
+from workbench.report import capacity_words
 from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure, speedup
-from workbench.units import counted, percent, points
+from workbench.units import counted, duration, percent, points
 
 NO_DIFFERENCE = "no measurable difference"
 IN_NOISE = "within the noise"
@@ -66,8 +78,10 @@ def _loss(quality: Quality) -> str:
     return f"a loss of {points(quality.drop)} points in {quality.metric}"
 
 
-def findings(report: Comparison | Sweep) -> list[str]:
+def findings(report: Comparison | Sweep | CapacityRun) -> list[str]:
     """The verdict, sentence by sentence. A sweep's is one paragraph."""
+    if isinstance(report, CapacityRun):
+        return capacity_words.findings(report)
     if isinstance(report, Sweep):
         return [_of_sweep(report)]
     objective, is_over = report.objective, report.complete or report.stopped
@@ -124,7 +138,7 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
     if best:
         said = [f"{best.name} has {speed(best)} the original's speed on {work}"]
         if best.lossy and best.quality:
-            said.append(f"It has {best.quality.against_limit}")
+            said += [] if report.models else [f"It has {best.quality.against_limit}"]
         else:
             said.append("Its answers are the original's" if best.status == "match" else best.reason)
         said += _fallbacks([best])
@@ -140,7 +154,46 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
         limit = f"a quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g})"
         allowing = f"On these {quality.count:,} {quality.unit}, {limit} would allow it"
         said.append(allowing if rival.kept_parity else quality.doubt or f"It did not pass: {rival.reason}")
-    return said + _unsure_gains(report)
+    return said + (_of_models(report) if report.models else _unsure_gains(report))
+
+
+def finalists(report: Comparison) -> list[Result]:
+    """Of each model, its fastest variant that could win, or else its fastest of all, or else why it has none."""
+
+    def rank(result: Result) -> tuple[bool, bool, float]:
+        return result is not report.winner, not _could_win(report, result), result.timing.latency_ms or math.inf
+
+    by_model: dict[str, list[Result]] = {}
+    for result in report:
+        by_model.setdefault(report.entry_of(result.name).label, []).append(result)
+    return [min(results, key=rank) for results in by_model.values()]
+
+
+def _of_models(report: Comparison) -> list[str]:
+    """What the original is, how each model did, and what quality means."""
+    own, first = report.results[0].quality, report.entry_of(BASELINE).label
+    said = [f"The original is {first}, as transformers runs it"]
+    for result in sorted(finalists(report), key=lambda result: result is not report.winner):
+        entry, quality = report.entry_of(result.name), result.quality
+        if not (result.timing.latency_ms and quality):
+            said.append(f"{entry.label} could not be measured. {result.reason}")
+            continue
+        low, high = map(points, quality.interval)
+        loss = f"loses {points(quality.drop)} points of quality ({low} to {high})" if quality.drop else "loses nothing"
+        if quality.drop < 0:
+            loss = f"gains {points(-quality.drop)} points of quality"
+        side = "over" if not quality.is_within else "not shown to be within" if result.is_unproved else "within"
+        why = f", which is {side} the limit of {100 * quality.max_drop:g}" if quality.max_drop else ""
+        why = why if report.allows(result) else ", but with no limit on quality, it may not win"
+        time = duration(result.timing.latency_ms / report.inputs.batch_size)
+        said.append(f"{entry.label} as {entry.variant} takes {time} for each input, and {loss}{why}")
+    if own and own.labelled:
+        said.append(
+            f"Quality is {own.metric} on your labels for {own.count:,} {own.unit}. {first} has {percent(own.value)}"
+        )
+    elif own:
+        said.append(f"Quality is {own.metric}, on {own.count:,} {own.unit}. Only labels can tell which model is right")
+    return said
 
 
 def instead_of_winner(report: Comparison, saved: Result) -> str:
@@ -292,7 +345,9 @@ def _budget(report: Comparison) -> list[str]:
     if (unsure := answered("too few samples")) and (budget := unsure[0].timing.budget):
         need = f"meeting it takes {FEWEST_TO_MEET}" if budget.samples < FEWEST_TO_MEET else "the p95 is close to it"
         clauses += _clause(unsure, "has", "have", f"too few samples ({budget.samples} batches, and {need})")
-    return [f"Against a p95 budget of {report.budget_ms:g} ms, {'; '.join(clauses)}"] if clauses else []
+    if not clauses:
+        return []
+    return [f"Against a p95 budget of {report.budget_ms:g} ms for one request at a time, {'; '.join(clauses)}"]
 
 
 def listed(words: Sequence[str]) -> str:

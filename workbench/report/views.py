@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from workbench.records import Comparison, Sweep
-from workbench.report import identity, marking, tables, verdict
+from workbench.records import CapacityRun, Comparison, Sweep
+from workbench.report import capacity_words, identity, marking, tables, verdict
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
 from workbench.variants import VARIANTS
@@ -18,7 +18,11 @@ _LOOKS |= {name: (spec.colour, spec.marker) for name, spec in VARIANTS.items()}
 _OTHERS = (("#aa4499", "pentagon"), ("#999933", "cross"), ("#a6761d", "hourglass"), ("#44aabb", "bowtie"))
 
 
-def as_text(report: Comparison) -> str:
+def as_text(report: Comparison | Sweep | CapacityRun) -> str:
+    if isinstance(report, CapacityRun):
+        return "\n".join([*capacity_words.context(report), "", *_aligned(capacity_words.table(report))])
+    if isinstance(report, Sweep):
+        return sweep_as_text(report)
     titles, rows = tables.table(report)
     cells = [["Variant", "Parity", *titles], *([row.result.name, row.status, *row.cells] for row in rows)]
     lines = [*context(report), "", *_aligned(cells), ""]
@@ -49,6 +53,7 @@ def templates() -> Any:
     helpers += [identity.label, identity.unlike_settings, identity.unlike_work]
     helpers += [marking.marked_entities, marking.marked_words, marking.time_lines]
     environment.globals |= {helper.__name__: helper for helper in helpers} | {"marks": tables.MARKS}
+    environment.globals["capacity_words"] = capacity_words
     return environment
 
 
@@ -83,7 +88,7 @@ def context(report: Comparison) -> list[str]:
     source = (f" of {inputs.given:,}" if inputs.given else "") + (f" from {inputs.source}" if inputs.source else "")
     rounds = len(report.results[0].timing.rounds_ms)
     return [
-        f"{report.model} · {report.task} · {report.dtype}{settings}",
+        f"{', '.join(report.models) or report.model} · {report.task} · {report.dtype}{settings}",
         f"{counted(inputs.count, 'input')}{source}, in {counted(inputs.batches, 'batch')}{padding}",
         f"{'CPU' if report.device == 'cpu' else 'GPU'} times, {counted(rounds, 'round')} · {report.hardware}",
     ]
@@ -104,4 +109,5 @@ def symbol(name: str) -> str:
 
 
 def _look(name: str) -> tuple[str, str]:
-    return _LOOKS.get(name) or _OTHERS[zlib.crc32(name.encode(errors="replace")) % len(_OTHERS)]
+    own = _LOOKS.get(name) or _LOOKS.get(name.partition(" ")[2])  # among several models, the model's name comes first
+    return own or _OTHERS[zlib.crc32(name.encode(errors="replace")) % len(_OTHERS)]

@@ -1,9 +1,8 @@
 """`optimize`: a search among all that can pay on this machine, and the model that wins it."""
 
-import copy
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,29 +12,26 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from workbench.data.inputs import Sample, rereadable
-from workbench.errors import BadArgument, check_watch, explain, named
-from workbench.measure.environment import exclusive
-from workbench.models.copies import model_in, shared_copy
+from workbench.errors import BadArgument, check_watch, named
 from workbench.models.devices import dtype_name
-from workbench.models.generation import decoding_for
-from workbench.models.loading import ModelLike, Subject, adapters, config_of, load
+from workbench.models.loading import ModelLike, Subject, adapters, config_of
 from workbench.optimizations.base import Optimization
 from workbench.optimizations.external import Plugin
 from workbench.optimizations.onnx.export import is_traced
 from workbench.optimizations.onnx.variant import Onnx
-from workbench.optimizations.packed.conversion import Conversion, original_of
+from workbench.optimizations.packed.conversion import Conversion
 from workbench.records import BASELINE
-from workbench.report.api import Report
-from workbench.report.verdict import instead_of_winner
 from workbench.runs import catalog
 from workbench.runs.fingerprint import weight_digests
-from workbench.runs.measurement import cancel_checker
-from workbench.runs.memory import Cached, placement, plan_memory, run_on_model
+from workbench.runs.handover import Handover
+from workbench.runs.measurement import CheckCancelled, cancel_checker
+from workbench.runs.memory import Cached, MemoryPlan, ModelCache, placement, plan_memory, run_on_model
+from workbench.runs.model_choice import ModelChoice, check_alike
+from workbench.runs.model_measurement import Original
 from workbench.runs.optimized import Optimized
 from workbench.runs.selection import Selection
 from workbench.runs.shelf import Shelf
-from workbench.runs.work import Progress, Settings, warn_of_long_runs
-from workbench.shipping import bundle, proof
+from workbench.runs.work import Progress, Settings, Watch, warn_of_long_runs
 from workbench.variants import VARIANTS
 
 GOALS = ("throughput", "latency")
@@ -43,7 +39,7 @@ BULK_ROWS = 32
 
 
 def optimize(
-    model: ModelLike,
+    model: "ModelLike | Sequence[ModelLike]",
     inputs: Any = None,
     *,
     max_drop: float | None = None,
@@ -61,6 +57,7 @@ def optimize(
 ) -> Optimized:
     """The fastest form of a model on these inputs and this machine; or the original, if none is faster.
 
+    With a list of models for one task, the first is the original, and the winner may be a form of any of them.
     `max_drop` is the fall in the task's metric, from 0 to 1, that it may cost. With None or 0, it is lossless.
     `goal` is "throughput", for batches sorted by length, or "latency", for one input at a time.
     `optimizations` names the variants to try, which are then all checked. None is all that can pay here.
@@ -70,85 +67,69 @@ def optimize(
     if goal not in GOALS:
         raise BadArgument(f"goal must be {' or '.join(map(repr, GOALS))}, not {goal!r}.")
     check_watch(watch)
-    model, cache = model if isinstance(model, Cached) else (model, None)
-    said = [adapters.NOTE] if adapters.is_adapted(model) else []
-    model = adapters.merged(model)
     settings = Settings(1, max_length, generate, threads, sample=sample, max_drop=max_drop, chat_template=chat_template)
     settings.max_drop = settings.max_drop or None
     if goal == "throughput":
         settings = replace(settings, batch_size=BULK_ROWS, sort=True)
-    if optimizations is None:
-        chosen, notes = _candidates(model, device, dtype, settings.max_drop)
-    else:
-        chosen, notes = _listed(model, optimizations), []
-    watch, shelf, is_listed = watch or warn_of_long_runs, Shelf(chosen), optimizations is not None
-    selection = Selection(chosen, rereadable(inputs), settings, goal, watch, cancel_checker(stop), shelf, is_listed)
-    selection.watch(Progress("Loading the model", 0.0, None))
-    given, plan = Cached(model, cache) if cache else model, partial(plan_memory, chosen=chosen)
-    report, subject, made = run_on_model(given, device, dtype, settings.threads, plan, selection)
-
-    report = replace(report, notes=(*said, *report.notes, *notes))
-    original = subject.origin if subject.origin and isinstance(model, str | os.PathLike) else subject
-    wrapper = model if _is_wrapper(model) else None
-    run = _Run(
-        report, replace(settings, generate=report.generate), chosen, shelf, original, wrapper, weight_digests(subject)
-    )
-    return run.result(report.winner.name if report.winner else BASELINE, subject, made, report.verdict)
+    is_list = isinstance(model, list | tuple) and not isinstance(model, Cached)
+    models: list[Any] = list(model) if is_list else [model]  # type: ignore[arg-type]
+    if not models:
+        raise BadArgument("The list of models is empty. Give the one that you have first, and then the others.")
+    listed = None if optimizations is None else catalog.resolve(optimizations)
+    search = _Search(goal, settings.max_drop, listed, device, dtype, cancel_checker(stop))
+    inputs, watch = rereadable(inputs), watch or warn_of_long_runs
+    watch(Progress("Loading the model", 0.0, None))
+    if models[1:]:
+        return search.among(models, inputs, settings, watch)
+    handover, subject, made = search.on(models[0], inputs, settings, watch)
+    winner = handover.report.winner
+    return handover.result(winner.name if winner else BASELINE, subject, made, handover.report.verdict)
 
 
 @dataclass(frozen=True)
-class _Run:
-    """What it takes to hand over any variant that passed. It holds no weights that its user does not hold anyway."""
+class _Search:
+    goal: str
+    max_drop: float | None
+    optimizations: dict[str, Optimization] | None
+    device: Any
+    dtype: Any
+    check_cancelled: CheckCancelled
 
-    report: Report
-    settings: Settings
-    chosen: Mapping[str, Optimization]
-    shelf: Shelf
-    original: Subject | str  # or the name that loads it again
-    wrapper: Any  # the object that held the model, if any
-    digests: list[str]  # of the original's weights
+    def on(
+        self, model: Any, inputs: Any, settings: Settings, watch: Watch, only_checks: bool = False
+    ) -> tuple[Handover, Subject, Any]:
+        """What hands over any of one model's variants, its original, and the model that won."""
+        model, cache = model if isinstance(model, Cached) else (model, None)
+        said, model = [adapters.NOTE] * adapters.is_adapted(model), adapters.merged(model)
+        if is_listed := self.optimizations is not None:
+            chosen, notes = _listed(model, self.optimizations or {}), list[str]()
+        else:
+            chosen, notes = _candidates(model, self.device, self.dtype, self.max_drop)
+        how = self.goal, watch, self.check_cancelled, (shelf := Shelf(chosen)), is_listed, only_checks
+        given, plan = Cached(model, cache) if cache else model, partial(plan_memory, chosen=chosen)
+        selection = Selection(chosen, inputs, settings, *how)
+        report, subject, made = run_on_model(given, self.device, self.dtype, settings.threads, plan, selection)
 
-    def result(self, name: str, subject: Subject, model: Any, verdict: str) -> Optimized:
-        optimization, processor = self.chosen.get(name), subject.processor
-        file = model.session.about if isinstance(optimization, Onnx) else None
-        if isinstance(model, nn.Module):  # or a call outside `torch.no_grad()` would fall back
-            model.requires_grad_(False)
-        if self.wrapper is not None:
-            model = shared_copy(self.wrapper, {id(model_in(self.wrapper)): model})
-        if processor is not None and (longest := subject.sentences.longest):
-            processor = copy.copy(processor)
-            processor.model_max_length = longest
-        planned = self._bundle(subject, file)
-        return Optimized(model, name, self.report, verdict, processor, optimization, planned, _other=self.other)
+        report = replace(report, notes=(*said, *report.notes, *notes))
+        original = subject.origin if subject.origin and isinstance(model, str | os.PathLike) else subject
+        wrapper, settings = model if _is_wrapper(model) else None, replace(settings, generate=report.generate)
+        return Handover(report, settings, chosen, shelf, original, wrapper, weight_digests(subject)), subject, made
 
-    def other(self, name: str) -> Optimized:
-        """One that did not win."""
-        report, passed = self.report, [result.name for result in self.report if result.kept_parity]
-        if name in self.chosen and (name not in report or report.stopped):
-            raise BadArgument(
-                f"{name} was not checked to the end, so it cannot be saved. Run optimize with optimizations=[{name!r}]."
-            )
-        if name not in passed:
-            why = f"did not pass. {report[name].reason}" if name in report else "was not tried."
-            raise BadArgument(f"{name} {why} These can be saved: {', '.join(passed)}.")
-        subject = self.original
-        if isinstance(subject, str):
-            subject = original_of(load(subject, device=report.device, dtype=report.dtype))
-        if weight_digests(subject) != self.digests:
-            raise BadArgument(f"{report.model} has changed since it was measured. Run optimize again.")
-        model = subject.model if name == BASELINE else self.shelf.take(name, subject.model)
-        return self.result(name, subject, model, instead_of_winner(report, report[name]))
+    def among(self, models: list[Any], inputs: Any, settings: Settings, watch: Watch) -> Optimized:
+        first = models[0] if isinstance(models[0], Cached) else Cached(models[0], ModelCache())
+        models = [first.model, *models[1:]]
+        check_alike(models, has_labels=getattr(inputs, "labels", None) is not None)
 
-    def _bundle(self, subject: Subject, file: Mapping[str, Any] | None) -> bundle.Bundle | str:
-        """Or why the model answers no raw inputs. It is made now, while the original is at hand."""
-        settings = self.settings
-        try:
-            with exclusive(subject.device, settings.threads):
-                decoding = decoding_for(subject, settings.generate)
-                planned = bundle.plan(subject, decoding, settings.max_length, settings.chat_template, file, True)
-                return proof.with_expected(planned, subject)
-        except Exception as error:  # whatever a tokenizer or a processor raises, the run keeps its result
-            return explain(error)
+        def checks(model: Any, items: Any, own: Settings, watch: Watch) -> tuple[Handover, Subject]:
+            generates = config_of(model.model if isinstance(model, Cached) else model)[1].generates
+            return self.on(model, items, own if generates else replace(own, generate=None), watch, True)[:2]
+
+        def choose(subject: Subject, _: MemoryPlan) -> Optimized:
+            original, listed = Original.of(subject, settings.generate), self.optimizations
+            choice = ModelChoice(models, original, inputs, settings, self.goal, checks, watch, self.check_cancelled)
+            return choice.run(first, {"optimizations": listed and list(listed)})
+
+        return run_on_model(first, self.device, self.dtype, settings.threads, partial(plan_memory, chosen={}), choose)
 
 
 def _is_wrapper(model: Any) -> bool:
@@ -156,8 +137,7 @@ def _is_wrapper(model: Any) -> bool:
     return isinstance(model, nn.Module) and not isinstance(model, PreTrainedModel)
 
 
-def _listed(model: Any, optimizations: Any) -> dict[str, Optimization]:
-    chosen = catalog.resolve(optimizations)
+def _listed(model: Any, chosen: dict[str, Optimization]) -> dict[str, Optimization]:
     for name, each in chosen.items():
         if not (each.can_save if isinstance(each, Plugin) else isinstance(each, Conversion | Onnx)):
             raise BadArgument(f"optimize takes only what it can save, and {name} cannot be. compare measures it.")

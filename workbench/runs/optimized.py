@@ -99,6 +99,14 @@ class Optimized:
             warnings.warn(note, stacklevel=2)
         return folder
 
+    def write_unproved(self, folder: Path) -> None:
+        """The files of a save in an empty folder, for a run to measure. Raises if the model answers no raw inputs."""
+        here, bundle = self._pipeline, self._bundle
+        assert isinstance(bundle, Bundle)
+        with quiet():
+            backend, packages = self._backend_in(folder, self._write(folder)["holder"])
+        shipping.write_unproved(folder, bundle, backend, here, self._title, packages)
+
     def _write(self, folder: Path) -> dict[str, Any]:
         """All that `load` checks. Returns the manifest."""
         wrapper, optimization = None, self._optimization
@@ -132,8 +140,7 @@ class Optimized:
         if isinstance(bundle := self._bundle, Bundle):
             try:
                 backend, packages = self._backend_in(folder, about["holder"])
-                title = f"{self.report.model}, as {self.name}"
-                costs = shipping.write(folder, bundle, backend, self._pipeline, self._is_rounded, title, packages)
+                costs = shipping.write(folder, bundle, backend, self._pipeline, self._is_rounded, self._title, packages)
                 return f"The folder of {self.name} {costs}", bundle.notes
             except NoMemory as error:
                 for entry in [folder / name for name in shipping.written_in(folder)]:
@@ -150,12 +157,17 @@ class Optimized:
             return shipping.IN_WORKBENCH, self._optimization.source.split()[:1]
         if _has_operators(folder) and (self._pipeline.backend.samples or not running_generator(self.model)):
             return shipping.ON_KERNELS, []
-        return shipping.IN_WORKBENCH, ["sentence-transformers"] * bool(wrapper)
+        return shipping.IN_WORKBENCH | {"device": self.report.device}, ["sentence-transformers"] * bool(wrapper)
 
     @property
     def _is_rounded(self) -> bool:
-        report, lossy = self.report, self.report.objective.lossy if self.report.objective else ()
-        return report.dtype != "float32" or self.name in lossy or (self.name in report and report[self.name].lossy)
+        entry = self.report.entry_of(self.name)
+        return entry.dtype != "float32" or entry.is_lossy
+
+    @property
+    def _title(self) -> str:
+        entry = self.report.entry_of(self.name)
+        return f"{entry.model}, as {entry.variant}"
 
     @cached_property
     def _bundle(self) -> Bundle | str:
@@ -173,7 +185,8 @@ class Optimized:
         holds_ours = self._optimization is None or isinstance(self._optimization, Conversion)
         if backend := backend_of(self.model, bundle.settings.get("search")):
             return bundle.pipeline(backend, torch.get_num_threads())
-        model, dtype = model_in(self.model) if holds_ours else self.model, getattr(torch, self.report.dtype)
+        model = model_in(self.model) if holds_ours else self.model
+        dtype = getattr(torch, self.report.entry_of(self.name).dtype)
         device = getattr(getattr(model, "session", model), "device", None) or torch.device(self.report.device)
         return bundle.pipeline(InProcess(model, bundle, device, dtype, self.processor), torch.get_num_threads())
 
@@ -182,7 +195,7 @@ class Optimized:
         """It needs no network, and calibrates nothing. By default it runs on the device that it was measured on."""
         saved = SavedFiles(folder := as_path(folder))
         report = Report.load(folder / "report.json")
-        place, name = choose_device(report.device if device is None else device), saved.name
+        place, entry = choose_device(report.device if device is None else device), report.entry_of(saved.name)
 
         def original() -> nn.Module:
             path, is_partial = folder / "original", _has_operators(folder)
@@ -193,10 +206,10 @@ class Optimized:
             elif is_partial:
                 model = load_partial(path, _REST, place)
             else:
-                model = load(path, processor or object(), place, report.dtype).model
+                model = load(path, processor or object(), place, entry.dtype).model
             return model.requires_grad_(False)
 
-        optimization = None if name == BASELINE else _installed(name, folder)
+        optimization = None if entry.variant == BASELINE else _installed(entry.variant, folder)
         with _failing_with(f"{folder} cannot be opened, and may be damaged."), quiet():
             has_processor = (folder / "processor").is_dir()
             processor = AutoProcessor.from_pretrained(folder / "processor") if has_processor else None
@@ -204,7 +217,7 @@ class Optimized:
         planned = _bundle_in(folder, saved, model, processor)
         if not saved.is_current():
             raise WorkbenchError(f"{folder} was saved over while it was being loaded. Load it again.")
-        return cls(model, name, report, saved.verdict, processor, optimization, planned, saved)
+        return cls(model, saved.name, report, saved.verdict, processor, optimization, planned, saved)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds this model alone, since the run's other variants lie in a temporary folder."""

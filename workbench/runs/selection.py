@@ -1,24 +1,27 @@
 """The steps of `optimize`: drop clear losers, check until quality is decided, and time until the race is."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from workbench.data.batches import Workload
+from workbench.data.inputs import Sample
 from workbench.measure import timing
 from workbench.models.loading import Subject
 from workbench.optimizations.base import Optimization
-from workbench.records import Objective
+from workbench.records import Objective, Result
 from workbench.report.api import Report
 from workbench.runs import snippets
-from workbench.runs.measurement import Builders, Cancelled, CheckCancelled
+from workbench.runs.measurement import Builders, Cancelled, CheckCancelled, Measurement
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.model_measurement import FEWEST_TIMED_BATCHES, Original
 from workbench.runs.screening import CLEARLY_SLOWER, screen
 from workbench.runs.shelf import Shelf
 from workbench.runs.trial import Trial
 from workbench.runs.work import Settings, Watch, Work
+from workbench.tasks import Task
 
 FIRST_TEXTS, FIRST_OTHERS = 256, 32  # inputs in the first sample; the second is for audio, images and generation
 LEAST_GROWTH, MOST_GROWTH = 2, 8  # of the sample. Each look is one more chance of a lucky answer, so there are few.
@@ -36,12 +39,12 @@ class Selection:
     check_cancelled: CheckCancelled
     shelf: Shelf  # it gets each variant that passed and did not win
     is_listed: bool = False  # whether the user named the variants, and so wants each of them checked
+    only_checks: bool = False  # if so it times nothing, and every variant that passed goes to the shelf
 
     def __call__(self, subject: Subject, plan: MemoryPlan) -> tuple[Report, Subject, Any]:
         """The report, the original, and the model that won."""
-        original, sample = Original.of(subject, self.settings.generate), self.settings.sample
-        first = FIRST_TEXTS if subject.task.takes_text and not subject.task.generates else FIRST_OTHERS
-        trial, dropped = self._trial(original, first if sample == "auto" else sample, plan), list[str]()
+        original, dropped = Original.of(subject, self.settings.generate), list[str]()
+        trial = self._trial(original, first_sample(subject.task, self.settings.sample), plan)
         builders = trial.builders
         try:
             trial.start()
@@ -93,30 +96,45 @@ class Selection:
 
     def _measure(self, trial: Trial, plan: MemoryPlan) -> int | None:
         """It ends early, with the size of a larger sample, if this one leaves a variant's quality in doubt."""
-        measurement, is_lossless = trial.measurement, not self.settings.max_drop
+        measurement, workload = trial.measurement, trial.measurement.workload
         for group in trial.groups():
             measurement.check(group)
-            if not is_lossless and self.settings.sample == "auto" and (larger := _larger_sample(trial)):
+            results = [candidate.result for candidate in measurement.running]
+            may_grow = self.settings.max_drop and self.settings.sample == "auto"
+            if may_grow and (larger := larger_sample(workload, results, len(workload.batches))):
                 return larger
-            measurement.time(ROUNDS_SHARE * timing.BUDGET_S, before_race=True)
-            passed = [each for each in list(measurement.running)[1:] if each.result.kept_parity]
-            allowed = [each for each in passed if not (each.result.is_unproved or (each.is_lossy and is_lossless))]
-            if not measurement.race(allowed, seconds := RACE_SHARE * timing.BUDGET_S) and seconds:
-                trial.notes.append(f"{seconds:.0f} s of further rounds did not tell the fastest variants apart.")
+            if not self.only_checks:
+                trial.notes += time_and_race(measurement, self.settings.max_drop, RACE_SHARE)
             measurement.recheck()
-            trial.profile()
+            if not self.only_checks:
+                trial.profile()
             if plan.one_at_a_time:  # the next group frees this one
                 self._shelve(trial)
         return None
+
+
+def first_sample(task: Task, sample: Sample) -> Sample:
+    return sample if sample != "auto" else FIRST_TEXTS if task.takes_text and not task.generates else FIRST_OTHERS
+
+
+def time_and_race(measurement: Measurement, max_drop: float | None, race_share: float) -> list[str]:
+    """Rounds of all the variants, and then of those that may win. Returns a note if the race stays undecided."""
+    measurement.time(ROUNDS_SHARE * timing.BUDGET_S, before_race=True)
+    passed = [each for each in list(measurement.running)[1:] if each.result.kept_parity]
+    allowed = [each for each in passed if not (each.result.is_unproved or (each.is_lossy and not max_drop))]
+    is_decided = measurement.race(allowed, seconds := race_share * timing.BUDGET_S) or not seconds
+    return [] if is_decided else [f"{seconds:.0f} s of further rounds did not tell the fastest variants apart."]
 
 
 def _tell_of_screening(trial: Trial, message: str, share: float) -> None:
     trial.tell(message, 0.1 + 0.3 * share)
 
 
-def _larger_sample(trial: Trial) -> int | None:
-    """None if no variant that could win is in doubt, or if more inputs cannot be had or would take too long."""
-    workload, results = trial.measurement.workload, [candidate.result for candidate in trial.measurement.running]
+def larger_sample(workload: Workload, results: Sequence[Result], calls: float) -> int | None:
+    """None if no variant that could win is in doubt, or if more inputs cannot be had or would take too long.
+
+    `calls` is how many timed calls the present sample amounts to.
+    """
     times_ms = {result.name: result.timing.latency_ms or 0 for result in results}
     best_ms = min(times_ms[each.name] or math.inf for each in results if each.kept_parity and not each.is_unproved)
     growths = [
@@ -125,7 +143,7 @@ def _larger_sample(trial: Trial) -> int | None:
         if (quality := result.quality) and quality.needed and quality.needed > quality.count
         if (result.kept_parity or not quality.is_within) and times_ms[result.name] < CLEARLY_SLOWER * best_ms
     ]
-    size, seconds = len(workload.sample), sum(times_ms.values()) * len(workload.batches) / 1e3
+    size, seconds = len(workload.sample), sum(times_ms.values()) * calls / 1e3
     if not growths or size == workload.given:
         return None
     growth = min(max(LEAST_GROWTH, min(growths)), MOST_GROWTH, MOST_CHECKING_S / seconds)

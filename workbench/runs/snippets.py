@@ -2,7 +2,7 @@
 
 import ast
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from workbench.optimizations.base import Optimization
 MOST_INLINE = 4000  # characters of inputs; more are left to a variable
 _VARIABLES = {
     "your_model": "the model that you gave",
+    "your_other_model": "the other model that you gave",
     "your_inputs": "the inputs that you gave",
     "your_function": "the function that you gave",
     "your_batches": "a list of batches to calibrate on, each a dict of tensors",
@@ -30,18 +31,22 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
 
 def comparing(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
     variants = f"[{', '.join(optimization.reference for optimization in chosen.values())}]"
-    call = _call("compare", subject, inputs, settings, variants)
+    call = _call("compare", subject, inputs, settings, subject.in_code, variants)
     return _joined("import workbench as wb", "", f"report = {call}", "print(report)")
 
 
-def optimizing(subject: Subject, goal: str, inputs: Any, settings: Mapping[str, Any]) -> str:
-    """`optimize` chooses its own variants and batches."""
-    call = _call("optimize", subject, inputs, {**settings, "goal": goal, "batch_size": None, "sort": None})
+def optimizing(
+    subject: Subject, goal: str, inputs: Any, settings: Mapping[str, Any], others: Sequence[Any] = ()
+) -> str:
+    """`optimize` chooses its own variants and batches. `others` are the models after the first."""
+    names = [repr(os.fspath(x)) if isinstance(x, str | os.PathLike) else "your_other_model" for x in others]
+    model = f"[{', '.join([subject.in_code, *names])}]" if others else subject.in_code
+    call = _call("optimize", subject, inputs, {**settings, "goal": goal, "batch_size": None, "sort": None}, model)
     return _joined("import workbench as wb", "", f"best = {call}", "print(best.verdict)")
 
 
-def _call(function: str, subject: Subject, inputs: Any, settings: Mapping[str, Any], *after_model: str) -> str:
-    arguments = [subject.in_code, *after_model]
+def _call(function: str, subject: Subject, inputs: Any, settings: Mapping[str, Any], *first: str) -> str:
+    arguments = [*first]
     arguments += [] if inputs is None else [f"inputs={_inputs(inputs)}"]
     arguments += [
         f"{name}={value!r}"

@@ -12,7 +12,7 @@ from workbench.data.inputs import MOST_INPUTS, Sample, checked_sample, prepare, 
 from workbench.data.recordings import Recordings
 from workbench.errors import BadArgument, count_of, flag, optional_count, optional_share
 from workbench.measure.quality.labels import as_searches
-from workbench.report.api import Report
+from workbench.report.api import Capacity, Report
 from workbench.runs.model_measurement import Original
 from workbench.runs.recordings import OnRecordings, wants_whole_recordings
 from workbench.units import counted
@@ -26,6 +26,7 @@ class Progress:
     fraction: float
     report: Report | None
     is_estimate: bool = False
+    capacity: Capacity | None = None  # so far, in a run of `capacity`, which has no report
 
 
 Watch = Callable[[Progress], None]

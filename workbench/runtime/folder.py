@@ -40,7 +40,9 @@ class Folder:
         """Open the model, unless it is open already on so many threads. With None, any number will do."""
         with self._lock:
             if self._pipeline is None or threads not in (None, self._pipeline.threads):
-                self._pipeline = self._opened(self.settings(), thread_count(threads))
+                threads = thread_count(threads)
+                os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # the only way to size the tokenizer's pool
+                self._pipeline = self.open(threads)
             return self._pipeline
 
     def settings(self) -> dict[str, Any]:
@@ -53,8 +55,9 @@ class Folder:
             raise BadArgument(f"{self.path} has format {number}, and this runtime reads {FORMAT}. Use its own run.py.")
         return settings
 
-    def _opened(self, settings: dict[str, Any], threads: int) -> "Pipeline":
-        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # the only way to size the tokenizer's pool
+    def open(self, threads: int) -> "Pipeline":
+        """A new pipeline, which this object does not keep."""
+        settings = self.settings()
         try:
             from .pipelines import pipeline_for
 

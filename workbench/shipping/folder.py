@@ -53,23 +53,8 @@ def write(
 
     `backend` has the settings of what runs it there, and `is_rounded` says whether that is in less than float32.
     """
-    settings, kind = {"format": FORMAT, **bundle.settings, **backend}, backend["backend"]
-    if settings["pipeline"] == "generate":
-        settings["batched"] = bundle.settings["batched"]  # its search may see the padding, on any back end
-        settings["call_options"] = ["max_new_tokens", *[*SAMPLING, "stream"] * here.backend.samples]
-    packages = [*_packages(settings), *more_packages]
-    arguments, files = _example(settings)
-    files |= {"run.py": SCRIPT.read_bytes(), "requirements.txt": _requirements(packages), **_runtime_files()}
-    files |= {MANIFEST: _json(settings)} | ({TOKENIZER: bundle.tokenizer} if bundle.tokenizer else {})
-    own = {name.partition("/")[0] for name in files} | {"example.json", "README.md", *[KERNELS] * (kind == "kernels")}
-    own |= {file.name for file in folder.glob(f"{MODEL}*")}
-    if bundle.pooling and kind != "onnx":  # an ONNX file pools by itself
-        (folder / POOLING).mkdir()
-        storage.save(OperatorList((), (), (), (), (), head=bundle.pooling), folder / POOLING)
-        own.add(POOLING)
-    settings["files"] = sorted(own)
-    write_files(folder, files | {MANIFEST: _json(settings)})
-
+    settings, packages = write_unproved(folder, bundle, backend, here, title, more_packages)
+    arguments, kind = _example(settings)[0], backend["backend"]
     run = proof.prove(folder, bundle, here, arguments, kind, is_rounded)
     threads, example = torch.get_num_threads(), {"format": 1, "arguments": arguments, "output": run.output}
     costs = Costs(*installed_sizes(packages), folder_size(folder), run.cold_start_s, run.memory_bytes, threads)
@@ -80,6 +65,29 @@ def write(
         folder, {"example.json": _json(example), "README.md": text.encode(errors="replace"), MANIFEST: manifest}
     )
     return costs
+
+
+def write_unproved(
+    folder: Path, bundle: Bundle, backend: Mapping[str, Any], here: Pipeline, title: str, more_packages: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """All that the folder needs to run. Returns the settings of its manifest, and its packages."""
+    settings, kind = {"format": FORMAT, "title": title, **bundle.settings, **backend}, backend["backend"]
+    if settings["pipeline"] == "generate":
+        settings["batched"] = bundle.settings["batched"]  # its search may see the padding, on any back end
+        settings["call_options"] = ["max_new_tokens", *[*SAMPLING, "stream"] * here.backend.samples]
+    packages = [*_packages(settings), *more_packages]
+    files = _example(settings)[1]
+    files |= {"run.py": SCRIPT.read_bytes(), "requirements.txt": _requirements(packages), **_runtime_files()}
+    files |= {MANIFEST: _json(settings)} | ({TOKENIZER: bundle.tokenizer} if bundle.tokenizer else {})
+    own = {name.partition("/")[0] for name in files} | {"example.json", "README.md", *[KERNELS] * (kind == "kernels")}
+    own |= {file.name for file in folder.glob(f"{MODEL}*")}
+    if bundle.pooling and kind != "onnx":  # an ONNX file pools by itself
+        (folder / POOLING).mkdir()
+        storage.save(OperatorList((), (), (), (), (), head=bundle.pooling), folder / POOLING)
+        own.add(POOLING)
+    settings["files"] = sorted(own)
+    write_files(folder, files | {MANIFEST: _json(settings)})
+    return settings, packages
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -193,10 +193,13 @@ def _are_same(ours: Any, other: Any) -> bool:
     return abs(ours - other) <= _SAME * max(1, abs(other)) if isinstance(ours, float) else ours == other
 
 
-def _in_new_process(folder: Path, job: Mapping[str, Any]) -> dict[str, Any]:
-    """It finds the packages that this process does, and has no network."""
+def child_environment() -> dict[str, str]:
+    """For a process that runs a folder. It finds the packages that this one does, and does not ask the Hub."""
     paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+    return os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+
+
+def _in_new_process(folder: Path, job: Mapping[str, Any]) -> dict[str, Any]:
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as scratch:
         given, result = Path(scratch, "job"), Path(scratch, "result")
@@ -206,7 +209,7 @@ def _in_new_process(folder: Path, job: Mapping[str, Any]) -> dict[str, Any]:
             ran = subprocess.run(
                 command,
                 cwd=folder,
-                env=environment,
+                env=child_environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_MOST_SECONDS,

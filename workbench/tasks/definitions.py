@@ -28,11 +28,11 @@ class FeatureExtraction(Task):
     head: ClassVar[Head] = None
 
     def metric(self, rows: Rows) -> metrics.Metric:
-        return metrics.Retrieval(_searched_rows(rows))
+        return metrics.Retrieval(searched_rows(rows))
 
     def searches(self, predictions: Any, rows: Rows, labels: list[Any] | None) -> list[Search]:
         """Each input looks for its neighbours; or with labels, each query searches the texts."""
-        in_run, kept = _searched_rows(rows), np.arange(len(predictions))
+        in_run, kept = searched_rows(rows), np.arange(len(predictions))
         is_text = np.array([not labels or isinstance(labels[row], str) for row in kept])
         queries = kept[~is_text] if labels else kept[:: math.ceil(len(kept) / metrics.MOST_QUERIES)]
         among = ((int(query), kept[is_text & (kept != query)]) for query in queries)
@@ -76,12 +76,12 @@ class Classification(Task):
 
     def decode(self, outputs: Outputs, batch: Batch, rows: Rows) -> list[str] | None:
         classes, names = _classes(rows.config, outputs).tolist(), rows.config.id2label
-        if _is_multi_label(rows.config):
+        if is_multi_label(rows.config):
             return [", ".join(names[label] for label, has in enumerate(row) if has) for row in classes]
         return [names[label] for (label,) in classes]
 
     def read_labels(self, labels: Sequence[Any], rows: Rows) -> list[Any]:
-        if _is_multi_label(rows.config):
+        if is_multi_label(rows.config):
             raise BadArgument("Labels cannot be scored for several labels an input. Leave out the label column.")
         return _class_names(labels, rows.config.id2label, rows.model)
 
@@ -257,20 +257,20 @@ TASKS: dict[str, list[tuple[Task, Mapping[str, Any]]]] = {
 }
 
 
-def _searched_rows(rows: Rows) -> np.ndarray:
+def searched_rows(rows: Rows) -> np.ndarray:
     """The rows whose embeddings are kept to search among: all that labels refer to, or else evenly spaced ones."""
     count = rows.count if rows.has_labels else min(rows.count, metrics.MOST_NEIGHBOURS)
     return np.arange(count) * rows.count // count
 
 
-def _is_multi_label(config: PreTrainedConfig) -> bool:
+def is_multi_label(config: PreTrainedConfig) -> bool:
     """Whether each label is its own yes or no."""
     return getattr(config, "problem_type", None) == "multi_label_classification" and config.num_labels > 1
 
 
 def _classes(config: PreTrainedConfig, outputs: Outputs) -> Tensor:
     logits = outputs["logits"].values
-    return logits > 0 if _is_multi_label(config) else logits.argmax(dim=1, keepdim=True)
+    return logits > 0 if is_multi_label(config) else logits.argmax(dim=1, keepdim=True)
 
 
 def _class_names(labels: Sequence[str], names: Mapping[int, str], model: str) -> list[str]:

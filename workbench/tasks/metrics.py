@@ -118,23 +118,16 @@ class Retrieval(Cosine):
             buffer.add(embeddings[is_kept])
         super()._add(want, got)
 
-    def _searches(self, most: int) -> list[tuple[Tensor, Tensor]]:
-        if np.searchsorted(self._rows, self.count) < 3:
-            return []
-        want, got = (F.normalize(buffer.read()) for buffer in self._kept)
-        rows = torch.arange(len(want))
-        return [((want @ want[i])[rows != i], (got @ got[i])[rows != i]) for i in rows[:: math.ceil(len(rows) / most)]]
+    def _embeddings(self) -> list[Tensor]:
+        """The original's and the variant's."""
+        is_empty = not np.searchsorted(self._rows, self.count)
+        return [torch.empty(0, 1) if is_empty else buffer.read() for buffer in self._kept]
 
     def ranking(self) -> Agreement | None:
-        return same_top_results(searches) if (searches := self._searches(MOST_QUERIES)) else None
+        return same_top_results(searches) if (searches := _neighbours(MOST_QUERIES, *self._embeddings())) else None
 
     def tallies(self) -> list[Tally]:
-        """Among few others, the top is the nearer half: the top 10 of 10 would always be the same."""
-        if not (searches := self._searches(MOST_NEIGHBOURS)):
-            return super().tallies()
-        top = min(TOP, len(searches[0][0]) // 2)
-        overlaps = [_overlap(want, got, top) for want, got in searches]
-        return [mean(f"top-{top} overlap", overlaps, max_drop=0.1, most=MOST_NEIGHBOURS), *super().tallies()]
+        return [*neighbour_overlap(*self._embeddings()), *super().tallies()]
 
     def predictions(self) -> np.ndarray:
         return F.normalize(self._kept[1].read()).numpy()
@@ -147,9 +140,12 @@ class Ranking(Metric):
         self._queries, self._scores = queries, (RowBuffer(), RowBuffer())
 
     def update(self, expected: Outputs, actual: Outputs) -> None:
-        for buffer, outputs in zip(self._scores, (expected, actual), strict=True):
-            buffer.add(outputs["logits"].values[:, 0])
-        self.count += len(expected["logits"].values)
+        self.add(expected["logits"].values[:, 0], actual["logits"].values[:, 0])
+
+    def add(self, want: Tensor, got: Tensor) -> None:
+        for buffer, scores in zip(self._scores, (want, got), strict=True):
+            buffer.add(scores)
+        self.count += len(want)
 
     def _searches(self) -> list[tuple[Tensor, Tensor]]:
         if self.count < 2:
@@ -180,6 +176,26 @@ class Ranking(Metric):
 
     def predictions(self) -> np.ndarray:
         return self._scores[1].read().numpy()
+
+
+def neighbour_overlap(want: Tensor, got: Tensor) -> list[Tally]:
+    """Whether each input has the same nearest neighbours by two sets of embeddings, which may differ in their width.
+
+    Among few others, the top is the nearer half: the top 10 of 10 would always be the same.
+    """
+    if not (searches := _neighbours(MOST_NEIGHBOURS, want, got)):
+        return []
+    top = min(TOP, len(searches[0][0]) // 2)
+    overlaps = [_overlap(*search, top) for search in searches]
+    return [mean(f"top-{top} overlap", overlaps, max_drop=0.1, most=MOST_NEIGHBOURS)]
+
+
+def _neighbours(most: int, want: Tensor, got: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For up to so many inputs, their cosines to the others by each set of embeddings."""
+    if len(want) < 3:
+        return []
+    want, got, rows = F.normalize(want), F.normalize(got), torch.arange(len(want))
+    return [((want @ want[i])[rows != i], (got @ got[i])[rows != i]) for i in rows[:: math.ceil(len(rows) / most)]]
 
 
 def by_query(queries: Sequence[str]) -> list[list[int]]:

@@ -14,6 +14,7 @@ from workbench.runs.memory import ModelCache, placement, plan_memory
 from workbench.tasks import Task
 from workbench.ui.cards import Cards
 from workbench.ui.fields import Number, Tick
+from workbench.ui.more_models import MoreModels
 from workbench.ui.own_inputs import OwnInputs
 from workbench.ui.parts import Keys, row, show, styled, stylesheet
 from workbench.ui.picked import Picked
@@ -21,7 +22,7 @@ from workbench.ui.picker import Picker
 from workbench.ui.worker import Worker
 from workbench.variants import FLOATS
 
-# Under the names of `compare`'s arguments; and "labels", which come with the inputs.
+# Under the names of `compare`'s arguments; and "labels", which come with the inputs. Find the best also has "models".
 FIELDS = frozenset({"optimizations", "inputs", "labels", "sample", "generate", "chat_template", "device", "dtype"})
 FIELDS |= {"batch_size", "sort", "budget_ms", "max_drop"}
 
@@ -83,12 +84,14 @@ class Controls(widgets.VBox):
         self.task = Task("forward-pass", "text")
         self._model: Picked | None = None
         self._uses: Collection[str] = FIELDS
-        self.picker = Picker(worker, model, self._adapt, self._changed)
+        self.more_models = MoreModels(self._changed)
+        self.picker = Picker(worker, model, self._adapt, self._changed, beside=self.more_models.button)
         self.own, self.search, self.cards = OwnInputs(self._changed), SearchControls(), Cards(self._changed)
         self.device = widgets.Dropdown(options=device_names(), description="Device")
         self.dtype = widgets.Dropdown(options=["auto", *FLOATS], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
         self.budget = Number("Latency budget (ms)", "none", "a number above 0, such as 12.5", lambda n: n > 0, "ms")
+        self.budget.tooltip = "For one request at a time. Find the best can measure it under load."
         self.max_drop = Number(
             "Quality limit (points)", "", "a number from 0 to 100, such as 1.5", lambda n: 0 <= n <= 100, "%"
         )
@@ -103,7 +106,7 @@ class Controls(widgets.VBox):
         self._fields = boxes | ticks
         self._ticks = styled(row(*ticks.values()), "wb-ticks")
         fields = row(*(styled(field, "wb-field") for field in (styled(self.own.source, "wb-long"), *boxes.values())))
-        parts = [self.picker, fields, self.own, self._ticks, self.search, self.cards]
+        parts = [self.picker, self.more_models, fields, self.own, self._ticks, self.search, self.cards]
         super().__init__([stylesheet("form.css"), Keys(), *parts])
         styled(self, "wb-stack", "wb-form")
         for field in (self.device, self.dtype):
@@ -142,7 +145,7 @@ class Controls(widgets.VBox):
         """Equal for as long as these fields ask for the same run. It checks nothing."""
         values = {name: field.value for name, field in self._fields.items()}
         values |= {"optimizations": self.cards.ticked, "generate": [field.value for field in self.search.fields]}
-        values["inputs"] = self.own.state("labels" in uses)
+        values |= {"inputs": self.own.state("labels" in uses), "models": self.more_models.names}
         return self.picker.state, {name: values.get(name) for name in self._applying(uses)}
 
     def fetch(
@@ -173,6 +176,8 @@ class Controls(widgets.VBox):
         applying = self._applying(self._uses)
         for name, part in (self._fields | {"generate": self.search, "optimizations": self.cards}).items():
             show(part, name in applying)
+        for part in (self.more_models, self.more_models.button):
+            show(part, "models" in applying)
         show(self._ticks, applying & {"sort", "chat_template", "sample"})
         self.max_drop.placeholder = "the task's own" if "optimizations" in applying else "0: lossless only"
 

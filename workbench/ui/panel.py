@@ -11,7 +11,7 @@ from workbench.measure.environment import hardware
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.report import views
-from workbench.report.api import Curves, Report
+from workbench.report.api import Capacity, Curves, Report
 from workbench.runs.optimized import Optimized
 from workbench.ui.best_tab import BestTab
 from workbench.ui.compare_tab import CompareTab
@@ -85,6 +85,11 @@ class Workbench(widgets.VBox):
         return tuple(run for run in self._runs.runs if isinstance(run, Curves))
 
     @property
+    def capacities(self) -> tuple[Capacity, ...]:
+        """The same, of the runs that found how many requests a second a winner answers."""
+        return tuple(run for run in self._runs.runs if isinstance(run, Capacity))
+
+    @property
     def best(self) -> Optimized | None:
         """What Find the best last gave, until its memory is freed."""
         return self._tabs[_BEST].best if _BEST in self._tabs else None
@@ -101,11 +106,11 @@ class Workbench(widgets.VBox):
         for title, tab in self._tabs.items():
             toggle(tab, "wb-folded", title != name)
 
-    def _keep(self, run: Report | Curves) -> None:
+    def _keep(self, run: Report | Curves | Capacity) -> None:
         """A run is listed once it is over."""
         if isinstance(run, Curves):
             self.curves = run
-        else:
+        elif isinstance(run, Report):
             self.report = run
         if run.complete or run.stopped:
             self._runs.add(run)

@@ -13,7 +13,7 @@ function render({ model, el }) {
   const list = element("ul", { id: `${id}-list` });
   const note = element("p");
   const popup = element("div", { className: "wb-popup", hidden: true }, list, note);
-  el.append(element("label", { className: "widget-label", htmlFor: id }, "Model"), input, popup);
+  el.append(element("label", { className: "widget-label", htmlFor: id }, model.get("label")), input, popup);
   input.setAttribute("role", "combobox");
   input.setAttribute("aria-autocomplete", "list");
   input.setAttribute("aria-controls", list.id);

@@ -34,10 +34,10 @@ class ModelBox(anywidget.AnyWidget):
     """
 
     _esm = Path(__file__).with_suffix(".js")
-    value = traitlets.Unicode().tag(sync=True)
+    value, label = traitlets.Unicode().tag(sync=True), traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, value: str, again: Callable[[], None]) -> None:
-        super().__init__(value=value)
+    def __init__(self, value: str, again: Callable[[], None], label: str = "Model") -> None:
+        super().__init__(value=value, label=label)
         self._again = again
         self._search: threading.Timer | None = None
         styled(self, "wb-model", "wb-field", "wb-wide")
@@ -86,6 +86,15 @@ class ModelBox(anywidget.AnyWidget):
             answer(others, "The Hub lists no such transformers model. Enter tries the name as it is.")
 
 
+def download_telling(
+    name: str, files: dict[str, int], tell: Callable[[str, float], None], stop: threading.Event
+) -> None:
+    def watch(done: int, total: int) -> None:
+        tell(f"Downloading {size_text(done)} of {size_text(total)}", done / max(total, 1))
+
+    download(name, files, watch, stop)
+
+
 class Picker(widgets.VBox):
     """Configs are read on the worker, between runs. `on_read` gets each model, or None if that fails."""
 
@@ -95,6 +104,7 @@ class Picker(widgets.VBox):
         model: "ModelLike | None",
         on_read: Callable[[Picked | None], None],
         on_change: Callable[[], None],
+        beside: widgets.Widget,
     ) -> None:
         self._worker, self._on_read, self._on_change = worker, on_read, on_change
         self._checked: tuple[str, object] | None = None  # a name, and the stamp of its folder
@@ -110,7 +120,7 @@ class Picker(widgets.VBox):
         self.box = ModelBox(name, again=self.check_soon)
         self.suggestion = widgets.Dropdown(options={"Choose…": "", **SUGGESTIONS}, description="Suggestions by task")
         self.facts = Text("wb-facts")
-        super().__init__([row(styled(self.suggestion, "wb-field"), self.box), self.facts])
+        super().__init__([styled(row(styled(self.suggestion, "wb-field"), self.box, beside), "wb-bottom"), self.facts])
         self._match_suggestion()
         self.suggestion.observe(self._take_suggestion, "value")
         self.box.observe(self._picked, "value")
@@ -147,13 +157,9 @@ class Picker(widgets.VBox):
 
     def fetch(self, name: str, tell: Callable[[str, float], None], stop: threading.Event) -> ModelLike:
         """The model that `check` named, with its weights on this machine."""
-
-        def watch(done: int, total: int) -> None:
-            tell(f"Downloading {size_text(done)} of {size_text(total)}", done / max(total, 1))
-
         if missing := self._weigh(name):
             try:
-                download(name, missing, watch, stop)
+                download_telling(name, missing, tell, stop)
             finally:
                 self._weigh(name)
         return self.loaded.get(name, name)

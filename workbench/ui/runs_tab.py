@@ -7,7 +7,7 @@ from pathlib import Path
 import ipywidgets as widgets
 
 from workbench.report import api, identity, sections
-from workbench.report.api import Curves, Report
+from workbench.report.api import Capacity, Curves, Report
 from workbench.ui.parts import Text, guarded, offer, row, show, styled
 from workbench.ui.results import Results, Sections, SweepResults
 from workbench.ui.saving import new_path
@@ -19,7 +19,7 @@ class RunsTab(widgets.VBox):
     """Only `painter` draws, and adds a run. Nothing is drawn while another tab is open."""
 
     def __init__(self, painter: Worker) -> None:
-        self.runs: list[Report | Curves] = []
+        self.runs: list[Report | Curves | Capacity] = []
         self._painter, self._is_open = painter, False
         self._first = styled(widgets.RadioButtons(description="Run A"), "wb-field", "wb-wide", "wb-runs")
         self._second = styled(widgets.Dropdown(description="Run B, to overlay"), "wb-field", "wb-wide")
@@ -38,7 +38,7 @@ class RunsTab(widgets.VBox):
         self._save.on_click(lambda _: self._enqueue(self._write))
         self._draw()
 
-    def add(self, run: Report | Curves, file: str = "") -> None:
+    def add(self, run: Report | Curves | Capacity, file: str = "") -> None:
         self.runs.append(run)
         number, (title, details) = len(self.runs), identity.label(run)
         first = f"{number}. {title}\n{details}{f' · loaded from {file}' * bool(file)}", number - 1
@@ -65,7 +65,8 @@ class RunsTab(widgets.VBox):
         alone = chosen[0] if len(chosen) == 1 else None
         self._report.draw(alone if isinstance(alone, Report) else None)
         self._curves.draw(alone if isinstance(alone, Curves) else None)
-        self._overlay.draw(sections.overlay(*chosen) if chosen[1:] else [])
+        load = sections.capacity(alone) if isinstance(alone, Capacity) else []
+        self._overlay.draw(sections.overlay(*chosen) if chosen[1:] else load)
 
     def _take(self, uploaded: Uploaded) -> None:
         self._error.say(uploaded.problem)

@@ -44,7 +44,7 @@ class Tab(widgets.VBox):
         self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
         super().__init__([form, buttons, self._error, self._shown])
         styled(self, "wb-stack", "wb-tab")
-        self._run_button.on_click(self._start)
+        self._run_button.on_click(lambda _: self.start(self.work))
         self._stop_button.on_click(self._stop)
 
     def work(self) -> None:
@@ -114,7 +114,8 @@ class Tab(widgets.VBox):
             replace()
         return bool(replace)
 
-    def _start(self, _: object = None) -> None:
+    def start(self, work: Callable[[], None]) -> None:
+        """As Run does: with progress, and until Stop."""
         if self._run_button.disabled:  # a second click was already on its way
             return
         self._run_button.disabled, self._stop_button.disabled = True, False
@@ -122,7 +123,7 @@ class Tab(widgets.VBox):
         self._progress.value = 0
         show(self._progress, True)
         self._status.say("Starting")
-        self.enqueue(self._run)
+        self.enqueue(partial(self._run, work))
 
     def _stop(self, _: object) -> None:
         if self._run_button.disabled:
@@ -130,14 +131,14 @@ class Tab(widgets.VBox):
             self._stop_button.disabled = True
             self._status.say("Stopping after this measurement")
 
-    def _run(self) -> None:
+    def _run(self, work: Callable[[], None]) -> None:
         start, ending = time.perf_counter(), ""
         try:
             self._error.say("")
             waiting = partial(self.tell, "Waiting for another run in this kernel to end", 0.0)
             with wait_for_lock(self.stopping, waiting) as alone:
                 if alone:
-                    self.work()
+                    work()
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
             ending = f"{outcome} {time.perf_counter() - start:.0f} s"
         finally:

@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.data.readers import read_inputs
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
-from workbench.tasks import takes_text_and_image, task_of, vocabulary_size
+from workbench.tasks import Task, takes_text_and_image, task_of, vocabulary_size
 
-FOLDER = Path(__file__).parent
+FOLDER, NAME = Path(__file__).parent, "the built-in sample"
 
 
 def for_subject(subject: Subject, longest: int, calibration: bool = False) -> tuple[str, Any]:
@@ -26,11 +26,15 @@ def for_subject(subject: Subject, longest: int, calibration: bool = False) -> tu
         lengths = [max(1, longest * 2 // (2 + i)) for i in range(rows)]
         return "random tensors", random_inputs(subject.model, lengths, seed=int(calibration))
     if task.sample is None:
-        return "the built-in sample", photographs() if calibration else pictures()
+        return NAME, photographs() if calibration else pictures()
+    inputs = for_task(task, FOLDER / "calibration" if calibration else FOLDER)
+    return NAME, inputs[:4] if task.generates and not calibration else inputs
+
+
+def for_task(task: Task, folder: Path = FOLDER) -> list[Any]:
+    """Its texts, pairs or clips."""
     columns = ("question", "passage") if task.takes == "pairs" else ()
-    files = sorted((FOLDER / "calibration" if calibration else FOLDER).glob(task.sample))
-    inputs = [item for file in files for item in read_inputs(file, *columns)]
-    return "the built-in sample", inputs[:4] if task.generates and not calibration else inputs
+    return [item for file in sorted(folder.glob(task.sample or "")) for item in read_inputs(file, *columns)]
 
 
 def random_inputs(
