@@ -46,7 +46,8 @@ def in_onnx_runtime(path: Path) -> Run:
     threads.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, threads, providers=["CPUExecutionProvider"])
     needed = [value for value in session.get_inputs() if not value.type.startswith("optional")]
-    kinds = {value.name: np.int32 if "int32" in value.type else np.int64 for value in needed}
+    types = {"tensor(int32)": np.int32, "tensor(float)": np.float32}
+    kinds = {value.name: types.get(value.type, np.int64) for value in needed}
     return lambda batch: session.run(None, {name: batch[name].numpy().astype(kinds[name]) for name in kinds})[0]
 
 
