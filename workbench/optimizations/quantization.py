@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -180,14 +181,16 @@ class _Input:
 
     def __init__(self) -> None:
         self.layers: dict[str, Linear] = {}
-        self.sums: Any = 0.0
+        self.origin: Any = None  # near the mean, so that the sums lose no digits
+        self.sums: Any = 0.0  # of the first four powers of the distance from it
         self.count, self.error = 0, 0.0
-        self.extremes: list[Tensor] = []  # the least and the greatest
         self.sample: list[Tensor] = []
 
     def add(self, x: Tensor) -> None:
-        self.sums, self.count = self.sums + x.sum(dim=0), self.count + len(x)
-        self.extremes = list(torch.cat([x, *(row[None] for row in self.extremes)]).aminmax(dim=0))
+        self.origin = x.mean(dim=0) if self.origin is None else self.origin
+        powers = accumulate([x - self.origin] * 4, torch.mul)
+        self.sums = self.sums + torch.stack([power.sum(dim=0) for power in powers]).double()
+        self.count += len(x)
         self.sample += [x[:: -(-len(x) // 4)].clone()] if len(self.sample) < 16 else []
 
     @property
@@ -195,10 +198,15 @@ class _Input:
         return self.count * sum(layer.weight.numel() for layer in self.layers.values())
 
     def smoothing(self) -> Quantize:
-        """Each channel's range is shared evenly between the input and the weights, as in SmoothQuant."""
-        center = self.sums / self.count
-        reach = (torch.stack(self.extremes) - center).abs().amax(dim=0)
-        weights = torch.stack([layer.weight.abs().amax(dim=0) for layer in self.layers.values()]).amax(dim=0)
+        """Each channel's size is shared evenly between the input and the weights, as in SmoothQuant.
+
+        That size is the root of its fourth moment. Each token has a scale of its own, so a channel's one largest value
+        matters less than how often it is large.
+        """
+        mean, second, third, fourth = self.sums / self.count
+        center = self.origin + mean.float()
+        reach = (fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4).clamp(min=0).pow(0.25).float()
+        weights = torch.stack([layer.weight.norm(dim=0) for layer in self.layers.values()]).norm(dim=0)
         # A channel that was quiet here may not be on other inputs.
         reach = reach.clamp(min=max(1e-12, 0.25 * float(reach.median()), 0.01 * float(reach.mean())))
         weights = weights.clamp(min=max(1e-12, 1e-3 * float(weights.mean())))

@@ -28,7 +28,7 @@ from .steps import SCRATCH_BYTES, WORD, Buffer, Step, Task, read, zeros
 from .target import Target
 from .threads import OFFER_CORE, Threads, spin_while
 
-BLOCK_TOKENS = 96
+BLOCK_TOKENS = 102  # two blocks then hold the 197 tokens of an image
 FEW_TOKENS = 36  # for each thread
 _SPARE_ROWS = 32  # attention reads this far past the last token, and ignores what it finds
 _STEP_WORDS = 16  # the kernel's address, the number of its name, and its fields
