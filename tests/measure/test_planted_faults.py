@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from architectures import speech_model
-from faults import as_lossy, eager_attention, faults_for, in_bfloat16, int8_weights
+from faults import as_lossy, eager_attention, faults_for, in_bfloat16, int8_weights, reused_buffer
 from small_models import encoder, features, generator, ragged, whisper
 
 import workbench as wb
@@ -116,3 +116,10 @@ def test_each_rule_finds_a_fault_that_no_other_does(rule):
     layers = hidden_states_of(broken) if rule == "one step" else None
     finding = checker.check(lambda batch: broken(**batch), hidden_states=layers, lossy=True)
     assert {fault.rule for fault in finding.faults} == {rule}
+
+
+def test_a_reused_buffer_is_found_where_other_inputs_give_the_same_tokens():
+    model = whisper()
+    silence = {"input_features": torch.zeros_like(features(model)[:1])}
+    result = wb.compare(model, [reused_buffer], silence, generate={"max_new_tokens": 3})["reused_buffer"]
+    assert result.status == "mismatch" and "A later call overwrites" in result.reason

@@ -322,11 +322,17 @@ class _Overwrites:
         return output
 
     def overwritten(self) -> str | None:
-        """The first of those outputs that has changed, after calls with the same shape and other values."""
+        """The first of those outputs that has changed, after calls with the same shape and other values.
+
+        Other values can give the same tokens, as Whisper's do. Then it shows in that they lie in the same memory.
+        """
         start = time.perf_counter()
         for _ in range(MOST_BUFFERS if self._held else 0):
             name, value = next(iter(self._batch.items()))
-            self._run(self._batch | {name: value.roll(1, -1)})
+            for output, later in named(self._run(self._batch | {name: value.roll(1, -1)})).items():
+                is_tokens = output in self._held and later.numel() and not later.is_floating_point()
+                if is_tokens and later.data_ptr() == self._held[output][0].data_ptr():
+                    return output
             if time.perf_counter() - start > OVERWRITING_S:
                 break
         for name, (now, then) in self._held.items():
