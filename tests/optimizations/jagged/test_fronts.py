@@ -17,6 +17,7 @@ from workbench.kernels import machine
 from workbench.optimizations import quantization
 from workbench.optimizations.jagged import JAGGED, saving
 from workbench.optimizations.jagged.lossy import LossyJagged
+from workbench.runtime.kernels.program import Program
 from workbench.runtime.native import NativeModel, front, own_threads
 from workbench.runtime.ops import storage
 from workbench.runtime.pipelines import waveforms
@@ -69,6 +70,18 @@ def test_positions_are_resized_for_any_image(kind, monkeypatch):
     monkeypatch.undo()
     for size, hidden in actual.items():
         torch.testing.assert_close(hidden, model(torch.ones(1, 3, *size))[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_classifier_takes_its_first_token_alone_through_the_end_of_the_last_layer(monkeypatch):
+    model, counts = build("vit", "ImageClassification"), []
+    converted, given = wb.jagged.substitute(model, "int8", inputs_for(model)), main_input(model)
+    run = Program.run
+    monkeypatch.setattr(Program, "run", lambda *arguments: counts.append(arguments[-1].shape[1]) or run(*arguments))
+    logits = converted(given).logits
+    assert counts[-2:] == [5 * 17, 5]
+    converted.vit.register_forward_hook(lambda module, inputs, output: counts.append(output[0].shape[1]))
+    torch.testing.assert_close(converted(given).logits, logits, atol=1e-6, rtol=0)
+    assert counts[-2:] == [5 * 17, 17]
 
 
 def test_padded_waveforms_skip_the_convolutions_of_their_padding(monkeypatch):

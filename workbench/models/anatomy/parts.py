@@ -22,6 +22,14 @@ def stacks_in(model: PreTrainedModel) -> tuple[StackPaths, ...]:
     return anatomy.stacks[1:] if anatomy.second_encoder and model.main_input_name == "pixel_values" else anatomy.stacks
 
 
+def classifies_by_first_token(model: PreTrainedModel) -> bool:
+    """Whether it is transformers' own image classifier of a row that reads no other token."""
+    anatomy = ANATOMY.get(model.config.model_type)
+    head = anatomy and anatomy.head("image-classification", model.config)
+    is_plain = _is_stock(model) and type(model).__name__.endswith("ForImageClassification")
+    return bool(head and head.pooling == "first" and is_plain)
+
+
 def root_of(model: PreTrainedModel, paths: Site) -> tuple[nn.Module, PreTrainedConfig]:
     """The module that runs a stack's layers, and the config that sizes them."""
     root = model.base_model

@@ -17,7 +17,7 @@ from workbench.kernels.encoder.int8 import quantize_weights
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import outline, stack_of
-from workbench.models.anatomy.parts import root_of, stacks_in
+from workbench.models.anatomy.parts import classifies_by_first_token, root_of, stacks_in
 from workbench.models.copies import model_in, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -249,10 +249,11 @@ def _root(site: Site, model: PreTrainedModel) -> nn.Module:
 
 
 def _hidden_states(site: Site, model: PreTrainedModel, row: Batch) -> Tensor:
-    """Of two towers, each gets only its own inputs."""
+    """Those that int8 must keep. Of two towers, each gets only its own inputs."""
     if ANATOMY[model.config.model_type].second_encoder:
         tower = _root(site, model)
         is_for_images = tower.main_input_name == "pixel_values"
         return tower(**{name: value for name, value in row.items() if name.startswith("pixel_") == is_for_images})[0]
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
-    return encoder(**{name: value for name, value in row.items() if not name.startswith("decoder_")})[0]
+    hidden = encoder(**{name: value for name, value in row.items() if not name.startswith("decoder_")})[0]
+    return hidden[:, :1] if classifies_by_first_token(model) else hidden

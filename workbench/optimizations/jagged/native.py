@@ -83,9 +83,9 @@ class NativeEngine(Engine):
         front = " They also run the front end, in float32, unless each layer's output is asked for." * self.runs_front
         return f"{self._layers_text}, with {self._native} on {size} of packed weights.{front}{self._note}"
 
-    def encode_arrays(self, inputs: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    def encode_arrays(self, inputs: Sequence[Tensor], first_only: bool) -> list[dict[str, Tensor]]:
         """The buffers of each image or stretch of audio, as `Front.encode` gives them."""
-        encoded = self._front.encode(given.numpy(force=True) for given in inputs)
+        encoded = self._front.encode((given.numpy(force=True) for given in inputs), first_only)
         return [{name: torch.from_numpy(rows) for name, rows in buffers.items()} for buffers in encoded]
 
     def groups(self, packing: Packing) -> Iterator[Group]:

@@ -18,7 +18,7 @@ from workbench.errors import Unsupported
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths, unsupported_reason
 from workbench.models.anatomy.lowering import outline
-from workbench.models.anatomy.parts import root_of
+from workbench.models.anatomy.parts import classifies_by_first_token, root_of
 from workbench.models.copies import own_copy, shared_copy, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -97,7 +97,8 @@ class Conversion(Optimization):
             kind = FrontForward
         root.forward = forward = kind(root, site, config, self)
         forward.engine()
-        if model is not model.base_model and site.padding == "tokens" and not model.config.is_encoder_decoder:
+        has_head = model is not model.base_model and not model.config.is_encoder_decoder
+        if has_head and (site.padding == "tokens" or classifies_by_first_token(model)):
             model.forward = TaskForward(model)
 
 

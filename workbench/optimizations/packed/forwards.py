@@ -17,7 +17,7 @@ from workbench.errors import Unsupported, WorkbenchError
 from workbench.kernels.encoder import matmul
 from workbench.models.anatomy import StackPaths
 from workbench.models.anatomy.masks import root_mask
-from workbench.models.anatomy.parts import layer_modules
+from workbench.models.anatomy.parts import classifies_by_first_token, layer_modules
 from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.override import (
     FLAGS,
@@ -256,7 +256,7 @@ class LayerForward(Override):
 
 @stable
 class TaskForward(Override):
-    """The whole model's `forward`. It tells the fast path if a loss, or the logits to keep, will read padding."""
+    """The whole model's `forward`. It tells the fast path which positions its head, a loss or the kept logits read."""
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module)
@@ -269,10 +269,14 @@ class TaskForward(Override):
     def _task(self) -> Task:
         return task_of(self.module)
 
+    @cached_property
+    def _first(self) -> bool:
+        return classifies_by_first_token(self.module)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        token = HEAD_CONTEXT.set(HeadContext(partial(self._fallback_reason, self.by_name(args, kwargs))))
+        token = HEAD_CONTEXT.set(HeadContext(partial(self._fallback_reason, self.by_name(args, kwargs)), self._first))
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:

@@ -11,7 +11,7 @@ from workbench.errors import BadArgument
 from workbench.models.anatomy import StackPaths
 from workbench.models.anatomy.parts import pooler_of
 from workbench.optimizations.packed.forwards import Hooks, LayeredForward
-from workbench.optimizations.packed.override import Call, Reads
+from workbench.optimizations.packed.override import HEAD_CONTEXT, Call, Reads
 from workbench.runtime.ops import HIDDEN, NORMED
 from workbench.saved import stable
 
@@ -29,6 +29,7 @@ class FrontForward(LayeredForward):
 
     def _new_engine(self) -> Any:
         self._inside = Hooks(module for module in self.module.modules() if module is not self.module)
+        self._own = Hooks([self.module])
         return super()._new_engine()
 
     def _packed(self, call: Call) -> Any:
@@ -38,8 +39,10 @@ class FrontForward(LayeredForward):
         engine, _ = self.engine_for_call(attention_mask=None, position_ids=None)
         if not engine.runs_front or self._inside.has_any_of_the_users():
             return super()._packed(call)
+        head = HEAD_CONTEXT.get()
+        first_only = bool(head and head.reads_first_only) and not self._own.has_any_of_the_users()
         try:
-            encoded = engine.encode_arrays(inputs)
+            encoded = engine.encode_arrays(inputs, first_only)
         except BadArgument:  # the model's own code says what is wrong with this shape
             return super()._packed(call)
         output = self._output(encoded, call[self.parameters[0]].shape[-1])

@@ -42,6 +42,7 @@ class HeadContext:
     """One call of a whole model, shared between its head and the fast path inside it."""
 
     fallback_reason: Callable[[np.ndarray], str | None]  # from the (batch, length) mask of real positions
+    reads_first_only: bool = False  # whether the head takes each row's first token, and nothing else
     packing: Packing | None = None
 
 

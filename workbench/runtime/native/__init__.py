@@ -73,7 +73,7 @@ class NativeModel:
         if not self._front:
             raise BadArgument("This model takes token ids, and no images or audio.")
         with self._turn():
-            states = [buffers[ops.HIDDEN] for buffers in self._front.encode(inputs)]
+            states = [buffers[ops.HIDDEN] for buffers in self._front.encode(inputs, self._head.reads_first_only)]
             outputs = [self._head(rows, [range(len(rows))]) for rows in states]
         return [rows[0] for rows in outputs] if self._head.pools else outputs
 

@@ -46,8 +46,8 @@ class Front:
         self._rowwise = partial(Rowwise, target=target, threads=threads)
         self._steps = list(self._translate(operators))
 
-    def encode(self, inputs: Iterable[np.ndarray]) -> Iterator[Buffers]:
-        """Each input's buffers, with its last hidden states as HIDDEN.
+    def encode(self, inputs: Iterable[np.ndarray], first_only: bool = False) -> Iterator[Buffers]:
+        """Each input's buffers, with its last hidden states as HIDDEN, or only that of its first token.
 
         An image is (channels, height, width), and audio is (channels, frames) or a waveform.
         """
@@ -55,9 +55,9 @@ class Front:
         for given in inputs:
             group.append(self._embedded(np.asarray(given, np.float32)))
             if sum(len(buffers[HIDDEN]) for buffers in group) >= GROUP_TOKENS * self._threads.count:
-                yield from self._through_layers(group)
+                yield from self._through_layers(group, first_only)
                 group = []
-        yield from self._through_layers(group) if group else ()
+        yield from self._through_layers(group, first_only) if group else ()
 
     def _embedded(self, given: np.ndarray) -> Buffers:
         if isinstance(self._first, Convolution):
@@ -69,13 +69,15 @@ class Front:
             buffers[output] = function(*(buffers[name] for name in inputs))
         return buffers
 
-    def _through_layers(self, group: list[Buffers]) -> Iterator[Buffers]:
+    def _through_layers(self, group: list[Buffers], first_only: bool) -> Iterator[Buffers]:
         rows = [buffers[HIDDEN] for buffers in group]
         lengths = list(map(len, rows))
         table = np.zeros((len(TOKEN_FIELDS), sum(lengths)), np.int32)
         table[COLUMN] = table[POSITION] = np.concatenate(list(map(np.arange, lengths)))
-        hidden = self._layers.run(table, lengths, np.concatenate(rows) if rows[1:] else rows[0], LAYERS)
-        for buffers, own in zip(group, np.split(hidden, np.cumsum(lengths)[:-1]), strict=True):
+        given = np.concatenate(rows) if rows[1:] else rows[0]
+        hidden = self._layers.run(table, lengths, given, LAYERS, first_only=first_only)
+        parts = np.split(hidden, len(group) if first_only else np.cumsum(lengths)[:-1])
+        for buffers, own in zip(group, parts, strict=True):
             yield buffers | {HIDDEN: own}
 
     def _translate(self, operators: Operators) -> Iterator[_Step]:

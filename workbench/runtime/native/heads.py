@@ -26,6 +26,7 @@ class Head:
         if missing := HEADS.lacks(operators):
             raise Unsupported(f"Our kernels cannot run this model's head, as they lack {missing}.")
         self._operators, self.pools = operators, any(isinstance(op, Pool | ops.AttentionPool) for op in operators)
+        self.reads_first_only = any(isinstance(op, Pool) and op.modes == ("first",) for op in operators[:1])
         self._matmuls = {op: Rowwise([op], target, threads) for op in of_kind(Linear, operators)}
 
     def __call__(self, x: np.ndarray, ids: Sequence[Sequence[int]]) -> np.ndarray:

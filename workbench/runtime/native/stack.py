@@ -14,7 +14,7 @@ from ..kernels.steps import COLUMN, POSITION
 from ..kernels.target import Target
 from ..kernels.threads import Threads
 from ..ops import Attention, OperatorList, of_kind
-from .translation import HIDDEN, KERNELS, NEIGHBOURS, QKV, Translator
+from .translation import CONTEXT, HIDDEN, KERNELS, NEIGHBOURS, QKV, Translator
 
 # Where a run may start or stop: before the words are looked up, after that, and before the first layer.
 WORDS, OTHER_EMBEDDINGS, LAYERS = range(3)
@@ -46,6 +46,7 @@ class NativeStack:
         sections.append(list(steps(stack.final)))
         self._starts = [0, *accumulate(map(len, sections))]
         self._program = Program(target, threads, list(chain(*sections)), self._translator.widths, Translator.scratch)
+        self._after_attention = 1 + max(number for number, step in enumerate(chain(*sections)) if step.mixes_tokens)
 
     def __str__(self) -> str:
         return str(self._translator)
@@ -58,10 +59,12 @@ class NativeStack:
         start: int = WORDS,
         stop: int | None = None,
         kept: list[np.ndarray] | None = None,
+        first_only: bool = False,
     ) -> np.ndarray:
         """The hidden states, as (tokens, width), of rows that lie end to end. `table` is as (fields, tokens).
 
         `given` is what comes before the section `start`. `kept` gets the last layer's keys and values.
+        With `first_only`, only each row's first token goes on after the last attention, and is returned.
         """
         count, stop = table.shape[1], len(self._starts) - 1 if stop is None else stop
         segments = attention.segments(lengths, table[COLUMN] if self._sees_holes else None)
@@ -74,7 +77,14 @@ class NativeStack:
                 self._program.run(space, range(self._starts[start], self._starts[LAYERS]), segments, table)
                 start = LAYERS
                 space.fill(NEIGHBOURS, _neighbours(hidden, table[COLUMN], lengths))
-            self._program.run(space, range(self._starts[start], self._starts[stop]), segments, table)
+            begin = self._starts[start]
+            if first_only:
+                self._program.run(space, range(begin, begin := self._after_attention), segments, table)
+                firsts = np.cumsum(lengths) - lengths
+                for rows in (space.rows[HIDDEN], space.rows[CONTEXT]):
+                    rows[: len(firsts)] = rows[firsts]
+                table, hidden = table[:, firsts], hidden[: len(firsts)]
+            self._program.run(space, range(begin, self._starts[stop]), segments, table)
             if kept is not None:
                 heads = self._translator.heads
                 joined = space.rows[QKV][:count, : sum(heads.counts) * heads.padded_width]
