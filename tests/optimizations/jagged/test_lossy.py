@@ -68,8 +68,8 @@ def test_each_tower_is_calibrated_proved_and_saved(tmp_path, monkeypatch):
     (tmp_path / "calibration_vision_model.safetensors").unlink()  # as in a folder from when only texts were rounded
     torch.testing.assert_close(LossyJagged("int8").load(tmp_path, lambda: model, None)(**batch).image_embeds, exact)
 
-    def faulty(self, inputs, *others, sound=NativeStack.run):
-        hidden = sound(self, inputs, *others)
+    def faulty(self, inputs, *others, sound=NativeStack.run, **options):
+        hidden = sound(self, inputs, *others, **options)
         return hidden if self.stack.attention.causal else hidden[:, ::-1].copy()
 
     monkeypatch.setattr(NativeStack, "run", faulty)
