@@ -93,7 +93,7 @@ def test_a_layer_that_hurts_stays_in_float_and_the_file_and_the_result_say_so(tm
 
 @pytest.mark.parametrize("kind", ["bert", pytest.param("electra", marks=pytest.mark.slow)])
 def test_a_layer_that_hurts_less_is_rounded_in_blocks_as_its_simulation_is(kind, tmp_path, monkeypatch):
-    model = build(kind, hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=1)
+    model = build(kind, hidden_size=256, embedding_size=256, intermediate_size=512, num_hidden_layers=1)
     monkeypatch.setattr(quantization, "_worst", lambda costs: list(costs)[::3])  # the projections, and the down layer
     runner, batch = exported(model, tmp_path, calibration=dict(ragged(model, (23, 19, 20, 9)))), ragged(model, (9, 9))
     assert runner.fused["MatMulNBits"] >= 2 and "encoder.layer.0.output.dense" in runner.session.about["in_blocks"]
