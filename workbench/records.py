@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from workbench.stats import speedup
 from workbench.units import percent, points
 
 Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
@@ -422,7 +423,19 @@ class Comparison(_Results):
         """The fastest variant that kept parity and is allowed, if any is surely faster than the baseline."""
         if self.starved or (self.objective and self.stopped):
             return None
-        return fastest([result for result in self if self.allows(result)])
+        allowed = [result for result in self if self.allows(result)]
+        first = self.entry_of(BASELINE).label
+        best, own = fastest(allowed), fastest([x for x in allowed if x.entry and x.entry.label == first])
+        return own if own and best and not self.is_surely_slower(own, best) else best  # a tie keeps the user's model
+
+    def is_surely_slower(self, result: Result, other: Result) -> bool:
+        """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
+        own, others = result.timing, other.timing
+        if not self.interleaved:
+            return (own.speedup_interval or (0, math.inf))[1] < (others.speedup_interval or (0, 0))[0]
+        shared = min(len(own.rounds_ms), len(others.rounds_ms))
+        paired = speedup(own.rounds_ms[:shared], others.rounds_ms[:shared])[1]
+        return not paired or paired[0] > 1
 
     def entry_of(self, name: str) -> Entry:
         """Also in a run on one model, whose results have none."""
@@ -543,7 +556,8 @@ class CapacityRun:
     layouts: tuple[Layout, ...] = ()
     complete: bool = False
     stopped: bool = False
-    failure: str = ""  # why it stopped, if a process died
+    failure: str = ""  # why it stopped, if a process died or could not use an input
+    others_share: float = 0.0  # of the machine, that other processes took, if that was much
 
     @property
     def best(self) -> Layout | None:

@@ -84,6 +84,7 @@ def test_it_ends_promptly_with_what_was_measured(folder, event):
 
     load = wb.capacity(folder, p95_ms=2000, watch=watch, stop=stop)
     assert time.perf_counter() - happened[0] < 5 and load.stopped and load.headline.startswith("Stopped: ")
+    assert "has not reached its end" in load.verdict and "cores" not in load.verdict
     assert ("ended by signal 9" in load.verdict) == (event == "a death") and len(load.layouts[0].points) == 1
 
 
@@ -92,7 +93,7 @@ def test_bad_arguments_and_inputs(folder, tmp_path):
         "p95_ms must be a number": {"p95_ms": 0},
         "may use 2 cores": {"threads": 3},
         "has no run.py to measure": {"folder": tmp_path},
-        "'bad' cannot be used": {"inputs": ["bad"]},
+        "cannot use the input 'bad'": {"inputs": ["good", "bad"]},
         "There are no inputs": {"inputs": []},
         "takes raw inputs, and not tensors": {"inputs": {"input_ids": [[1]]}},
     }.items():
@@ -103,7 +104,7 @@ def test_bad_arguments_and_inputs(folder, tmp_path):
 @pytest.mark.skipif(not machine.host(), reason="needs our kernels")
 def test_a_result_of_optimize(tmp_path):
     best = wb.optimize(saved(tmp_path, "SequenceClassification"), ["thanks", "the soup"], optimizations="jagged")
-    best = best._other("jagged")
+    best = best if best.name == "jagged" else best._other("jagged")
     load = wb.capacity(best, ["thanks"], p95_ms=5000, threads=1)
     assert load.model.endswith(", as jagged") and load.requests_per_s > 0 and len(load.layouts) == 1
     assert "The folder of" not in best.verdict

@@ -104,6 +104,14 @@ def test_the_fastest_that_agrees_wins_and_a_model_that_fails_costs_only_its_own_
         best.save(folder, name="opposite jagged")
 
 
+def test_a_tie_keeps_the_first_model(clock, tmp_path):
+    clock |= {"mine jagged": 2.0, "same jagged": 1.99}
+    models = [classifier(tmp_path / "mine"), wb.load(classifier(tmp_path / "same")).model]
+    best = wb.optimize(models, TEXTS, max_drop=0.05, optimizations="jagged")
+    assert best.name == "mine jagged" and "the winner's, within the noise" in best.verdict
+    assert "set your_model_2 to" in best.report.code and "wb.load(your_model_2" in best.report["same jagged"].code
+
+
 @pytest.mark.parametrize("memory", ["enough", "short"])
 def test_with_labels_a_model_may_differ_and_be_better(clock, tmp_path, monkeypatch, memory):
     if memory == "short":

@@ -142,6 +142,10 @@ def test_a_long_page_is_read_in_windows_and_spans_are_whole_words(tmp_path):
         assert [(x["text"], x["start"]) for x in found] == [("Adaline", 4 * count), ("京", 4 * count + 13)]
     assert max(map(len, seen)) == 16 and {(ids[0], ids[-1]) for ids in seen} == {(2, 3)}
 
+    answer, _ = scripted(tagger, lambda ids: np.eye(2)[(ids == 7) & (np.arange(len(ids)) < 13) * 1])
+    for count in range(40):  # this model sees no name in the last places of a window, which begin the next
+        assert [x["start"] for x in answer(f"{'the ' * count}Ada {'the ' * 20}")["entities"]] == [4 * count]
+
     reader = shipped("QuestionAnswering")
     answer, seen = scripted(reader, lambda ids: np.outer(ids == 8, [9.0, 9.0]))
     for count in range(40):

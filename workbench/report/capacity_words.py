@@ -28,6 +28,10 @@ def headline(run: CapacityRun) -> str:
 
 def findings(run: CapacityRun) -> list[str]:
     said, best = [run.failure] if run.failure else [], run.best
+    if not run.complete:
+        said.append("The run has not reached its end, so these figures are rough, and their ranges are not intervals.")
+    if run.others_share:
+        said.append(f"Other processes took {run.others_share:.0%} of the machine. Run it again on a quiet one.")
     if best and best.requests_per_s:
         said.append(f"With {layout_name(best)}, it answers {_rate(best)}, and 95% of them within {run.p95_ms:g} ms.")
     for layout in run.layouts:
@@ -45,7 +49,7 @@ def findings(run: CapacityRun) -> list[str]:
         return [*said, "Raise the budget, or try a smaller model or shorter inputs."] if run.complete else said
     if best.first_token_p95_ms is not None:
         said.append(f"At that rate, 95% get their first token within {duration(best.first_token_p95_ms)}.")
-    if run.device == "cpu":
+    if run.device == "cpu" and run.complete:
         rate = float(f"{10 * best.requests_per_s:.1g}")
         said.append(
             f"{number(rate)} requests a second would take about {counted(run.scaled_cores(rate), 'core')}. That is an "

@@ -17,7 +17,7 @@ from workbench.records import (
     direction,
 )
 from workbench.report import capacity_words
-from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure, speedup
+from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure
 from workbench.units import counted, duration, percent, points
 
 NO_DIFFERENCE = "no measurable difference"
@@ -75,7 +75,9 @@ def unproved(results: Iterable[Result]) -> list[str]:
 
 
 def _loss(quality: Quality) -> str:
-    return f"a loss of {points(quality.drop)} points in {quality.metric}"
+    if "agreement" in quality.metric:  # with another model
+        return f"a loss of {points(quality.drop)} points of quality"
+    return f"a {'gain' if quality.drop < 0 else 'loss'} of {points(abs(quality.drop))} points in {quality.metric}"
 
 
 def findings(report: Comparison | Sweep | CapacityRun) -> list[str]:
@@ -145,6 +147,7 @@ def _of_choice(report: Comparison, objective: Objective) -> list[str]:
     lossy = [r for r in report if r.name in objective.lossy and r.timing.speedup and r.quality and r is not best]
     gains = [r for r in lossy if (r.timing.speedup_interval or (0, 0))[0] > ((best and best.timing.speedup) or 1)]
     gains = [r for r in gains if r.kept_parity] or gains
+    gains = [r for r in gains if not report.models or (r.kept_parity and not _could_win(report, r))]
     rival = max(gains, key=lambda result: result.timing.speedup or 0, default=None)
     if rival and rival.is_unproved and objective.max_drop:
         said += unproved([rival])
@@ -184,7 +187,9 @@ def _of_models(report: Comparison) -> list[str]:
             loss = f"gains {points(-quality.drop)} points of quality"
         side = "over" if not quality.is_within else "not shown to be within" if result.is_unproved else "within"
         why = f", which is {side} the limit of {100 * quality.max_drop:g}" if quality.max_drop else ""
-        why = why if report.allows(result) else ", but with no limit on quality, it may not win"
+        why = why if report.allows(result) else ", but it may not win, since no loss is allowed"
+        if (best := report.winner) and result is not best and _ties(report, result, best):
+            why += ". Its speed is the winner's, within the noise"
         time = duration(result.timing.latency_ms / report.inputs.batch_size)
         said.append(f"{entry.label} as {entry.variant} takes {time} for each input, and {loss}{why}")
     if own and own.labelled:
@@ -314,15 +319,7 @@ def _caveats(report: Comparison) -> list[str]:
 
 
 def _ties(report: Comparison, result: Result, best: Result) -> bool:
-    """Round by round where the two shared their rounds; else by whether the intervals of their speed-ups meet."""
-    own, winners = result.timing.speedup_interval, best.timing.speedup_interval
-    if not (own and winners and _could_win(report, result) and direction(result) == 1):
-        return False
-    if not report.interleaved:
-        return own[1] >= winners[0]
-    shared = min(len(result.timing.rounds_ms), len(best.timing.rounds_ms))
-    paired = speedup(result.timing.rounds_ms[:shared], best.timing.rounds_ms[:shared])[1]
-    return bool(paired and paired[0] <= 1)
+    return _could_win(report, result) and direction(result) == 1 and not report.is_surely_slower(result, best)
 
 
 def _why(report: Comparison, level: list[Result]) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
@@ -17,9 +18,10 @@ import torch
 
 from workbench.data import samples
 from workbench.data.inputs import raw_items
-from workbench.errors import BadArgument, check_watch, optional_count
+from workbench.errors import BadArgument, WorkbenchError, check_watch, optional_count
 from workbench.files import as_path, finish_swap, parse_json
 from workbench.measure import environment
+from workbench.measure.timing.noise import BUSY, NoiseMonitor
 from workbench.measure.timing.queueing import HALVINGS, LIGHTER, NEAR_TRIALS, RateSearch, Served, p95_of, serve
 from workbench.records import Layout, LoadPoint
 from workbench.report import capacity_words
@@ -31,7 +33,7 @@ from workbench.runs.trial import LONG_S
 from workbench.runs.work import Progress, Watch, warn_of_long_runs
 from workbench.runtime import folder as runtime_folder
 from workbench.runtime.cores import usable_cores
-from workbench.shipping.workers import WorkerDied, Workers
+from workbench.shipping.workers import Workers
 from workbench.tasks import Task
 from workbench.units import counted, number
 
@@ -115,18 +117,21 @@ class _Run:
 
     def over(self, shapes: list[tuple[int, int]]) -> Capacity:
         """Each shape is a number of processes, and the threads of each."""
+        monitor = NoiseMonitor(torch.device("cpu"))
         try:
-            for index, shape in enumerate(shapes):
-                self._measure(*shape, index, len(shapes))
+            for _ in monitor.during(self._measure(*shape, index, len(shapes)) for index, shape in enumerate(shapes)):
+                pass
         except (Cancelled, KeyboardInterrupt):
-            return replace(self.found, stopped=True)
-        except WorkerDied as error:
-            if not self.found.layouts:
+            self.found = replace(self.found, stopped=True)
+        except WorkbenchError as error:  # a process died, or met an input that it cannot use
+            if not any(layout.points for layout in self.found.layouts):
                 raise
-            return replace(self.found, stopped=True, failure=str(error))
-        return replace(self.found, complete=True)
+            self.found = replace(self.found, stopped=True, failure=str(error))
+        busy = monitor.others_share if monitor.others_share > BUSY and sys.platform == "linux" else 0.0
+        return replace(self.found, complete=not self.found.stopped, others_share=min(busy, 1.0))
 
-    def _measure(self, processes: int, threads: int, index: int, count: int) -> None:
+    def _measure(self, processes: int, threads: int, index: int, count: int) -> float:
+        """Returns the share of the run that is then done."""
         generates, earlier = self.settings["pipeline"] == "generate", self.found.layouts
         name = capacity_words.layout_name(layout := Layout(processes, threads))
         self.watch(Progress(f"Starting {name}", index / count, None))
@@ -144,6 +149,7 @@ class _Run:
                 nearest = min(search.trials, key=lambda trial: abs(trial.rate - layout.requests_per_s))
                 layout = replace(layout, first_token_p95_ms=1e3 * _first_token_p95(workers, nearest))
                 self.found = replace(self.found, layouts=(*earlier, layout))
+        return (index + 1) / count
 
 
 def _warning(search: RateSearch, layout: Layout, layouts_left: int) -> str:

@@ -82,7 +82,8 @@ class Candidate:
             yield
         except (Exception, SystemExit) as error:
             status: Any = "unsupported" if isinstance(error, Unsupported) else "failed"
-            self.result = Result(self.result.name, status, when + explain(environment.released(error)))
+            reason = when + explain(environment.released(error))
+            self.result = Result(self.result.name, status, reason, entry=self.result.entry)
             self.variant = self.timer = None
 
 

@@ -64,7 +64,9 @@ def check_alike(models: Sequence[Any], has_labels: bool) -> None:
         except WorkbenchError:
             continue
         if (other.name, other.takes) != (task.name, task.takes):
-            raise BadArgument(f"{name_of(model)} is for {_job(other)}, and {first} for {_job(task)}. Give one task's.")
+            raise BadArgument(
+                f"{name_of(model)} is for {_job(other)}, and {first} for {_job(task)}. All must be for one task."
+            )
         own, others = ({name.casefold(): name for name in each.id2label.values()} for each in (config, other_config))
         if task.name.endswith("classification") and task.answer != "relevance" and own.keys() != others.keys():
             raise BadArgument(
@@ -163,7 +165,9 @@ class ModelChoice:
             is_rounded = bool(report.objective and own.name in report.objective.lossy)
             entry = Entry(self._names[index], label, own.name, report.dtype, is_rounded)
             name = f"{label} {own.name}" if index or number else BASELINE
-            result = replace(unmeasured(own), name=name, entry=entry)
+            is_object = index and not subject.origin  # whose code must not name the first model's variable
+            code = own.code.replace("your_model", f"your_model_{index + 1}") if is_object else own.code
+            result = replace(unmeasured(own), name=name, entry=entry, code=code)
             if not own.kept_parity:
                 yield Entrant(replace(result, reason=f"Against its own model: {own.reason}"))
                 continue

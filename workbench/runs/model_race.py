@@ -1,7 +1,7 @@
 """Several models' variants side by side: each as its saved folder would run, from raw inputs, in the same rounds."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from workbench.runs.work import Work
 from workbench.runtime.folder import Folder
 
 AT_ONCE, COSTLY_AT_ONCE = 64, 4  # inputs in one call; the second is for audio, images and generation
+BATCHES = 4  # that so many texts are timed in
 SINGLES, COSTLY_SINGLES = 24, 4  # calls of one input each, in a round that times latency
 
 
@@ -55,12 +56,13 @@ class ModelRace(Measurement):
     """The baseline is the first model's original, and `work` is that model's. `label` is its short name."""
 
     def __init__(self, work: Work, label: str, is_bulk: bool, check_cancelled: CheckCancelled) -> None:
-        task, items = work.original.subject.task, work.workload.items
-        is_cheap = task.takes_text and not task.generates
+        task, workload = work.original.subject.task, work.workload
+        is_cheap, lengths = task.takes_text and not task.generates, workload.lengths or [0] * len(workload.items)
         self._at_once = AT_ONCE if is_cheap else COSTLY_AT_ONCE
-        count = min(len(items), self._at_once if is_bulk else SINGLES if is_cheap else COSTLY_SINGLES)
-        timed = [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
-        batches: Any = [Requests(timed)] if is_bulk else [Requests([item]) for item in timed]
+        count, size = (BATCHES, self._at_once // BATCHES) if is_bulk else (SINGLES if is_cheap else COSTLY_SINGLES, 1)
+        count, size = (1, COSTLY_AT_ONCE) if is_bulk and not is_cheap else (count, size)
+        by_length = [workload.items[row] for row in sorted(range(len(lengths)), key=lengths.__getitem__)]
+        batches: Any = list(_timed_batches(by_length, count, size))
         super().__init__(work.original.subject.device, batches, check_cancelled)
         self._label, self._readings = label, defaultdict[str, dict[Hashable, Reading]](dict)
         self._use(work)
@@ -105,6 +107,15 @@ class ModelRace(Measurement):
 
     def _recheck(self, runs: dict[Candidate, Run]) -> None:
         """Each variant was checked for that against its own model."""
+
+
+def _timed_batches(by_length: list[Any], count: int, size: int) -> Iterator[Requests]:
+    """From the middle of each equal part, so that a batch has as little padding as one of a large sorted job."""
+    count = min(count, len(by_length))
+    size = min(size, len(by_length) // count)
+    for index in range(count):
+        start = ((2 * index + 1) * len(by_length) // count - size) // 2
+        yield Requests(by_length[start : start + size])
 
 
 def unmeasured(result: Result) -> Result:

@@ -264,7 +264,7 @@ def _write_original(original: nn.Module, folder: Path) -> str | None:
         raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
     is_partial = _has_operators(folder)
     saved: Any = with_model(original, without_matrices) if is_partial else original
-    saved.save_pretrained(str(path))
+    saved.save_pretrained(str(path), **{"create_model_card": False} if wrapper else {})  # a card would run the model
     if is_partial:  # under the usual name, transformers would load it and fill the gaps with random values
         (path / "model.safetensors").rename(path / f"model.{_REST}.safetensors")
     return wrapper

@@ -14,7 +14,6 @@ from workbench.optimizations.base import Optimization
 MOST_INLINE = 4000  # characters of inputs; more are left to a variable
 _VARIABLES = {
     "your_model": "the model that you gave",
-    "your_other_model": "the other model that you gave",
     "your_inputs": "the inputs that you gave",
     "your_function": "the function that you gave",
     "your_batches": "a list of batches to calibrate on, each a dict of tensors",
@@ -39,7 +38,9 @@ def optimizing(
     subject: Subject, goal: str, inputs: Any, settings: Mapping[str, Any], others: Sequence[Any] = ()
 ) -> str:
     """`optimize` chooses its own variants and batches. `others` are the models after the first."""
-    names = [repr(os.fspath(x)) if isinstance(x, str | os.PathLike) else "your_other_model" for x in others]
+    names = [
+        repr(os.fspath(x)) if isinstance(x, str | os.PathLike) else f"your_model_{n}" for n, x in enumerate(others, 2)
+    ]
     model = f"[{', '.join([subject.in_code, *names])}]" if others else subject.in_code
     call = _call("optimize", subject, inputs, {**settings, "goal": goal, "batch_size": None, "sort": None}, model)
     return _joined("import workbench as wb", "", f"best = {call}", "print(best.verdict)")
@@ -66,6 +67,7 @@ def _joined(*lines: str) -> str:
     code = "\n".join(lines)
     names = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
     wanted = [f"# First set {name} to {what}." for name, what in _VARIABLES.items() if name in names]
+    wanted += [f"# First set {name} to model {name[11:]} of your list." for name in sorted(names) if "model_" in name]
     return "\n".join([*wanted, code])
 
 

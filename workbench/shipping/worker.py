@@ -24,12 +24,22 @@ def main(script: str, threads: int) -> None:
         except Exception as error:
             pickle.dump(str(error) or repr(error), replies)
 
+    def answer(batch: list[object], options: dict[str, object]) -> None:
+        try:
+            run["answers"](batch, **options)
+        except ValueError as error:
+            if len(batch) == 1:
+                raise ValueError(f"It cannot use the input {batch[0]!r:.80}. {error}") from error
+            for given in batch:
+                answer([given], options)
+            raise
+
     inputs, run = pickle.load(requests), runpy.run_path(script)
     reply_to(partial(run["load"], threads))
     with suppress(EOFError):  # it ends with the process that started it
         while True:
             numbers, options = pickle.load(requests)
-            reply_to(partial(run["answers"], [inputs[number] for number in numbers], **options))
+            reply_to(partial(answer, [inputs[number] for number in numbers], options))
 
 
 if __name__ == "__main__":

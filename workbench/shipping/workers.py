@@ -20,10 +20,6 @@ from workbench.shipping.proof import child_environment
 _POLL_S = 0.1  # between two looks at whether the run was stopped
 
 
-class WorkerDied(WorkbenchError):
-    """A process ended while it was needed."""
-
-
 class Workers:
     """Each has `threads`. They start as the block is entered, and none outlives it. `options` go with each batch."""
 
@@ -65,9 +61,9 @@ class Workers:
         except queue.Empty:
             return None
         if error is None:
-            raise WorkerDied(f"A process that ran the folder {self._ending(number)}")
+            raise WorkbenchError(f"A process that ran the folder {self._ending(number)}")
         if error:
-            raise BadArgument(f"The folder's run.py fails: {error}")
+            raise BadArgument(f"The folder's run.py fails. {error}")
         return number, when
 
     def _start(self, number: int, stack: ExitStack) -> None:

@@ -64,8 +64,11 @@ class AnswerGrader:
             kind = "disagreement" if "error rate" in quality.metric else "agreement"
             quality = replace(quality, metric=f"{kind} with {self._label} ({quality.metric})")
         parity = self.grader.with_changes(Parity(), found)
-        if self._subject.task.generates and self._first.answers and found.answers:
-            parity = Parity(changed=changes.changed_answers(self._distinct, self._first.answers, found.answers))
+        if self._subject.task.writes_text and (first := self._first.answers) and found.answers:
+            is_speech = self._subject.task.takes == "audio"  # whose metric ignores case and punctuation
+            texts = zip(first, found.answers, strict=True)
+            others = [a if is_speech and not tallies.word_errors([a], [b]).total else b for a, b in texts]
+            parity = Parity(changed=changes.changed_answers(self._distinct, first, others))
         return quality, replace(parity, changed=()) if self._subject.task.answer == "relevance" else parity
 
     def _entities(self, text: str, entities: Sequence[Mapping[str, Any]]) -> Reading:

@@ -52,6 +52,11 @@ class NoiseMonitor:
                 return
             yield share
 
+    @property
+    def others_share(self) -> float:
+        """Of our processors' time so far, what other processes took."""
+        return float(self._totals[1] / max(self._totals[0], LEAST_S) / len(self._cpus))
+
     def noise(self, baseline_ms: Sequence[float] = (), *variants_ms: Sequence[float]) -> Noise:
         """So far, given each one's rounds."""
         signs, (wall_s, others_s, waiting_s) = [], self._totals
@@ -80,10 +85,10 @@ class NoiseMonitor:
 
     def _clocks(self) -> np.ndarray:
         """In seconds: the wall clock, other processes' time on our processors, and our threads' wait for a core."""
-        cpus, own = psutil.cpu_times(percpu=True), psutil.Process().cpu_times()
+        cpus, own = psutil.cpu_times(percpu=True), psutil.Process().cpu_times()  # with the children that have ended
         kinds = ("user", "nice", "system", "steal")
         busy = sum(getattr(cpu, kind, 0.0) for i, cpu in enumerate(cpus) if i in self._cpus for kind in kinds)
-        return np.array([time.perf_counter(), busy - own.user - own.system, _waiting_s()])
+        return np.array([time.perf_counter(), busy - sum(own[:4]), _waiting_s()])
 
 
 def _waiting_s() -> float:

@@ -19,6 +19,7 @@ IDLE_S, MOST_REQUESTS = 1.5, 20_000
 HALVINGS, MOST_HALVINGS = 3, 6  # of the range of rates. There are more of them only while no rate has met the budget.
 NEAR_TRIALS = 9  # that follow at the answer so far. It is the fewest whose interval can leave out a stray one.
 LIGHTER = (2 / 3, 1 / 3)  # shares of the answer at which the last trials run, to show the curve below it
+NEAR_SATURATION = 0.85
 GIVE_UP = 0.2  # once this share of a trial's requests has been late, it sends no more
 
 
@@ -108,9 +109,7 @@ class RateSearch:
         yield 0.0
         if self.misses_when_idle:
             return
-        full = self.most_batch * self.servers.count
-        count = min(MOST_REQUESTS, full * math.ceil(IDLE_S / (self.most_batch * float(np.mean(self.idle)))))
-        self.saturation = high = count / float(self._at_once(count).latencies.max())
+        self.saturation = high = self._saturated(IDLE_S)
         low, total = 0.0, HALVINGS + NEAR_TRIALS + len(LIGHTER)
         for number in range(1, MOST_HALVINGS + 1):
             trial = self._try(rate := (low + high) / 2)
@@ -120,6 +119,8 @@ class RateSearch:
                 break
         for number in range(NEAR_TRIALS if low else 0):
             rate = statistics.median([(low + high) / 2, *(near for near, _ in self.estimates)])
+            if rate > NEAR_SATURATION * self.saturation:  # then that decides, and its scatter belongs in the interval
+                self.saturation = self._saturated(IDLE_S / 3)
             self.estimates.append(self._estimates(self._try(min(rate, 0.99 * self.saturation)), self.saturation))
             yield (HALVINGS + 1 + number) / total
         for number, share in enumerate(LIGHTER if low else (), HALVINGS + NEAR_TRIALS + 1):
@@ -154,6 +155,11 @@ class RateSearch:
             self.idle.append(float(self._at_once(1).latencies[0]))
             if sum(self.idle) > IDLE_S and np.sum(np.array(self.idle) > self.budget) > 2 * TAIL * FEWEST_TO_MEET:
                 return
+
+    def _saturated(self, seconds: float) -> float:
+        full = self.most_batch * self.servers.count
+        count = min(MOST_REQUESTS, full * math.ceil(seconds / (self.most_batch * float(np.mean(self.idle)))))
+        return count / float(self._at_once(count).latencies.max())
 
     def _at_once(self, count: int) -> Served:
         return serve(self.servers, math.inf, np.zeros(count), self._drawn(count), self.most_batch)

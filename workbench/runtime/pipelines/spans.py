@@ -55,18 +55,26 @@ class _Spans(TextPipeline):
 
 class Tag(_Spans):
     def _in_words(self, given: Any, offsets: Offsets, windows: list[Window]) -> Answer:
+        """A model can miss a name late in one window that it sees early in the next, so every window's entities count.
+
+        Of two that overlap, the longer stays, and then the surer, as in transformers' pipeline.
+        """
+        entities = list[dict[str, Any]]()
+        found = (entity for window in windows for entity in self._entities(given, offsets, *window))
+        for entity in sorted(found, key=lambda entity: entity["start"]):
+            if entities and entity["start"] < entities[-1]["end"]:
+                entity = max(entities.pop(), entity, key=lambda each: (len(each["text"]), each["score"]))
+            entities.append(entity)
+        return {"entities": entities}
+
+    def _entities(self, text: str, offsets: Offsets, places: list[int], logits: np.ndarray) -> list[dict[str, Any]]:
         """A word has its first token's tag. Neighbours of one kind are joined, unless the second is a beginning."""
-        by_place = dict[int, tuple[int, float]]()
-        for places, logits in windows:
-            half = sum(place in by_place for place in places) // 2  # each window keeps the nearer half of an overlap
-            scores = softmax(logits[half:])
-            best = zip(scores.argmax(axis=1).tolist(), scores.max(axis=1).tolist(), strict=True)
-            by_place.update(zip(places[half:], best, strict=True))
-        groups, kind = list[dict[str, Any]](), ""
-        for place, (number, score) in by_place.items():
+        groups, kind, scores = list[dict[str, Any]](), "", softmax(logits)
+        for place, number, score in zip(places, scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True):
             start, end = offsets[place]
-            if groups and (start < groups[-1]["end"] or _is_inside_word(given, start)):
-                groups[-1]["end"] = end
+            if (groups and start < groups[-1]["end"]) or _is_inside_word(text, start):
+                for group in groups[-1:]:  # a word that began before this window is left to the one before
+                    group["end"] = end
                 continue
             tag = self.settings["labels"][number]
             last_kind, kind = kind, tag[2:] if tag.startswith(("B-", "I-")) else tag
@@ -76,9 +84,11 @@ class Tag(_Spans):
             groups[-1]["score"].append(score)
         entities = [group for group in groups if group["label"] != "O"]
         for entity in entities:
+            while _is_inside_word(text, entity["end"]):  # the window ended there
+                entity["end"] += 1
             entity["score"] = sum(entity["score"]) / len(entity["score"])
-            entity["text"] = given[entity["start"] : entity["end"]]
-        return {"entities": entities}
+            entity["text"] = text[entity["start"] : entity["end"]]
+        return entities
 
 
 class AnswerQuestion(_Spans):
