@@ -27,7 +27,7 @@ def substitute(model: Model | Subject, precision: str | None = None, calibration
 
     `model` is a transformers model, or a module that holds one, such as a `SentenceTransformer`. Given what
     `wb.load` returns, it converts the model inside, and calibrates with its processor.
-    An adapter is merged into the copy.
+    An adapter is merged into the copy. In float32 on a CPU, its `generate()` runs on our kernels too.
     `precision` is "bf16" or "int8", for the linear layers of a float32 model on a CPU. Both are lossy.
     `calibration` is inputs for int8 to learn from, in any form that `compare` takes; None is a built-in sample.
     """

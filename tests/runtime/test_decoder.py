@@ -60,7 +60,8 @@ def check(model, target, lengths, precision=None, error=3e-5):
         if runs_here(target)
         else in_process(target, kernel_runs.decode, *arguments)
     )
-    for (actual, screened, floors), own in zip(found, expected, strict=True):
+    for (actual, normalizers, screened, floors), own in zip(found, expected, strict=True):
+        np.testing.assert_allclose(normalizers, torch.from_numpy(actual).logsumexp(1), rtol=1e-6, atol=2e-6)
         assert ((actual == screened) | (np.maximum(actual, screened) < floors[:, None])).all()
         assert ((torch.from_numpy(actual) - own).norm(dim=1) / own.norm(dim=1)).max() < error
 
@@ -94,9 +95,9 @@ def test_the_screen_leaves_most_of_a_vocabulary_to_estimates_and_never_a_likely_
     check(model, target, [[3, 1, 2], [1] * 4])
     if runs_here(target):
         together, alone = (started(model, rows) for rows in ([[5], [6], [7]], [[6]]))
-        assert 0.5 < (together.likeliest(None)[0] != together.logits()).mean() < 0.99
+        assert 0.5 < (together.likeliest(None)[0] != together.logits()[0]).mean() < 0.99
         assert np.array_equal(together.likeliest(None)[0][1], alone.likeliest(None)[0][0])
-        assert np.array_equal(alone.likeliest(4100)[0][:, 4100:], alone.logits()[:, 4100:])
+        assert np.array_equal(alone.likeliest(4100)[0][:, 4100:], alone.logits()[0][:, 4100:])
 
 
 def started(model, rows):

@@ -93,7 +93,7 @@ def test_int8_gives_the_same_bits_in_the_folder_when_loaded_and_when_saved_again
         steps = each.start(each.encode([[5, 6, 7]]) if kind == "flan-t5" else 1)
         steps.feed([[8, 9]])
         steps.feed([[10]])
-        logits.append(steps.logits().tobytes())
+        logits.append(steps.logits().values.tobytes())
     assert logits[0] == logits[1]
 
 

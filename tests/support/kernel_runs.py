@@ -112,5 +112,5 @@ def decode(target, saved, encoded, script):
     for rows, fed, every in script:
         steps.select(rows)
         steps.feed(fed, every)
-        logits.append((steps.logits(), *steps.likeliest(None)))
+        logits.append((*steps.logits()[:2], *steps.likeliest(None)[::2]))
     return logits

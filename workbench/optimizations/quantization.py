@@ -103,7 +103,9 @@ class Quantizer:
     bf16: bool = False  # whether a layer that is not in int8 is in bfloat16
     head_step: int = 1  # a kernel pads each head of attention's output to a multiple, and the limits must hold there
     rounds: bool = True  # if not, the weights are only smoothed, and the list must give the original's outputs
-    twice: bool = False  # whether a layer that would stay in float, or was not calibrated, has its input rounded twice
+    # Whether inputs are rounded twice in place of staying in float. So are those that were not calibrated, and those of
+    # down projections, whose outliers in a few tokens make most of the error in a generator's logits.
+    twice: bool = False
     _known: dict[object, Any] = field(default_factory=dict)  # so that what was shared or tied stays so
 
     def __call__(self, operators: ops.Operators) -> Iterator[ops.Operator]:
@@ -123,7 +125,8 @@ class Quantizer:
         """Of its input. The layers of one group get the same operator."""
         group = self.plan.by_name.get(op.name) if self.plan else None
         if self.plan and min(op.weight.shape) >= LEAST_WIDTH and (self.twice or not (group and group.in_float)):
-            rounding = Quantize(narrow=self.narrow, twice=self.twice and (not group or group.in_float))
+            is_sensitive = not group or group.in_float or op.inputs == (ops.INNER,)
+            rounding = Quantize(narrow=self.narrow, twice=self.twice and is_sensitive)
             if group:
                 rounding = replace(rounding, center=group.center, divisor=group.divisor, zero_point=group.zero_point)
         elif self.bf16:
@@ -197,16 +200,18 @@ class _Input:
     def arithmetic(self) -> int:
         return self.count * sum(layer.weight.numel() for layer in self.layers.values())
 
-    def smoothing(self) -> Quantize:
+    def smoothing(self, is_stepwise: bool) -> Quantize:
         """Each channel's size is shared evenly between the input and the weights, as in SmoothQuant.
 
         That size is the root of its fourth moment. Each token has a scale of its own, so a channel's one largest value
-        matters less than how often it is large.
+        matters less than how often it is large. In a decoder, the weights' size is their largest: that sets an output's
+        scale, and it halves the error in a chat model's logits.
         """
         mean, second, third, fourth = self.sums / self.count
         center = self.origin + mean.float()
         reach = (fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4).clamp(min=0).pow(0.25).float()
-        weights = torch.stack([layer.weight.norm(dim=0) for layer in self.layers.values()]).norm(dim=0)
+        size = partial(torch.linalg.vector_norm, ord=torch.inf if is_stepwise else 2, dim=0)
+        weights = size(torch.stack([size(layer.weight) for layer in self.layers.values()]))
         # A channel that was quiet here may not be on other inputs.
         reach = reach.clamp(min=max(1e-12, 0.25 * float(reach.median()), 0.01 * float(reach.mean())))
         weights = weights.clamp(min=max(1e-12, 1e-3 * float(weights.mean())))
@@ -237,7 +242,7 @@ def calibrate(
         inputs = _observe(layers, rows, run)
         if not all(each.sums.isfinite().all() for each in inputs):
             raise BadArgument("The model gives NaN or infinity on the calibration inputs. Give others.")
-        smoothings = {each: each.smoothing() for each in inputs}
+        smoothings = {each: each.smoothing(bool(each.layers.keys() & stepwise)) for each in inputs}
         _weigh(smoothings, rows, run)
     kept = _worst({each: each.arithmetic * (STEP_COST if each.layers.keys() & stepwise else 1) for each in inputs})
     return tuple(

@@ -9,7 +9,7 @@ import numpy as np
 from .backends import TOKENS_A_THREAD, Backend, Rows, padded
 from .native.generator import NativeGenerator, NativeSteps
 from .search import Search
-from .search.processors import BANNED, Processor, Timestamps, as_list, log_sum_exp, normalize, processors_for
+from .search.processors import BANNED, Processor, Timestamps, as_list, normalize, processors_for
 from .search.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class _Windows:
         prompt = [*self._config.prompt_ids, *(self._language(seek, size) if each is None else each for each in start)]
         vocabulary, new_tokens = self._generator.decoder.vocabulary, max_length - len(prompt)
         search = _search(self._settings, vocabulary, len(prompt), new_tokens, self._timestamps)
-        search = replace(search, num_return_sequences=1, scores_greedy=True)
+        search = replace(search, num_return_sequences=1)
         [[best]] = search.run(self._steps(seek, size), [prompt], np.array([prompt]))
         return prompt + best.tokens, best.logprob / len(best.tokens)
 
@@ -115,7 +115,7 @@ class _Windows:
         start: Any = self._config.start[:1]
         (steps := self._steps(seek, size)).feed([start])
         logits = self._generator.output_layer.exact(steps.hidden)
-        return (logits - log_sum_exp(logits))[0]
+        return logits.values[0] - logits.normalizers
 
     def _steps(self, seek: int, size: int) -> NativeSteps:
         if (seek, size) not in self._heard:

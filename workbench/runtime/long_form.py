@@ -7,10 +7,13 @@ Beyond it, a window with no speech is skipped, and one with more text than fits 
 
 import itertools
 import math
+import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +24,7 @@ RATE, HOP, FFT = 16000, 160, 400  # samples: in a second, from one frame to the 
 FRAME_RATE, FRAMES_PER_TIMESTAMP = RATE // HOP, 2
 DYNAMIC_RANGE = 8  # powers of ten below the recording's loudest value, at which the features are clipped
 NO_SPEECH_THRESHOLD, LOGPROB_THRESHOLD, COMPRESSION_RATIO_THRESHOLD = 0.6, -1.0, 2.4  # those of OpenAI's Whisper
+_KEPT_IN_MEMORY = 2**20  # bytes of a spectrogram, which is about one window's
 _MOST_HALVINGS = 3  # from 30 s to under 4 s
 _SENTENCE = 20  # tokens. What Whisper makes up with confidence, such as "Thanks for watching!", is shorter or repeats.
 
@@ -217,14 +221,26 @@ class ExportedDecoder:
 
 
 class Source:
-    """A recording as the model's inputs. It is read twice, since the features are clipped by its loudest value."""
+    """A recording as the model's inputs. It is read to its end first, since its loudest value clips the features.
+
+    Its spectrogram waits in a temporary file meanwhile. Where none can be written, the recording is read again.
+    """
 
     def __init__(self, audio: Any, config: Config) -> None:
         self._audio, self._config, self._filters = audio, config, mel_filters(config.mels)
         self.notes = set[str]()  # on damage, which each reading of the file finds again
-        self._peak = max(float(block.max()) for block in self._energies())
+        kept, self._peak = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY), 0.0  # noqa: SIM115
+        weakref.finalize(self, _close, kept)
+        for block in self._energies():
+            self._peak = max(self._peak, float(block.max()))
+            try:
+                if not (config.waveform or kept.closed):
+                    kept.write(block.data)
+                    kept.flush()
+            except OSError:
+                _close(kept)
         self.frames = max(self._samples // HOP, config.frames)
-        self._blocks = self._read() if config.waveform else self._energies()
+        self._blocks = self._read() if config.waveform else self._energies() if kept.closed else _rows(kept, config)
         self._held, self._first = next(self._blocks), 0
 
     def window(self, seek: int, size: int) -> dict[str, Any]:
@@ -275,6 +291,17 @@ class Source:
             yield block
         self._samples, self.seconds = count, count / RATE
         yield tail[-2::-1]
+
+
+def _rows(file: IO[bytes], config: Config) -> Iterator[np.ndarray]:
+    file.seek(0)
+    while content := file.read(4 * config.mels * config.frames):
+        yield np.frombuffer(content, np.float32).reshape(-1, config.mels)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk it fails to write what is left
+        file.close()
 
 
 def mel_filters(count: int) -> list[tuple[slice, np.ndarray]]:

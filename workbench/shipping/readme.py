@@ -11,6 +11,9 @@ from workbench.units import counted, duration, size_text
 
 _MOST_CHARACTERS = 300  # of the example's output
 _ALONE = "It needs no PyTorch, transformers, workbench or network."
+_STREAMS = (
+    "`run.stream(input)` gives one text in pieces. All take `temperature`, `top_k`, `top_p` and `seed`, to sample.\n"
+)
 _NOT_ALONE = (
     "**It needs the optimization workbench, with PyTorch and transformers,** since only that can load this model. "
     "Install the workbench first. For a folder that needs none of them, save an ONNX variant, or on a CPU a jagged one."
@@ -30,6 +33,7 @@ def readme(
     output = output if len(output) <= _MOST_CHARACTERS else f"{output[:_MOST_CHARACTERS]}..."
     packages = ", ".join(f"{name} {size_text(size)}" if size else name for name, size in costs.packages.items())
     work = "a few short inputs and answers. Longer ones take more" if "generate" in settings else "a full batch"
+    streams = _STREAMS * ("stream" in settings["call_options"])
     return f"""# {_as_text(title)}
 
 This folder answers raw inputs. An input is {settings["takes"]}.
@@ -50,7 +54,7 @@ With no input, it answers each line of standard input. `python run.py --help` li
     one = run.answer({given!r})
     many = run.answers([{given!r}] * 100)  # batched by length
 
-Threads may call these at once, and so may a worker that was forked after `load`.
+{streams}Threads may call these at once, and so may a worker that was forked after `load`.
 
 ## What it costs
 

@@ -185,7 +185,7 @@ def test_where_our_kernels_lack_the_decoder_check_says_so():
         {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "min_length": 12},
         {"repetition_penalty": 0.7, "renormalize_logits": True, "eos_token_id": [2, 7]},
         {"forced_bos_token_id": 9, "forced_eos_token_id": 2, "begin_suppress_tokens": list(range(20))},
-        {"bad_words_ids": [[2], *([a, b] for a in range(50) for b in range(a % 2, 50, 2))], "min_new_tokens": 3},
+        {"bad_words_ids": [[2], *([a, b] for a in range(8, 50) for b in range(a % 2, 50, 2))], "min_new_tokens": 3},
         {"suppress_tokens": list(range(4, 30)), "early_stopping": "never", "length_penalty": 2.0},
     ],
     ids=lambda settings: next(iter(settings)),

@@ -51,6 +51,12 @@ def test_the_features_are_the_extractors_at_any_window(mels, count):
         np.testing.assert_allclose(source.window(seek, 3000)["input_features"], window, atol=2e-3)
 
 
+def test_with_no_room_for_a_temporary_file_the_features_are_the_same(monkeypatch, tmp_path):
+    expected = long_form.Source(wave := sound(70), config()).window(3500, 3000)["input_features"]
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert np.array_equal(long_form.Source(wave, config()).window(3500, 3000)["input_features"], expected)
+
+
 def test_the_originals_features_are_the_same_in_parts(subject, monkeypatch):
     whole = with_torch.features_of(subject, wave := sound(5.51))
     monkeypatch.setattr(with_torch, "FRAMES_AT_ONCE", 110)

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from searches import prompts
+from searches import ON_OUR_KERNELS, prompts
 from small_models import GENERATORS, OTHER_GENERATORS, generator
 
 import workbench as wb
+from workbench.kernels import machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the mask has holes")
 
@@ -34,21 +35,24 @@ def test_generates_tokens(pair, settings):
     assert runner.generate(**batch, **settings).tolist() == model.generate(**batch, **settings).tolist()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.slow
-def test_compare_with_no_tokenizer(pair, search, dtype):
-    if (search, dtype) == ("jagged", "float16"):
-        pytest.skip("its steps are transformers' own")
-    result = wb.compare(pair[0], [search], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)[search]
+@pytest.mark.parametrize(
+    ("search", "dtype"), [("onnx", "float32"), ("onnx", "float16"), ("jagged", "float32")], scope="module"
+)
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_compare_with_no_tokenizer(kind, search, dtype):
+    result = wb.compare(generator(kind), [search], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)[search]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("search", "device"),
+    [("onnx", "cpu"), ("onnx", "cuda"), pytest.param("jagged", "cpu", marks=ON_OUR_KERNELS)],
+    scope="module",
+)
 @pytest.mark.parametrize("kind", OTHER_GENERATORS)
-def test_past_windows_and_the_reach_of_distances(kind, device, search, made):
-    if (search, device) == ("jagged", "cuda"):
-        pytest.skip("only a file is written for a device")
+def test_past_windows_and_the_reach_of_distances(kind, device, made):
     model = generator(kind)
     runner, batch = made(model, device=device), prompts(model)
     assert runner.generate(**batch).tolist() == model.generate(**batch).tolist()
@@ -139,11 +143,13 @@ def test_a_decoder_prompt_and_distances_past_the_last_bucket(prompt, made):
     assert made(model).generate(**batch, **settings).tolist() == model.generate(**batch, **settings).tolist()
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize("precision", ["16 bits", "int8"])
 @pytest.mark.parametrize("kind", ["flan-t5", "mbart", "gpt2", "qwen3"])
 def test_lower_precisions_score_nearly_alike(kind, precision, search, made):
-    if (search, precision) == ("jagged", "fp16"):
-        pytest.skip("our kernels have no float16")
+    if precision == "16 bits":
+        precision = "fp16" if search == "onnx" else "bf16"
+    if reason := search == "jagged" and machine.unsupported_reason(precision):
+        pytest.skip(reason)
     model, settings = generator(kind), {"num_beams": 2, "max_new_tokens": 1, "return_dict_in_generate": True}
     actual = made(model, precision=precision).generate(**prompts(model), **settings).sequences_scores
     expected = model.generate(**prompts(model), **settings, output_scores=True).sequences_scores

@@ -16,15 +16,15 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel, Static
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from workbench.errors import BadArgument, Unsupported
+from workbench.models.anatomy.parts import root_of, stacks_in
 from workbench.models.copies import model_in
 from workbench.optimizations.jagged import generator, searching
 from workbench.optimizations.jagged.native import NativeEngine
 from workbench.optimizations.jagged.searching import NeedsOwnLoop
 from workbench.optimizations.jagged.step_cache import StepCache
-from workbench.optimizations.packed.conversion import fast_paths
 from workbench.optimizations.packed.engine import cache_in
 from workbench.optimizations.packed.forwards import Hooks
-from workbench.optimizations.packed.override import BUILDING, Call, Fallback, FastGenerate, usual_steps
+from workbench.optimizations.packed.override import BUILDING, Call, Fallback, FastGenerate, FastPath, usual_steps
 from workbench.optimizations.packed.snapshot import WeightSnapshot
 from workbench.runtime.generation_backend import GeneratorKernels
 from workbench.runtime.native.generator import NativeGenerator
@@ -88,15 +88,16 @@ class NativeGenerate(FastGenerate):
             found = self.generator()
         except Unsupported as error:
             return f"{usual_steps(self.module.config)} {error}"
-        size, others = size_text(generator.packed_bytes(found)), ", ".join(sorted(self.loops))
+        size, others = size_text(generator.step_bytes(found)), ", ".join(sorted(self.loops))
         loops = f" For {others}, transformers' own loop chose the tokens." if others else ""
         return f"Each step of generate() runs on {found.decoder}, on {size} of weights, with our own search.{loops}"
 
     def _built(self) -> _Built:
-        model, paths = self.module, fast_paths(self.module)
+        model = self.module
         if model.device.type != "cpu" or model.dtype != torch.float32:
             raise Unsupported("Our kernels take its steps only in float32 on a CPU.")
-        if not (paths and isinstance(first := paths[0].engine(), NativeEngine)):
+        path = vars(root_of(model, stacks_in(model)[0])[0]).get("forward")
+        if not (isinstance(path, FastPath) and isinstance(first := path.engine(), NativeEngine)):
             raise Unsupported("Our kernels take its steps only where they run those layers too.")
         if (known := self._snapshot) and known.engine.first is first and known.holds():
             return known.engine

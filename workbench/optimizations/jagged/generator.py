@@ -62,11 +62,12 @@ def whole_decoder(own: OperatorList, inside: OperatorList) -> OperatorList:
     return replace(whole, head=(_screen(of_kind(Linear, own.head)[-1].weight, arena), *whole.head))
 
 
-def packed_bytes(generator: NativeGenerator) -> int:
-    """Of the weights that one step of greedy search reads."""
-    stack = generator.decoder.stack
+def step_bytes(generator: NativeGenerator, tokens: int = 0) -> int:
+    """What one step of greedy search reads: the weights, and the keys and values of so many tokens."""
+    stack, sizes = generator.decoder.stack, generator.decoder.stack.attention
     matrices: list[Linear | Screen] = [*of_kind(Linear, chain(*stack.layers)), *of_kind(Screen, stack.head)]
-    return sum(part.nbytes for op in matrices for part in op.weight.parts)
+    cached = 2 * len(stack.layers) * sizes.key_heads * sizes.head_width * generator.decoder.cache_dtype.itemsize
+    return sum(part.nbytes for op in matrices for part in op.weight.parts) + tokens * cached
 
 
 def _encoder(model: PreTrainedModel, first: native.NativeEngine, decoder_words: Tensor) -> OperatorList:
@@ -109,7 +110,7 @@ def verify(generator: NativeGenerator, original: PreTrainedModel, simulation: Pr
     pieces, found = [ids[:, :first], *ids[:, first:].split(1, dim=1)], list[np.ndarray]()
     for piece in pieces:
         steps.feed(piece.tolist())
-        found.append(steps.logits())
+        found.append(steps.logits().values)
     expected = [torch.cat(list(_stepwise(model, source, pieces))) for model in (original, simulation) if model]
     try:
         verify_logits(torch.from_numpy(np.concatenate(found)), *expected)

@@ -17,7 +17,7 @@ from workbench.kernels.encoder.int8 import quantize_weights
 from workbench.measure.environment import exclusive
 from workbench.models.anatomy import ANATOMY, Site, StackPaths
 from workbench.models.anatomy.lowering import outline, stack_of
-from workbench.models.anatomy.parts import classifies_by_first_token, root_of, stacks_in
+from workbench.models.anatomy.parts import classifies_by_first_token, linears_in, root_of, stacks_in
 from workbench.models.copies import model_in, with_model
 from workbench.models.generation import Decoding
 from workbench.models.loading import Subject
@@ -42,7 +42,7 @@ PRECISIONS = precisions_of("jagged")
 @stable
 class LossyJagged(Jagged):
     rounds_words = False  # whether the table of word embeddings is in int8 too
-    rounds_twice = False  # as a generator's decoder does, in place of keeping layers in float
+    rounds_twice = False  # as a generator does, in place of keeping layers in float
     saved: saving.RoundedWeights | None = None  # of a model that was loaded from a folder
 
     def __init__(self, precision: str, groups: Sequence[LinearGroup] = ()) -> None:
@@ -92,7 +92,7 @@ class LossyJagged(Jagged):
             groups = quantization.load(file) if is_int8 and site in stacks_in(model) else ()
             conversion.products = tuple(_from_root(site, group) for group in groups)
             if saved := lists.get(site.root):
-                conversion.rounds_twice = _generates_with(model, site)
+                conversion.rounds_twice = takes_steps(model)
                 weights = native.without_float_words(native.packed_part(saved, config))
                 conversion.saved = saving.RoundedWeights(weights, root)
                 conversion.rounds_words = any(op.row_scales is not None for op in of_kind(Embedding, weights))
@@ -109,9 +109,13 @@ class LossyJagged(Jagged):
             if self.precision != "int8":
                 return self
             output, root = partial(_hidden_states, site), partial(_root, site)
-            groups = quantization.calibrate(original, batches(), output, root) if site in stacks_in(original) else ()
+            is_decoder = takes_steps(original) and not original.config.is_encoder_decoder
+            stepwise = {op.name for op in linears_in(root(original))} if is_decoder else ()
+            groups: Sequence[LinearGroup] = ()  # for the decoder after an encoder, which has little error without them
+            if site in stacks_in(original):
+                groups = quantization.calibrate(original, batches(), output, root, stepwise)
             conversion = LossyJagged(self.precision, groups)
-            conversion.rounds_twice = _generates_with(original, site)
+            conversion.rounds_twice = takes_steps(original)
             conversion.rounds_words = _has_words_to_round(original)
             return conversion
 
@@ -198,10 +202,6 @@ class _Proof(Jagged):
 
     def install_generate(self, original: PreTrainedModel, converted: PreTrainedModel) -> None:
         """The lossy conversion does that, once it has its weights."""
-
-
-def _generates_with(model: PreTrainedModel, site: Site) -> bool:
-    return site == ANATOMY[model.config.model_type].decoder and takes_steps(model)
 
 
 def _simulated(model: PreTrainedModel, site: Site, conversion: Conversion) -> PreTrainedModel:

@@ -53,7 +53,7 @@ class StepCache(Cache):
             every = wanted > 1 and columns.stop == count
             self._steps.feed([row[kept] for row, kept in zip(part, real, strict=True)], every, words)
             self._length += part.shape[1]
-        logits = torch.from_numpy(self._steps.logits()).unflatten(0, (-1, wanted))
+        logits = torch.from_numpy(self._steps.logits().values).unflatten(0, (-1, wanted))
         if self._copies > 1:
             self._steps.select(np.arange(len(logits)).repeat(self._copies).tolist())
             logits, self._real = logits.repeat_interleave(self._copies, 0), self._real.repeat(self._copies, 0)

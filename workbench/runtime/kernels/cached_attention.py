@@ -1,12 +1,14 @@
 """Attention of a few queries over a cache, as in a step of generation. A task is one key head of one segment.
 
 Keys are never moved once they are in the cache. Each row has a list of the slots of its own tokens, so choosing beams
-only copies lists. A chunk of keys or values is gathered once, and then serves every query that shares it: the heads of
-a group, and across to the encoder, all the beams of an input. Each lane holds a key.
+only copies lists. A chunk of keys or values is read once, and serves every query that shares it: the heads of a group,
+and across to the encoder, all the beams of an input. While it meets the keys it prefetches the values, and the other
+way round, so that memory is never idle.
 """
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +25,11 @@ from .steps import COLUMN, TOKEN_FIELDS, WORD, Arena, Step, Task, read
 # and the number of the encoder's tokens that it attends to.
 SLOT, SLOT_LIST, MEMORY_START, MEMORY_COUNT = CACHE_FIELDS = range(len(TOKEN_FIELDS), len(TOKEN_FIELDS) + 4)
 MOST_QUERIES = 64  # that share a chunk
+SPARE_SLOTS = 16  # it reads so far past the encoder's last key, and ignores what it finds
 _CHUNK = 64  # keys
 _ROW = 4 * WIDEST_HEAD + CACHE_LINE  # in the thread's own arrays; an odd number of lines spreads them over the cache
 _LARGEST_HALF = 65504.0
-_MIXED_VECTORS = 4  # of a head's values that are summed at once
+_TILE = 4  # queries that meet a key or a value while it is in registers
 
 
 class Place(NamedTuple):
@@ -51,7 +54,6 @@ class _Attend(NamedTuple):
     target: Any
     cache: Any
     lists: Any  # int32: each row's slots
-    size: Any  # of a head
     group: Any  # query heads for each key head
     first_keys: Any  # in the cache, the number of the first head
     first_values: Any
@@ -81,13 +83,15 @@ def attend(arena: Arena, buffers: tuple[int, int, int, int], spec: Attention, pl
         reach = spec.bias.shape[1] // 2
         offsets = arena.keep(4 * np.arange(reach, -1, -1, dtype=np.int32))
         kind, biases = "table", (arena.keep(spec.bias), 4 * spec.bias.shape[1], offsets, reach)
-    sizes = 4 * round_up(spec.head_width, HEAD_STEP), spec.heads // spec.key_heads
+    size, group = 4 * round_up(spec.head_width, HEAD_STEP), spec.heads // spec.key_heads
     firsts = 2 * place.layer * spec.key_heads, (2 * place.layer + 1) * spec.key_heads
     scale = arena.keep(np.array([LOG2_E * spec.score_scale], np.float32))
     window = 2**31 if spec.window is None else spec.window
-    fields = _Attend(queries, target, place.buffer, lists, *sizes, *firsts, scale, window, *biases)
+    fields = _Attend(queries, target, place.buffer, lists, group, *firsts, scale, window, *biases)
     name = "attention to the encoder" if spec.across else "attention"
-    return Step(name, _attend, fields, (spec.across, place.is_half, kind), parts=spec.key_heads, mixes_tokens=True)
+    return Step(
+        name, _attend, fields, (size, spec.across, place.is_half, kind), parts=spec.key_heads, mixes_tokens=True
+    )
 
 
 def _append(fields: Value, own: Value, is_half: bool) -> None:
@@ -106,88 +110,115 @@ def _append(fields: Value, own: Value, is_half: bool) -> None:
                 store(target + (offset >> int(is_half)), x)
 
 
-def _attend(fields: Value, own: Value, across: bool, is_half: bool, bias: str | None) -> None:
+def _attend(fields: Value, own: Value, size: int, across: bool, is_half: bool, bias: str | None) -> None:
+    """`size` is that of a head in float32."""
     step, task = read(_Attend, fields), read(Task, own)
     segment = read(Segment, task.segments + task.block * (WORD * len(Segment._fields)))
     together = MOST_QUERIES // step.group if across else 1
     for token in loop(segment.first, segment.stop, together):
-        _Queries(step, task, token, k.minimum(segment.stop - token, together), across, is_half, bias).attend()
+        _Queries(step, task, token, k.minimum(segment.stop - token, together), size, across, is_half).attend(bias)
 
 
 class _Queries:
     """Those of some tokens that have the same keys, in the heads of one group."""
 
     def __init__(
-        self, step: _Attend, task: Task, token: Value, tokens: Value, across: bool, is_half: bool, bias: str | None
+        self, step: _Attend, task: Task, token: Value, tokens: Value, size: int, across: bool, is_half: bool
     ) -> None:
         self.step, self.task, self.token, self.count = step, task, token, tokens * step.group
-        self.across, self.is_half, self.bias = across, is_half, bias
-        # A row for each key of the chunk; then for each query its sum of values, its weights, and its softmax so far.
-        self.staged, self.mixed = task.scratch, task.scratch + _CHUNK * _ROW
-        self.weights, self.softmax = (self.mixed + part * MOST_QUERIES * _ROW for part in (1, 2))
+        self.size, self.across, self.shift = size, across, int(is_half)
+        # For each query: a copy of it, its sum of values, its weights, and its softmax so far.
+        self.queries, self.mixed, self.weights, self.softmax = (
+            task.scratch + part * MOST_QUERIES * _ROW for part in range(4)
+        )
         self.stop = task.field(MEMORY_COUNT, token) if across else task.field(COLUMN, token) + 1
-        self.first_slot = task.field(MEMORY_START if across else SLOT_LIST, token)
+        self.first_slot, self.lists = (
+            task.field(MEMORY_START if across else SLOT_LIST, token),
+            task.whole(step.lists)[0],
+        )
+        cache, stride = task.whole(step.cache)
+        self.keys, self.values = (
+            cache + (first + task.part) * stride for first in (step.first_keys, step.first_values)
+        )
 
-    def attend(self) -> None:
+    def attend(self, bias: str | None) -> None:
         step, register = self.step, k.target().register
         for query in loop(0, self.count):
             peak, total, _ = self._softmax_of(query)
             store(peak, k.constant(-1e30))
             store(total, k.constant(0.0))
-            for offset in loop(0, step.size, register):
+            head = self._head(step.queries, query)
+            for offset in loop(0, self.size, register):
+                store(self.queries + query * _ROW + offset, load(head + offset) * load(step.scale, FLOAT))
                 store(self.mixed + query * _ROW + offset, k.constant(0.0))
         for chunk in loop(k.maximum(self.stop - 1 - step.window, 0), self.stop, _CHUNK):
             count = k.minimum(self.stop - chunk, _CHUNK)
-            self._gather(step.first_keys, chunk, count, step.first_values, chunk)
+            self._in_tiles(self._score, chunk, count)
             for query in loop(0, self.count):
-                self._score(query, chunk, count)
+                if bias:
+                    self._add_biases(query, chunk, count, bias)
                 self._weigh(query, count)
-            self._gather(step.first_values, chunk, count, step.first_keys, chunk + _CHUNK)
-            for query in loop(0, self.count):
-                self._mix(query, count)
+            self._in_tiles(self._mix, chunk, count)
         for query in loop(0, self.count):
             factor = 1.0 / across_lanes(load(self._softmax_of(query)[1]), operator.add)
-            for offset in loop(0, step.size, register):
-                store(self._head(step.target, query) + offset, load(self.mixed + query * _ROW + offset) * factor)
+            head = self._head(step.target, query)
+            for offset in loop(0, self.size, register):
+                store(head + offset, load(self.mixed + query * _ROW + offset) * factor)
 
-    def _gather(self, first_head: Value, chunk: Value, count: Value, next_head: Value, next_chunk: Value) -> None:
-        """It prefetches what the next call will read."""
-        (cache, stride), shift = self.task.whole(self.step.cache), int(self.is_half)
-        lists, _ = self.task.whole(self.step.lists)
+    def _in_tiles(self, work: Callable[[Value, int, Value, Value], None], chunk: Value, count: Value) -> None:
+        """A query's sums are made in the same order in a tile of any height, so they do not depend on the others."""
+        for first in loop(0, self.count, _TILE):
+            for height in range(1, _TILE + 1):
+                with k.when(k.minimum(self.count - first, _TILE).equals(height)):
+                    work(first, height, chunk, count)
 
-        def row(head: Value, key: Value) -> Value:
-            slot = self.first_slot + key
-            slot = slot if self.across else k.unsigned(load(lists + 4 * slot, INT32))
-            return cache + (head + self.task.part) * stride + slot * (self.step.size >> shift)
+    def _slot(self, key: Value) -> Value:
+        """Its offset in a head's keys or values."""
+        if self.across:
+            return (self.first_slot + key) * (self.size >> self.shift)
+        place = self.lists + 4 * (self.first_slot + k.minimum(key, self.stop - 1))
+        return k.unsigned(load(place, INT32)) * (self.size >> self.shift)
 
-        for key in loop(0, count):
-            source, ahead = row(first_head, chunk + key), row(next_head, k.minimum(next_chunk + key, self.stop - 1))
-            for offset in loop(0, self.step.size, k.target().register):
-                k.prefetch(ahead + (offset >> shift))
-                x = load(source + (offset >> shift), k.vector(HALF if self.is_half else FLOAT, k.target().lanes))
-                store(self.staged + key * _ROW + offset, x.to(FLOAT) if self.is_half else x)
+    def _read(self, row: Value, offset: Value | int) -> Value:
+        x = load(row + (offset >> self.shift), k.vector(HALF if self.shift else FLOAT, k.target().lanes))
+        return x.to(FLOAT) if self.shift else x
 
-    def _score(self, query: Value, chunk: Value, count: Value) -> None:
-        step, lanes, scores = self.step, k.target().lanes, self.weights + query * _ROW
-        head = self._head(step.queries, query)
-        for first in loop(0, count, lanes):
+    def _prefetch(self, row: Value) -> None:
+        for offset in range(0, self.size >> self.shift, CACHE_LINE):
+            k.prefetch(row + offset)
+
+    def _score(self, first: Value, height: int, chunk: Value, count: Value) -> None:
+        """The products of a few keys with each query fill the lanes of one vector. Past the last key they are -inf."""
+        lanes, padded_height = k.target().lanes, 1 << (height - 1).bit_length()
+        at_once = lanes // padded_height
+        for key in loop(0, count, at_once):
+            slots = [self._slot(chunk + key + number) for number in range(at_once)]
             sums = [Variable(k.constant(0.0)) for _ in range(lanes)]
-            for offset in loop(0, step.size, k.target().register):
-                x = load(head + offset)
-                for key, total in enumerate(sums):
-                    total.set(k.fma(x, load(self.staged + first * _ROW + offset + key * _ROW), total))
-            is_real = k.lane_numbers() < (count - first).to(INT32)
-            store(scores + 4 * first, k.where(is_real, sum_each(sums) * load(step.scale, FLOAT), -math.inf))
-        if self.bias:
-            biases = step.biases
-            if self.bias == "own":
-                rows, stride = self.task.whole(step.biases)
-                biases = rows + self.token * stride
-            biases += (self.task.part * step.group + query) * step.bias_stride
-            for place in loop(0, count):
-                behind = k.minimum(self.stop - 1 - chunk - place, step.reach)
-                bias = load(biases + k.unsigned(load(step.bias_offsets + 4 * behind, INT32)), FLOAT)
-                store(scores + 4 * place, load(scores + 4 * place, FLOAT) + bias * LOG2_E)
+            for slot in slots:
+                self._prefetch(self.values + slot)
+            for offset in loop(0, self.size, k.target().register):
+                queries = [load(self.queries + first * _ROW + offset + row * _ROW) for row in range(height)]
+                for number, slot in enumerate(slots):
+                    x = self._read(self.keys + slot, offset)
+                    for total, query in zip(sums[number::at_once], queries, strict=False):
+                        total.set(k.fma(query, x, total))
+            scores = sum_each(sums)
+            for row in range(height):
+                own = k.shuffle(scores, range(row * at_once, (row + 1) * at_once))
+                store(self.weights + (first + row) * _ROW + 4 * key, own)
+        for row in range(height):
+            store(self.weights + (first + row) * _ROW + 4 * count, k.constant(-math.inf))
+
+    def _add_biases(self, query: Value, chunk: Value, count: Value, kind: str) -> None:
+        step, biases, scores = self.step, self.step.biases, self.weights + query * _ROW
+        if kind == "own":
+            rows, stride = self.task.whole(step.biases)
+            biases = rows + self.token * stride
+        biases += (self.task.part * step.group + query) * step.bias_stride
+        for key in loop(0, count):
+            behind = k.minimum(self.stop - 1 - chunk - key, step.reach)
+            bias = load(biases + k.unsigned(load(step.bias_offsets + 4 * behind, INT32)), FLOAT)
+            store(scores + 4 * key, load(scores + 4 * key, FLOAT) + bias * LOG2_E)
 
     def _weigh(self, query: Value, count: Value) -> None:
         """Turn scores into weights, and find the factor by which those of earlier chunks shrink."""
@@ -204,19 +235,32 @@ class _Queries:
             weights.set(weights + weight)
         store(total, weights)
 
-    def _mix(self, query: Value, count: Value) -> None:
-        """Past the end of a short head it sums whatever is there, and nothing reads that."""
-        register, factor = k.target().register, load(self._softmax_of(query)[2])
-        offsets = range(0, _MIXED_VECTORS * register, register)
-        for start in loop(0, self.step.size, offsets.stop):
-            mixed = self.mixed + query * _ROW + start
-            sums = [Variable(load(mixed + offset) * factor) for offset in offsets]
+    def _mix(self, first: Value, height: int, chunk: Value, count: Value) -> None:
+        target = k.target()
+        stretch = math.gcd(
+            self.size, target.registers // 2 // _TILE * target.register
+        )  # of a head, that is summed at once
+        offsets = range(0, stretch, target.register)
+        for start in loop(0, self.size, stretch):
+            mixed = [self.mixed + (first + row) * _ROW + start for row in range(height)]
+            factors = [load(self._softmax_of(first + row)[2]) for row in range(height)]
+            sums = [
+                [Variable(load(own + at) * factor) for at in offsets]
+                for own, factor in zip(mixed, factors, strict=True)
+            ]
             for key in loop(0, count):
-                weight = load(self.weights + query * _ROW + 4 * key, FLOAT)
-                for total, offset in zip(sums, offsets, strict=True):
-                    total.set(k.fma(weight, load(self.staged + key * _ROW + start + offset), total))
-            for total, offset in zip(sums, offsets, strict=True):
-                store(mixed + offset, total)
+                following = self.keys + self._slot(chunk + key + _CHUNK) + (start >> self.shift)
+                for offset in range(0, stretch >> self.shift, CACHE_LINE):
+                    k.prefetch(following + offset)
+                row_of_values = self.values + self._slot(chunk + key) + (start >> self.shift)
+                values = [self._read(row_of_values, offset) for offset in offsets]
+                for row, totals in enumerate(sums):
+                    weight = load(self.weights + first * _ROW + 4 * key + row * _ROW, FLOAT)
+                    for total, value in zip(totals, values, strict=True):
+                        total.set(k.fma(weight, value, total))
+            for own, totals in zip(mixed, sums, strict=True):
+                for total, offset in zip(totals, offsets, strict=True):
+                    store(own + offset, total)
 
     def _softmax_of(self, query: Value) -> list[Value]:
         """The addresses of its highest score, of each lane's sum of weights, and of the last factor."""
@@ -224,4 +268,4 @@ class _Queries:
 
     def _head(self, buffer: Value, query: Value) -> Value:
         (rows, stride), group = self.task.whole(buffer), self.step.group
-        return rows + (self.token + query // group) * stride + (self.task.part * group + query % group) * self.step.size
+        return rows + (self.token + query // group) * stride + (self.task.part * group + query % group) * self.size

@@ -18,8 +18,9 @@ from . import language as k
 from .compiling import Kernel
 from .functions import ACTIVATIONS
 from .language import CACHE_LINE, FLOAT, HALF, INT, INT16, INT32, Value, Variable, load, loop, store, vector
-from .steps import SCRATCH_BYTES, WORD, Arena, Step, Task, read
+from .steps import SCRATCH_BYTES, Arena, Step, Task, read
 from .target import Target
+from .vocabulary import CHOSEN
 
 _WIDENED = ("from fp16", "from bf16")
 _WIDENED_ONCE = 24  # tokens, from which on a group is widened once for all their tiles
@@ -63,8 +64,8 @@ def linear(
 ) -> Iterator[Step]:
     """From the first buffer, which `rounding` wrote if there is one, to the second, in float32.
 
-    `op.weight` is `Panels`, which are read where they lie. With the buffer `chosen`, only some stretches of 64 outputs
-    are computed: it holds their count and then their numbers, in int64.
+    `op.weight` is `Panels`, which are read where they lie. With the buffer `chosen`, each row gets only the stretches
+    of outputs that `vocabulary.choose` has marked there.
     """
     precision, start = rounding.precision if rounding else "fp32", 0
     form = "narrow" if rounding and rounding.narrow and target.needs_narrow else precision
@@ -107,30 +108,32 @@ def _linear(
     most_rows, vectors = k.target().tile(form)
     source, width = source + step.start, vectors * register
     sums, stride = k.scratch(most_rows * width), source_stride // roundings
-    tiles = (task.count * roundings + (most_rows - 1)) // most_rows
+    tiles = task.count if chooses else (task.count * roundings + (most_rows - 1)) // most_rows
     group_size, height, taller = step.depth * width // _token_bytes(form), task.count // tiles, task.count % tiles
     panels, multiply = width // CACHE_LINE, step.multiply
     panel_size, turns = group_size // panels, step.depth // _token_bytes(form)
     # Several tiles together prefetch the next group. A lone one waits on memory, and prefetches just ahead of itself,
     # which near the end of its panels is the start of the next ones.
-    is_alone, lead = tiles.equals(1), k.minimum(panel_size, _LEAD)
-    pace = (CACHE_LINE - 1) // tiles + 1
+    sharing = k.constant(1, INT) if chooses else tiles
+    is_alone, lead = sharing.equals(1), k.minimum(panel_size, _LEAD)
+    pace = (CACHE_LINE - 1) // sharing + 1
     stretch, leap = pace * turns, k.where(is_alone, group_size - panel_size, 0)
     leap_at = (panel_size - lead) // CACHE_LINE * _token_bytes(form)
-    if form in _WIDENED:
+    if may_widen := form in _WIDENED and not chooses:
         widens = (task.count >= _WIDENED_ONCE) & (2 * group_size <= SCRATCH_BYTES)
         pace, multiply = k.where(widens, (pace + 1) >> 1, pace), k.where(widens, step.multiply_widened, multiply)
 
-    for group in _chosen_groups(step, task, width) if chooses else loop(*task.share(step.groups)):
+    # The chosen stretches lie close together, so the threads take turns.
+    for group in loop(task.part, step.groups, task.parts) if chooses else loop(*task.share(step.groups)):
         weights, starts = step.weights + group * group_size, step.starts + group * step.starts_size
         following = weights + k.where(is_alone, lead, group_size)
-        if form in _WIDENED:
+        if may_widen:
             with k.when(widens):
                 _widen_group(weights, group_size, task.scratch, form)
             weights = k.where(widens, task.scratch, weights)
-        for tile in loop(0, tiles):
+        for tile in _chosen_rows(step, task, group * width) if chooses else loop(0, tiles):
             first, rows = tile * height + k.minimum(tile, taller), k.where(tile < taller, height + 1, height)
-            inputs, ahead = source + first * source_stride, following + tile * stretch
+            inputs, ahead = source + first * source_stride, following + (0 if chooses else tile * stretch)
             prefetch = _Prefetch(ahead, pace, panel_size, leap_at, leap)
             k.call(multiply, rows * roundings, inputs, stride, step.depth, weights, starts, sums, *prefetch)
             for row in loop(first, first + rows):
@@ -148,10 +151,11 @@ def _linear(
                     store(place, y if write == "set" else y + load(place) if write == "add" else y * load(place))
 
 
-def _chosen_groups(step: _Fields, task: Task, width: int) -> Iterator[Value]:
-    (chosen, _), in_stretch = task.whole(step.chosen), 4 * COLUMN_STEP // width
-    for index in loop(*task.share(load(chosen, INT) * in_stretch)):
-        yield load(chosen + WORD * (index // in_stretch + 1), INT) * in_stretch + index % in_stretch
+def _chosen_rows(step: _Fields, task: Task, column: Value) -> Iterator[Value]:
+    summary, stride = task.rows(step.chosen)
+    for row in loop(0, task.count):
+        with k.when(load(summary + row * stride + 4 * (column // (4 * COLUMN_STEP) + CHOSEN), FLOAT) > 0.0):
+            yield row
 
 
 def _token_bytes(form: str) -> int:

@@ -15,28 +15,29 @@ class Cache:
     `keys` and `memory` are (layers × keys and values × key heads, slots, padded head). `memory` is the encoder's.
     """
 
-    def __init__(self, rows: int, heads: int, head_width: int, dtype: type) -> None:
+    def __init__(self, rows: int, heads: int, head_width: int, dtype: np.dtype) -> None:
         self.keys: np.ndarray = np.empty((heads, 0, head_width), dtype)
         self.memory = self.keys
-        self.slots, self.lengths, self.used = np.zeros((rows, 0), np.int32), np.zeros(rows, np.int32), 0
-        self.spans = np.zeros((2, rows), np.int32)  # each row's first slot in `memory`, and its number of them
+        self.slots, self.lengths, self.used = np.zeros((rows, 0), np.int32), [0] * rows, 0
+        self.spans = [(0, 0)] * rows  # each row's first slot in `memory`, and its number of them
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def emptied(self) -> "Cache":
         """Another with no tokens, on the same `memory`."""
-        other = Cache(len(self), len(self.keys), self.keys.shape[2], self.keys.dtype.type)
+        other = Cache(len(self), len(self.keys), self.keys.shape[2], self.keys.dtype)
         other.memory, other.spans = self.memory, self.spans
         return other
 
-    def select(self, rows: Sequence[int] | np.ndarray) -> None:
+    def select(self, rows: Sequence[int]) -> None:
         """Go on with these rows, in this order. A row may be named more than once, as the parent of several beams."""
-        self.slots, self.lengths, self.spans = self.slots[rows], self.lengths[rows], self.spans[:, rows]
+        self.slots = self.slots.take(rows, axis=0)
+        self.lengths, self.spans = [self.lengths[row] for row in rows], [self.spans[row] for row in rows]
 
     def drop_last(self, tokens: int) -> None:
         """Forget the last tokens of each row."""
-        self.lengths = np.maximum(self.lengths - tokens, 0)
+        self.lengths = [max(0, length - tokens) for length in self.lengths]
 
     def make_room(self, tokens: int, longest: int) -> None:
         """For so many more tokens in all, and rows of that length."""

@@ -9,9 +9,9 @@ import numpy as np
 from .. import ops
 from ..errors import BadArgument, Unsupported
 from ..kernels import attention, cached_attention
-from ..kernels.cached_attention import CACHE_FIELDS, MEMORY_COUNT, MEMORY_START, MOST_QUERIES, SLOT, SLOT_LIST, Place
+from ..kernels.cached_attention import CACHE_FIELDS, MOST_QUERIES, SLOT, Place
 from ..kernels.program import Program
-from ..kernels.steps import COLUMN, POSITION, TOKEN, Step
+from ..kernels.steps import POSITION, TOKEN, Step
 from ..kernels.target import Target
 from ..kernels.threads import Threads
 from ..ops import Attention, Linear, Operator, OperatorList, Quantize, of_kind
@@ -66,6 +66,7 @@ class NativeDecoder:
         self._skipped_id = positions.skipped_id if (positions := stack.find(ops.Positions)) else None
         self._translator = translator = Translator(stack, target)
         self.precision, self._is_half = translator.precision, translator.precision == "int8"
+        self.cache_dtype = np.dtype(np.float16 if self._is_half else np.float32)
 
         memory = list(translator.steps(stack.memory, self._remember))
         first = list(translator.steps(op for op in stack.embeddings if op is not self.stream))
@@ -87,7 +88,7 @@ class NativeDecoder:
         """An empty cache for a number of rows, or with a row for each (tokens, width) output of the encoder."""
         sizes, rows = self.stack.attention, inputs if isinstance(inputs, int) else len(inputs)
         heads, width = 2 * len(self.stack.layers) * sizes.key_heads, self._translator.heads.padded_width
-        cache = Cache(rows, heads, width, np.float16 if self._is_half else np.float32)
+        cache = Cache(rows, heads, width, self.cache_dtype)
         if isinstance(inputs, int) == bool(self._memory):
             raise BadArgument(f"This decoder takes {'an' if self._memory else 'no'} encoder's output.")
         if isinstance(inputs, int):
@@ -95,7 +96,8 @@ class NativeDecoder:
         counts = [len(each) for each in inputs]
         if not all(counts):
             raise BadArgument("An input gives the encoder no token.")
-        cache.spans[:], cache.memory = (np.cumsum(counts) - counts, counts), cache.allocate(sum(counts))
+        cache.spans = list(zip(accumulate(counts, initial=0), counts, strict=False))
+        cache.memory = cache.allocate(sum(counts) + cached_attention.SPARE_SLOTS)
         table = np.zeros((CACHE_FIELDS.stop, sum(counts)), np.int32)
         table[SLOT] = np.arange(sum(counts))
         with self._program.workspace(sum(counts)) as space:
@@ -118,7 +120,7 @@ class NativeDecoder:
         if self.stream and max(lengths) > 1:
             raise Unsupported("A decoder with a predicting stream takes one token at a time.")
         is_prompt = not (cache.used or self.stream)
-        table = self._enter(cache, np.concatenate(tokens), [2] * len(lengths) if self.stream else lengths)
+        table = self._enter(cache, [[row[0]] * 2 for row in tokens] if self.stream else tokens)
         words = word_embeddings(self.words, table[TOKEN]) if embedded is None else embedded
         if self.stream:  # it stands where the next token will, and no later token sees it
             words[1::2], lengths, every = self.stream.embedding, [2] * len(lengths), False
@@ -130,20 +132,19 @@ class NativeDecoder:
                 space.point(buffer, array)
             self._translator.write_angles(space, table[POSITION])
             self._program.run(space, self._prompt if is_prompt else self._body, segments, table)
-            wanted = range(len(words)) if every else [stop - 1 for stop in accumulate(lengths)]
-            return space.rows[HIDDEN][wanted, : words.shape[1]]
+            hidden = space.rows[HIDDEN][: len(words), : words.shape[1]]
+            return hidden.copy() if every or len(words) == len(lengths) else hidden[np.cumsum(lengths) - 1]
 
     def keys_and_values(self, cache: Cache, row: int, layer: int, across: bool = False) -> list[np.ndarray]:
         """As the model's own code has them: each is (key heads, tokens, head width), in float32."""
-        heads, (first, count) = self._translator.heads, cache.spans[:, row]
+        heads, (first, count) = self._translator.heads, cache.spans[row]
         slots = np.arange(first, first + count) if across else cache.slots[row, : cache.lengths[row]]
         keys, values = self._in_layer(cache.memory if across else cache.keys, layer)[:, :, slots].astype(np.float32)
         return [keys[..., heads.order.argsort()], values[..., : heads.width]]
 
     def remember(self, cache: Cache, rows: Sequence[np.ndarray]) -> None:
         """Add what the model's own code has cached: for each row, (layers, 2, key heads, tokens, head width)."""
-        heads, lengths = self._translator.heads, [row.shape[3] for row in rows]
-        slots = self._enter(cache, np.zeros(sum(lengths), np.int32), lengths)[SLOT]
+        heads, slots = self._translator.heads, self._enter(cache, [[0] * row.shape[3] for row in rows])[SLOT]
         for layer, (keys, values) in enumerate(np.concatenate(rows, axis=3)):
             both = np.stack([keys[..., heads.order], values])
             self._in_layer(cache.keys, layer)[:, :, slots] = padded(both, attention.HEAD_STEP)
@@ -151,26 +152,27 @@ class NativeDecoder:
     def _in_layer(self, keys: np.ndarray, layer: int) -> np.ndarray:
         return keys.reshape(len(self.stack.layers), 2, -1, *keys.shape[1:])[layer]
 
-    def _enter(self, cache: Cache, ids: np.ndarray, lengths: list[int]) -> np.ndarray:
-        """Give each new token a slot at the end of its row. Gives the tokens' table."""
-        count, stops = sum(lengths), cache.lengths + np.array(lengths, np.int32)
-        if (longest := int(stops.max())) > (self.longest or longest):
+    def _enter(self, cache: Cache, tokens: Sequence[Sequence[int]]) -> np.ndarray:
+        """Give each new token a slot at the end of its row. Gives the tokens' table.
+
+        It is made in plain Python, since a step has few tokens, and NumPy's code is no longer in the cache after one.
+        """
+        stops, words = [before + len(row) for before, row in zip(cache.lengths, tokens, strict=True)], self.words.tokens
+        if (longest := max(stops)) > (self.longest or longest):
             raise BadArgument(f"A sequence of {longest} tokens passes the model's limit of {self.longest} positions.")
-        if ids.min() < 0 or ids.max() >= len(self.words.tokens):
-            raise BadArgument(f"A token id is outside this model's range of 0 to {len(self.words.tokens) - 1}.")
-        cache.make_room(count, longest)
-        rows, numbers = np.arange(len(lengths)).repeat(lengths), np.arange(count)
-        table = np.zeros((CACHE_FIELDS.stop, count), np.int32)
-        table[COLUMN] = table[POSITION] = numbers + (stops - np.cumsum(lengths))[rows]
-        table[TOKEN], table[SLOT] = ids.repeat(count // len(ids)), cache.used + numbers
-        table[SLOT_LIST], table[MEMORY_START : MEMORY_COUNT + 1] = rows * cache.slots.shape[1], cache.spans[:, rows]
-        if (skipped := self._skipped_id) is not None:  # transformers counts that id too, once it is in the cache
-            for before, (start, stop) in zip(cache.lengths, pairwise(accumulate(lengths, initial=0)), strict=True):
-                counted = table[TOKEN, None, start:stop] != skipped
-                table[POSITION, start:stop] = ops.positions_after(skipped, counted) + before * counted
-        cache.slots[rows, table[COLUMN]] = table[SLOT]
-        cache.lengths, cache.used = stops, cache.used + count
-        return table
+        if min(map(min, tokens)) < 0 or max(map(max, tokens)) >= len(words):
+            raise BadArgument(f"A token id is outside this model's range of 0 to {len(words) - 1}.")
+        cache.make_room(sum(map(len, tokens)), longest)
+        entries, slots, skipped = list[tuple[int, ...]](), cache.slots, self._skipped_id
+        for row, (ids, before, span) in enumerate(zip(tokens, cache.lengths, cache.spans, strict=True)):
+            counted = before  # transformers counts the skipped id too, once that is in the cache
+            for column, token in enumerate(ids, before):
+                counted += token != skipped
+                position = column if skipped is None else skipped + counted * (token != skipped)
+                slots[row, column] = slot = cache.used + len(entries)
+                entries.append((column, position, token, 0, slot, row * slots.shape[1], *span))
+        cache.lengths, cache.used = stops, cache.used + len(entries)
+        return np.array(list(zip(*entries, strict=True)), np.int32)
 
     def _remember(self, op: Linear) -> Iterator[Step]:
         """After the linear layer that gives one layer's keys or values for the encoder's tokens."""
@@ -197,7 +199,7 @@ def _sharing(cache: Cache, lengths: list[int]) -> list[int]:
     """The numbers of tokens in runs of rows that attend to the same input, and so read its keys once."""
     if not cache.memory.size:
         return lengths
-    runs, firsts = [lengths[0]], cache.spans[0].tolist()
-    for (before, own), length in zip(pairwise(firsts), lengths[1:], strict=True):
+    runs = [lengths[0]]
+    for (before, own), length in zip(pairwise(cache.spans), lengths[1:], strict=True):
         runs += [runs.pop() + length if own == before else length]
     return runs

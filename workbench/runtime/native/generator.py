@@ -12,6 +12,7 @@ from ..kernels import compiling
 from ..kernels.target import Target
 from ..kernels.threads import Threads
 from ..ops import OperatorList, storage
+from ..search import Logits
 from . import NativeModel, own_threads
 from .cache import Cache
 from .decoder import NativeDecoder
@@ -71,12 +72,12 @@ class NativeSteps:
     def feed(self, tokens: Sequence[Sequence[int]], every: bool = False, embedded: np.ndarray | None = None) -> None:
         self.hidden = self._generator.decoder.step(self.cache, tokens, every, embedded)
 
-    def logits(self) -> np.ndarray:
+    def logits(self) -> Logits:
         """In a lossy decoder, those of the unlikely tokens are estimates."""
         layer = self._generator.output_layer
-        return layer.exact(self.hidden) if self._generator.decoder.precision == "fp32" else self.likeliest(None)[0]
+        return layer.exact(self.hidden) if self._generator.decoder.precision == "fp32" else self.likeliest(None)
 
-    def likeliest(self, exact_from: int | None) -> tuple[np.ndarray, np.ndarray]:
+    def likeliest(self, exact_from: int | None) -> Logits:
         return self._generator.output_layer.screened(self.hidden, exact_from)
 
     def select(self, rows: Sequence[int]) -> None:

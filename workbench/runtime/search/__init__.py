@@ -10,11 +10,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..errors import BadArgument
-from .processors import BANNED, History, Processor, Timestamps, log_sum_exp, normalize
+from .processors import BANNED, History, Processor, Timestamps, normalize
 from .sampling import Sampling
 
 _NO_TOKENS = "The search found too few sequences: the bans leave no tokens, or the scores overflowed."
-_STRETCHES = 128  # that a row of scores is cut into, to find out how high its best ones are
+_STRETCHES = 32  # that a row of scores is cut into, to find out how high its best ones are
+_ROUNDING = 1e-5  # more than float32's, in a sum of two scores
+
+
+class Logits(NamedTuple):
+    values: np.ndarray  # (rows, vocabulary), which the search may change
+    normalizers: np.ndarray  # (rows,): taking it from a row leaves log-probabilities
+    floors: np.ndarray  # (rows,): any value that is only an estimate lies under it, and so does its truth
 
 
 class Steps(Protocol):
@@ -23,11 +30,11 @@ class Steps(Protocol):
     def feed(self, tokens: Sequence[Sequence[int]], /) -> None:
         """Give each row its next tokens."""
 
-    def logits(self) -> np.ndarray:
-        """(rows, vocabulary), for what follows. The caller may change them."""
+    def logits(self) -> Logits:
+        """For what follows them."""
 
-    def likeliest(self, exact_from: int | None, /) -> tuple[np.ndarray, np.ndarray]:
-        """The same, but sooner, with a floor for each row. Logits under it are estimates, up to `exact_from`."""
+    def likeliest(self, exact_from: int | None, /) -> Logits:
+        """The same, but sooner, with estimates for the unlikely tokens before `exact_from`."""
 
     def select(self, rows: Sequence[int], /) -> None:
         """Go on with these rows."""
@@ -48,7 +55,6 @@ class Search:
     length_penalty: float = 1.0
     early_stopping: bool | str = False
     sampling: Sampling | None = None  # with one beam
-    scores_greedy: bool = False  # whether one beam's `logprob` is wanted, which takes a pass over the vocabulary
 
     def run(self, steps: Steps, prompts: Sequence[Sequence[int]], seen: np.ndarray) -> list[list[Hypothesis]]:
         """Each input's hypotheses, best first. `seen` is the prompts as the processors see them, with any padding."""
@@ -66,16 +72,25 @@ class Search:
         """With one beam: each token as soon as it is chosen, after its input's number and before its `logprob`."""
         inputs, fed = np.arange(len(prompts)), prompts
         randoms = [np.random.default_rng(self.sampling.seed) for _ in prompts] if self.sampling else []
+        # Greedy search needs only the best score. Where no rule raises any, the floor shows whether that was found.
+        raises = any(each is normalize or getattr(each, "penalty", 1) < 1 for each in self.processors)
+        timestamps = next((each.first for each in self.processors if isinstance(each, Timestamps)), None)
         for step in range(self.max_new_tokens):
             steps.feed(fed)
-            scores, shifts = self._scores(steps, History(seen, inputs, step))
-            chosen, going = scores.argmax(axis=1), []
+            for is_whole in (bool(self.sampling or raises), True):
+                scores, normalizers, floors = steps.logits() if is_whole else steps.likeliest(timestamps)
+                self._process(History(seen, inputs, step), scores)
+                chosen = scores.argmax(axis=1)
+                best = [scores.item(place) for place in enumerate(chosen.tolist())]
+                if is_whole or all(map(float.__ge__, best, floors.tolist())):
+                    break
+            if not all(score > BANNED for score in best):
+                raise BadArgument(_NO_TOKENS)
+            going = list[int]()
             for row, number in enumerate(inputs.tolist()):
-                if not scores[row, chosen[row]] > BANNED:
-                    raise BadArgument(_NO_TOKENS)
                 if self.sampling:
                     chosen[row] = self.sampling.draw(scores[row], randoms[number])
-                yield number, (token := int(chosen[row])), float(scores[row, token] - shifts[row])
+                yield number, (token := chosen.item(row)), scores.item(row, token) - normalizers.item(row)
                 going += [] if token in self.end_tokens else [row]
             if not going:
                 return
@@ -85,21 +100,6 @@ class Search:
                 seen, inputs = seen[going], inputs[going]
             fed = seen[:, -1:].tolist()
 
-    def _scores(self, steps: Steps, history: History) -> tuple[np.ndarray, np.ndarray]:
-        """Of one beam, and what to take from each row to make them log-probabilities.
-
-        Greedy search needs only the best score. Where no rule raises any, the floor shows whether that was found.
-        """
-        raises = any(each is normalize or getattr(each, "penalty", 1) < 1 for each in self.processors)
-        for is_whole in (bool(self.sampling or raises), True):
-            timestamps = (each.first for each in self.processors if isinstance(each, Timestamps))
-            scores, floors = (steps.logits(), BANNED) if is_whole else steps.likeliest(next(timestamps, None))
-            shifts = log_sum_exp(scores)[:, 0] if self.scores_greedy else np.zeros(len(scores))
-            self._process(history, scores)
-            if is_whole or (scores.max(axis=1) >= floors).all():
-                break
-        return scores, shifts
-
     def _beam_search(self, steps: Steps, prompts: Sequence[Sequence[int]], seen: np.ndarray) -> list[list[Hypothesis]]:
         """Each input starts with one beam, so that its prompt is computed once."""
         inputs, totals, fed = np.arange(len(prompts)), np.zeros(len(prompts), np.float32), prompts
@@ -108,8 +108,8 @@ class Search:
         wanted = self.num_beams * max(2, 1 + len(self.end_tokens))
         for step in range(self.max_new_tokens):
             steps.feed(fed)
-            scores = steps.logits()
-            scores -= log_sum_exp(scores)
+            scores, normalizers, _ = steps.logits()
+            scores -= normalizers[:, None]
             self._process(History(seen, inputs, step), scores)
             going = list[tuple[float, int, int]]()
             for number in dict.fromkeys(inputs.tolist()):
@@ -146,17 +146,14 @@ class Search:
 def _best(scores: np.ndarray, totals: np.ndarray, rows: np.ndarray, count: int) -> list[tuple[float, int, int]]:
     """The total, the row and the token of the best continuations of some neighbouring rows, best first.
 
-    They all lie in the `count` stretches of the vocabulary that have the highest peaks, so nothing large is sorted.
+    The highest peaks of some stretches of the vocabulary give a floor that few scores pass, so little is sorted.
     """
-    own, totals = scores[rows[0] : rows[-1] + 1], totals[rows]
-    starts = np.arange(0, own.shape[1], -(-own.shape[1] // _STRETCHES))
-    peaks = np.maximum.reduceat(own, starts, axis=1)
-    reached = (peaks + totals[:, None]).ravel()
-    order = np.argsort(-reached, kind="stable")[:count].tolist()
-    floor = max(reached[order[-1]] if len(order) == count else BANNED, np.finfo(np.float32).min)
-    found, stops = list[tuple[float, int, int]](), [*starts[1:].tolist(), own.shape[1]]
-    for row, stretch in (divmod(place, len(starts)) for place in order):
-        values = own[row, starts[stretch] : stops[stretch]] + totals[row]
-        for place in np.flatnonzero(values >= floor).tolist():
-            found.append((values[place].item(), int(rows[row]), int(starts[stretch]) + place))
-    return sorted(found, key=lambda each: -each[0])[:count]
+    own, totals = scores[rows[0] : rows[-1] + 1], totals[rows, None]
+    size = -(-own.shape[1] // _STRETCHES)
+    peaks = own[:, : own.shape[1] // size * size].reshape(len(own), -1, size).max(axis=2) + totals
+    floor = np.sort(peaks, axis=None)[-count] if peaks.size >= count else BANNED
+    places = np.flatnonzero(own > floor - _ROUNDING * (1 + abs(floor)) - totals)
+    beams, tokens = np.divmod(places, own.shape[1])
+    reached = own[beams, tokens] + totals[beams, 0]
+    order = np.argsort(-reached, kind="stable")[:count]
+    return list(zip(reached[order].tolist(), rows[beams[order]].tolist(), tokens[order].tolist(), strict=True))

@@ -1,5 +1,6 @@
 """The rules that `generate()` applies to each step's scores, under transformers' names. Each changes them in place."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -119,8 +120,14 @@ class Timestamps:
                 times[:] = BANNED
                 continue
             times[: max(0, tokens.max() - first + (not closes_segment))] = BANNED
-            if log_sum_exp(times[None]).item() > words.max():  # together they are likelier than any other token
+            if _outweigh(times, words.max()):
                 words[:] = BANNED
+
+
+def _outweigh(times: np.ndarray, word: float) -> bool:
+    """Whether the timestamps together are likelier than the best other token. Most often their peak tells."""
+    peak = times.max()
+    return peak > word or (peak + math.log(len(times)) > word and np.exp(times - word).sum() > 1)
 
 
 def processors_for(
