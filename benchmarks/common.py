@@ -1,6 +1,7 @@
 """Timing callables with the library's own timer, and printing ratios beside their targets."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from workbench.measure import environment
 from workbench.measure.timing import Timer, benchmark
+from workbench.runtime.kernels.profile import profiled
 from workbench.stats import speedup
 from workbench.units import duration
 
@@ -35,6 +37,18 @@ def measure(title: str, calls: Mapping[str, Callable[[], Any]], device: torch.de
         against = "" if name == first else ratio(times, name, first)[1]
         print(f"  {name:32}{duration(statistics.median(samples)):>10}  {against}", flush=True)
     return times
+
+
+def matmul_share(call: Callable[[], Any]) -> float:
+    """The share of a call's time that our kernels spend in linear layers. It prints their profile."""
+    with profiled() as profile:
+        start = time.perf_counter()
+        call()
+        whole = time.perf_counter() - start
+    shares = {name: seconds / whole for name, seconds in profile.seconds.most_common()}
+    shares["outside the kernels"] = 1 - sum(shares.values())
+    print("    its profile:", ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.01))
+    return sum(share for name, share in shares.items() if "matmul" in name)
 
 
 def ratio(times: Times, name: str, against: str) -> tuple[float, str]:

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import multiprocessing
+import re
 import statistics
 import tempfile
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 import psutil
 import soundfile
 import torch
-from common import announce, ratio, target
+from common import announce, matmul_share, ratio, target
 from processes import Contestant, Processes
 from transformers import logging
 
@@ -25,19 +26,26 @@ from workbench.data.samples import FOLDER
 from workbench.runtime.audio import read_audio
 from workbench.units import duration, size_text
 
-BASELINE, OURS = "generate() fp32", "onnx fp32"
-CONTESTANTS = (BASELINE, OURS, "onnx int8", "faster-whisper float32", "faster-whisper int8")
+BASELINE, OURS = "generate() fp32", "jagged fp32"
+CONTESTANTS = (BASELINE, OURS, "jagged int8", "onnx fp32", "onnx int8", "faster-whisper float32", "faster-whisper int8")
+WORD = r"[\w']+"
 RATE, FILE_RATE = 16000, 48000
 FLAT = 1.1  # the most that the peak may grow, from the shortest recording to the longest
 
 
-def record(path: Path, clips: list[Path], minutes: float) -> Path:
-    """The clips in turn, with pauses, in stereo at 48 kHz."""
-    waves, left = [np.pad(read_audio(clip, FILE_RATE), (0, FILE_RATE // 2)) for clip in clips], minutes * 60 * FILE_RATE
+def record(path: Path, clips: list[Path], minutes: float) -> int:
+    """Whole clips in turn, with pauses, in stereo at 48 kHz. Gives how many it holds."""
+    waves, count = [np.pad(read_audio(clip, FILE_RATE), (0, FILE_RATE // 2)) for clip in clips], 0
     with soundfile.SoundFile(path, "w", FILE_RATE, channels=2) as file:
-        for wave in itertools.takewhile(lambda _: file.frames < left, itertools.cycle(waves)):
-            file.write(np.stack([wave, wave], axis=1)[: int(left) - file.frames])
-    return path
+        while file.frames < minutes * 60 * FILE_RATE:
+            file.write(np.stack([waves[count % len(waves)]] * 2, axis=1))
+            count += 1
+    return count
+
+
+def word_errors(expected: str, found: str) -> str:
+    """Whatever their case and punctuation."""
+    return f"{jiwer.wer(*(' '.join(re.findall(WORD, text.lower())) for text in (expected, found))):.1%}"
 
 
 def transcriber(name: str, label: str, beams: int, folder: Path) -> Callable[[Path], str]:
@@ -59,6 +67,9 @@ def transcriber(name: str, label: str, beams: int, folder: Path) -> Callable[[Pa
         options |= dict.fromkeys(("compression_ratio_threshold", "log_prob_threshold", "no_speech_threshold"))
         return lambda file: "".join(s.text for s in peer.transcribe(read_audio(file, RATE), "en", **options)[0]).strip()
     subject = wb.load(name, device="cpu")
+    if tool == "jagged":
+        fast = wb.jagged.substitute(subject, None if precision == "fp32" else precision)
+        return lambda file: wb.jagged.transcribe(fast, subject.processor, file, "en", num_beams=beams).text
 
     def generate(file: Path) -> str:
         whole = {"truncation": False, "padding": "longest", "return_attention_mask": True, "return_tensors": "pt"}
@@ -71,7 +82,7 @@ def transcriber(name: str, label: str, beams: int, folder: Path) -> Callable[[Pa
 
 def build(make: Callable[[], Callable[[Path], str]], file: Path) -> Contestant:
     call = partial(make(), file)
-    return Contestant({"whole": [call]}, call())
+    return Contestant({"whole": [call]}, call(), matmul_share)
 
 
 def peak_bytes(make: Callable[[], Callable[[Path], str]], file: Path) -> int:
@@ -89,20 +100,23 @@ def peak_bytes(make: Callable[[], Callable[[Path], str]], file: Path) -> int:
     return seen[1] - seen[0]
 
 
-def speed(makers: dict[str, Callable[[], Callable[[Path], str]]], file: Path, rounds: int) -> None:
+def speed(makers: dict[str, Callable[[], Callable[[Path], str]]], file: Path, rounds: int, truth: str) -> None:
     processes = Processes({label: partial(build, make, file) for label, make in makers.items()})
-    times = processes.times("whole", rounds)
+    times, first = processes.times("whole", rounds), next(iter(makers))
     for label, samples in times.items():
-        errors = jiwer.wer(processes.outputs[BASELINE], processes.outputs[label])
-        gain = ratio(times, label, BASELINE)[1] * (label != BASELINE)
-        print(f"  {label:24}{duration(statistics.median(samples)):>9} {gain:19} {errors:.1%} word errors", flush=True)
-    target(times, OURS, BASELINE, 3.0)
+        text, gain = processes.outputs[label], ratio(times, label, first)[1] * (label != first)
+        errors = f"{word_errors(processes.outputs[first], text)} word errors against {first}"
+        errors += f", {word_errors(truth, text)} against the transcripts" if truth else ""
+        floor = f"; floor {duration(processes.floor_ms(label, 'whole', times) or 0)}" if "jagged" in label else ""
+        print(f"  {label:24}{duration(statistics.median(samples)):>9} {gain:19} {errors}{floor}", flush=True)
+    if {OURS, BASELINE} <= times.keys():
+        target(times, OURS, BASELINE, 3.0)
     processes.close()
 
 
 def memory(makers: dict[str, Callable[[], Callable[[Path], str]]], files: dict[float, Path]) -> None:
     print("\nPeak memory beyond the loaded model, in a new process for each")
-    peaks: dict[str, list[int]] = {BASELINE: [], OURS: []}
+    peaks: dict[str, list[int]] = {label: [] for label in makers if label in (BASELINE, OURS, "onnx fp32")}
     for minutes, file in files.items():
         for label, found in peaks.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -110,8 +124,9 @@ def memory(makers: dict[str, Callable[[], Callable[[Path], str]]], files: dict[f
         print(
             f"  {minutes:4g} min", *(f"{label} {size_text(found[-1]):>8}" for label, found in peaks.items()), sep="   "
         )
-    growth = peaks[OURS][-1] / peaks[OURS][0]
-    print(f"  target: {OURS} flat in the length: {growth:.2f}× the shortest's, {'met' if growth <= FLAT else 'MISSED'}")
+    for label, growth in ((label, found[-1] / found[0]) for label, found in peaks.items() if label != BASELINE):
+        outcome = "met" if growth <= FLAT else "MISSED"
+        print(f"  target: {label} flat in the length: {growth:.2f}× the shortest's, {outcome}")
 
 
 if __name__ == "__main__":
@@ -120,20 +135,25 @@ if __name__ == "__main__":
     parser.add_argument("--clips", type=Path, default=FOLDER, help="a folder of English speech")
     parser.add_argument("--minutes", type=float, default=5, help="of the recording that is timed")
     parser.add_argument("--memory", type=float, nargs="*", default=[2, 20], metavar="MINUTES", help="none skips it")
-    parser.add_argument("--without-peers", action="store_true", help="time only generate() and our float32 file")
+    parser.add_argument("--transcripts", type=Path, help="a line for each clip, in the order of their names")
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     parser.add_argument("--beams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
     with tempfile.TemporaryDirectory() as scratch:
         root, speech = Path(scratch), wb.read_inputs(arguments.clips)
-        for kind in ("fp32",) if arguments.without_peers else ("fp32", "int8"):
+        for kind in (label.split()[1] for label in arguments.only if label.startswith("onnx")):
             wb.onnx.export(arguments.model, root / f"{kind}.onnx", kind, device="cpu")
-        labels = (BASELINE, OURS) if arguments.without_peers else CONTESTANTS
-        makers = {label: partial(transcriber, arguments.model, label, arguments.beams, root) for label in labels}
+        makers = {each: partial(transcriber, arguments.model, each, arguments.beams, root) for each in arguments.only}
         print(
             f"\n{arguments.model}, {arguments.beams} beams, {arguments.minutes:g} min of stereo at 48 kHz, from a file"
         )
-        speed(makers, record(root / "timed.wav", speech, arguments.minutes), arguments.rounds)
-        if lengths := sorted(arguments.memory):
-            memory(makers, {minutes: record(root / f"{minutes}.wav", speech, minutes) for minutes in lengths})
+        count, lines = record(root / "timed.wav", speech, arguments.minutes), arguments.transcripts
+        said = itertools.islice(itertools.cycle(lines.read_text(encoding="utf-8").splitlines() if lines else ()), count)
+        speed(makers, root / "timed.wav", arguments.rounds, " ".join(said))
+        files = {minutes: root / f"{minutes}.wav" for minutes in sorted(arguments.memory)}
+        for minutes, file in files.items():
+            record(file, speech, minutes)
+        if files:
+            memory(makers, files)

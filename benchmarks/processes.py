@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import torch
 from common import Times
 
 SETTLE_S = 0.05  # for the last contestant's threads to stop spinning
@@ -21,6 +22,18 @@ class Contestant(NamedTuple):
     outputs: Any
     floor: Callable[[Callable[[], Any]], float] | None = None  # the share of a call that is in matrix products
     times_itself: bool = False  # whether each step returns its own seconds
+
+
+def memory_speed(work: str) -> Contestant:
+    """Its time is that of reading one byte, in a sum over far more of them than the caches hold."""
+    values = torch.rand(2**26)
+
+    def read() -> float:
+        start = time.perf_counter()
+        values.sum()
+        return (time.perf_counter() - start) / values.nbytes
+
+    return Contestant({work: [lambda: min(read() for _ in range(3))]}, {}, times_itself=True)
 
 
 def _serve(build: Callable[[], Contestant], pipe: Connection) -> None:
@@ -59,7 +72,7 @@ class Processes:
                     print(f"  {name} is left out. {found}", flush=True)
                     del self._pipes[name]
                 else:
-                    self.outputs[name], self._steps = found
+                    self.outputs[name], self._steps = found[0], self._steps | found[1]
 
     def times(self, work: str, rounds: int, names: Iterable[str] | None = None) -> Times:
         """Milliseconds for the whole work, in each round. Every step of it is taken in a new order."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import jiwer
 import torch
-from common import announce, ratio, target
+from common import announce, matmul_share, ratio, target
 from generators import ctranslate2_search
 from processes import Contestant, Processes
 from transformers import logging
@@ -29,8 +29,12 @@ from workbench.units import duration
 
 # For each model: its contestants, with the float32 one to hold the others' words to first; its beams; and its target.
 CASES = {
-    "tiny": (("generate() fp32", "onnx fp32"), (4,), ("onnx fp32", "generate() fp32", 3.5)),
-    "base": (("onnx fp32", "CTranslate2 int8", "onnx int8"), (1, 4), ("onnx int8", "CTranslate2 int8", 2.0)),
+    "tiny": (("generate() fp32", "onnx fp32", "jagged fp32"), (4,), ("jagged fp32", "generate() fp32", 4.5)),
+    "base": (
+        ("jagged fp32", "CTranslate2 int8", "onnx int8", "jagged int8"),
+        (1, 4),
+        ("jagged int8", "CTranslate2 int8", 2.0),
+    ),
 }
 
 
@@ -41,6 +45,9 @@ def build(name: str, label: str, clips: list[Any], all_beams: tuple[int, ...], f
     (folder := folder / label).mkdir()
     path = wb.onnx.export(subject, folder / "model.onnx", precision) if tool == "onnx" else None
     runners = [wb.onnx.load(path, "cpu")] if path else []
+    model = (
+        wb.jagged.substitute(subject, None if precision == "fp32" else precision) if tool == "jagged" else subject.model
+    )
 
     def search(beams: int) -> Callable[[Batch], list[list[int]]]:
         decoding = decoding_of(subject.model, {"num_beams": beams})
@@ -49,7 +56,7 @@ def build(name: str, label: str, clips: list[Any], all_beams: tuple[int, ...], f
             return ctranslate2_search(subject, decoding, own, precision)
 
         def run(batch: Batch) -> list[list[int]]:
-            found = runners[-1].generate(**batch, num_beams=beams) if path else decoding.generate(subject.model, batch)
+            found = runners[-1].generate(**batch, num_beams=beams) if path else decoding.generate(model, batch)
             return found[:, prompt_length(subject.model, batch) :].tolist()
 
         return run
@@ -67,11 +74,12 @@ def build(name: str, label: str, clips: list[Any], all_beams: tuple[int, ...], f
     calls = {str(beams): [partial(run, batch) for batch in batches] for beams in all_beams for run in [search(beams)]}
     decode = partial(subject.tokenizer.decode, skip_special_tokens=True)
     texts = {work: [decode(call()[0]).strip() for call in steps] for work, steps in calls.items()}
-    return Contestant(calls, texts, floor if path else None)
+    return Contestant(calls, texts, floor if path else matmul_share if tool == "jagged" else None)
 
 
-def contest(size: str, clips: list[Any], rounds: int, folder: Path) -> None:
+def contest(size: str, clips: list[Any], rounds: int, with_onnx: bool, folder: Path) -> None:
     (labels, all_beams, goal), name = CASES[size], f"openai/whisper-{size}"
+    labels = tuple(label for label in labels if with_onnx or not label.startswith("onnx"))
     processes = Processes({label: partial(build, name, label, clips, all_beams, folder) for label in labels})
     for work in map(str, all_beams):
         times = processes.times(work, rounds)
@@ -95,10 +103,11 @@ if __name__ == "__main__":
     parser.add_argument("--clips", type=Path, default=FOLDER, help="a folder of English speech")
     parser.add_argument("--count", type=int, default=4, help="of clips")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--without-onnx", action="store_true")
     arguments = parser.parse_args()
     announce(torch.device("cpu"))
     print(f"Instructions: {machine.host()}")
     for key in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
             found = list(itertools.islice(wb.read_inputs(arguments.clips), arguments.count))
-            contest(key, found, arguments.rounds, Path(scratch))
+            contest(key, found, arguments.rounds, not arguments.without_onnx, Path(scratch))

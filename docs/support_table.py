@@ -32,6 +32,7 @@ def cells(kind: str) -> tuple[str, str, str]:
         missing = FUSED_LAYER.lacks(chain(*layers))
         fused = (f"fused attention only, for {missing}" if missing else "fused layer") + scope
     path = f"our kernels{scope}" if anatomy else "its own layers, unverified"
+    path = "our kernels, with the whole search" if "each step of generation" in found["jagged"].reason else path
     task = task_of(config)
     graph = "whole search" if task.generates else "traced, unverified" if is_traced(config, task) else "packed graph"
     return (
