@@ -7,6 +7,7 @@ process there.
 import ast
 import struct
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from targets import INTEL_MAC, MAC, ROOT, WINDOWS, WINDOWS_ON_ARM, machine_code
 from workbench.kernels import cpu
 from workbench.kernels.cpu import launch
 from workbench.models.anatomy.lowering import decoder_of, encoder_of
+from workbench.optimizations.jagged.generator import whole_decoder
 from workbench.optimizations.jagged.native import as_array
 from workbench.optimizations.quantization import Plan, Quantizer
 from workbench.runtime.kernels import language as k
@@ -28,7 +30,8 @@ from workbench.runtime.kernels.steps import Arena
 from workbench.runtime.kernels.threads import OwnThreads
 from workbench.runtime.kernels.x86 import X86
 from workbench.runtime.native import layout
-from workbench.runtime.native.decoder import NativeDecoder
+from workbench.runtime.native.front import without_front
+from workbench.runtime.native.generator import NativeGenerator
 from workbench.runtime.native.stack import NativeStack
 
 pytestmark = pytest.mark.slow
@@ -44,7 +47,7 @@ SYSTEMS = [
 @pytest.fixture(scope="module")
 def models():
     """Between them, they have every kind of step. The last two hold their weights in 16 bits."""
-    encoders = [build(kind) for kind in ("bert", "mpnet", "deberta-v2", "modernbert")]
+    encoders = [build(kind) for kind in ("bert", "mpnet", "deberta-v2", "modernbert", "dinov2")]
     decoders = [generator(name) for name in ("t5", "prophetnet", "gemma3")]
     return encoders, [*decoders, generator("qwen3").bfloat16().float(), generator("qwen3").half().float()]
 
@@ -64,10 +67,11 @@ def kernels_for(target, models):
         threads = OwnThreads(target, 2)
         for model in encoders:
             for stack in lists(model, encoder_of, model is encoders[0]):
-                NativeStack(layout.packed(stack, Arena(), as_array), target, threads)
+                NativeStack(layout.packed(without_front(stack), Arena(), as_array), target, threads)
         for model in decoders:
             for stack in lists(model, decoder_of, model is decoders[-1]):
-                NativeDecoder(layout.packed_decoder(stack, Arena(), as_array), target, threads)
+                inside = layout.packed(replace(stack, embeddings=(), final=(), head=()), Arena(), as_array)
+                NativeGenerator(whole_decoder(decoder_of(model), inside), None, target, threads)
         for dtype, width in ((torch.float32, 1), (torch.float32, 3), (torch.float16, 1), (torch.bfloat16, 3)):
             x, offsets = torch.ones(1, width, dtype=dtype), torch.arange(2)
             cpu.jagged_softmax_backward(x, cpu.jagged_softmax(x, offsets), offsets)
@@ -142,4 +146,5 @@ def test_those_models_reach_every_kernel_that_there_is(models):
             k.written("k", target, kernel.arity, kernel.write, kernel.choices)
     finally:
         sys.settrace(before)
-    assert len(defined) > 20 and not defined - {(Path(code.co_filename), code.co_name) for code in called}
+    unreached = defined - {(Path(code.co_filename), code.co_name) for code in called}
+    assert len(defined) > 20 and not unreached
