@@ -424,8 +424,8 @@ class Comparison(_Results):
         if self.starved or (self.objective and self.stopped):
             return None
         allowed = [result for result in self if self.allows(result)]
-        first = self.entry_of(BASELINE).label
-        best, own = fastest(allowed), fastest([x for x in allowed if x.entry and x.entry.label == first])
+        best, first = fastest(allowed), self.entry_of(BASELINE).label
+        own = fastest([x for x in allowed if x.entry and x.entry.label == first]) if self.models else None
         return own if own and best and not self.is_surely_slower(own, best) else best  # a tie keeps the user's model
 
     def is_surely_slower(self, result: Result, other: Result) -> bool:

@@ -15,10 +15,13 @@ class NotForPipelines(Unsupported, AttributeError):
 
 
 def config_entry(model: PreTrainedModel) -> dict[str, Any]:
-    """For a file's metadata: the model's `config.json`, without the path that it was loaded from."""
+    """For a file's metadata: the model's `config.json`, without the path that it was loaded from.
+
+    An encoder's file has no cache, so it leaves out `use_cache` too, and is the same from a run as from an export.
+    """
 
     def without_path(entries: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in entries.items() if name != "_name_or_path"}
+        return {name: value for name, value in entries.items() if name not in ("_name_or_path", "use_cache")}
 
     config = json.loads(model.config.to_json_string(), object_hook=without_path)
     return {"config": config | {"architectures": [type(model).__name__]}}
