@@ -57,6 +57,7 @@ if __name__ == "__main__":
         for key in arguments.models:
             inputs = None  # the built-in sample
             if key == "whisper":
-                inputs = [record(Path(scratch, "speech.wav"), wb.read_inputs(arguments.clips), SPEECH_MINUTES)]
+                inputs = [Path(scratch, "speech.wav")]
+                record(inputs[0], wb.read_inputs(arguments.clips), SPEECH_MINUTES)
             wb.load(MODELS[key], device="cpu")  # so that no download is timed
             search(MODELS[key], inputs, arguments.max_drop)

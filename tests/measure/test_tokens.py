@@ -26,7 +26,7 @@ def test_generation(beams):
     model.generation_config.do_sample = True
     inputs, optimizations = {"input_features": features(model)}, ["jagged", "onnx", drifted, own_generate]
     report = wb.compare(model, optimizations, inputs, batch_size=4, generate={"num_beams": beams})
-    assert [result.status for result in report.results[1:]] == ["unsupported", "match", "mismatch", "mismatch"]
+    assert [result.status for result in report.results[1:]] == ["match", "match", "mismatch", "mismatch"]
     assert "asks for sampling" in report.notes[0]
     assert "not a tie" in report["drifted"].reason
     assert report["drifted"].parity.word_error_rate > 0

@@ -1,8 +1,6 @@
 """`capacity` on real processes. A stand-in run.py sleeps, so that what it can do is known."""
 
 import json
-import os
-import signal
 import threading
 import time
 
@@ -80,7 +78,10 @@ def test_it_ends_promptly_with_what_was_measured(folder, event):
             happened.append(time.perf_counter())
             if event == "a death":
                 (set(psutil.Process().children()) - before).pop().kill()
-            stop.set() if event == "a stop" else os.kill(os.getpid(), signal.SIGINT) if event == "Ctrl-C" else None
+            elif event == "Ctrl-C":
+                raise KeyboardInterrupt
+            else:
+                stop.set()
 
     load = wb.capacity(folder, p95_ms=2000, watch=watch, stop=stop)
     assert time.perf_counter() - happened[0] < 5 and load.stopped and load.headline.startswith("Stopped: ")

@@ -31,14 +31,16 @@ def patches(read: Reader, paths: PatchPaths, config: PreTrainedConfig) -> ops.Pa
     return read.find(paths.projection, of_module, ops.Patches(BLANK, BLANK, BLANK, BLANK, (1, 1), paths.resizing))
 
 
-def convolution(read: Reader, path: str, activation: str | None = None) -> ops.Convolution:
+def convolution(read: Reader, path: str, activation: str | None = None, groups: int = 1) -> ops.Convolution:
+    """`groups` is what the config says, for an outline."""
+
     def of_module(module: Any) -> ops.Convolution | None:
         if not _computes_as(module, nn.Conv1d):
             return None
         weight, bias = tensor_of(module, "weight"), tensor_of(module, "bias")
         return ops.Convolution(weight, bias, module.stride[0], module.padding[0], activation, module.groups)
 
-    return read.find(path, of_module, ops.Convolution(BLANK, BLANK, 1, 0, activation))
+    return read.find(path, of_module, ops.Convolution(BLANK, BLANK, 1, 0, activation, groups))
 
 
 def from_waveform(read: Reader, paths: WavePaths, config: PreTrainedConfig) -> Iterator[Operator]:
@@ -58,7 +60,8 @@ def from_waveform(read: Reader, paths: WavePaths, config: PreTrainedConfig) -> I
     if norm := read.norm(paths.norm):
         yield norm.on(HIDDEN, to=NORMED)
     yield read.linear(paths.projection).on(NORMED if norm else HIDDEN, to=HIDDEN)
-    yield replace(convolution(read, paths.positions), same_length=True).on(HIDDEN, to=CHANGE)
+    positions = convolution(read, paths.positions, groups=config.num_conv_pos_embedding_groups)
+    yield replace(positions, same_length=True).on(HIDDEN, to=CHANGE)
     yield from (ops.Activation(activation).on(CHANGE), ops.Add().on(HIDDEN, CHANGE))
 
 
