@@ -219,7 +219,8 @@ def test_uploaded_speech_with_a_banned_word(page):
     page.get_by_label("Language", exact=True).select_option("English")
     page.get_by_label("Words to ban", exact=True).fill("library")
     page.get_by_label("Beams").fill("2")
-    page.get_by_label("BetterTransformer").uncheck()  # so that the first texts shown are the ONNX file's
+    for name in ("BetterTransformer", "Jagged kernels"):  # so that the first texts shown are the ONNX file's
+        page.get_by_label(name, exact=True).uncheck()
     press(page, "Run")
 
     cells = page.locator(".wb-texts td")
@@ -237,9 +238,9 @@ def test_uploaded_speech_with_a_banned_word(page):
 def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     whisper().save_pretrained(tmp_path)
     choose(page, tmp_path)
-    expect(page.get_by_text("Unsupported. whisper")).to_have_count(1)
-    page.get_by_label("BetterTransformer").uncheck()
-    expect(page.get_by_label("Jagged kernels")).to_be_disabled()
+    expect(page.locator(".wb-facts")).to_contain_text("whisper")
+    for name in ("BetterTransformer", "Jagged kernels"):
+        page.get_by_label(name, exact=True).uncheck()
     page.get_by_label("Batch size").fill("4")
     press(page, "Run")
     expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
