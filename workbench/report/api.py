@@ -12,9 +12,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from workbench.capacity_records import CapacityRun
 from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, parse_json, staged
-from workbench.records import GROUP_OF, CapacityRun, Comparison, Quality, Sweep, grouped, with_score
+from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report import views
 from workbench.report.headline import headline
 from workbench.report.verdict import findings

@@ -1,6 +1,6 @@
 """What `capacity` found, in words and as the cells of a table."""
 
-from workbench.records import CapacityRun, Layout
+from workbench.capacity_records import CapacityRun, Layout
 from workbench.units import counted, duration, number
 
 KEY = "The p95 is the time within which 95% of requests were answered, counted from when each was due."

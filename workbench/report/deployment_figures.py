@@ -6,7 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from workbench.records import CapacityRun, Comparison, Result
+from workbench.capacity_records import CapacityRun
+from workbench.records import Comparison, Result
 from workbench.report import capacity_words, tables
 from workbench.report.figures import chart, plain, whiskers
 from workbench.report.theme import INK, TEMPLATE

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from workbench.records import BASELINE, CapacityRun, Comparison, Result, Sweep, direction
+from workbench.capacity_records import CapacityRun
+from workbench.records import BASELINE, Comparison, Result, Sweep, direction
 from workbench.report import capacity_words
 from workbench.units import counted
 

@@ -4,7 +4,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from workbench.records import CapacityRun, Comparison, Sweep
+from workbench.capacity_records import CapacityRun
+from workbench.records import Comparison, Sweep
 from workbench.report.verdict import listed
 from workbench.units import counted, number
 

@@ -8,7 +8,8 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from workbench.records import CapacityRun, Comparison, Result, Sweep
+from workbench.capacity_records import CapacityRun
+from workbench.records import Comparison, Result, Sweep
 from workbench.report import sections, views
 from workbench.report.identity import Run
 from workbench.report.sections import Section

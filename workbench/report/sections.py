@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import plotly.graph_objects as go
 
-from workbench.records import CapacityRun, Comparison, Result, Sweep
+from workbench.capacity_records import CapacityRun
+from workbench.records import Comparison, Result, Sweep
 from workbench.report import capacity_words, deployment_figures, figures, identity, quality_figures, tables, views
 from workbench.report.sweep_figure import Values, sweep_figure
 from workbench.report.verdict import finalists

@@ -4,18 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from workbench.records import (
-    BASELINE,
-    CapacityRun,
-    Chance,
-    Comparison,
-    Objective,
-    Point,
-    Quality,
-    Result,
-    Sweep,
-    direction,
-)
+from workbench.capacity_records import CapacityRun
+from workbench.records import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
 from workbench.report import capacity_words
 from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure
 from workbench.units import counted, duration, percent, points

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from workbench.records import CapacityRun, Comparison, Sweep
+from workbench.capacity_records import CapacityRun
+from workbench.records import Comparison, Sweep
 from workbench.report import capacity_words, identity, marking, tables, verdict
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration

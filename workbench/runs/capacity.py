@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.capacity_records import Layout, LoadPoint
 from workbench.data import samples
 from workbench.data.inputs import raw_items
 from workbench.errors import BadArgument, WorkbenchError, check_watch, optional_count
@@ -23,7 +24,6 @@ from workbench.files import as_path, finish_swap, parse_json
 from workbench.measure import environment
 from workbench.measure.timing.noise import BUSY, NoiseMonitor
 from workbench.measure.timing.queueing import HALVINGS, LIGHTER, NEAR_TRIALS, RateSearch, Served, p95_of, serve
-from workbench.records import Layout, LoadPoint
 from workbench.report import capacity_words
 from workbench.report.api import Capacity
 from workbench.runs.measurement import Cancelled, CheckCancelled, cancel_checker

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from workbench.data.batches import rows_in
 from workbench.data.inputs import across_lengths
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, explain
 from workbench.measure import environment
@@ -209,13 +210,13 @@ class ModelChoice:
 
     def _larger_sample(self) -> int | None:
         race = self._race
-        calls = len(race.workload.sample) / len(race.batches[0].items)  # type: ignore[arg-type]
+        calls = len(race.workload.sample) / rows_in(race.batches[0])
         return larger_sample(race.workload, [candidate.result for candidate in race.running], calls)
 
     def _so_far(self) -> Report:
         race, own = self._race, next(iter(self._handovers.values())).report
         workload, noise, results = race.workload, race.noise(), race.results()
-        count, size = len(workload.items), len(race.batches[0].items)  # type: ignore[arg-type]
+        count, size = len(workload.items), rows_in(race.batches[0])
         given = workload.given if len(workload.sample) < workload.given else None
         return replace(
             own,
