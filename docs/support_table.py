@@ -26,7 +26,7 @@ def cells(kind: str) -> tuple[str, str, str]:
         config.architectures = [GENERATING[kind]] if kind != "whisper" else None
     found, scope = wb.check(config), " (encoder)" if config.is_encoder_decoder else ""
 
-    fused = "SDPA, as the baseline has"
+    fused = "SDPA, as the original has"
     if kind not in SDPA_TYPES:
         layers = [layer for paths in ANATOMY[kind].stacks for layer in outline(config, paths).layers]
         missing = FUSED_LAYER.lacks(chain(*layers))

@@ -16,7 +16,7 @@ def test_compare(bert_folder, tmp_path, capsys):
     assert main(["compare", bert_folder, "--only", "jagged,onnx", *options]) == 0
     report, printed = wb.Report.load(tmp_path / "run.json"), capsys.readouterr()
     assert ([result.name for result in report], report.inputs.count) == (["baseline", "jagged", "onnx"], 2)
-    assert printed.out == f"{report!r}\n"
+    assert printed.out == f"{report!r}\n\n{report.headline}.\n"
     assert "Timing" in printed.err
 
 
@@ -39,7 +39,7 @@ def test_a_failed_variant_exits_1(bert_folder, monkeypatch, without_our_kernels)
     assert main(["compare", bert_folder, "--only", "jagged", "--device", "cpu"]) == 1
 
 
-@pytest.mark.parametrize("options", [["--only", "nope"], ["--inputs", "missing.txt"], ["--json", "missing/run.json"]])
+@pytest.mark.parametrize("options", [["--only", "nope"], ["--inputs", "missing.txt"], ["--json", f"{__file__}/a.json"]])
 def test_bad_input_exits_2(bert_folder, options, capsys):
     assert main(["compare", bert_folder, *options]) == 2
     assert options[1] in capsys.readouterr().err.splitlines()[-1]
@@ -64,9 +64,9 @@ def test_sweep(bert_folder, tmp_path, capsys):
     files = ["--json", str(tmp_path / "s.json"), "--html", str(tmp_path / "s.html")]
     axes = ["--batch-size", "1,2", "--length", "8", "--padding", "0.25"]
     assert main(["sweep", bert_folder, "--only", "jagged", "--threads", "1", *axes, *files]) == 0
-    assert "Parity holds at every point" in capsys.readouterr().out
+    assert "answers at every point" in capsys.readouterr().out
     assert [point["batch_size"] for point in json.loads((tmp_path / "s.json").read_bytes())["points"]] == [1, 2]
-    assert "Parity holds" in (tmp_path / "s.html").read_text(encoding="utf-8")
+    assert "answers at every point" in (tmp_path / "s.html").read_text(encoding="utf-8")
     with pytest.raises(ValueError, match="a saved sweep"):
         wb.Report.load(tmp_path / "s.json")
 

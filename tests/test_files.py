@@ -77,6 +77,7 @@ def killed(save, at):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 @pytest.mark.parametrize("is_folder", [True, False])
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_one_whole_save_and_takes_the_next(tmp_path, is_folder):
     def save(text, names):
         main = tmp_path / "m.onnx"

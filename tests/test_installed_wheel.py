@@ -107,7 +107,7 @@ def test_from_the_cards_of_a_plain_jupyterlab_to_a_finished_run(prefix, environm
             panel.get_by_role("checkbox", name=name).uncheck()
         panel.get_by_role("button", name=re.compile("Run$")).click()
         expect(page.locator(".wb-status")).to_contain_text("Finished", timeout=180_000)
-        expect(page.locator(".wb-table .wb-match")).to_have_count(1)
+        expect(panel.locator(".wb-table .wb-match")).to_have_count(1)
         expect(page.locator(".wb-results")).to_contain_text("small-bert")
 
     assert changed.read_text(encoding="utf-8") == mine

@@ -33,5 +33,5 @@ def test_compare_optimize_and_json_work_and_a_page_says_what_it_needs(bert_folde
     done = subprocess.run([sys.executable, "-c", PROGRAM, bert_folder], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and "An HTML report needs plotly" in done.stderr, done.stderr
     report = wb.Report.load(tmp_path / "run.json")
-    assert [result.status for result in report] == ["match"] * 3 and report.verdict in done.stdout
+    assert [result.status for result in report] == ["match"] * 3 and report.verdict in done.stdout.replace("\n", " ")
     assert wb.Optimized.load(tmp_path / "best").report.complete

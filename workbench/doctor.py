@@ -127,7 +127,7 @@ def _provider(wanted: str) -> str:
 
 def _triton() -> Iterator[Line]:
     if not (version := _version("triton")):
-        cure = "pip install triton, on Linux. Without it, jagged has no kernels or CUDA graphs." if _has_gpu() else ""
+        cure = "pip install triton, on Linux. Without it, jagged runs on PyTorch's operators." if _has_gpu() else ""
         yield Line("triton", "not installed" + ("" if cure else ", and not needed without a GPU"), cure)
         return
     import_module("triton")

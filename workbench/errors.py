@@ -48,7 +48,7 @@ def optional_count(name: str, value: Any) -> int | None:
 
 def optional_share(name: str, value: Any) -> float | None:
     if not (value is None or (isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1)):
-        raise BadArgument(f"{name} must be from 0 to 1, such as 0.02 for two points, not {value!r}.")
+        raise BadArgument(f"{name} must be from 0 to 1, such as 0.02 for 2%, not {value!r}.")
     return None if value is None else float(value)
 
 
@@ -64,4 +64,4 @@ def check_watch(watch: object) -> None:
 
 
 class Overflow(WorkbenchError):
-    """In half precision, the untouched model gives NaN or infinity."""
+    """In half precision, the original gives NaN or infinity."""

@@ -65,6 +65,7 @@ def staged(path: Path, companions: Iterable[str] = ()) -> Iterator[Path]:
     Files with the `companions` suffixes belong to `path`: an old one that is not written again is removed.
     """
     finish_swap(path)
+    check_parents(path)
     if path.is_dir():
         raise BadArgument(f"{path} is a folder. Give the name of a file.")
     with _draft(path.parent, path) as draft:
@@ -150,12 +151,19 @@ def _plan_of(main: Path) -> Path:
 def check_folder(folder: Path, manifest: str) -> None:
     """It must be new, or empty, or written by us before."""
     finish_swap(folder / manifest)
-    if folder.is_file() or not folder.parent.is_dir():
-        cause = "it is a file" if folder.is_file() else "its parent does not exist"
-        raise BadArgument(f"Cannot write {folder}: {cause}.")
+    check_parents(folder)
+    if folder.is_file():
+        raise BadArgument(f"Cannot write {folder}: it is a file.")
     names = [entry.name for entry in folder.glob("*") if not entry.name.startswith(_DRAFT)]
     if names and manifest not in names:
         raise BadArgument(f"{folder} holds other files. Choose a new or empty folder, or one that has a {manifest}.")
+
+
+def check_parents(path: Path) -> None:
+    """A save makes the folders above `path` that are missing. This says beforehand if it could not."""
+    nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)) and not path.is_dir():
+        raise BadArgument(f"Cannot write {path}: {nearest} is {'read-only' if nearest.is_dir() else 'not a folder'}.")
 
 
 def _to_its_end(steps: Callable[[], None]) -> None:
@@ -183,7 +191,7 @@ def _draft(parent: Path, destination: Path) -> Iterator[Path]:
             if (pid := left.name.split("-")[2]).isdecimal() and not psutil.pid_exists(int(pid)):
                 shutil.rmtree(left, ignore_errors=True)
         try:
-            scratch.mkdir()
+            scratch.mkdir(parents=True)
             (draft := scratch / "new").mkdir()
             yield draft
         finally:

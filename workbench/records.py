@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from workbench.stats import speedup
-from workbench.units import percent, points
+from workbench.stats import limit_to_be_sure, speedup
 
 Status: TypeAlias = Literal["match", "close", "mismatch", "unsupported", "failed"]
 Shape: TypeAlias = tuple[int, int | None, float | None]  # of a point in a sweep
 BudgetAnswer: TypeAlias = Literal["meets", "misses", "too few samples"]
-BASELINE = "baseline"
+BASELINE, SORTED_BASELINE = "baseline", "sorted baseline"  # the keys of the original's results
+BUILT_IN_SAMPLE = "the built-in sample"  # the source of the inputs, where a user gave none
 AXES = ("batch_size", "length", "padding")
 
 
@@ -146,7 +146,7 @@ class Quality:
 
     metric: str
     value: float
-    baseline: float  # the untouched model's
+    baseline: float  # the original's
     drop: float  # above 0 where the variant is worse, so for an error rate it is the rise
     interval: tuple[float, float]  # of the drop, at 95%
     count: int  # of the units that it rests on
@@ -162,22 +162,13 @@ class Quality:
         return self.max_drop is None or self.drop <= self.max_drop + 1e-9
 
     @property
-    def against_limit(self) -> str:
-        limit, side, (low, high) = self.max_drop or 0, "within" if self.is_within else "over", self.interval
-        interval = f" ({points(low)} to {points(high)})" * (self.count > 1)  # one input has no spread to tell it from
-        return (
-            f"{self.metric} {percent(self.value)} where the original has {percent(self.baseline)}, a loss of "
-            f"{points(self.drop)} points{interval}, {side} the limit of {100 * limit:g}"
-        )
+    def at_worst(self) -> float:
+        """The largest drop that these inputs cannot rule out."""
+        return limit_to_be_sure(self.count, self.interval)
 
     @property
-    def doubt(self) -> str:
-        """A sentence, if it is not sure which side of the limit the drop is on."""
-        if self.needed is None:
-            return ""
-        if self.needed <= self.count:
-            return "That is too near the limit to be sure, and more inputs would not tell."
-        return f"There are too few {self.unit} to be sure: it has {self.count:,}, and about {self.needed:,} would do."
+    def lower_is_better(self) -> bool:
+        return "error rate" in self.metric
 
 
 @dataclass(frozen=True)
@@ -215,7 +206,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Bulk:
-    """A variant against the untouched model, with both on the same inputs sorted by length."""
+    """A variant against the original, with both on the same inputs sorted by length."""
 
     speedup: float
     interval: tuple[float, float] | None
@@ -337,6 +328,10 @@ class Result:
         vars(self).update(state)
 
     @property
+    def title(self) -> str:
+        return title_of(self.name)
+
+    @property
     def kept_parity(self) -> bool:
         return self.status in ("match", "close")
 
@@ -368,14 +363,13 @@ class Objective:
 
 
 class _Results:
-    """Indexing gives a result by its name, and iterating gives them all, the baseline's first."""
+    """Indexing gives a result by its name or its title, and iterating gives them all, the original's first."""
 
     results: tuple[Result, ...]
 
     def __getitem__(self, name: str) -> Result:
-        for result in self:
-            if result.name == name:
-                return result
+        if found := ({result.title: result for result in self} | {result.name: result for result in self}).get(name):
+            return found
         raise KeyError(f"No result is named {name!r}. There are: {', '.join(result.name for result in self)}.")
 
     def __iter__(self) -> Iterator[Result]:
@@ -396,7 +390,7 @@ class Comparison(_Results):
     inputs: InputSummary
     generate: dict[str, Any] | None
     results: tuple[Result, ...]
-    sorted_baseline: Result | None = None  # the untouched model on batches sorted by length; only its time is taken
+    sorted_baseline: Result | None = None  # the original on batches sorted by length; only its time is taken
     notes: tuple[str, ...] = ()
     complete: bool = True  # False while the run goes on, and if it was stopped
     noisy: bool = False  # a note says how
@@ -412,7 +406,7 @@ class Comparison(_Results):
     models: tuple[str, ...] = ()  # where `optimize` chose among several. The first is `model`.
 
     def __contains__(self, name: object) -> bool:
-        return any(result.name == name for result in self)
+        return any(name in (result.name, result.title) for result in self)
 
     @property
     def variants(self) -> list[str]:
@@ -420,7 +414,7 @@ class Comparison(_Results):
 
     @property
     def winner(self) -> Result | None:
-        """The fastest variant that kept parity and is allowed, if any is surely faster than the baseline."""
+        """The fastest variant that passed its checks and is allowed, if any is surely faster than the original."""
         if self.starved or (self.objective and self.stopped):
             return None
         allowed = [result for result in self if self.allows(result)]
@@ -443,6 +437,15 @@ class Comparison(_Results):
             return entry
         is_lossy = bool(self.objective and name in self.objective.lossy) or (name in self and self[name].lossy)
         return Entry(self.model, self.model, name, self.dtype, is_lossy)
+
+    def without_inputs(self) -> Self:
+        """Its figures alone, with none of the inputs, their answers, or the code that quotes them."""
+
+        def bare(result: Result) -> Result:
+            parity = replace(result.parity, heat_map=None, later_heat_maps=(), texts=None, worst=())
+            return replace(result, parity=replace(parity, changed=(), searches=(), entities=()), recordings=(), code="")
+
+        return replace(self, results=tuple(bare(result).updated(file=None) for result in self), code="")
 
     def allows(self, result: Result) -> bool:
         """`optimize` with no limit on quality takes no lossy variant, however good."""
@@ -468,9 +471,9 @@ class Point(_Results):
 
     @property
     def winner(self) -> str | None:
-        """The fastest variant that kept parity, ran as itself and surely beat the baseline; else the baseline.
+        """The fastest variant that passed its checks, did not fall back and surely beat the original.
 
-        None if that failed, or the run was starved.
+        With no such variant, it is the original. It is None if the original failed, or the run was starved.
         """
         if self.starved or not self.results[0].kept_parity:
             return None
@@ -498,6 +501,7 @@ class Sweep:
     stopped: bool = False
     judged: tuple[Result, ...] = ()  # each lossy variant on the inputs themselves, which decide its quality
     chance: Chance | None = None
+    code: str = ""  # Python that repeats the run
 
     def __iter__(self) -> Iterator[Point]:
         return iter(self.points)
@@ -512,6 +516,22 @@ class Sweep:
     @property
     def noisy(self) -> bool:
         return any(point.noisy for point in self)
+
+    @property
+    def starved(self) -> bool:
+        return any(point.starved for point in self)
+
+
+def title_of(name: str) -> str:
+    """What people read for a result's name. The model whose key is "baseline" is always called the original."""
+    *model, variant = name.rsplit(" ", 1)
+    return (
+        "original, sorted"
+        if name == SORTED_BASELINE
+        else " ".join([*model, "original"])
+        if variant == BASELINE
+        else name
+    )
 
 
 def grouped(flat: dict[str, Any]) -> dict[str, Any]:
@@ -532,7 +552,7 @@ def with_score(quality: Quality | None, measure: str, value: float, change: floa
 
 
 def direction(result: Result) -> int | None:
-    """1 if surely faster than the baseline, -1 if surely slower, 0 if the interval holds 1, None with no interval."""
+    """1 if surely faster than the original, -1 if surely slower, 0 if the interval holds 1, None with no interval."""
     if result.timing.speedup_interval is None:
         return None
     low, high = result.timing.speedup_interval

@@ -1,5 +1,6 @@
-"""Sizes, times and rates as people read them."""
+"""Sizes, times, rates and lists as people read them."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 
 
@@ -35,10 +36,20 @@ def clock(seconds: float) -> str:
     return f"{int(seconds // 60)}:{int(seconds % 60):02}"
 
 
-def points(share: float) -> str:
-    """A difference between two percentages."""
-    return f"{100 * share:.{1 if abs(share) >= 0.001 or not share else 3}f}"
-
-
 def percent(share: float) -> str:
-    return f"{share:.{3 if 0.999 < share < 0.999995 else 1}%}"
+    """With more digits where one would round it to nothing or to all."""
+    return f"{share:.{3 if 5e-6 < min(abs(share), abs(1 - share)) < 0.001 else 1}%}"
+
+
+def limit_text(max_drop: float | None) -> str:
+    return f"{100 * (max_drop or 0):g}%"
+
+
+def listed(words: Sequence[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def capital(text: str) -> str:
+    """Names such as chrF and nDCG keep their case."""
+    return text[0].upper() + text[1:] if text.split()[0].islower() else text

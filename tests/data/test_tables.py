@@ -4,42 +4,27 @@ import gzip
 import io
 import json
 import pickle
+import re
 import zipfile
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from architectures import reading_words
 from PIL import Image
+from workbooks import workbook
 
 import workbench as wb
 from workbench.cli import main
 from workbench.data.inputs import prepare
+from workbench.data.tables import TABLE_SUFFIXES, read_table
+from workbench.data.text_files import File
 
 TEXTS, LABELS = ['Café, "hot"', "two; three"], ["1", "0"]
 FRAME = pd.DataFrame({"id": [7, 8], "text": TEXTS, "label": [1, 0]})
 CSV = FRAME.to_csv(index=False)
 TABBED = 'id\ttext\tlabel\n7\tCafé, "hot"\t1\n8\ttwo; three\t0\n'
-
-
-def workbook(**sheets):
-    """The least of an .xlsx file, with each sheet's rows."""
-    office, saved = "http://schemas.openxmlformats.org/officeDocument/2006/relationships", io.BytesIO()
-
-    def cell(value):
-        return f"<c><v>{value}</v></c>" if isinstance(value, int) else f'<c t="inlineStr"><is><t>{value}</t></is></c>'
-
-    with zipfile.ZipFile(saved, "w") as file:
-        listed = "".join(f'<sheet name="{name}" sheetId="{n}" r:id="{name}"/>' for n, name in enumerate(sheets, 1))
-        file.writestr("xl/workbook.xml", f'<workbook xmlns:r="{office}"><sheets>{listed}</sheets></workbook>')
-        link = f'<Relationship Id="book" Type="{office}/officeDocument" Target="xl/workbook.xml"/>'
-        file.writestr("_rels/.rels", f"<Relationships>{link}</Relationships>")
-        links = (f'<Relationship Id="{s}" Type="{office}/worksheet" Target="worksheets/{s}.xml"/>' for s in sheets)
-        file.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{''.join(links)}</Relationships>")
-        for name, rows in sheets.items():
-            cells = "".join(f'<row r="{n}">{"".join(map(cell, row))}</row>' for n, row in enumerate(rows, 1))
-            file.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
-    return saved.getvalue()
 
 
 def arrow(open_writer):
@@ -188,14 +173,81 @@ SENTENCES = [f"Das war Teller {number}" for number in range(20)]
         ("7,question\n8,answer\n", ["question", "answer"]),
         ("Customer reviews\nthanks\n", ["thanks"]),
         ("Kommentar;Sterne\ndanke;5\n", ["danke"]),
-        ("\n".join(["Kommentar", *SENTENCES]), SENTENCES),
+        ("\n".join(["Kommentar;Stimmung", *(f"{x};1" for x in SENTENCES)]), SENTENCES),
         (pd.Series(["thanks", "bye"]).to_csv(), ["thanks", "bye"]),
         ("Our survey of the year 2024\n\nreview\nthanks\n", ["thanks"]),
     ],
 )
 def test_a_first_row_is_an_input_unless_the_file_shows_it_to_be_a_header(saved, content, texts):
     inputs = wb.read_inputs(saved("a.csv", content))
-    assert (inputs, inputs.notes) == (texts, ())
+    (note,) = inputs.notes
+    assert inputs == texts and ("There is no header" if texts[0] in content.split("\n")[0] else "was taken as") in note
+
+
+REVIEWS = [[f"The soup was cold on day {day}.", ("bad", "good")[day % 2]] for day in range(24)]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize(
+    ("rows", "header"),
+    [
+        ([["Great soup", "good"], *REVIEWS], 0),
+        ([["Great soup", "n/a"], ["thanks", 4]], 0),
+        ([["Great soup", "neutral"], *REVIEWS], None),
+        ([["Great soup", "Good"], *REVIEWS], None),
+        ([["Product review", "good"], *REVIEWS], None),
+        ([["text", "good"], *REVIEWS], None),
+        ([["It was cold.", "neutral"], ["thanks", 4]], None),
+        ([["Thanks"], *(row[:1] for row in REVIEWS)], None),
+        ([["Kommentar", "Stimmung"], *REVIEWS], 1),
+        ([["What did you think of the soup?", "Sentiment"], *REVIEWS], 1),
+    ],
+)
+def test_a_first_row_is_given_up_only_where_the_file_shows_it_to_be_a_header(saved, name, rows, header):
+    content = workbook(Data=rows) if name == "a.xlsx" else "\n".join(",".join(map(str, row)) for row in rows)
+    table = read_table(File(saved(name, content)))
+    assert table.header == header and ("may be a header or an input" in table.problem) == (header is None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        (
+            "a.xlsx",
+            workbook(A=[["x"]], B=[["Survey"], [], ["text", "y"], ["a", 1], [], ["b", "?"]]),
+            "sheet 'B', row 6",
+        ),
+        ("a.csv", 'text,y\n"a\nb",1\n\nc,?\n', "line 5 (row 4 in a spreadsheet)"),
+        ("a.csv", "sep=;\ntext;y\na;?\n", "line 3 (row 2 in a spreadsheet)"),
+        ("a.jsonl", '{"text": "a", "y": 1}\n\n{"text": "b", "y": "?"}', "line 3"),
+    ],
+    ids=lambda value: value if len(value) < 10 else "",
+)
+@pytest.mark.parametrize(
+    ("head", "classes"), [("SequenceClassification", 2), ("SequenceClassification", 1), ("TokenClassification", 2)]
+)
+def test_a_bad_label_names_its_row_and_column(saved, name, content, place, head, classes):
+    path = saved(name, content)
+    inputs = wb.read_inputs(path, "text", "text" if classes == 1 else None, "y")
+    with pytest.raises(ValueError, match=re.escape(f"{path}, {place}, column 'y': '?' is not a label")):
+        wb.compare(reading_words(head, num_labels=classes), [], inputs)
+
+
+@pytest.mark.parametrize("suffix", sorted({".txt", ".csv.gz", *TABLE_SUFFIXES}))
+def test_a_damaged_locked_empty_or_misnamed_file_is_explained_in_our_own_words(saved, suffix):
+    locked = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600)  # a workbook with a password starts so
+    whole = [SAME[name] for name in ("a.xlsx", "a.parquet", "a.feather", "packed.csv.gz")]
+    for content in (b"", locked, b"%PDF-1.7\n\xe2\xe3", *(part[: len(part) // 2] for part in whole)):
+        with pytest.raises(wb.WorkbenchError, match=rf"a\{suffix}") as refusal:
+            wb.read_inputs(saved(f"a{suffix}", content))
+        assert not re.search("Error|Exception|Invalid", str(refusal.value))
+
+
+def test_a_cover_sheet_is_passed_over_and_a_title_above_bare_rows_is_pointed_out(saved):
+    inputs = wb.read_inputs(saved("a.xlsx", workbook(Cover=[["Exported in May"]], Data=[["Review"], ["thanks"]])))
+    assert inputs == ["thanks"] and inputs.notes[0].startswith("The sheet 'Data' of a.xlsx was read.")
+    with pytest.raises(ValueError, match=r"the first has 1\. Remove any title"):
+        wb.read_inputs(saved("a.csv", "Our survey\n" + "It was cold.,bad\n" * 6), header=False)
 
 
 def test_numbered_columns_need_no_header_argument(saved):

@@ -46,7 +46,7 @@ def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_pa
     options = ["--inputs", str(tmp_path / "a.csv"), "--label", "gold", "--only", "jagged", "--budget-ms", "500"]
     assert main(["compare", bert_folder, *options, "--html", str(tmp_path / "run.html")]) == 0
     printed = capsys.readouterr()
-    assert all(part in printed.out for part in ("accuracy", "75.0%", "too few samples")) and "Timing" in printed.err
+    assert all(part in printed.out for part in ("accuracy", "75.0%", "too few batches")) and "Timing" in printed.err
     assert "75.0%" in (tmp_path / "run.html").read_text(encoding="utf-8")
     for cause, given in {"'cat' is not a label": ["cat"], "2 labels for 1": ["0", "1"]}.items():
         with pytest.raises(ValueError, match=cause):

@@ -29,7 +29,7 @@ def notes(*rounds_ms):
 
 
 def test_spread_rounds_are_noise():
-    assert "rounds spans" in notes([10, 10.2, 9.9, 30]) and not notes([10, 10.2, 9.9, 10.1, 30])
+    assert "time varied by" in notes([10, 10.2, 9.9, 30]) and not notes([10, 10.2, 9.9, 10.1, 30])
 
 
 def test_a_stall_in_a_variant_is_noise_only_if_it_blurs_the_median():
@@ -70,6 +70,7 @@ def test_a_thread_pool_is_starved_when_others_take_its_cores(machine, threads, c
 
 @pytest.mark.parametrize("stopped", [False, True])
 @pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.slow
 def test_every_kind_of_run_warns_and_a_starved_one_names_no_winner(machine, threads, stopped, tmp_path):
     def instant(model):
         answers = {}

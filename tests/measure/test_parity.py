@@ -101,6 +101,7 @@ def test_pooled_outputs_count_even_when_as_wide_as_the_input():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.slow
 def test_half_precision_is_judged_against_float32(dtype):
     def off(model):
         model.encoder.layer[1].output.dense.weight *= 1.5

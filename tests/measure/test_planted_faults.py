@@ -57,6 +57,7 @@ def no_timing(monkeypatch):
     "precision", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float16", "bfloat16")), "lossy"]
 )
 @pytest.mark.parametrize("task", [pytest.param(t, marks=[pytest.mark.slow] * (t in GENERATING)) for t in TASKS])
+@pytest.mark.slow
 def test_faults_fail_and_honest_variants_pass(task, precision):
     model, inputs = TASKS[task]()
     faults, honest = faults_for(wb.load(model), cut=12), [eager_attention, "bettertransformer"]

@@ -38,7 +38,7 @@ def test_the_users_limit_decides():
     quality = strict.quality
     assert (quality.metric, quality.value, quality.baseline) == ("same label", 0.9, 1)
     assert quality.drop == pytest.approx(0.1) and 0.02 < quality.interval[0] < 0.1 < quality.interval[1] < 0.2
-    assert "over the limit of 2" in strict.reason and quality.needed is loose.quality.needed is None
+    assert "over the quality limit of 2%" in strict.reason and quality.needed is loose.quality.needed is None
     assert "wb.lossy(flips)" in wb.compare(model, [flipping(0)], numbered(2), max_drop=0.3).code
 
 
@@ -74,7 +74,7 @@ def test_bad_arguments(bad):
 def test_too_few_inputs_are_said_with_how_many_would_do():
     result = wb.compare(encoder(head="SequenceClassification"), [wb.lossy(int8_weights)], numbered(8))["int8_weights"]
     assert (result.status, result.quality.needed) == ("close", 60)
-    assert "too few inputs to be sure: it has 8, and about 60 would do" in result.reason and result.is_unproved
+    assert "too few inputs to be sure: this run had 8, and about 60 would do" in result.reason and result.is_unproved
 
 
 REPEATED = {
@@ -90,6 +90,7 @@ REPEATED = {
 
 
 @pytest.mark.parametrize("task", REPEATED)
+@pytest.mark.slow
 def test_repeats_are_not_neighbours_and_add_no_certainty(task):
     def coarse(model):
         for name, weight in model.named_parameters():
@@ -118,6 +119,7 @@ def test_harm_to_the_ends_of_a_few_long_inputs_is_not_averaged_away(fault):
 
 @pytest.mark.parametrize(("error", "status"), [(RuntimeError, "failed"), (NotImplementedError, "close")])
 @pytest.mark.parametrize("asked", ["logits_processor", "min_new_tokens"])
+@pytest.mark.slow
 def test_a_check_that_raises_is_never_swallowed(error, status, asked):
     def picky(model):
         model.transformer.h[1].mlp.c_proj.weight *= 1.3

@@ -111,3 +111,9 @@ def test_an_overloaded_trial_gives_up():
     servers = Simulated(lambda inputs: 0.1)
     served = serve(servers, 100, np.arange(1000) / 100, [0] * 1000, 1, budget=0.2)
     assert served.gave_up and servers.clock < 21
+
+
+def test_on_a_machine_that_keeps_getting_quieter_it_claims_no_rate_that_it_did_not_try():
+    servers = Simulated(lambda inputs: 0.02 * 0.97**servers.clock)
+    search = searched(servers, 0.03)
+    assert 0 < search.answer()[0] <= max(trial.rate for trial in search.trials)

@@ -13,6 +13,7 @@ from workbench.runs.model_measurement import Original
 
 
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.slow
 def test_generation(beams):
     def drifted(model):
         model.model.decoder.layers[0].fc2.weight *= 2
@@ -69,6 +70,7 @@ def test_what_follows_a_tie_is_checked_too(beams, after):
 
 
 @pytest.mark.parametrize(("dtype", "wrap"), [("bfloat16", lambda function: function), ("float32", wb.lossy)])
+@pytest.mark.slow
 def test_wrong_scores_count_even_where_the_tokens_hardly_show_them(dtype, wrap):
     model, settings = whisper(tie_word_embeddings=False), {"num_beams": 1, "language": "en", "max_length": 8}
     model.proj_out = torch.nn.Linear(32, 64)

@@ -4,7 +4,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from workbench.models.generation.bans import bans_for, token_bytes
+import workbench as wb
+from workbench.data.samples import FOLDER
+from workbench.models.generation.bans import bans_for, notes_on_bans, token_bytes
+from workbench.models.generation.whisper import WhisperDecoding
+from workbench.models.generation.words import words_in
+from workbench.runtime.audio import read_audio
 
 MERGES = [("c", "a"), ("ca", "t"), ("Ġ", "cat"), ("C", "a"), ("Ca", "t"), ("cat", ","), ("4", "2")]
 
@@ -64,6 +69,58 @@ def test_whispers_spellings_of_a_banned_word():
     assert not is_banned(tokenizer.encode(" Any thing, any time: I count on an accountant."))
 
 
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (' soup , "cold",, “tea”; «pie».', ["soup", "cold", "tea", "pie"]),
+        ("'soup' 'don't' \u2018tea\u2019", ["soup", "don't", "tea"]),
+        ("[\"a, b\", 'c']", ["a, b", "c"]),
+        ("don\u2019t, dogs', second   street, 1,000, C++", ["don't", "dogs'", "second street", "1,000", "C++"]),
+        ('"soup, 猫\u3001犬', ["soup", "猫", "犬"]),
+        (['"soup"', "a, b", '"', "Mr.", 'say "no"'], ["soup", "a, b", '"', "Mr.", 'say "no"']),
+    ],
+)
+def test_words_as_people_type_them(typed, words):
+    assert words_in(typed) == words
+
+
+@pytest.mark.parametrize("typed", ["cat's", "cat\u2019s", "a cat\u2019s cat"])
+@pytest.mark.parametrize("written", "'\u2019")
+def test_either_apostrophe_bans_both(tokenizer, typed, written):
+    assert ban(tokenizer, typed)(tokenizer.encode(f"A cat{written}s cat"))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "google-t5/t5-small"])
+def test_a_long_phrase_is_banned_as_a_whole(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    is_banned = ban(tokenizer, '"sorry, but i can\u2019t find the library"', "second street.")
+    for text in ("Sorry, but I can't find the Library", "So sorry, but i can't find the libRary", '"Second Street."'):
+        assert is_banned(tokenizer.encode(text))
+    assert not is_banned(tokenizer.encode("Sorry, but I can't find the second one. I can't find the library street."))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_a_first_word_is_banned_after_whispers_opening_timestamp_too(timestamps):
+    subject = wb.load("openai/whisper-tiny", device="cpu")
+    clip = read_audio(wb.read_inputs(FOLDER)[0], 16_000)
+    features = subject.processor(clip, sampling_rate=16_000, return_tensors="pt").input_features
+
+    def first_word(**bans):
+        asked = {"language": "en", "max_new_tokens": 4, "return_timestamps": timestamps, **bans}
+        ids = subject.model.generate(features, **WhisperDecoding(subject.model, asked, subject.tokenizer).given)
+        return subject.tokenizer.decode(ids[0], skip_special_tokens=True).split()[0].strip(",.").lower()
+
+    word = first_word()
+    assert first_word(ban_first_words=word) != word
+
+
+def test_a_phrase_is_pointed_out():
+    assert notes_on_bans({"ban_words": "soup, tea"}) == []
+    assert notes_on_bans({"ban_words": "soup tea"})[0].startswith("“soup tea” is banned as a phrase")
+
+
 def test_first_words_skip_a_lone_space(tokenizer):
     assert spelled(tokenizer, ban_first_words="cat")[1] == {"cat", " cat", "Cat", "cat,"}
 
@@ -78,7 +135,15 @@ def test_bytes_join_into_characters(tokenizer):
     assert table[-2:] == [None, None]
 
 
-@pytest.mark.parametrize(("settings", "message"), [({"ban_pattern": "("}, "regular"), ({"ban_words": [" "]}, "empty")])
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ban_pattern": "("}, "regular"),
+        ({"ban_words": [" "]}, "empty"),
+        ({"ban_words": '"a" and "b"'}, "Only a part"),
+        ({"ban_words": "a " * 11}, "shorter part"),
+    ],
+)
 def test_bad_bans(tokenizer, settings, message):
     with pytest.raises(ValueError, match=message):
         spelled(tokenizer, **settings)

@@ -140,6 +140,7 @@ def test_a_plugin_that_asks_gets_calibration_inputs(offer, bert_folder):
 
 
 @pytest.mark.parametrize("kind", ["texts", "pairs", "audio", "images", "tensors", "a generator"])
+@pytest.mark.slow
 def test_the_calibration_sample_shares_no_input_with_the_one_that_is_judged(kind):
     calibrated = []
     subject = {

@@ -53,7 +53,7 @@ def test_files_that_cannot_be_loaded(tmp_path, content, message):
 
 
 def test_text_stays_text(report):
-    assert all(part in repr(report) for part in (report.verdict, HOSTILE, "jagged", "mismatch"))
+    assert all(part in repr(report).replace("\n", " ") for part in (report.verdict, HOSTILE, "jagged", "mismatch"))
     assert "<script" not in report._repr_html_()
     assert "&lt;script&gt;" in report._repr_html_()
     timing, heat = figures.timing_figure(report), figures.heat_figure(report[HOSTILE].parity)
@@ -78,19 +78,23 @@ def test_a_file_name_and_a_label_stay_text(bert_folder, tmp_path):
 
 
 def timed(name, low, high, status="match"):
-    return Result(name, status, "").updated(speedup=(low + high) / 2, speedup_interval=(low, high))
+    return Result(name, status, "").updated(speedup=(low + high) / 2, speedup_interval=(low, high), latency_ms=1 / low)
 
 
 @pytest.mark.parametrize(
     ("variants", "sorting", "verdict"),
     [
-        ([timed("a", 1.9, 2.1), timed("b", 2.9, 3.1)], None, "b runs at 3.00× (2.90–3.10×)"),
-        ([timed("a", 1.9, 2.1), timed("b", 8, 9, "mismatch")], None, "a runs at 2.00×"),
+        ([timed("a", 1.9, 2.1), timed("b", 2.9, 3.1)], None, "That is 3.00× as fast (95% interval 2.90–3.10×)"),
+        ([timed("a", 1.9, 2.1), timed("b", 8, 9, "mismatch")], None, "That is 2.00× as fast"),
         ([timed("a", 1.9, 2.1, "close")], None, "not identical"),
         ([timed("a", 0.9, 1.5)], None, "a makes no measurable difference"),
         ([timed("a", 0.4, 0.6)], None, "a is slower"),
         ([timed("a", 2.9, 3.1)], timed("sorted", 2.4, 2.6), "alone gives 2.50×, most of that gain"),
-        ([timed("a", 2.9, 3.1)], timed("sorted", 1.1, 1.3), "keeps parity."),
+        (
+            [timed("a", 2.9, 3.1)],
+            timed("sorted", 1.1, 1.3),
+            "It costs no quality",
+        ),
         ([timed("a", 0.4, 0.6)], None, "Nothing measurably helps on this CPU"),
         ([Result("a", "unsupported", ""), Result("b", "unsupported", "")], None, "a and b do not support"),
     ],
@@ -105,7 +109,7 @@ def test_the_verdict_says_what_repays_a_conversion_and_who_ties(report):
     near, far = (timed(n, 3, 3.2).updated(rounds_ms=r) for n, r in {"b": (26, 25, 25), "c": (33, 34, 32)}.items())
     verdict = replace(report, results=(baseline, best, near, far), sorted_baseline=None).verdict
     assert "b is not measurably slower" in verdict
-    assert "repaid after 20 calls" in verdict  # (1200 + 300) ms at 75 ms a call
+    assert "makes up for that after 20 batches" in verdict  # (1200 + 300) ms at 75 ms a call
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,10 @@ INT8 = timed("int8", 3.9, 4.1, "close", lossy=True, quality=WITHIN)
 @pytest.mark.parametrize(
     ("variants", "about", "headline"),
     [
-        ([timed("a", 1.9, 2.1)], {}, "a is 2.0× as fast, with the same answers"),
-        ([timed("a", 2.9, 3.1, bulk=Bulk(1, (0.9, 1.1)))], {}, "a is 3.0× as fast (no sure gain on sorted batches)"),
-        ([INT8], {}, "int8 is 4.0× as fast, within the quality limit"),
-        ([replace(INT8, quality=replace(WITHIN, needed=900))], {}, "int8 is 4.0× as fast, but too few inputs show"),
+        ([timed("a", 1.9, 2.1)], {}, "a is 2.0× as fast as the original, with the same answers"),
+        ([timed("a", 2.9, 3.1, bulk=Bulk(1, (0.9, 1.1)))], {}, "a is 3.0× as fast as the original (no sure gain if"),
+        ([INT8], {}, "int8 is 4.0× as fast as the original, within the quality limit"),
+        ([replace(INT8, quality=replace(WITHIN, needed=900))], {}, "int8 is 4.0× as fast as the original, but too"),
         ([replace(INT8, quality=replace(WITHIN, needed=900)), timed("a", 1.9, 2.1)], {}, "a is 2.0× as fast"),
         ([INT8], {"objective": Objective("latency", None, ("int8",))}, "Nothing lossless is faster"),
         ([timed("a", 8, 9, "mismatch")], {}, "What is faster changes the answers too much"),

@@ -8,6 +8,7 @@ from small_models import encoder, ragged
 
 import workbench as wb
 from workbench.data.samples import FOLDER
+from workbench.report.tables import BUDGET_ANSWERS
 
 TEXTS = wb.read_inputs(FOLDER / "texts.txt")
 
@@ -19,7 +20,7 @@ def test_a_budget_counts_full_batches(bert_folder):
     for (answer, samples), (inputs, budget_ms) in cases.items():
         report = wb.compare(bert_folder, ["jagged"], inputs, batch_size=2, budget_ms=budget_ms, device="cpu")
         assert [(result.budget.answer, result.budget.samples) for result in report] == [(answer, samples)] * 2
-        assert "Against a p95 budget" in report.verdict and answer in repr(report)
+        assert f"the budget of {budget_ms:g} ms" in report.verdict and BUDGET_ANSWERS[answer] in repr(report)
     with pytest.raises(ValueError, match="budget_ms"):
         wb.compare(bert_folder, budget_ms=0)
 
@@ -68,7 +69,7 @@ def test_a_failure_while_the_budget_is_checked_is_never_swallowed(who):
 
     model.register_forward_hook(fail)
     if who == "baseline":
-        with pytest.raises(wb.WorkbenchError, match=r"The untouched model fails .*out of memory"):
+        with pytest.raises(wb.WorkbenchError, match=r"The original fails .*out of memory"):
             run()
     else:
         assert [(r.status, r.budget and r.budget.samples) for r in run()] == [

@@ -29,8 +29,8 @@ def test_the_verdict_gives_serving_and_bulk_from_one_batch(monkeypatch):
     report = wb.compare(model, [packs], ragged(model, [40, 40] + [4, 8] * 6 + [4, 4]))
     assert report["packs"].speedup == pytest.approx(8) and report["packs"].bulk.speedup == pytest.approx(2)
     assert report.sorted_baseline.speedup == pytest.approx(4)
-    assert "at 8.00×" in report.verdict and "75% padding, which fits serving" in report.verdict
-    assert "For bulk work, with both sides sorted by length, it is 2.00×" in report.verdict
+    assert "That is 8.00×" in report.verdict and "so they are 75% padding" in report.verdict
+    assert "which helps the original too. Then packs is 2.00×" in report.verdict
 
 
 def test_sorting_batches_by_length_and_keeps_each_inputs_number_and_label():

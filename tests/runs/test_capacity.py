@@ -63,7 +63,7 @@ def test_both_layouts_are_measured_saved_and_scaled(folder, tmp_path):
 def test_a_budget_that_an_idle_model_misses_is_said_at_once(folder, tmp_path, capsys):
     assert main(["capacity", str(folder), "--p95-ms", "1", "--json", str(tmp_path / "a.json")]) == 1
     printed, load = capsys.readouterr(), wb.Capacity.load(tmp_path / "a.json")
-    assert "even one request at a time has a p95" in printed.err and "No rate keeps a p95 of 1 ms" in printed.out
+    assert "even one request at a time has a p95" in printed.err and "no rate meets the budget of 1 ms" in printed.out
     assert load.requests_per_s == 0 and not any(layout.points for layout in load.layouts)
     with pytest.raises(wb.WorkbenchError, match="no number of cores follows"):
         load.cores_for(10)

@@ -84,7 +84,7 @@ def test_results_arrive_one_by_one_and_stop_keeps_them():
         ({"inputs": ["a \ud83d"]}, "surrogate"),
         ({"inputs": ["fine", None]}, "input 2 is None"),
         ({"inputs": {"input_ids": [[10**6]]}}, "input_ids must be from 0"),
-        ({"inputs": {"pixel_values": [[1.0]]}}, "untouched model fails"),
+        ({"inputs": {"pixel_values": [[1.0]]}}, "The original fails"),
         ({"generate": {"num_beams": 2}}, "does not generate"),
     ],
 )

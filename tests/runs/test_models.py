@@ -84,12 +84,12 @@ def test_the_fastest_that_agrees_wins_and_a_model_that_fails_costs_only_its_own_
     report = best.report
     assert best.name == "same jagged" and report.headline.startswith("same jagged is 5.0× as fast as mine, within")
     assert [result.status for result in report] == ["match"] * 2 + ["mismatch"] * 2 + ["failed"] + ["close"] * 2
-    assert report[best.name].quality.metric == "agreement with mine (same label)"
+    assert report[best.name].quality.metric == "same label"
     assert report["opposite jagged"].quality.value == 0 and len(report["opposite jagged"].parity.changed) == 50
-    assert "broken could not be measured" in best.verdict and "over the limit" in best.verdict
+    assert "broken could not be measured" in best.verdict and "over the quality limit" in best.verdict
     assert [x.name for x in deployment_figures.frontier(report.results)][:2] == ["opposite jagged", "same jagged"]
     page = report.save(tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "a folder of " in page and "How opposite jagged differs" in page and "How opposite baseline" not in page
+    assert "a folder of " in page and "How opposite jagged differs" in page and "How opposite original" not in page
     assert wb.Report.load(report.save(tmp_path / "run.json")).verdict == report.verdict
 
     folder = best.save(tmp_path / "out")
@@ -122,7 +122,7 @@ def test_with_labels_a_model_may_differ_and_be_better(clock, tmp_path, monkeypat
     quality = best.report["better jagged"].quality
     assert (quality.metric, quality.value, best.name) == ("accuracy", 1, "better jagged")
     assert quality.baseline == pytest.approx(0.75, abs=0.05) and quality.interval[1] < 0
-    assert best.report.interleaved == (memory == "enough") and "agreement" not in best.verdict
+    assert best.report.interleaved == (memory == "enough") and "On your labels" in best.verdict
 
 
 def test_it_checks_until_it_is_decided_and_without_a_limit_no_other_model_wins(clock, tmp_path, monkeypatch):
@@ -131,7 +131,7 @@ def test_it_checks_until_it_is_decided_and_without_a_limit_no_other_model_wins(c
     assert wb.optimize(models, TEXTS, max_drop=0.05, optimizations="jagged").report.winner.quality.count >= 60
     best = wb.optimize(models, TEXTS, optimizations="jagged")
     assert best.name == "baseline"
-    assert "same jagged is lossy, and would have 5.00×" in best.verdict
+    assert "same jagged is 5.0× as fast, but it is lossy" in best.verdict
 
 
 @pytest.mark.filterwarnings("ignore:The model names no pooling")
@@ -151,7 +151,7 @@ def test_each_task_has_its_own_agreement(clock, tmp_path, head, settings, metric
     inputs = pairs if head in ("QuestionAnswering", HEAD) else TEXTS[:40]
     report = wb.optimize(models, inputs, max_drop=0.1, optimizations=[]).report
     same, other = report["model#2 baseline"], report["wide baseline"]
-    assert same.quality.metric == f"agreement with model#1 ({metric})" and same.quality.value == 1
+    assert same.quality.metric == metric and same.quality.value == 1
     assert other.quality.value < 0.8 and (other.parity.changed or other.parity.searches or other.parity.entities)
 
 
@@ -165,7 +165,7 @@ def test_translators_are_held_together_by_their_texts_and_free_text_needs_labels
 
     options = {"generate": {"max_new_tokens": 4}, "optimizations": [], "max_drop": 0.1}
     other = wb.optimize([subject("bart"), subject("t5")], TEXTS[:6], **options).report.results[1]
-    assert other.quality.metric.endswith("(chrF)") and other.parity.changed and not math.isnan(other.quality.value)
+    assert other.quality.metric == "chrF" and other.parity.changed and not math.isnan(other.quality.value)
     with pytest.raises(BadArgument, match="agreement would mean nothing"):
         wb.optimize([subject("gpt2"), subject("llama")], TEXTS)
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -30,7 +31,8 @@ def test_every_implementation_computes_the_operator(operator):
     for result in report.results:
         if result.name != implementations.FBGEMM or os.environ.get("CI") or result.status != "unsupported":
             assert (result.status, len(result.rounds_ms)) == ("match", 3), result
-    assert report.complete and report.verdict.startswith(f"{operator} matches the reference, and on this CPU")
+    assert report.complete and report.verdict.startswith(f"Our {operator} gives the right answers. On this CPU")
+    assert report.results[1].name == implementations.LOOP
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
@@ -49,7 +51,7 @@ def test_one_wrong_row_is_a_mismatch_and_gets_no_speed_up(monkeypatch, factor):
         return weights
 
     monkeypatch.setattr(kernels, "jagged_softmax", wrong)
-    assert compare_operator(SMALL).verdict == "jagged_softmax does not give the reference's answers."
+    assert compare_operator(SMALL).verdict == "Our jagged_softmax gives wrong answers."
 
 
 def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
@@ -58,7 +60,7 @@ def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
 
     monkeypatch.setattr(implementations, "_fbgemm", broken)
     report = compare_operator(SMALL)
-    assert [result.status for result in report.results] == ["match", "match", "match", "failed"]
+    assert [result.status for result in report.results] == [*["match"] * 4, "failed"]
     assert "OSError: &lt;script&gt; is not a library" in report.as_html()
 
 
@@ -70,8 +72,17 @@ def test_the_verdict_names_the_fastest_peer_that_is_right():
     ]
     copy = Result("copy", "match", "").updated(speedup=2)
     report = OperatorReport("jagged_softmax", "", "cpu", "", 8_000_000, results, [copy], complete=True)
-    assert "3.00× (2.94–3.06×) the speed of its fastest peer, near. It reaches 50%" in report.verdict
-    assert report.bandwidth(results[0]) == 4
+    assert "3.00× as fast as the fastest other way that was timed, “near” (95% interval: 2.94–3.06×)" in report.verdict
+    assert "at 50% of the speed of simply copying" in report.verdict and report.bandwidth(results[0]) == 4
+    for x, words in ((2, "it is slower, at 0.50× the speed of the"), (1.01, "not measurably faster or slower than")):
+        loop = Result("loop", "match", "").updated(speedup=x, speedup_interval=(x / 1.02, x * 1.02))
+        assert words in replace(report, results=[*results, loop]).verdict
+
+
+def test_the_loop_is_left_out_where_it_would_take_minutes(monkeypatch):
+    monkeypatch.setattr(implementations, "MOST_LOOPED", 5)
+    loop = compare_operator(SMALL).results[1]
+    assert (loop.name, loop.status) == (implementations.LOOP, "unsupported") and "more than 5 segments" in loop.reason
 
 
 def test_an_operator_that_goes_wrong_after_its_first_call_is_caught(monkeypatch):
@@ -102,4 +113,4 @@ def test_impossible_cases_are_refused():
 def test_a_kernel_that_fell_back_is_named(operator, monkeypatch):
     case = OperatorCase(operator, 4, 3, 8)
     monkeypatch.setitem(kernels.library.failures, ("jagged_softmax", case.device, case.dtype), "it did not compile")
-    assert _ran(case) == "The reference of jagged_softmax, as it did not compile."
+    assert _ran(case) == "Plain PyTorch ran in place of our kernel for jagged_softmax, as it did not compile."

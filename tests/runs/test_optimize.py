@@ -18,6 +18,7 @@ from workbench.errors import BadArgument
 from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
+from workbench.records import title_of
 from workbench.runs import model_measurement, screening
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.shelf import Shelf
@@ -77,9 +78,9 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
     best = wb.optimize(bert_folder, max_drop=limit, watch=told.append)
     trying = [progress.fraction for progress in told if progress.message.startswith("Trying")]
     assert len(set(trying)) == len(trying) >= 10 and never_falls(told)
-    assert best.name == "jagged" and "jagged has 2.00×" in best.verdict
-    assert "jagged:int8 is lossy, and would have 5.00×" in best.verdict
-    assert "On these 32 inputs, a quality limit of 10 points (max_drop=0.1) would allow it" in best.verdict
+    assert best.name == "jagged" and "That is 2.00× as fast" in best.verdict
+    assert "jagged:int8 is 5.0× as fast, but it is lossy" in best.verdict
+    assert "32 inputs. A quality limit of 10% (max_drop=0.1) would allow it" in best.verdict
     assert [result.name for result in best.report] == ["baseline", "jagged", "onnx", "jagged:int8"]
     assert any(
         "bettertransformer was dropped early: it took 6.0 times as long as jagged" in n for n in best.report.notes
@@ -89,7 +90,7 @@ def test_without_a_limit_it_stays_lossless_and_says_what_int8_would_gain(clock, 
         best.save(tmp_path, name="bettertransformer")
     with torch.enable_grad():
         assert logits(best).shape == (4, 2)
-    assert "jagged has" in best._repr_html_()
+    assert "2.00× as fast" in best._repr_html_()
 
 
 @pytest.mark.parametrize("winner", ["jagged:int8", "onnx", "onnx:int8", "bettertransformer", "baseline"])
@@ -142,7 +143,7 @@ def test_any_variant_that_passed_is_saved_as_measured(clock, unproved, monkeypat
         loaded = wb.Optimized.load(best.save(tmp_path, name=name))
         assert loaded.name == name and torch.equal(logits(loaded), expected)
         assert ("saved in place of onnx:int8" in loaded.verdict) == (name != best.name)
-        assert best.verdict.count("The folder of") == 1 and f"The folder of {name} takes" in best.verdict
+        assert best.verdict.count("The folder of") == 1 and f"The folder of {title_of(name)} takes" in best.verdict
     assert torch.equal(logits(subject), measured["baseline"])
     with pytest.raises(BadArgument, match="holds only jagged:int8"):
         loaded.save(tmp_path, name="onnx:int8")
@@ -159,8 +160,8 @@ def test_a_lossy_variant_over_the_limit_loses(clock, monkeypatch, bert_folder, t
     monkeypatch.setattr("workbench.kernels.encoder.int8.WEIGHT_NORM", 20.0)  # which leaves the weights four bits
     best = wb.optimize(embedder, max_drop=1e-6, optimizations=clock)
     assert best.name == "jagged" and best.report["jagged:int8"].status == "mismatch"
-    assert "It did not pass" in best.verdict
-    with pytest.raises(BadArgument, match=r"jagged:int8 did not pass\..*These can be saved: baseline, jagged\."):
+    assert "which is over the quality limit" in best.verdict
+    with pytest.raises(BadArgument, match=r"jagged:int8 did not pass\..*These can be saved: original, jagged\."):
         best.save(tmp_path, name="jagged:int8")
 
 
@@ -175,8 +176,18 @@ def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, co
     assert never_falls(told)
     assert best.report.inputs.count == best.report["jagged:int8"].quality.count == checked
     assert best.name == ("jagged:int8" if checked == 600 else "jagged")
-    named = ("jagged:int8 has 5.00×", "but cannot win", "about 600 would do")
+    named = ("jagged:int8 is 5.0× as fast", "but it cannot win", "about 600 would do")
     assert all(part in best.verdict for part in named) == (checked < 600)
+
+
+def test_a_folder_says_what_was_measured_and_holds_none_of_the_inputs(clock, unproved, bert_folder, tmp_path):
+    clock["jagged"] = 2
+    best = wb.optimize(bert_folder, ["thanks for the zebra", "the zebra was cold"], optimizations=clock)
+    assert b"zebra" in best.report.save(tmp_path / "run.json").read_bytes()
+    folder = best.save(tmp_path / "best")
+    assert not [file for file in folder.rglob("*") if file.is_file() and b"zebra" in file.read_bytes()]
+    assert "That is 5.00× as fast" in (folder / "README.md").read_text(encoding="utf-8")
+    assert wb.Optimized.load(folder).report.verdict == best.report.verdict
 
 
 def test_a_generator(clock, tmp_path):

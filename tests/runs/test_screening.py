@@ -80,5 +80,5 @@ def test_a_slow_check_tells_its_progress_between_batches(monkeypatch):
     told, ids = [], torch.randint(4, 50, (8, 5), generator=torch.Generator().manual_seed(0))
     report = wb.compare(encoder(), ["bettertransformer"], {"input_ids": ids}, batch_size=2, watch=told.append)
     assert report[BASELINE].status == report["bettertransformer"].status == "match"
-    for step in ("Running the untouched model", "Building and checking"):
+    for step in ("Running the original", "Building and checking"):
         assert len({progress.fraction for progress in told if progress.message.startswith(step)}) >= 4

@@ -21,6 +21,7 @@ def test_a_list_that_was_read_is_repeated_from_its_file_until_it_is_changed(bert
 
 
 @pytest.mark.parametrize("generates", [False, True])
+@pytest.mark.slow
 def test_the_code_applies_each_variant_and_repeats_the_run(generates, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder, tokenizer = tmp_path / 'it\'s "here"', word_tokenizer()

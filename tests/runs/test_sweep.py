@@ -55,14 +55,17 @@ def test_parity_is_checked_at_every_point(bert_folder, variants_are_faster):
         assert point["no_mask"].status == ("mismatch" if point.padding else "match")
         assert point.winner == ("baseline" if point.padding else "no_mask")
         assert point["jagged"].throughput == pytest.approx(1e3 * point.batch_size / point["jagged"].latency_ms)
-    assert "no_mask loses parity at 4" in curves.verdict and "✕ mismatch" in repr(curves)
+    assert "no_mask changes the answers at 4" in curves.verdict and "✕ mismatch" in repr(curves)
 
-    figure = sweep_figure.sweep_figure(curves, (4, 10, 0.5))
+    figure = sweep_figure.curves_figure(curves, (4, 10, 0.5))
     along_padding = [trace for trace in figure.data if trace.xaxis == "x3" and trace.name == "no_mask"]
     points = sorted((p for p in curves if p.shape[:2] == (4, 10)), key=lambda point: point.padding)
     assert along_padding[0].y == tuple(point["no_mask"].latency_ms for point in points)
     assert along_padding[0].marker.symbol[1] == "x"
-    assert sum("✕ no_mask" in cell for row in figure.data[-1].text for cell in row) == 4
+    assert (
+        sum("✕ no_mask" in cell for row in sweep_figure.map_figure(curves, (4, 10, 0.5)).data[0].text for cell in row)
+        == 4
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,9 +90,8 @@ def test_quality_is_judged_once_on_the_inputs_as_compare_judges_it(
     curves = wb.sweep(model, [rounded], inputs, batch_size=[1, 2], length=4, padding=0)
     compared = wb.compare(model, [rounded], inputs)["rounded"]
     assert [(p["rounded"].status, p["rounded"].quality) for p in curves] == [(status, compared.quality)] * 2
-    assert sum(point.winner == "rounded" for point in curves) == wins and ("Parity holds" in curves.verdict) == bool(
-        wins
-    )
+    assert sum(point.winner == "rounded" for point in curves) == wins
+    assert ("or is within the quality limit, at every point" in curves.verdict) == bool(wins)
     assert ("about 60 would do" in curves.verdict) == (rows == 9)
     assert wb.Curves.load(curves.save(tmp_path / "sweep.json")) == curves
 
@@ -106,7 +108,7 @@ def test_generators_and_images():
     curves = wb.sweep(build("vit"), ["bettertransformer", "jagged"], batch_size=[1, 6])
     assert [point.shape for point in curves] == [(1, None, None), (6, None, None)]
     assert [point["jagged"].status for point in curves] == ["match"] * 2
-    assert sweep_figure.sweep_figure(curves).data[0].x == (1, 6)
+    assert sweep_figure.curves_figure(curves, max(curves.planned)).data[0].x == (1, 6)
 
 
 def test_a_point_that_does_not_fit_fails_alone():
@@ -148,7 +150,9 @@ def test_a_point_says_what_ran_and_a_fallback_is_not_the_variants_time():
         assert result.speedup_interval and (point.winner == "baseline" or not point.padding)
     assert "reads_padding fell back to the original at 2 of 4 points" in curves.verdict
     assert repr(curves).count("(fell back)") == 2 and len(re.findall(r"–[\d.]+×", repr(curves))) == 2
-    along_padding = [line for line in sweep_figure.sweep_figure(curves).data if line.xaxis == "x2"]
+    along_padding = [
+        line for line in sweep_figure.curves_figure(curves, max(curves.planned)).data if line.xaxis == "x2"
+    ]
     assert [line.x for line in along_padding] == [(0, 0.5), (0,)]
 
 

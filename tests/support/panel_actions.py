@@ -5,6 +5,13 @@ import re
 from playwright.sync_api import expect
 
 
+def run_the_opening_cell(page):
+    page.locator(".wb-panel").evaluate_all("panels => panels.forEach(panel => panel.dataset.used = true)")
+    page.locator(".jp-CodeCell .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".wb-panel:not([data-used]) .wb-facts")).to_contain_text(re.compile("takes|✗"))
+
+
 def finish_a_run(page, model, unticked=("BetterTransformer", "ONNX")):
     choose(page, model)
     for name in unticked:
@@ -26,9 +33,10 @@ def drawn(page, chart, expression):
     return page.locator(f".wb-{chart} .js-plotly-plot").evaluate(f"plot => {expression}")
 
 
-def click_in_passing(page, chart, across, up):
+def click_in_passing(within, chart, across, up):
     """Click a map as a hand does: the button goes down as the pointer arrives, and the pointer moves on at once."""
-    image = page.locator(f".wb-{chart} .hm image")
+    image = within.locator(f".wb-{chart} .hm image")
+    page = image.page
     image.scroll_into_view_if_needed()
     box = image.bounding_box()
     x, y = box["x"] + across * box["width"], box["y"] + (1 - up) * box["height"]

@@ -202,20 +202,42 @@ def test_the_probe_catches_a_tokenizer_with_code_of_its_own():
 
 def test_side_by_side_marks_only_the_tokens_that_differ(tmp_path):
     both = tokenization.SideBySide(subject("xlm", small.xlm(tmp_path)))
-    assert tokenization.verdict(both.rows([["a b"], ["a", "b"]])) == "All 9 ids are the Hub tokenizer's."
+    assert (
+        tokenization.verdict(both.rows([["a b"], ["a", "b"]]))
+        == "Our tensorizer gives the same 9 tokens as the original tokenizer."
+    )
     both.lay_out(None, pytext=True)
     rows = [["<script>a", "b"]]
     (row,) = compared = both.rows(rows, [["de", "fr"]])
     marked = [[token and token.piece for token in column] for column in row.columns if not column.same]
     assert marked == [["</s>", "<s>"], ["</s>", None]]
     assert row.columns[-1].scripted == ("</s>", 1, 2, len(row.columns) - 1)
-    assert tokenization.verdict(compared) == "The ids differ from the Hub tokenizer's in 1 of 1 rows."
+    assert "differ from the original tokenizer's in 1 of 1 row." in tokenization.verdict(compared)
     assert "<script>" not in tokenization.as_html(compared)
     *_, (share, times) = both.benchmark([*rows, ["c"]])
     assert share == 1 and len(times.scripted) == len(times.hub) >= 3
 
 
+@pytest.mark.parametrize("kind", ["xlm", "roberta", "xlm-roberta"])
+def test_the_shortest_max_lengths_cut_as_the_original_does_or_are_refused(kind, tmp_path):
+    hub = {"xlm": lambda: small.xlm(tmp_path), "roberta": small.roberta, "xlm-roberta": small.xlm_roberta}[kind]()
+    both = tokenization.SideBySide(model := subject(kind, hub))
+    with pytest.raises(wb.WorkbenchError, match="must be 2 or more, not 1"):
+        wb.tensorizer.script(model, 1)
+    for pytext in (False, True):
+        with pytest.raises(wb.WorkbenchError, match="max_length must be from 2 to"):
+            both.lay_out(1, pytext)
+        for length in (2, 3, 4, 5):
+            both.lay_out(length, pytext)
+            rows = [["the soup was cold"], ["the soup", "was cold"]]
+            if length < (3 if kind == "xlm" and not pytext else 4):
+                with pytest.raises(wb.WorkbenchError, match="A pair needs"):
+                    both.rows([rows.pop()])
+            for row in both.rows(rows):
+                assert sum(bool(column.scripted) for column in row.columns) <= length and (pytext or row.same), length
+
+
 def test_times_name_the_faster_side():
-    assert str(tokenization.Times([4.0] * 3, [2.0] * 3)).endswith("the Hub's is 2.0× as fast (2.0–2.0).")
-    assert str(tokenization.Times([1.0] * 3, [3.0] * 3)).endswith("the scripted one is 3.0× as fast (2.9–3.1).")
+    assert str(tokenization.Times([4.0] * 3, [2.0] * 3)).endswith("original is 2.0× as fast (95% interval: 2.0–2.0×).")
+    assert str(tokenization.Times([1.0] * 3, [3.0] * 3)).endswith("ours is 3.0× as fast (95% interval: 2.9–3.1×).")
     assert str(tokenization.Times([1.0, 2.0, 3.0], [2.0] * 3)).endswith("no measurable difference.")

@@ -1,9 +1,8 @@
 """The browser tests of a process share one JupyterLab server and one kernel, and those of a file one browser."""
 
-import re
-
 import pytest
 from lab import browse, serve, with_this_launcher
+from panel_actions import choose_in_menu, run_the_opening_cell
 from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
@@ -35,10 +34,9 @@ def lab(lab_server):
 @pytest.fixture
 def page(lab):
     """A new panel, from running the opening cell again. Afterwards, stop whatever a test left running."""
-    lab.locator(".wb-panel").evaluate("panel => panel.dataset.used = true")
     lab.locator(".jp-CodeCell .cm-content").first.click()
-    lab.keyboard.press("Control+Enter")
-    expect(lab.locator(".wb-panel:not([data-used]) .wb-facts")).to_contain_text(re.compile("takes|✗"))
+    choose_in_menu(lab, "Edit", "Clear Cell Output")  # or the new panel would take the last test's runs
+    run_the_opening_cell(lab)
     lab.get_by_label("Device").select_option("cpu")
     yield lab
     lab.locator(".wb-tab button", has_text="Stop").evaluate_all("buttons => buttons.forEach(button => button.click())")

@@ -4,6 +4,7 @@ import html
 import io
 import shutil
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,9 +15,11 @@ import soundfile
 from architectures import build
 from mock_hub import PATIENCE_S, mock_hub
 from PIL import Image
+from saved_files import SAVED
 from small_models import encoder, whisper, word_tokenizer
 
 import workbench as wb
+from workbench.data.forms import from_lines
 from workbench.hub.download import download
 from workbench.report import views
 from workbench.runs import catalog, memory
@@ -273,10 +276,11 @@ def test_cards_precisions_and_plugins(bert_folder, tmp_path, monkeypatch):
     files["onnx"].value = False
     with pytest.raises(ValueError, match="Tick a precision"):
         form.arguments()
-    for tick in (*list(files.values())[1:], cards["compile"].chosen, cards["halve"].chosen):
+    assert files["onnx:fp32"].layout.display == "none"  # the original is in float32 already
+    for tick in (*list(files.values())[2:], cards["compile"].chosen, cards["halve"].chosen):
         tick.value = True
     cards["jagged"].chosen.value = False
-    chosen = ["bettertransformer", "onnx:fp32", "onnx:fp16", "onnx:int8", "compile", "halve"]
+    chosen = ["bettertransformer", "onnx:fp16", "onnx:int8", "compile", "halve"]
     assert list(catalog.resolve(form.arguments()["optimizations"])) == chosen
 
     whisper().config.save_pretrained(tmp_path)
@@ -354,6 +358,7 @@ def test_pairs_are_proposed_query_first(tmp_path):
     assert form.arguments()["inputs"] == [("Where is it", "It is in Lisbon")]
     upload(form, {"a.txt": b"Who | She did\r\n"})
     assert form.arguments()["inputs"] == [("Who", "She did")]
+    assert from_lines(["a|b | c", "a|b", "a\tb|c"], "pairs") == [("a|b", "c"), ("a", "b"), ("a", "b|c")]
     upload(form, {"a.csv": b"id,query\n7,Where is it\n"})
     with pytest.raises(ValueError, match="Choose a text and a pair column"):
         form.arguments()
@@ -430,7 +435,7 @@ def said(text):
 
 def test_labels_are_proposed_and_a_persons_choices_outlast_a_mended_table(form):
     upload(form, {"a.csv": b"title,review,Label\nthanks,the soup was cold,good\n"})
-    assert "✗ 'good' is not a label" in said(form.own.summary)
+    assert "✗ a.csv, line 2, column 'Label': 'good' is not a label" in said(form.own.summary)
     form.own.columns.fields["text"].value = "title"
     upload(form, {"a.csv": b"Title,review,Label,stars\nthanks,the soup was cold,1,0\n"})
     inputs = form.arguments()["inputs"]
@@ -442,6 +447,72 @@ def test_labels_are_proposed_and_a_persons_choices_outlast_a_mended_table(form):
     assert form.arguments(FIELDS - {"labels"})["inputs"].labels is None
 
 
+def label_column(form):
+    settle()
+    return form.own.columns.fields["label"].value
+
+
+@pytest.mark.parametrize(
+    ("head", "rows", "label"),
+    [
+        ("SequenceClassification", "Review,Mood\nthe soup was cold,Bad\nthanks,good\nthe soup,god", "Mood"),
+        ("SequenceClassification", "Review,class,Mood\nthe soup was cold,economy,bad", "Mood"),
+        ("SequenceClassification", "Review,guess,label\nthe soup was cold,good,0", "label"),
+        ("SequenceClassification", "Review,id,Mood\nthe soup was cold,0,sad", ""),
+        ("TokenClassification", "Review,Mood\nthe soup,good bad", "Mood"),
+        ("", "Review,label\nthe soup was cold,very bad\nthanks,good", ""),
+        ("", "Review,label\nthe soup was cold,we heat it again\nthanks,you are welcome", "label"),
+    ],
+)
+def test_labels_are_proposed_by_what_a_column_holds(tmp_path, head, rows, label):
+    for part in (encoder("bert", head, id2label={0: "BAD", 1: "GOOD"}), word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    upload(form := open_form(tmp_path), {"a.csv": rows.encode()})
+    assert (form.own.columns.fields["text"].value, label_column(form)) == ("Review", label)
+
+
+def test_a_column_of_the_models_classes_is_not_proposed_as_the_texts(tmp_path):
+    encoder("bert", "SequenceClassification", id2label={0: "BAD", 1: "GOOD"}).save_pretrained(tmp_path)
+    upload(form := open_form(tmp_path), {"a.csv": b"Review,Sentiment\n,good\n,bad\n"})
+    assert "✗ This model takes text. Choose a column of a.csv." in said(form.own.summary)
+
+
+def test_a_label_column_belongs_to_a_kind_of_model_and_to_a_table_with_those_columns(form, bert_folder, tmp_path):
+    encoder().save_pretrained(tmp_path)
+    upload(form, {"a.csv": b"title,review,y\nthanks,the soup was cold,1\n"})
+    form.own.columns.fields["text"].value, form.own.columns.fields["label"].value = "title", "y"
+    pick(form, tmp_path)
+    assert (inputs := form.arguments()["inputs"], inputs.labels) == (["thanks"], None)
+    pick(form, bert_folder)
+    upload(form, {"b.csv": b"y,Title,review\n0,late,it came at ten\n"})
+    assert (inputs := form.arguments()["inputs"], inputs.labels) == (["late"], ["0"])
+    upload(form, {"c.csv": b"title,text,y,label\nhot,we burnt our hands,0,1\n"})
+    assert (inputs := form.arguments()["inputs"], inputs.labels) == (["we burnt our hands"], ["1"])
+
+
+def test_none_is_kept_only_for_a_mended_version_of_the_file(form):
+    upload(form, {"a.csv": b"text,label\nthe soup was cold,0\nthnks,1\n"})
+    form.own.columns.fields["label"].value = ""
+    upload(form, {"a (1).csv": b"text,label\nthanks,1\nthe soup was cold,0\n"})
+    assert label_column(form) == ""
+    upload(form, {"a (1).csv": b"text,label\nit came at ten,0\nthanks,1\n"})
+    assert label_column(form) == "label"
+
+
+def test_the_generation_fields_take_what_people_type(tmp_path):
+    whisper().config.save_pretrained(tmp_path)
+    form = open_form(tmp_path)
+    fields = {field.description: field for field in form.search.fields}
+    fields["Beams"].value, fields["Most new tokens"].value = " 2 beams", "30 tokens"
+    fields["Words to ban"].value = "“soup”; second  street"
+    expected = {"num_beams": 2, "max_new_tokens": 30, "ban_words": ["soup", "second street"]}
+    assert repr(form.arguments()["generate"]) == repr(expected)
+    for text in ("0", "2.5", "100"):
+        fields["Beams"].value = text
+        with pytest.raises(ValueError, match=f"Beams must be a whole number from 1 to 16, not “{text}”"):
+            form.arguments()
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])
 def test_a_table_with_no_header(form, name):
     rows = b"The soup was cold.\t0\nthanks\t1\n"
@@ -451,7 +522,7 @@ def test_a_table_with_no_header(form, name):
     inputs = form.arguments()["inputs"]
     assert inputs == wb.read_inputs(**inputs.origin) == ["The soup was cold.", "thanks", "the soup"]
     upload(form, {name: b"text\tlabel\n" + rows})
-    assert said(form.own.summary) == f"✓ 2 texts from {name}, with labels"
+    assert said(form.own.summary) == f"✓ 2 texts from {name}, with labels. Line 1 was taken as the header."
 
 
 @pytest.mark.parametrize(("header", "texts"), [(0, ["thanks", "the soup"]), (1, ["the soup"])])
@@ -504,27 +575,26 @@ def test_results_and_errors_follow_the_fields(form):
         uses = FIELDS - {"budget_ms"}
 
         def work(self):
-            results.append(self.run_with(run))
-
-        def clear(self):
-            results.clear()
+            self.run_with(run)
 
     def run(model, batch_size, **_):
         if batch_size == 13:
             raise wb.WorkbenchError("Not 13.")
-        return batch_size
+        return replace(wb.Report.load(SAVED / "first_report.json"), model=f"batch {batch_size}")
 
     def press_run():
         tab._run_button.click()
         settle()
 
-    results, tab = [], Counting(Shared(Worker(), form), print, widgets.Box(), widgets.Box())
+    shown, results = [], widgets.Box()
+    results.draw = lambda report: shown.append(report and report.model)
+    tab = Counting(Shared(Worker(), form), widgets.Box(), results)
     press_run()
     form.budget.value = "soon"
-    assert results == [32] and not tab._stale.value
+    assert shown[-1] == "batch 32" and not tab._stale.value
     form.batch_size.value = 13
     press_run()
-    assert results == [32] and said(tab._error) == "Not 13." and "has changed" in tab._stale.value
+    assert shown[-1] == "batch 32" and said(tab._error) == "Not 13." and "has changed" in tab._stale.value
     form.batch_size.value = 32
     assert not tab._error.value and not tab._stale.value
 

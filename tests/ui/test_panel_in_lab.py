@@ -11,6 +11,7 @@ from small_tokenizers import model_for, xlm
 
 from workbench.data.samples import FOLDER
 from workbench.report.figures import layer_name
+from workbench.ui.tab import SLIP_S
 
 pytestmark = pytest.mark.browser
 
@@ -33,12 +34,12 @@ def test_a_hub_model_from_run_to_charts(page):
     expect(cell.locator(".jp-OutputArea-output")).to_have_text("False")  # the kernel answered during the run
 
     expect(page.locator(".wb-status").first).to_contain_text("Finished", timeout=300_000)
-    expect(page.locator(".wb-verdict")).to_contain_text("on this CPU")
-    expect(page.locator(".wb-table .wb-match")).to_have_count(3)
+    expect(page.locator(".wb-panel .wb-verdict")).to_contain_text("on this CPU")
+    expect(page.locator(".wb-panel .wb-table .wb-match")).to_have_count(3)
     expect(bars).to_have_count(5)
     expect(page.locator(".wb-timing .errorbar path")).to_have_count(5)
     expect(page.locator(".wb-timing g.ytick")).to_have_text(
-        ["baseline", "sorted baseline", "bettertransformer", "jagged", "onnx"]
+        ["original", "original, sorted", "bettertransformer", "jagged", "onnx"]
     )
     widths = [bar.bounding_box()["width"] for bar in bars.all()]
     times = drawn(page, "timing", "Array.from(plot.data[0].x)")
@@ -68,10 +69,10 @@ def test_every_click_on_the_heat_map_names_its_cell(page, bert_folder):
 def test_profiles_then_code_runs_and_staleness(page, bert_folder, tmp_path):
     finish_a_run(page, bert_folder, unticked=())
     expect(page.locator(".wb-tradeoff .scatterlayer .point")).to_have_count(3)
-    expect(page.locator(".wb-profiles > div")).to_have_count(4)
+    expect(page.locator(".wb-panel .wb-profiles > div")).to_have_count(4)
 
     press(page, "Code")
-    expect(page.locator(".wb-code", has_text="wb.compare(")).to_contain_text("small-bert")
+    expect(page.locator(".wb-panel .wb-code", has_text="wb.compare(")).to_contain_text("small-bert")
     press(page, "Runs")
     page.get_by_label("Save run A as").fill(str(tmp_path / "run.html"))
     press(page, "Save")
@@ -101,19 +102,19 @@ def test_an_error_is_a_sentence_and_the_next_run_works_and_stops(page, bert_fold
     page.get_by_label("Your inputs").fill("<script> thanks\n\n" + "<script> the soup was cold\n" * 300)
     page.get_by_label("Batch size").fill("1")
     press(page, "Run")
-    expect(page.locator(".wb-results")).to_contain_text("301 inputs")
-    expect(page.locator(".wb-table .wb-match").first).to_be_visible()
+    expect(page.locator(".wb-panel .wb-results")).to_contain_text("301 inputs")
+    expect(page.locator(".wb-panel .wb-table .wb-match").first).to_be_visible()
     press(page, "Stop")
     expect(page.locator(".wb-status").first).to_contain_text("Stopped")
     expect(page.locator(".wb-error").first).to_be_hidden()
-    expect(page.locator(".wb-headline")).to_contain_text("Stopped")
+    expect(page.locator(".wb-panel .wb-headline")).to_contain_text("Stopped")
     expect(page.locator(".wb-heat .hm image")).to_be_visible()
-    expect(page.locator(".wb-worst")).to_contain_text("<script> the soup")
+    expect(page.locator(".wb-panel .wb-worst")).to_contain_text("<script> the soup")
 
 
 def assert_the_bars_are_the_tables(page):
     """Each bar's length on the screen, read against the axis, is the time in its row of the table."""
-    table = page.locator(".wb-results .wb-table").first
+    table = page.locator(".wb-panel .wb-results .wb-table").first
     column = table.locator("tr").first.locator("th").all_inner_texts().index("Per batch")
     cells = [row.locator("th, td").all_inner_texts() for row in table.locator("tr:not(.wb-details)").all()[1:]]
     rows = [[cell.partition("\n")[0] for cell in row] for row in cells]
@@ -147,13 +148,14 @@ def test_the_timing_chart_is_the_table_in_every_run(page, bert_folder):
         for name in ("BetterTransformer", "ONNX"):
             page.get_by_label(name, exact=True).set_checked(name in ticked)
         press(page, "Run")
+        page.wait_for_timeout(1e3 * SLIP_S * stopped)
         expect(status).to_contain_text("Timing: round")
         if stopped:
             press(page, "Stop")
         expect(status).to_contain_text("Stopped" if stopped else "Finished")
         assert {*assert_the_bars_are_the_tables(page)} == {
-            "baseline",
-            "sorted baseline",
+            "original",
+            "original, sorted",
             "jagged",
             *map(str.lower, ticked),
         }
@@ -194,15 +196,17 @@ def test_an_uploaded_table_from_its_columns_to_a_run(page, bert_folder, tmp_path
     page.get_by_label("Text column").select_option("title")
     page.get_by_label("Pair column").select_option("review")
     page.get_by_label("Label column").select_option("stars")
-    expect(page.locator(".wb-summary")).to_have_text("✓ 45 pairs from reviews.csv, with labels")
+    expect(page.locator(".wb-summary")).to_have_text(
+        "✓ 45 pairs from reviews.csv, with labels. Line 1 was taken as the header."
+    )
     expect(page.locator(".wb-preview tr").first.locator("td")).to_have_text(
         ["<b>thanks</b>", "the soup was cold", "→ 1"]
     )
     page.get_by_label("Batch size", exact=True).fill("64")
     page.get_by_label("ONNX", exact=True).uncheck()
     press(page, "Run")
-    expect(page.locator(".wb-results")).to_contain_text("45 inputs")
-    expect(page.locator(".wb-table .wb-match").first).to_be_visible()
+    expect(page.locator(".wb-panel .wb-results")).to_contain_text("45 inputs")
+    expect(page.locator(".wb-panel .wb-table .wb-match").first).to_be_visible()
     page.locator(".wb-panel").get_by_role("button", name="Stop").click(force=True)  # it may have finished
     expect(page.locator(".wb-status").first).to_contain_text(re.compile("Stopped|Finished"))
     press(page, "Remove")
@@ -223,16 +227,16 @@ def test_uploaded_speech_with_a_banned_word(page):
         page.get_by_label(name, exact=True).uncheck()
     press(page, "Run")
 
-    cells = page.locator(".wb-texts td")
+    cells = page.locator(".wb-panel .wb-texts td")
     expect(cells.nth(4)).to_have_text("✓ same", timeout=120_000)
     expect(cells.nth(1).locator("mark", has_text="library")).to_be_visible()
     expect(cells.nth(3)).to_contain_text("second street")
     expect(cells.nth(3)).not_to_contain_text(re.compile(r"\blibrary\b"))
     press(page, "Stop")
     expect(page.locator(".wb-status").first).to_contain_text("Stopped")
-    page.locator(".wb-results .wb-file summary", has_text="The onnx file").click()
-    expect(page.locator(".wb-results .wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
-    expect(page.locator(".wb-results .wb-file pre")).to_contain_text("'ban_words': ['library']")
+    page.locator(".wb-panel .wb-results .wb-file summary", has_text="The onnx file").click()
+    expect(page.locator(".wb-panel .wb-results .wb-file").get_by_text("prefix_vocab_mask")).to_be_visible()
+    expect(page.locator(".wb-panel .wb-results .wb-file pre")).to_contain_text("'ban_words': ['library']")
 
 
 def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
@@ -243,7 +247,7 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
         page.get_by_label(name, exact=True).uncheck()
     page.get_by_label("Batch size").fill("4")
     press(page, "Run")
-    expect(page.locator(".wb-texts .wb-match")).to_have_count(4)
+    expect(page.locator(".wb-panel .wb-texts .wb-match")).to_have_count(4)
     expect(page.locator(".wb-status").first).to_have_text(re.compile("Finished"))
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(2)
     expect(page.locator(".wb-heat")).to_have_count(0)
@@ -261,12 +265,12 @@ def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder, saved):
         route.fulfill(json=file)
 
     finish_a_run(page, bert_folder)
-    verdict = page.locator(".wb-verdict").inner_text()
+    verdict = page.locator(".wb-panel .wb-verdict").inner_text()
     with page.expect_response(lambda response: response.request.method == "PUT" and "ipynb" in response.url):
         page.keyboard.press("Control+s")
     with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
         page.reload()
-        expect(page.locator(".wb-verdict")).to_have_text(verdict, use_inner_text=True)
+        expect(page.locator(".wb-panel .wb-verdict")).to_have_text(verdict, use_inner_text=True)
     expect(page.locator(".wb-timing .barlayer .point")).to_have_count(3)
 
 
@@ -281,9 +285,9 @@ def test_the_kernel_tab_from_lengths_to_bandwidth(page):
     expect(tab).to_contain_text("of 240, they would be 4,800: 87% padding")
     expect(tab.locator(".wb-lengths .js-fill").first).to_be_visible()
     tab.get_by_role("button", name="Run").click()
-    expect(tab.locator(".wb-verdict")).to_contain_text("jagged_softmax matches the reference")
+    expect(tab.locator(".wb-verdict")).to_contain_text("jagged_softmax gives the right answers")
     expect(tab.locator(".wb-bandwidth g.ytick")).to_contain_text(
-        ["workbench", "padded PyTorch", "torch.nested", "copy"]
+        ["workbench", "Python loop", "padded PyTorch", "torch.nested", "copy"]
     )
     plot = "document.querySelector('.wb-bandwidth .js-plotly-plot')"
     page.wait_for_function(f"{plot}._fullLayout.width > 0.9 * {tab.bounding_box()['width']}", timeout=10_000)
@@ -299,7 +303,7 @@ def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path)
     tab.get_by_label("Sentences.").fill("a <b> | a")
     tab.get_by_label("Language of second").select_option("fr")
     tab.get_by_role("button", name="Run").click()
-    expect(tab.locator(".wb-verdict")).to_contain_text("All 8 ids are the Hub tokenizer's. The batch takes")
+    expect(tab.locator(".wb-verdict")).to_contain_text("the same 8 tokens as the original tokenizer. For all the rows")
     expect(tab.locator(".wb-sentences bdi")).to_have_text(["a <b>", "a"])
     expect(tab.locator(".wb-language")).to_have_text(list("11111122"))
     expect(tab.locator("mark")).to_have_count(0)
@@ -308,7 +312,7 @@ def test_the_tensorizer_tab_marks_what_differs_and_follows_edits(page, tmp_path)
     expect(tab.locator(".wb-piece mark")).to_have_text(["</s>", "<s>", "</s>", "–"])
     tab.get_by_label("Max length").fill("2")
     tab.get_by_label("Max length").press("Enter")
-    expect(tab.locator(".wb-error")).to_contain_text("special tokens, and Max length is 2. Make it")
+    expect(tab.locator(".wb-error")).to_contain_text("start and end, and Max length is 2. Make it")
 
 
 def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
@@ -321,9 +325,9 @@ def test_the_sweep_tab_draws_point_by_point(page, bert_folder):
     expect(tab.locator(".wb-verdict")).to_contain_text("So far")
     tab.get_by_label("Curves pass through").select_option("batch 1, length 16, 0% padding")
     expect(tab.locator(".wb-verdict")).to_contain_text("In this sweep")
-    expect(tab.locator(".wb-verdict")).to_contain_text("Parity holds at every point")
+    expect(tab.locator(".wb-verdict")).to_contain_text("gives the original's answers at every point")
     expect(tab.locator(".wb-sweep")).to_contain_text(re.compile("at batch 1,.?length 16"))
     expect(tab.locator(".heatmap-label")).to_have_count(4)
     expect(tab.locator(".wb-table tr")).to_have_count(5)
-    click_in_passing(page, "sweep", 0.75, 0.75)
+    click_in_passing(page, "map", 0.75, 0.75)
     expect(tab.locator(".wb-sweep")).to_contain_text(re.compile("at batch 4,.?length 16"))

@@ -18,7 +18,7 @@ from workbench.records import Recording, Segment
 
 pytestmark = pytest.mark.browser
 
-# Whatever the clock says, the last variant that kept parity wins.
+# Whatever the clock says, the last variant that passed wins.
 LAST_WINS = """
 from unittest.mock import patch
 patch("workbench.records.fastest", lambda found: [r for r in found if r.kept_parity][-1]).start()
@@ -29,7 +29,7 @@ patch("workbench.measure.timing.noise.NoiseMonitor.during", lambda _, rounds: ro
 # The texts of a chart that pass its edge, and the parts of a table that would need scrolling.
 CUT_OFF = """panel => [
   ...[...panel.querySelectorAll(".js-plotly-plot svg text")].filter(text => {
-    const [box, room] = [text, text.closest(".js-plotly-plot")].map(part => part.getBoundingClientRect());
+    const [box, room] = [text, text.closest(".main-svg")].map(part => part.getBoundingClientRect());
     return box.width && (box.left < room.left - 2 || box.right > room.right + 2);
   }),
   ...[...panel.querySelectorAll(".wb-scroll:has(.wb-table)")].filter(box => box.scrollWidth > box.clientWidth + 1),
@@ -72,7 +72,7 @@ def test_find_the_best_from_a_limit_to_a_saved_folder(page, last_wins, bert_fold
     press(page, "Run")
     expect(tab.locator(".wb-quality .point").nth(1)).to_be_visible()
     expect(tab.locator(".wb-status")).to_contain_text("Finished")
-    expect(tab.locator(".wb-chart").first).to_contain_text("limit: 50 points")
+    expect(tab.locator(".wb-chart").first).to_contain_text("limit: 50%")
     expect(tab.locator(".wb-headline")).to_have_css("font-size", "26px")
     tab.locator(".wb-variants").get_by_role("button", name="onnx:int8").click()
     expect(tab.locator(".wb-int8 .heatmap-label").first).to_contain_text("%")
@@ -82,10 +82,17 @@ def test_find_the_best_from_a_limit_to_a_saved_folder(page, last_wins, bert_fold
     tab.get_by_label("New folder").fill("mine")
     press(page, "Save")
     expect(tab).to_contain_text("is already there, and is left as it is")
-    tab.get_by_label("New folder").fill("winner")
+    tab.get_by_label("New folder").fill("models/best")
     press(page, "Save")
     expect(tab.locator(".wb-saved")).to_contain_text("✓ Saved")
-    expect(evaluate(page, "panel.best.name")).to_contain_text(wb.Optimized.load(lab_folder / "winner").name)
+    press(page, "Save")
+    expect(tab).to_contain_text("is already there, and is left as it is")
+    press(page, "Run")
+    press(page, "Stop")
+    expect(tab.locator(".wb-status")).to_contain_text("The last result stays")
+    expect(tab.locator(".wb-code")).to_contain_text(f"wb.Optimized.load('{lab_folder}/models/best')")
+    expect(tab.get_by_role("button", name="Save")).to_be_visible()
+    expect(evaluate(page, "panel.best.name")).to_contain_text(wb.Optimized.load(lab_folder / "models/best").name)
 
 
 def test_another_model_and_the_winners_capacity(page, bert_folder, tmp_path):
@@ -102,11 +109,11 @@ def test_another_model_and_the_winners_capacity(page, bert_folder, tmp_path):
     press(page, "Run")
     expect(tab.locator(".wb-status")).to_contain_text("Finished", timeout=180_000)
     expect(tab.locator(".wb-models .legend")).to_contain_text("other")
-    expect(tab.locator(".wb-table").first).to_contain_text("other baseline")
+    expect(tab.locator(".wb-table").first).to_contain_text("other original")
 
     tab.get_by_label("p95 budget").fill("2000")
     tab.get_by_role("button", name="How many requests a second?").click()
-    expect(tab.locator(".wb-headline").nth(1)).to_contain_text(re.compile(r"^[\d,.]+ requests a second keep"))
+    expect(tab.locator(".wb-headline").nth(1)).to_contain_text(re.compile(r"^It answers [\d,.]+ requests a"))
     expect(tab.locator(".wb-load")).to_contain_text("budget: 2000 ms")
     press(page, "Remove")
     expect(tab.locator(".wb-stale")).to_contain_text("A setting has changed")
@@ -130,19 +137,19 @@ def test_mistakes_cost_no_results_and_the_code_runs_as_pasted(page, bert_folder,
     upload(page, table)
     expect(page.get_by_label("Label column")).to_have_value("label")
     finish_a_run(page, bert_folder)
-    verdict = page.locator(".wb-verdict").inner_text()
+    verdict = page.locator(".wb-panel .wb-verdict").inner_text()
 
     table.write_text("title,review,label\nthanks,the soup was cold,good\n")
     upload(page, table)
-    expect(page.locator(".wb-summary")).to_contain_text("✗ 'good' is not a label")
+    expect(page.locator(".wb-summary")).to_contain_text("'good' is not a label")
     press(page, "Run")
     expect(error).to_contain_text("set Label column to None")
-    expect(page.locator(".wb-verdict")).to_have_text(verdict, use_inner_text=True)
+    expect(page.locator(".wb-panel .wb-verdict")).to_have_text(verdict, use_inner_text=True)
     page.get_by_label("Label column").select_option("None")
     expect(error).to_be_hidden()
 
     press(page, "Code")
-    code = page.locator(".wb-code", has_text="wb.compare(").inner_text()
+    code = page.locator(".wb-panel .wb-code", has_text="wb.compare(").inner_text()
     expect(evaluate(page, f"{code}\n'again', report.inputs.count")).to_contain_text("('again', 2)")
 
 
@@ -187,7 +194,7 @@ def test_a_gpus_runs_read_when_narrow_and_dark(page, narrow_and_dark, bert_folde
 
     load(on_cpu)
     tab.get_by_label("Run B").select_option(index=2)
-    expect(tab).to_contain_text(re.compile(f"Both runs did the same work.*→ {GPU}; precision float32 → float16"))
+    expect(tab).to_contain_text(re.compile(f"Both runs had the same model.*→ {GPU}; precision float32 → float16"))
     expect(tab.locator(".wb-overlay .barlayer .point")).to_have_count(10)
     assert_it_reads(page)
 
@@ -201,9 +208,8 @@ def test_a_gpus_runs_read_when_narrow_and_dark(page, narrow_and_dark, bert_folde
     expect(tab.locator(".wb-recording")).to_contain_text("the first change is at 0:31")
     expect(tab.locator(".wb-segment mark")).to_have_text(["Bye.", "Buy."])
 
-    expect(evaluate(page, "panel._keep(panel.reports[0]); 'kept'")).to_contain_text("kept")
-    press(page, "Code")
-    expect(page.locator(".wb-code").first).to_contain_text("device='cuda:0', dtype='float16'")
+    open_tab(page, "Code").get_by_label("The code of run").select_option(index=3)
+    expect(page.locator(".wb-panel .wb-code").first).to_contain_text("device='cuda:0', dtype='float16'")
 
 
 def test_a_cells_charts_follow_the_theme_and_survive_a_switch_of_tab(page, narrow_and_dark, bert_folder):
@@ -214,10 +220,10 @@ def test_a_cells_charts_follow_the_theme_and_survive_a_switch_of_tab(page, narro
     output = evaluate(page, f"{sweep}\n{given}{''.join(chart[1:])}")
     expect(output.locator(".js-plotly-plot .legend").last).to_contain_text("A long sentence")
     plots = output.locator(".js-plotly-plot .main-svg:first-child")
-    expect(plots).to_have_count(2)
+    expect(plots).to_have_count(3)
     sizes = [(box["width"], box["height"]) for box in (plot.bounding_box() for plot in plots.all())]
     legend, lines = (output.locator(part).last.bounding_box() for part in (".legend", ".nsewdrag"))
-    assert len(sizes) == 2 and legend["y"] + legend["height"] <= lines["y"] + 1
+    assert legend["y"] + legend["height"] <= lines["y"] + 1
 
     choose_in_menu(page, "File", "New Launcher")
     expect(output).to_be_hidden()
@@ -227,7 +233,11 @@ def test_a_cells_charts_follow_the_theme_and_survive_a_switch_of_tab(page, narro
     assert [(box["width"], box["height"]) for box in (plot.bounding_box() for plot in plots.all())] == sizes
 
 
-def test_after_a_restart_there_is_one_line_and_a_way_back(page):
+def test_after_a_shutdown_or_a_restart_there_is_one_line_and_a_way_back(page):
+    choose_in_menu(page, "Kernel", "Shut Down Kernel")
+    press(page, "Run the cell")
+    expect(page.locator(".wb-gone")).to_be_hidden()
+    expect(page.locator(".wb-facts")).to_contain_text(re.compile("takes|✗"), timeout=180_000)
     choose_in_menu(page, "Kernel", "Restart Kernel…")
     page.locator(".jp-Dialog .jp-mod-accept").click()
     expect(page.locator(".wb-panel")).to_have_text(re.compile(r"^This panel ended[^\n]*$"), use_inner_text=True)

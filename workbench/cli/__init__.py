@@ -12,7 +12,7 @@ from pathlib import Path
 import workbench as wb
 from workbench.cli import runs
 from workbench.errors import BadArgument, WorkbenchError, explain
-from workbench.files import as_path
+from workbench.files import as_path, check_parents
 from workbench.units import size_text
 from workbench.variants import precisions_of
 
@@ -170,7 +170,6 @@ def _check_export_options(arguments: argparse.Namespace, suffix: str) -> None:
 
 
 def _export_script(model: str, path: Path, head: bool) -> None:
-    if not path.parent.is_dir():  # say so before the download
-        raise BadArgument(f"Cannot write {path}: there is no such folder.")
+    check_parents(path)  # say so before the download
     wb.tensorizer.save(joined := wb.tensorizer.join(model, head=head), path)
     print(f"Wrote {path} ({size_text(path.stat().st_size)}). {joined.describe()} It passed its probe.")

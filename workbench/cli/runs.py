@@ -32,7 +32,7 @@ def add_commands(commands: Any, model: argparse.ArgumentParser, search: argparse
     add("--html", type=Path, metavar="FILE", help="save the results as one page that opens offline")
     shared = argparse.ArgumentParser(add_help=False, parents=[model, search, files])
     add = shared.add_argument
-    add("--max-drop", type=float, metavar="X", help="the fall in quality, from 0 to 1, that a lossy variant may cost")
+    add("--max-drop", type=float, metavar="X", help="the quality that a lossy variant may lose: 0.02 is 2%%")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", metavar="T", help="auto, float32, float16 or bfloat16")
     add("--threads", type=int, metavar="N", help="on a CPU (default: torch's)")
@@ -49,7 +49,7 @@ def add_commands(commands: Any, model: argparse.ArgumentParser, search: argparse
     optimize = commands.add_parser("optimize", parents=[chosen, sampled], help="find the fastest model, and save it")
     add = optimize.add_argument
     add("rivals", nargs="*", metavar="MODEL", help="further models for the same task, to hold against the first")
-    add("--goal", default="throughput", choices=("throughput", "latency"), help="sorted batches, or single inputs")
+    add("--goal", default="throughput", choices=("throughput", "latency"), help="many inputs at once, or one at a time")
     add("--out", type=Path, required=True, metavar="FOLDER", help="where to save it, with its run.py")
     optimize.set_defaults(run=_optimize)
 
@@ -61,11 +61,13 @@ def add_commands(commands: Any, model: argparse.ArgumentParser, search: argparse
     add("--max-new-tokens", type=int, metavar="N", help="the most that a generator writes (default: the folder's)")
     capacity.set_defaults(run=_capacity, label=None)
 
-    compare = commands.add_parser("compare", parents=[chosen, sampled], help="check parity and speed of optimizations")
+    compare = commands.add_parser(
+        "compare", parents=[chosen, sampled], help="check the answers and the speed of optimizations"
+    )
     add = compare.add_argument
     add("--batch-size", type=int, default=32, metavar="N", help="default: 32")
-    add("--sort", action="store_true", help="batch by length, as a bulk job does")
-    add("--budget-ms", type=float, metavar="MS", help="a limit on the p95 latency of one batch, with no queue")
+    add("--sort", action="store_true", help="put texts of similar length in a batch, as an offline job can")
+    add("--budget-ms", type=float, metavar="MS", help="the time within which 95%% of batches must be answered")
     add("--strict", action="store_true", help="also exit 1 on an unsupported variant, a fallback or a missed budget")
     add("--against", type=Path, metavar="FILE", help="exit 1 if a variant is worse than in this saved run")
     add("--max-slowdown", type=float, metavar="X", help="the slowing that --against allows (default: 0.2, or 20%%)")
@@ -135,10 +137,10 @@ def _optimize(arguments: argparse.Namespace) -> None:
     own = {"goal": arguments.goal, "optimizations": _chosen(arguments), "model": [arguments.model, *arguments.rivals]}
     with _ProgressLine() as line:
         best = wb.optimize(**_shared(arguments) | own, **_sampling(arguments), watch=line.watch)
-    said = [f"\n{best.report.headline}."]
+    said = list[str]()
     try:
         with _ProgressLine() as line, warnings.catch_warnings(record=True) as notes:
-            line.show(1, "Saving, and proving the folder in a new process")
+            line.show(1, "Saving the folder, and testing it in a new process")
             folder = best.save(arguments.out)
         said.append(f"Saved. Open it with wb.Optimized.load({str(folder)!r}).")
         if (folder / "run.py").exists():
@@ -152,7 +154,7 @@ def _capacity(arguments: argparse.Namespace) -> int:
     inputs, own = _inputs(arguments), {name: getattr(arguments, name) for name in ("threads", "max_new_tokens")}
     with _ProgressLine() as line:
         found = wb.capacity(arguments.folder, inputs, p95_ms=arguments.p95_ms, **own, watch=line.watch)
-    _put_out(found, arguments, f"\n{found.headline}.")
+    _put_out(found, arguments)
     return 130 if found.stopped and not found.failure else int(found.stopped or not found.requests_per_s)
 
 
@@ -164,7 +166,7 @@ def _with_saved(chosen: list[str] | None, saved: "Report", name: str) -> list[st
     """With none chosen, the saved run's variants."""
     names = saved.variants
     if chosen is not None and set(chosen).isdisjoint(names):
-        raise BadArgument(f"{name} has none of the chosen variants. It has: {', '.join(names) or 'only the baseline'}.")
+        raise BadArgument(f"{name} has none of the chosen variants. It has: {', '.join(names) or 'only the original'}.")
     return names if chosen is None else chosen
 
 
@@ -209,10 +211,10 @@ def generate_settings(arguments: argparse.Namespace) -> dict[str, Any] | None:
 
 def _put_out(results: "Report | Curves | Capacity", arguments: argparse.Namespace, *more: str) -> None:
     try:
-        print(results, *more, sep="\n")
+        print(results, f"\n{results.headline}.", *more, sep="\n")
     finally:  # the reader may have gone, as after `| head -1`
         for path in filter(None, (arguments.json, arguments.html)):
-            results.save(path)
+            print(f"Wrote {results.save(path)}", file=sys.stderr)
 
 
 class _ProgressLine:

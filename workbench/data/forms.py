@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -50,9 +50,15 @@ def from_lines(lines: Sequence[str], takes: str) -> Inputs:
         raise BadArgument(f"“{lines[0]}” is the name of a file. To read it, press Upload a file.")
     if takes != "pairs":
         return Inputs(list(lines))
-    if lone := [line for line in lines if PAIR_MARK not in line]:
-        raise BadArgument(f"This model takes pairs, and “{lone[0][:80]}” is one text. Put “{PAIR_MARK}” between two.")
-    return Inputs([tuple(part.strip() for part in line.split(PAIR_MARK, 1)) for line in lines])
+    return Inputs(list(map(_pair, lines)))
+
+
+def _pair(line: str) -> tuple[str, str]:
+    """Two cells that were pasted from a spreadsheet have a tab between them."""
+    first, _, second = line.partition(next((mark for mark in (PAIR_MARK, "\t") if mark in line), PAIR_MARK.strip()))
+    if not (first and second):
+        raise BadArgument(f"This model takes pairs, and “{line[:80]}” is one text. Put “{PAIR_MARK}” between two.")
+    return first.strip(), second.strip()
 
 
 def table_among(files: Sequence[Path], takes: str) -> Path | None:
@@ -111,23 +117,26 @@ def check_file(path: Path, takes: str) -> None:
         read_audio(path, 16_000, most=1)
 
 
-def likely_columns(table: Table, task: Task) -> Choice:
-    """The wordiest columns are the texts, and one with a usual name for them has the labels."""
+def likely_columns(table: Table, task: Task, classes: Collection[str] = ()) -> Choice:
+    """The wordiest columns are the texts. The labels' column holds the model's `classes`, or has a usual name."""
     top = {name: cells[:LOOKED_AT] for name, cells in table.columns.items()}
     usual = (*_LABELS, *(_TRANSCRIPTS if task.takes == "audio" else ()))
     labels = sorted((name for name in top if key_of_name(name) in usual), key=lambda x: usual.index(key_of_name(x)))
+    names, numbers = {name.casefold() for name in classes if has_letters(name)}, set(map(str, range(len(classes))))
+    of_classes = [name for name in top if _are_among(table.classes.get(name, top[name]), names)]
+    labels = [*(name for name in labels if _are_among(top[name], names | numbers)), *of_classes, *labels]
     if task.takes in MEDIA:
         suffixes = tuple(MEDIA[task.takes])
         files = (n for n in top if any(is_stored_file(x) or str(x).lower().endswith(suffixes) for x in top[n]))
         texts = list(itertools.islice(files, 1))
     else:
-        words = {name: sum(map(_words, cells)) for name, cells in top.items()}
+        words = {name: sum(map(_words, cells)) for name, cells in top.items() if name not in of_classes}
         wordiest = sorted(filter(words.get, top), key=lambda name: (name in labels, -words[name]))
         texts = wordiest[: 2 if task.takes == "pairs" else 1]
         texts.sort(key=lambda name: (name.lower() not in _FIRST_OF_A_PAIR, list(top).index(name)))
     text, pair, *_ = *texts, None, None
     label = next((name for name in labels if name not in texts), None)
-    if label and (task.answer == "embedding" or task.writes_text) and not _are_texts(top[label]):
+    if label and (task.answer == "embedding" or task.writes_text) and not _are_texts(top[label], task):
         label = None  # such a model would be scored on finding or writing the name of a class
     return Choice(text, pair, label)
 
@@ -136,8 +145,24 @@ def _words(cell: Any) -> int:
     return 10**6 if has_roles(cell) else len(cell.split()) if has_letters(cell) else 0
 
 
-def _are_texts(cells: Sequence[Any]) -> bool:
+def _are_among(cells: Sequence[Any], classes: set[str]) -> bool:
+    """Most of them, so that a mistyped label is pointed out and does not hide its column. A cell may list tags."""
+    texts = [str(cell).casefold().removesuffix(".0") for cell in cells if cell not in (None, "")]
+    return 2 * sum(text in classes or classes.issuperset(text.split()) for text in texts) > len(texts)
+
+
+def _are_texts(cells: Sequence[Any], task: Task) -> bool:
+    """A model may be asked to write one word, but what an embedder should find is longer than the name of a class."""
+    if task.answer == "embedding":
+        return 2 * sum(_words(cell) > 2 or len(str(cell)) > 20 for cell in cells) > len(cells)
     return all(map(has_letters, cells)) and (len({*cells}) == len(cells) or any(" " in cell for cell in cells))
+
+
+def is_version_of(table: Table, earlier: Table) -> bool:
+    """Whether it has most of the earlier table's text, as a file does that was mended, sorted or renamed."""
+    old = {cell for cells in earlier.columns.values() for cell in cells[:LOOKED_AT] if isinstance(cell, str)}
+    kept = old.intersection(cell for cells in table.columns.values() for cell in cells if isinstance(cell, str))
+    return 2 * sum(map(len, kept)) > sum(map(len, old))
 
 
 def keep(files: Sequence[Path]) -> list[Path]:

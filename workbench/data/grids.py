@@ -18,12 +18,16 @@ _SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*(?=\n)')  # tells Excel the deli
 _USUAL_NAME = re.compile(
     r"(?:(?:text[eo]?|sentence|review|comment|feedback|message|tweet|post|title|body|content|description|summary|word|"
     r"line|phrase|utterance|paragraph|passage|document|context|quer(?:y|ie)|question|answer|prompt|input|source|target|"
-    r"premise|hypothesis|label|id|name|file|path|audio|image|transcript|customer|user|product)s?[ \d]*){1,4}"
+    r"premise|hypothesis|label|id|name|file|path|audio|image|transcript|customer|user|product|sentiment|category|rating|"
+    r"score|intent|topic|tag)s?[ \d]*){1,4}"
 )
 
 
-def split(file: File, usual: str, has_header: bool) -> tuple[Grid, str]:
-    """The rows and their delimiter. `usual` lists those that the file may have, the likeliest first."""
+def split(file: File, usual: str, has_header: bool) -> tuple[Grid, str, dict[int, int]]:
+    """The rows by line, their delimiter, and for each line that a spreadsheet would number otherwise, that number.
+
+    `usual` lists the delimiters that the file may have, the likeliest first.
+    """
     hint = _SEP_LINE.match(file.text)
     delimiter = hint[1] if hint else _delimiter(_top_lines(file.text), usual, has_header)
     lines = [f"{line}\n" for line in file.text[hint.end() if hint else 0 :].split("\n")]
@@ -46,7 +50,8 @@ def split(file: File, usual: str, has_header: bool) -> tuple[Grid, str]:
             )
         if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
             raise BadArgument(f"{file.path}: a quote on line {line} spans whole rows. Double the quotes in texts.")
-    return grid_of(found.items()), delimiter
+    rows = enumerate(found, 0 if hint else 1)  # a spreadsheet hides that line, and gives a text of many lines one row
+    return grid_of(found.items()), delimiter, {line: row for row, line in rows if row != line}
 
 
 def grid_of(rows: Iterable[tuple[int, Sequence[object]]]) -> Grid:
@@ -71,32 +76,44 @@ def find_header(grid: Grid, asked: Collection[str]) -> tuple[int, bool | None]:
         names = set(map(key_of_name, filter(None, top[row])))
         is_set_apart = row > first and row - 1 not in top and all(_filled(top[up]) == 1 for up in top if up < row)
         if (wanted and wanted <= names) or (is_set_apart and not asked and all(map(_USUAL_NAME.fullmatch, names))):
-            return row, True
+            return row, True if asked or _is_header(grid, row) is not None else None
     named = (row for row in lower if _are_names(top[row]) and row != next(reversed(grid)))
     row = next((row for row in itertools.chain([first], named) if first_unnamed(grid, row) is None), first)
     if asked and wanted:  # then the error can list the names that there are
         return row, True
-    return row, _is_header(top[row], list(itertools.islice((grid[low] for low in grid if low > row), LOOKED_AT)))
+    return row, _is_header(grid, row)
 
 
-def _is_header(names: list[str], below: list[list[str]]) -> bool | None:
-    """A header has a usual name, or is unlike what is below it. An input is a sentence, or is like the rest."""
-    columns = [(name, [row[x] for row in below if row[x:] and row[x]]) for x, name in enumerate(names) if name]
-    alike = {name for name, cells in columns if _shape(name) in map(_shape, cells)}
+def _is_header(grid: Grid, row: int) -> bool | None:
+    """Each cell may show that it names its column, or that it is an input. Where they disagree, nothing is shown.
+
+    A row that is wrongly taken for the header is lost, so one cell that merely differs from its column is not enough.
+    """
+    names, below = grid[row], list(itertools.islice((grid[low] for low in grid if low > row), LOOKED_AT))
+    columns = [(name, [cells[x] for cells in below if cells[x:] and cells[x]]) for x, name in enumerate(names) if name]
     if [name for name, _ in columns] == list(map(str, range(len(columns)))):  # as pandas numbers them
         return True
-    for name, cells in columns:
-        is_usual = _USUAL_NAME.fullmatch(key_of_name(name)) and not names[0].isdecimal()
-        if name not in alike and (is_usual or (cells and not _is_value(name) and all(map(_is_value, cells)))):
-            return True
+    alike = sum(_shape(name) in map(_shape, cells) for name, cells in columns)
+    others = [(name, cells) for name, cells in columns if _shape(name) not in map(_shape, cells)]
+    naming = [name for name, cells in others if _names_its_column(name, cells, has_index=names[0].isdecimal())]
+    if naming:
+        return len(naming) > alike + sum(name[-1] in ".!。" for name, _ in others if name not in naming) or None
     if alike or not _are_names(names) or any(map(_is_value, names)):
         is_a_survey = any(name[-1] in "?:" and all(cell[-1] != name[-1] for cell in cells) for name, cells in columns)
         return None if is_a_survey and not alike else False
-    for name, cells in columns:
-        is_over_classes = columns[1:] and len(cells) >= 4 * len({*cells}) > 0
-        if is_over_classes or (name.isidentifier() and len(cells) >= 20 and all(" " in cell for cell in cells)):
-            return True
-    return None
+    return sum(_stands_out(name, cells) for name, cells in columns) > 1 or None
+
+
+def _names_its_column(name: str, cells: list[str], has_index: bool) -> bool:
+    """It is a usual name for one, or words above numbers. A row that starts with its own number names nothing."""
+    is_usual = _USUAL_NAME.fullmatch(key_of_name(name)) and not has_index
+    return bool(is_usual or (cells and not _is_value(name) and all(map(_is_value, cells))))
+
+
+def _stands_out(name: str, cells: list[str]) -> bool:
+    """It is not among a few classes that repeat, or is one word above many sentences."""
+    is_over_classes = len(cells) >= 4 * len({*cells}) > 0
+    return is_over_classes or (name.isidentifier() and len(cells) >= 20 and all(" " in cell for cell in cells))
 
 
 def _shape(cell: str) -> str:
@@ -104,8 +121,8 @@ def _shape(cell: str) -> str:
 
 
 def _is_value(cell: str) -> bool:
-    """A number, a date or the name of a file, none of which names a column."""
-    return bool(re.fullmatch(r"[\W\d_]+|.+\.[a-zA-Z]\w{1,3}", cell))
+    """A number, a date, the name of a file or the mark of a missing value, none of which names a column."""
+    return bool(re.fullmatch(r"[\W\d_]+|.+\.[a-zA-Z]\w{1,3}|(?i:#?n/?a|nan|null|none)", cell))
 
 
 def first_unnamed(grid: Grid, header: int) -> int | None:

@@ -16,7 +16,7 @@ from workbench.data.tables import TABLE_SUFFIXES, Table, as_python, has_roles, i
 from workbench.data.text_files import File, lines_of
 from workbench.errors import BadArgument, wording
 from workbench.files import as_path, writing
-from workbench.tasks.labels import Listed, Named
+from workbench.tasks.labels import Label, Listed, Named
 
 Origin = dict[str, Any]  # arguments of `read_inputs`
 
@@ -87,7 +87,14 @@ def read_inputs(
     elif file.suffix not in TABLE_SUFFIXES and is_media(path):
         inputs = [path]
     elif is_table(file, with_header=is_plain and not asked):
-        return from_table(read_table(file, asked, header, sheet), path.parent, text, pair, label, origin)
+        table = read_table(file, asked, header, sheet)
+        found = from_table(table, path.parent, text, pair, label, origin)
+        if table.sheets[1:] and sheet is None:
+            found.notes += (f"The sheet {table.sheet!r} of {path.name} was read. For another, set sheet=, or --sheet.",)
+        if table.header_note and header is True and not asked:  # a column's name leaves no doubt
+            other = "header=False, or --no-header" if table.header else "header=1, or --header 1"
+            found.notes += (f"{path.name}: {table.header_note} If that is wrong, set {other}.",)
+        return found
     else:
         inputs = lines_of(file.text)
     if asked or sheet is not None:
@@ -116,11 +123,7 @@ def from_table(
         inputs = _texts(table, text, or_conversations=True)
         if all(isinstance(name, str) and is_media(folder / name) for name in inputs):
             inputs = [folder / name for name in inputs]
-    found = Inputs(inputs, _labels(table, label) if label else None, origin)
-    if table.sheets[1:] and not (origin or {}).get("sheet"):
-        name = Path(table.name).name
-        found.notes = (f"The sheet {table.sheet!r} of {name} was read. For another, set sheet=, or --sheet.",)
-    return found
+    return Inputs(inputs, _labels(table, label) if label else None, origin)
 
 
 def is_stored_file(value: object) -> bool:
@@ -153,8 +156,7 @@ def _choices(table: Table) -> str:
 
 def _lacks(table: Table, row: int, what: str, column: str, value: object = None) -> BadArgument:
     found = "" if value is None or not str(value).strip() else f", but {value!r:.80}"
-    where = f"{table.name}, {table.unit} {row}"
-    return BadArgument(f"{where} has no {what} in the column {column!r}{found}. Fill or remove that row.")
+    return BadArgument(f"{table.place(row)} has no {what} in the column {column!r}{found}. Fill or remove that row.")
 
 
 def _texts(table: Table, column: str, or_conversations: bool = False) -> list[Any]:
@@ -183,16 +185,17 @@ def _unpacked(table: Table, column: str, folder: Path) -> list[Path]:
 
 def _labels(table: Table, column: str) -> list[str]:
     """A list gives a `Listed` label, and so do SQuAD's answers, which are under the key "text"."""
-    classes = {str(number): Named(name, number) for number, name in enumerate(table.classes.get(column, ()))}
+    classes = {str(number): name for number, name in enumerate(table.classes.get(column, ()))}
 
     def label(value: Any, row: int, is_part: bool = False) -> str:
         value = as_python(value.get("text", value) if isinstance(value, dict) else value)
+        place = f"{table.place(row)}, column {column!r}"
         if isinstance(value, Listed | list | tuple) and not is_part:
-            return Listed(label(part, row, is_part=True) for part in getattr(value, "parts", value))
+            return Listed(label(part, row, is_part=True) for part in getattr(value, "parts", value)).at(place)
         # pandas writes the class 1 as 1.0 once a column has had a gap, and datasets gives -1 to an unlabelled row.
         text = re.sub(r"\A(-?\d+)\.0+\Z", r"\1", str(value).strip()) if isinstance(value, str | int | float) else ""
         if not text or (classes and text not in classes):
             raise _lacks(table, row, "label", column, value)
-        return classes.get(text, text)
+        return (Named(classes[text], int(text)) if classes else Label(text)).at(place)
 
     return list(map(label, table.columns[column], table.numbers))

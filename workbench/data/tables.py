@@ -41,6 +41,20 @@ class Table:
     sheets: tuple[str, ...] = ()
     problem: str = ""  # why it cannot be read under that header
     classes: dict[str, list[str]] = field(default_factory=dict)  # the names behind a column's numbers
+    rows: dict[int, int] = field(default_factory=dict)  # a spreadsheet's number for each line, where that differs
+
+    def place(self, number: int) -> str:
+        """Where its owner finds that row."""
+        sheet = f", sheet {self.sheet!r}" if self.sheets[1:] else ""
+        row = f" (row {self.rows[number]} in a spreadsheet)" if number in self.rows else ""
+        return f"{self.name}{sheet}, {self.unit} {number}{row}"
+
+    @property
+    def header_note(self) -> str:
+        """Which row was taken as the header. It is empty for a format that names its own columns."""
+        if self.header:
+            return f"{self.unit.title()} {self.header} was taken as the header."
+        return f"There is no header, so the first {self.unit} is an input." if self.header == 0 else ""
 
     def find(self, name: object) -> str | None:
         """The column of this name, or else the only one that has it in another letter case."""
@@ -71,9 +85,11 @@ def read_table(
     if file.suffix in _JSON:
         return _from_json(file)
     if file.suffix not in _SPREADSHEETS | _ARROW:
-        grid, delimiter = grids.split(file, _DELIMITERS.get(file.suffix, "\t"), bool(header))
-        table = _from_grid(str(file.path), grid, asked, header, delimiter)
+        grid, delimiter, rows = grids.split(file, _DELIMITERS.get(file.suffix, "\t"), bool(header))
+        table = replace(_from_grid(str(file.path), grid, asked, header, delimiter), rows=rows)
         return read_table(file, header=False) if header and table.header == 0 else table  # its delimiter may differ
+    if file.path.is_file() and not file.path.stat().st_size:
+        raise BadArgument(f"{file.path} holds no inputs: it is empty. Save or copy it again.")
     try:
         return _from_arrow(file) if file.suffix in _ARROW else _from_workbook(file, asked, header, sheet)
     except (BadArgument, ImportError, KeyboardInterrupt, SystemExit):
@@ -122,7 +138,7 @@ def _from_arrow(file: File) -> Table:
 
 
 def _from_workbook(file: File, asked: Collection[str], header: int | bool | None, sheet: str | None) -> Table:
-    """With no `sheet`, it is the first that has the `asked` columns."""
+    """With no `sheet`, it is the first that has the `asked` columns, or else the first that is more than a title."""
     import pandas as pd
 
     if zipfile.is_zipfile(content := io.BytesIO(file.read_bytes())):
@@ -138,7 +154,8 @@ def _from_workbook(file: File, asked: Collection[str], header: int | bool | None
     if sheets and not tables:
         raise BadArgument(f"{file.path} has no sheet {sheet!r} with anything in it. It has: {', '.join(sheets)}.")
     fitting = [table for table in tables if all(map(table.find, asked or ["text"]))]
-    return next(iter(fitting or tables), Table(str(file.path), {}, []))
+    longer = [table for table in tables if len(table.top) > 1]
+    return next(iter(fitting or longer or tables), Table(str(file.path), {}, []))
 
 
 def _from_grid(name: str, grid: Grid, asked: Collection[str], header: int | bool | None, delimiter: str = "") -> Table:
@@ -152,7 +169,8 @@ def _from_grid(name: str, grid: Grid, asked: Collection[str], header: int | bool
         number, width = 0, len(next(iter(grid.values())))
         names = [str(place + 1) for place in range(width)]
         if row := next((row for row, cells in grid.items() if len(cells) != width), None):
-            problem = f"{name}, {unit} {row} has {len(grid[row])} cells, and the first has {width}.{quote}"
+            title = " Remove any title above the table." * (width == 1)
+            problem = f"{name}, {unit} {row} has {len(grid[row])} cells, and the first has {width}.{title}{quote}"
     elif not (names := grid.get(number, [])):
         problem = f"{name} has nothing in {unit} {number}, so that is not its header."
     elif is_header is None:

@@ -1,1 +1,1 @@
-"""Timing, parity and the environment. Nothing here knows of any optimization."""
+"""Timing, comparing answers, and the environment. Nothing here knows of any optimization."""

@@ -1,7 +1,7 @@
 """Our reading of a model, held against the call that its user would make: `encode()`, `generate()` or `pipeline()`.
 
-A parity check feeds both sides our own reading, so it cannot see a wrong one. Here the model's own library starts from
-a raw input. What it feeds the model must be our batch, and what it makes of the outputs must be our answer.
+A comparison feeds the original and the variants our own reading, so it cannot see a wrong one. Here the model's own
+library starts from a raw input. It must feed the model our batch, and make our answer of the outputs.
 """
 
 import copy
@@ -50,7 +50,7 @@ _BRIEF = {"num_beams": 1, "num_return_sequences": 1, "min_new_tokens": 0, "max_n
 _PIPELINE = "pipeline()"
 _ALONE = "For the transformers model alone, save wb.load(model).model with save_pretrained(), and give that folder."
 # By a task's name and input. transformers has none for question answering or for text to text: there, the user's own
-# call is the tokenizer's and the model's, which is what the baseline runs.
+# call is the tokenizer's and the model's, which is how the original runs.
 _PIPELINES = {
     ("text-classification", "text"): "TextClassificationPipeline",
     ("text-classification", "pairs"): "TextClassificationPipeline",

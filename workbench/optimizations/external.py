@@ -75,7 +75,7 @@ class Function(Optimization):
                 changed = restore(before)
         if changed:
             raise BadArgument(
-                f"{self.name} changed torch's {changed[0]}, which the baseline shares. That was undone. "
+                f"{self.name} changed torch's {changed[0]}, which the original shares. That was undone. "
                 "Set it, and put it back, inside the model that you return."
             )
         if not callable(model):
@@ -191,7 +191,7 @@ class Compile(Optimization):
     def support(self, config: PreTrainedConfig, task: Task) -> Support:
         if task.generates:
             return Support(False, "compile covers one forward pass, not generate().")
-        return Support(True, "Compiles the forward pass with torch.compile, which is slow to start.")
+        return Support(True, "Compiles the model with torch.compile, which is slow to start.")
 
     def code(self, subject: Subject, decoding: Decoding | None) -> tuple[tuple[str, ...], str]:
         return ("torch",), f"torch.compile(subject.model, mode={_mode(subject)!r})"

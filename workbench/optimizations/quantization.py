@@ -203,9 +203,12 @@ class _Input:
     def smoothing(self, is_stepwise: bool) -> Quantize:
         """Each channel's size is shared evenly between the input and the weights, as in SmoothQuant.
 
-        That size is the root of its fourth moment. Each token has a scale of its own, so a channel's one largest value
-        matters less than how often it is large. In a decoder, the weights' size is their largest: that sets an output's
-        scale, and it halves the error in a chat model's logits.
+        A channel has its mean taken off, and is divided by the square root of its size over its weights' size. The
+        weights and the bias make up for both.
+
+        A channel's size is the fourth root of its fourth moment. Each token has a scale of its own, so a channel's one
+        largest value matters less than how often it is large. The weights' size is their norm. In a decoder it is their
+        largest value, which sets an output's scale, and which halves the error in a chat model's logits.
         """
         mean, second, third, fourth = self.sums / self.count
         center = self.origin + mean.float()
@@ -330,6 +333,10 @@ def _weigh(smoothings: dict[_Input, Quantize], rows: Sequence[Batch], run: Calla
 
 
 def _worst(costs: dict[_Input, int]) -> list[_Input]:
+    """The groups to keep in float: those that add the most error for their cost, up to `MOST_IN_FLOAT` of the work.
+
+    It stops once the error that is left is acceptable, or no other group stands out.
+    """
     left, total = sum(each.error for each in costs), sum(costs.values())
     kept, room = [], MOST_IN_FLOAT * total
     for each in sorted(costs, key=lambda each: -each.error / costs[each]):

@@ -10,11 +10,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 from workbench.capacity_records import CapacityRun
 from workbench.errors import BadArgument, WorkbenchError
-from workbench.files import as_path, parse_json, staged
+from workbench.files import as_path, check_parents, parse_json, staged
 from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report import views
 from workbench.report.headline import headline
@@ -50,8 +50,7 @@ class _Run:
         path = as_path(path)
         check_destination(path)
         if path.suffix.lower() == ".json":
-            data = {"format": FORMAT, "verdict": self.verdict, **asdict(self, dict_factory=_without_groups)}
-            text = json.dumps(data, allow_nan=False) + "\n"
+            text = as_json(self) + "\n"
         else:
             text = import_module("workbench.report.page").as_page(self)
         with staged(path) as draft:
@@ -59,7 +58,7 @@ class _Run:
         return path
 
     def __repr__(self: Any) -> str:
-        return f"{self.verdict}\n\n{views.as_text(self)}"
+        return "\n".join([*findings(self), "", views.as_text(self)])
 
     def _repr_html_(self) -> str:
         """The verdict and the table, with no script or style."""
@@ -76,7 +75,7 @@ class _Run:
 
 
 class Report(Comparison, _Run):
-    """`report["jagged"]` is that variant's result, and `report["baseline"]` the untouched model's."""
+    """`report["jagged"]` is that variant's result, and `report["original"]` or `report["baseline"]` the original's."""
 
     _KIND = "the report of a comparison"
 
@@ -109,14 +108,27 @@ class Capacity(CapacityRun, _Run):
         return cores
 
 
-def load(path: str | os.PathLike[str]) -> Report | Curves | Capacity:
-    from pydantic import TypeAdapter, ValidationError
+AnyRun: TypeAlias = Report | Curves | Capacity
 
-    file = as_path(path)
+
+def as_json(run: AnyRun) -> str:
+    data = {"format": FORMAT, "verdict": run.verdict, **asdict(run, dict_factory=_without_groups)}
+    return json.dumps(data, allow_nan=False)
+
+
+def load(path: str | os.PathLike[str]) -> AnyRun:
     try:
-        data = parse_json(file.read_bytes())
+        return from_json(as_path(path).read_bytes(), path)
     except OSError as error:
         raise BadArgument(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def from_json(text: str | bytes, path: object) -> AnyRun:
+    """An error names the text as `path`."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        data = parse_json(text)
     except ValueError as error:
         raise BadArgument(f"{path} is not a saved report, or is damaged: {error}.") from error
     if not isinstance(data, dict) or not isinstance(data.get("format"), int):
@@ -165,5 +177,4 @@ def check_destination(path: Path, suffixes: Sequence[str] = (".json", ".html", "
         raise BadArgument(f"{path} must end in {' or '.join(suffixes[:2])}.")
     if path.suffix.lower() != ".json" and not find_spec("plotly"):
         raise WorkbenchError("An HTML report needs plotly. Install it, or save JSON and make the page elsewhere.")
-    if not path.parent.is_dir():
-        raise BadArgument(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    check_parents(path)

@@ -6,16 +6,18 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from workbench import quality_words
 from workbench.capacity_records import CapacityRun
-from workbench.records import Comparison, Result
+from workbench.records import Comparison, Result, title_of
 from workbench.report import capacity_words, tables
-from workbench.report.figures import chart, plain, whiskers
+from workbench.report.figures import LIMIT_LINE, chart, plain, whiskers
+from workbench.report.quality_figures import loss_span
 from workbench.report.theme import INK, TEMPLATE
 from workbench.report.verdict import finalists
 from workbench.report.views import symbol
-from workbench.units import duration, number, percent, size_text
+from workbench.units import duration, limit_text, number, size_text
 
-_COLOURS, _OVER, _HEIGHT = TEMPLATE.layout.colorway, "#e0524d", 400
+_COLOURS, _HEIGHT = TEMPLATE.layout.colorway, 400
 _THIN = {"thickness": 1, "width": 3}
 
 
@@ -34,7 +36,7 @@ def models_figure(report: Comparison) -> go.Figure:
     rows = [result for result in report if result.quality and result.timing.latency_ms and result.entry]
     own, size = report.results[0].quality, report.inputs.batch_size
     assert own
-    sign = 1 if "error rate" in own.metric else -1  # the way that a loss goes
+    sign = 1 if own.lower_is_better else -1  # the way that a loss goes
 
     def x(result: Result) -> float:
         return (result.timing.latency_ms or 0) / size
@@ -44,7 +46,7 @@ def models_figure(report: Comparison) -> go.Figure:
 
     best = frontier(rows)
     line = {"color": INK, "width": 1, "dash": "dot", "shape": "hv"}
-    traces = [go.Scatter(x=[*map(x, best)], y=[*map(y, best)], mode="lines", line=line, name="frontier")]
+    traces = [go.Scatter(x=[*map(x, best)], y=[*map(y, best)], mode="lines", line=line, name="best trade-offs")]
     traces[0].hoverinfo = "skip"
     for index, model in enumerate(report.models):
         mine = [(r, r.entry, r.quality) for r in rows if r.entry and r.quality and r.entry.model == model]
@@ -58,19 +60,25 @@ def models_figure(report: Comparison) -> go.Figure:
             "symbol": [symbol(entry.variant) for _, entry, _ in mine],
             "size": [18 if result is report.winner else 11 for result, _, _ in mine],
         }
-        spans = [sorted(100 * (found.baseline + sign * end) for end in found.interval) for _, _, found in mine]
+        spans = [sorted(100 * (found.baseline + sign * end) for end in loss_span(r)) for r, _, found in mine]
         trace.error_y = {**whiskers(trace.y, spans), **_THIN, "color": trace.marker.color}
         traces.append(trace)
     named = dict.fromkeys(result.name for result in (*best, rows[0], *finalists(report)) if result in rows)
     labels = [
-        {"text": plain(entry.variant), "x": math.log10(x(result)), "y": y(result), "ax": 0, "ay": -22 - 14 * (i % 2)}
+        {
+            "text": plain(title_of(entry.variant)),
+            "x": math.log10(x(result)),
+            "y": y(result),
+            "ax": 0,
+            "ay": -22 - 14 * (i % 2),
+        }
         for i, result in enumerate(sorted((report[name] for name in named), key=x))
         if (entry := result.entry)
     ]
     limit = (report.objective and report.objective.max_drop) or 0
-    shapes, said = _limit_line(100 * (own.value + sign * limit), f"limit: {100 * limit:g} points" if limit else "")
+    shapes, said = _limit_line(100 * (own.value + sign * limit), f"quality limit: {limit_text(limit)}" if limit else "")
     xaxis = _log_axis("Milliseconds for each input, from its raw form (left is faster)", [*map(x, rows)])
-    yaxis = {"title": plain(tables.capital(own.metric).partition(" (")[0]), "ticksuffix": "%"}
+    yaxis = {"title": plain(" ".join(quality_words.heading(own))), "ticksuffix": "%"}
     yaxis |= {"autorange": "reversed"} if sign > 0 else {}
     labels = [label | {"arrowhead": 0, "arrowwidth": 1, "standoff": 9} for label in labels]
     return chart(traces, xaxis, yaxis, shapes=shapes, annotations=labels + said, showlegend=True, height=_HEIGHT)
@@ -79,8 +87,11 @@ def models_figure(report: Comparison) -> go.Figure:
 def _about(result: Result, size: int) -> str:
     entry, quality = result.entry, result.quality
     assert entry and quality
-    lines = [f"{entry.label} {entry.variant}", f"{duration((result.timing.latency_ms or 0) / size)} for each input"]
-    lines += [f"{quality.metric} {percent(quality.value)}", f"a folder of {size_text(entry.folder_bytes or 0)}"]
+    lines = [
+        f"{entry.label} {title_of(entry.variant)}",
+        f"{duration((result.timing.latency_ms or 0) / size)} for each input",
+    ]
+    lines += [tables.briefly(quality), f"a folder of {size_text(entry.folder_bytes or 0)}"]
     return "<br>".join(map(plain, [*lines, tables.status(result)]))
 
 
@@ -114,8 +125,7 @@ def load_figure(run: CapacityRun) -> go.Figure:
 
 def _limit_line(y: float, text: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """A dashed line across the plot, and its name. Without a name there is neither."""
-    style = {"color": _OVER, "width": 2, "dash": "dash"}
-    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": style, "layer": "below"}
+    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, "line": LIMIT_LINE, "layer": "below"}
     name = {"text": text, "xref": "paper", "x": 1, "y": y, "xanchor": "right", "yanchor": "bottom", "showarrow": False}
     return ([line], [name]) if text else ([], [])
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import plotly.graph_objects as go
 
-from workbench.records import BASELINE, Comparison, Parity, Result
-from workbench.report import verdict
+from workbench.records import BASELINE, Comparison, Parity, Result, title_of
+from workbench.report import phrases
 from workbench.report.operators import OperatorReport
-from workbench.report.tables import status, timed_rows
+from workbench.report.tables import BUDGET_ANSWERS, status, timed_rows
 from workbench.report.theme import INK, TEMPLATE
 from workbench.report.views import colour
 from workbench.units import bandwidth_text, duration, number
 
 LEAST_ERROR = -8  # the heat map's floor, as a power of ten
-MOST_TICKS = 32
+TOKEN_PX, FITTING_TOKENS = 14, 36  # each token of a heat map has its label, so with more it scrolls sideways
 NAME_CHARACTERS = 24  # in one line of a row's name
 CHARACTER_PX, LEAST_PLOT_PX = 7, 240  # for making room; the second is a plot's width in a narrow window
 # From nearly clear, so that the page shows through, and its text colour reads on every cell.
@@ -26,8 +26,11 @@ HEAT = [(0, "rgba(230, 120, 0, 0.04)"), (1, "rgba(230, 100, 0, 0.85)")]
 LAYOUT = {"template": TEMPLATE, "margin": {"l": 8, "r": 8, "t": 8, "b": 8}, "showlegend": False, "autosize": True}
 AXIS = {"automargin": True, "fixedrange": True, "zeroline": False, "exponentformat": "none"}
 BARS = {"orientation": "h", "hoverinfo": "text"}
+OVER = "#e0524d"
+LIMIT_LINE = {"color": OVER, "width": 2, "dash": "dash"}
+ABOVE_THE_PLOT = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
 MOST_STEPS = 400
-_OURS, _PEER, _COPY, _PADDING = colour("jagged"), colour("baseline"), "#d55e00", "rgba(140, 147, 157, 0.3)"
+_OURS, _PEER, _COPY, _PADDING = colour("jagged"), colour(BASELINE), "#d55e00", "rgba(140, 147, 157, 0.3)"
 
 
 class Label(NamedTuple):
@@ -80,8 +83,24 @@ def timing_figure(report: Comparison) -> go.Figure:
     device = go.Scatter(x=list(on_device.values()), y=[place - 0.3 for place in on_device], mode="markers")
     device.update(marker={"symbol": "diamond", "size": 8, "color": INK}, hoverinfo="text", cliponaxis=False)
     device.hovertext = [f"{duration(ms)} between CUDA events" for ms in on_device.values()]
-    names, title = [result.name for result in rows], "Milliseconds per batch (shorter is faster)"
+    names, title = [result.title for result in rows], "Milliseconds per batch (shorter is faster)"
     return bar_figure([bars, rounds, device], names, title, labels, reach=max(rounds.x, default=0))
+
+
+def budget_figure(report: Comparison) -> go.Figure:
+    """Each variant's p95, and the budget as a line."""
+    budget_ms, rows = report.budget_ms or 0, [(r, r.timing.budget) for r in report if r.timing.budget]
+    times = [budget.p95_ms or 0 for _, budget in rows]
+    texts = [f"{duration(budget.p95_ms)} · {BUDGET_ANSWERS[budget.answer]}" for _, budget in rows]
+    bars = go.Bar(x=times, y=list(range(len(rows))), width=0.6, hovertext=texts, **BARS)
+    bars.marker.color = [colour(result.name) for result, _ in rows]
+    bars.marker.pattern.shape = ["" if result.kept_parity else "x" for result, _ in rows]
+    names, labels = [result.title for result, _ in rows], [*map(Label, times, bars.y, texts)]
+    figure = bar_figure([bars], names, "p95 in milliseconds (shorter is faster)", labels, 32, 1.05 * budget_ms)
+    figure.add_shape(type="line", x0=budget_ms, x1=budget_ms, yref="paper", y0=0, y1=1, line=LIMIT_LINE)
+    side = "left" if budget_ms < max(times) / 2 else "right"
+    label = {"text": f"budget: {budget_ms:g} ms", "x": budget_ms, "xanchor": side, **ABOVE_THE_PLOT}
+    return figure.update_layout(annotations=[label], margin_t=24, height=figure.layout.height + 16)
 
 
 def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figure:
@@ -92,7 +111,6 @@ def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figur
     kept = [(), *parity.kept_in_float, *[()] * len(errors)][: len(errors)]
     names = [layer_name(row) + f" ({len(matmuls)} in float)" * bool(matmuls) for row, matmuls in enumerate(kept)]
     notes = [f"<br>in float: {'; '.join(map(plain, matmuls))}" * bool(matmuls) for matmuls in kept]
-    ticks = list(range(0, len(tokens), math.ceil(len(tokens) / MOST_TICKS) or 1))
     trace = go.Heatmap(ygap=1, hovertemplate="%{text}<extra></extra>")
     amounts = [["not finite" if error is None else f"{error:.1e}" for error in layer] for layer in errors]
     trace.text = [
@@ -113,8 +131,9 @@ def heat_figure(parity: Parity, which: int = 0, lossy: bool = False) -> go.Figur
         trace.update(zmin=LEAST_ERROR, zmax=0, colorscale=[*blues, (edge, "#fdb863"), (1, "#c5161d")])
         trace.colorbar.update(tickvals=[*marks], ticktext=[*marks.values()])
     xaxis = {"tickangle": -60, "showgrid": False, "tickfont": {"size": 11}}
-    xaxis |= {"tickvals": ticks, "ticktext": [tokens[index] for index in ticks]}
-    return chart([trace], xaxis, row_axis(names), height=100 + 20 * max(len(names), 7))
+    xaxis |= {"tickvals": list(range(len(tokens))), "ticktext": tokens, "ticklabeloverflow": "allow"}
+    width = 240 + TOKEN_PX * len(tokens) if len(tokens) > FITTING_TOKENS else None
+    return chart([trace], xaxis, row_axis(names), height=100 + 20 * max(len(names), 7), width=width)
 
 
 def layer_name(row: int) -> str:
@@ -137,7 +156,7 @@ def overlay_figure(first: Comparison, second: Comparison) -> go.Figure:
         bars.marker = {"color": list(map(colour, run)), "pattern": pattern}
         traces.append(bars)
         labels += map(Label, bars.x, bars.y, texts)
-    figure = bar_figure(traces, names, "Inputs a second (longer is faster)", labels, row_px=50)
+    figure = bar_figure(traces, [*map(title_of, names)], "Inputs a second (longer is faster)", labels, row_px=50)
     return figure.update_layout(barmode="overlay")
 
 
@@ -169,10 +188,10 @@ def _label(result: Result, brief: bool = False) -> str:
 
 def _after_time(result: Result, brief: bool) -> str:
     """A brief one leaves the interval to the table."""
-    speed = "" if result.name == BASELINE else verdict.speed(result)
+    speed = "" if result.name == BASELINE else phrases.speed(result)
     if brief:
-        in_noise = f"{result.timing.speedup or 1:.2f}×, {verdict.IN_NOISE}"
-        speed = speed.partition(" (")[0].replace(verdict.NO_DIFFERENCE, in_noise)
+        in_noise = f"{result.timing.speedup or 1:.2f}×, {phrases.IN_NOISE}"
+        speed = speed.partition(" (")[0].replace(phrases.NO_DIFFERENCE, in_noise)
     return "".join(f" · {part}" for part in (speed, status(result) * (result.status != "match")) if part)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from workbench.errors import BadArgument
 from workbench.records import Comparison, Result
-from workbench.units import points
+from workbench.units import percent
 
 MAX_SLOWDOWN = 0.2
 _RANKS = {"match": 0, "close": 1, "unsupported": 2, "mismatch": 3, "failed": 3}
@@ -37,7 +37,7 @@ def check_same_work(saved: Comparison, report: Comparison, name: str) -> None:
 
 
 def against(saved: Comparison, report: Comparison, max_slowdown: float) -> list[Line]:
-    """Only what is surely worse fails. Speed is the speed-up over each run's own baseline, never a time."""
+    """Only what is surely worse fails. Speed is the speed-up over each run's own original, never a time."""
     lines = []
     for before in saved.results[1:]:
         if before.name not in report:
@@ -53,7 +53,7 @@ def against(saved: Comparison, report: Comparison, max_slowdown: float) -> list[
 
 
 def strictly(report: Comparison) -> list[Line]:
-    """The baseline is left out: that it misses a budget is why there are variants."""
+    """The original is left out, since its missing a budget is the very reason to try variants."""
     lines = []
     for result in report.results[1:] or report.results:
         found = {
@@ -71,8 +71,8 @@ def _parity(before: Result, now: Result) -> Iterator[Line]:
     if now.detoured and not before.detoured:
         yield Line(True, "now falls back to the original")
     if before.quality and now.quality and now.quality.interval[0] > max(before.quality.drop, 0) + 1e-6:
-        loss = f"{points(now.quality.drop)} points of {now.quality.metric}"
-        yield Line(True, f"loses {loss}, where it lost {points(before.quality.drop)}")
+        loss = f"{percent(now.quality.drop)} in {now.quality.metric}"
+        yield Line(True, f"loses {loss}, where it lost {percent(before.quality.drop)}")
 
 
 def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> Iterator[Line]:
@@ -82,7 +82,7 @@ def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> I
     low, high = now.timing.speedup_interval
     change = f"from {before.timing.speedup:.2f}× to {now.timing.speedup:.2f}× ({low:.2f}–{high:.2f}×)"
     if starved:
-        yield Line(False, "has a speed that cannot be judged, as other processes starved one of the runs")
+        yield Line(False, "has a speed that cannot be judged, as other programs disturbed one of the runs")
     elif now.timing.speedup_interval[1] < least:
         yield Line(True, f"slowed {change}, under the {least:.2f}× allowed")
     elif now.timing.speedup < least:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Sweep
-from workbench.report.verdict import listed
-from workbench.units import counted, number
+from workbench.units import counted, limit_text, listed
 
 Run = Comparison | Sweep | CapacityRun
 # The parts of a fingerprint, in words.
@@ -27,9 +26,8 @@ class Label(NamedTuple):
 
 def label(run: Run) -> Label:
     if isinstance(run, CapacityRun):
-        found = f"{number(run.requests_per_s)} a second within {run.p95_ms:g} ms"
         inputs = [counted(run.inputs, "input") + f" from {run.source}" * bool(run.source), run.hardware, when(run)]
-        title = f"Capacity{' (stopped)' * (not run.complete)} · {short_name(run.model)} · {found}"
+        title = f"Capacity{' (stopped)' * (not run.complete)} · {short_name(run.model)}"
         return Label(title, " · ".join(inputs))
     if isinstance(run, Sweep):
         done = f"{len(run)} of " * (not run.complete)
@@ -37,13 +35,14 @@ def label(run: Run) -> Label:
     else:
         kind = f"Best for {run.objective.goal}" if run.objective else "Comparison"
         inputs = [_named(counted(run.inputs.count, "input"), run.inputs.source, run), f"batch {run.inputs.batch_size}"]
-        inputs += ["sorted"] * run.inputs.sorted
-        inputs += [f"limit {100 * (run.objective.max_drop or 0):g}"] if run.objective else []
+        inputs += ["sorted"] * (run.inputs.sorted and run.inputs.padding is not None)
+        inputs += [f"budget {run.budget_ms:g} ms"] if run.budget_ms else []
+        inputs += [f"quality limit {limit_text(run.objective.max_drop)}"] if run.objective else []
         inputs += [f"{name}={value}" for name, value in (run.generate or {}).items()]
     title = f"{kind}{' (stopped)' * (not run.complete)} · {short_name(run.model)} · "
     details = filter(None, [*inputs, run.dtype, run.hardware, when(run)])
     rivals = [f"against {short_name(model)}" for model in getattr(run, "models", ())[1:]]
-    return Label(title + (", ".join(rivals or run.variants) or "baseline only"), " · ".join(details))
+    return Label(title + (", ".join(rivals or run.variants) or "the original only"), " · ".join(details))
 
 
 def short_name(model: str) -> str:
@@ -60,7 +59,7 @@ def when(run: Run) -> str:
 def _named(inputs: str, source: str, run: Comparison | Sweep) -> str:
     """The start of their digest tells apart two sets of typed texts, or two versions of a file."""
     digest = (run.fingerprint or {}).get("inputs", "")[:4]
-    return inputs + f" from {source}" * bool(source) + f" (#{digest})" * bool(digest)
+    return inputs + f" from {source}" * bool(source) + f" (checksum {digest})" * bool(digest)
 
 
 def unlike_work(first: Run, second: Run) -> str:

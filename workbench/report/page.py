@@ -10,17 +10,18 @@ from plotly.offline import get_plotlyjs
 
 from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Result, Sweep
-from workbench.report import sections, views
+from workbench.report import sections, sweep_figure, views
 from workbench.report.identity import Run
 from workbench.report.sections import Section
 
 
 def as_page(run: Run) -> str:
     """plotly's script is inside it."""
-    shown = _sections(run, sections.compared(run) if isinstance(run, Comparison) else [])
-    if isinstance(run, Comparison):
-        shown += [Section("code", "Code", html=views.html().code(run)), *sections.files(run)]
-    values = {"style": Markup(views.style()), "script": Markup(get_plotlyjs()), "chart": _chart}
+    shown = _sections(run, sections.compared(run) if isinstance(run, Comparison) else [], takes_clicks=True)
+    shown += [Section("code", "Code", html=views.html().code(run))] * bool(getattr(run, "code", ""))
+    shown += sections.files(run) if isinstance(run, Comparison) else []
+    values: dict[str, Any] = {"style": Markup(views.style()), "script": Markup(get_plotlyjs()), "chart": _chart}
+    values["curves"] = _all_curves(run) if isinstance(run, Sweep) and run.points else None
     return views.templates().get_template("page.html.j2").render(run=run, sections=shown, **values)
 
 
@@ -41,16 +42,30 @@ def as_outputs(run: Run) -> Iterator[dict[str, Any]]:
         yield {"text/html": str(views.html().cell(html)), "text/plain": text}
 
 
-def _sections(run: Run, compared: list[Result]) -> list[Section]:
+def _sections(run: Run, compared: list[Result], takes_clicks: bool = False) -> list[Section]:
     if isinstance(run, CapacityRun):
         return sections.capacity(run)
     if isinstance(run, Sweep):
-        return sections.verdict(run) + sections.sweep(run)
+        return sections.verdict(run) + sections.sweep(run, None, takes_clicks)
     found = sections.verdict(run) + sections.overview(run)
     for result in compared:
         found.append(Section("differences", html=views.html("changes").title(result)))
         found += sections.changes(run, result) + sections.heat(result) + sections.worst(result)
     return found + sections.profiles(run)
+
+
+def _all_curves(curves: Sweep) -> dict[str, Any]:
+    """What a click on each cell of the map draws. Many cells share a line or an axis, so each of those stands once."""
+    parts: dict[str, int] = {}
+
+    def number(part: Any) -> int:
+        return parts.setdefault(json.dumps(part), len(parts))
+
+    def cell(shape: sweep_figure.Values) -> dict[str, Any]:
+        lines, axes = sweep_figure.curves_through(curves, shape)
+        return {"lines": list(map(number, lines)), "axes": {name: number(axis) for name, axis in axes.items()}}
+
+    return {"cells": [list(map(cell, row)) for row in sweep_figure.map_cells(curves)], "parts": list(parts)}
 
 
 def _chart(figure: go.Figure) -> Markup:

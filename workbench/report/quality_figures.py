@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 
+from workbench import quality_words
 from workbench.records import BASELINE, Comparison, Parity, Result
-from workbench.report import figures, tables, verdict
+from workbench.report import figures, phrases, tables
 from workbench.report.figures import CHARACTER_PX, HEAT, LEAST_ERROR, chart, plain, row_axis, whiskers, wrapped
 from workbench.report.theme import INK
 from workbench.report.views import colour, symbol
-from workbench.units import percent
 
 _HEIGHT, _PLOT_PX, _LINE_PX = 320, 250, 17
 _MOST_CHARACTERS = 22  # of a name beside its point
 _GUIDE = {"type": "line", "layer": "below", "line": {"color": "#8c939d", "width": 1, "dash": "dot"}}
 _BASELINE_GUIDE = _GUIDE | {"xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
-_ABOVE_THE_PLOT = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
-_OVER = "#e0524d"
 
 
 class _Point(NamedTuple):
@@ -36,7 +34,7 @@ def has_quality_figure(report: Comparison) -> bool:
 
 
 def quality_figure(report: Comparison) -> go.Figure:
-    """Speed-up against the points of quality lost. Before the rounds, a pale point stands at a first estimate."""
+    """Speed-up against the quality lost. Before the rounds, a pale point stands at a first estimate."""
     own_ms = report.results[0].timing.latency_ms or 1.0
     qualities = [result.quality for result in report if result.quality]
     points = [
@@ -44,7 +42,7 @@ def quality_figure(report: Comparison) -> go.Figure:
         for r in report
         if r.timing.latency_ms and (r.quality or r.kept_parity)
     ]
-    spans = [tuple(100 * end for end in p.result.quality.interval) if p.result.quality else (0, 0) for p in points]
+    spans = [tuple(100 * end for end in loss_span(point.result)) for point in points]
     limits = [report.objective.max_drop] if report.objective else [each.max_drop for each in qualities]
     limit = 100 * next(filter(None, limits), 0.0)
     left, right = min(0.0, *(low for low, _ in spans)), max(1.0, limit, *(high for _, high in spans))
@@ -59,14 +57,25 @@ def quality_figure(report: Comparison) -> go.Figure:
     names = _names(lossless, top, dict.fromkeys(sides, "left"), report.winner)
     names += _names([point for point in points if point not in lossless], top, sides, report.winner, lift=15)
     over = {"type": "rect", "x0": limit, "x1": right, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    shapes = [over | {"fillcolor": _OVER, "opacity": 0.08, "line": {"width": 0}}, _BASELINE_GUIDE]
-    shapes += [over | {"type": "line", "x1": limit, "line": {"color": _OVER, "width": 2, "dash": "dash"}}]
-    said = f"limit: {limit:g} {'point' if limit == 1 else 'points'}" if limit else "limit: lossless"
-    names += [{"text": said, "x": limit, **_ABOVE_THE_PLOT}]
-    metric = f" of {plain(qualities[0].metric)}" if qualities else ""
-    xaxis = {"title": f"Quality lost, in points{metric}", "range": (left, right)}
+    shapes = [over | {"fillcolor": figures.OVER, "opacity": 0.08, "line": {"width": 0}}, _BASELINE_GUIDE]
+    shapes += [over | {"type": "line", "x1": limit, "line": figures.LIMIT_LINE}]
+    said = f"quality limit: {limit:g}%" if limit else "no loss is allowed"
+    names += [{"text": said, "x": limit, **figures.ABOVE_THE_PLOT}]
+    title = "Quality lost"
+    if qualities:
+        own = qualities[0]
+        against = f"Difference from the original{quality_words.by_metric(own)}"
+        title = f"Loss in {own.metric} on your labels" if own.labelled else against
+    xaxis = {"title": plain(title), "ticksuffix": "%", "range": (left, right)}
     room = 24 + CHARACTER_PX * max(len(_name(point)) for point in lossless or points)
     return _speed_chart(trace, xaxis, top, shapes=shapes, annotations=names, margin_l=room, yaxis_side="right")
+
+
+def loss_span(result: Result) -> tuple[float, float]:
+    """A lossy variant's ends at the loss "at worst", which is what the quality limit is held against."""
+    if not (quality := result.quality):
+        return 0, 0
+    return (quality.interval[0], quality.at_worst) if result.lossy else quality.interval
 
 
 def tradeoffs(report: Comparison) -> list[tuple[Result, float]]:
@@ -85,7 +94,7 @@ def tradeoff_figure(report: Comparison) -> go.Figure:
     xaxis: dict[str, Any]
     if by_words:
         left, right = -0.1 * max(0.05, *errors), 1.1 * max(0.05, *errors)
-        xaxis = {"title": "Word error rate against the original", "tickformat": ".0%"}
+        xaxis = {"title": "Words that differ from the original's", "tickformat": ".0%"}
     else:
         left, right = LEAST_ERROR - 0.5, max(0, *places) + 0.5
         powers = range(LEAST_ERROR, math.ceil(right))
@@ -95,7 +104,7 @@ def tradeoff_figure(report: Comparison) -> go.Figure:
     if tolerance := results[0].parity.tolerance:
         x = math.log10(tolerance)
         shapes += [_GUIDE | {"yref": "paper", "x0": x, "x1": x, "y0": 0, "y1": 1}]
-        names += [{"text": "tolerance", "x": x, **_ABOVE_THE_PLOT}]
+        names += [{"text": "tolerance", "x": x, **figures.ABOVE_THE_PLOT}]
     return _speed_chart(trace, xaxis | {"range": (left, right)}, top, shapes=shapes, annotations=names)
 
 
@@ -155,9 +164,11 @@ def _speed_chart(trace: go.Scatter, xaxis: dict[str, Any], top: float, **layout:
 
 
 def _name(point: _Point) -> str:
-    name = point.result.name
+    name = point.result.title
     name = name if len(name) <= _MOST_CHARACTERS else f"{name[: _MOST_CHARACTERS - 1]}…"
-    return name if name == BASELINE else f"{name} {point.speed:.1f}×{' ✕' * (not point.result.kept_parity)}"
+    return (
+        name if point.result.name == BASELINE else f"{name} {point.speed:.1f}×{' ✕' * (not point.result.kept_parity)}"
+    )
 
 
 def _names(
@@ -177,6 +188,6 @@ def _names(
 
 def _about(result: Result) -> str:
     quality = result.quality
-    lines = [result.name, verdict.speed(result) if result.name != BASELINE else "", tables.status(result)]
-    lines += [f"{quality.metric} {percent(quality.value)}"] if quality else []
+    lines = [result.title, phrases.speed(result) if result.name != BASELINE else "", tables.status(result)]
+    lines += [tables.briefly(quality)] if quality and result.name != BASELINE else []
     return "<br>".join(map(plain, filter(None, lines)))

@@ -6,12 +6,12 @@ import plotly.graph_objects as go
 
 from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Result, Sweep
-from workbench.report import capacity_words, deployment_figures, figures, identity, quality_figures, tables, views
-from workbench.report.sweep_figure import Values, sweep_figure
+from workbench.report import deployment_figures, figures, identity, quality_figures, tables, views
+from workbench.report.sweep_figure import Values, curves_figure, map_figure
 from workbench.report.verdict import finalists
 from workbench.units import counted
 
-_SWEEP_KEY = "The map names the fastest variant that kept parity, and ✕ marks one that did not."
+_MAP_KEY = "Each cell is a point, and names the fastest variant that is shown to keep the answers. ✕ marks a wrong one."
 
 
 class Section(NamedTuple):
@@ -34,17 +34,21 @@ def overview(report: Comparison) -> list[Section]:
     if report.results[0].timing.latency_ms is None:
         return []
     on_cpu = report.device == "cpu"
-    key = "Bars are medians, whiskers 95% intervals, dots single rounds"
-    key += "." if on_cpu else ", and diamonds the time on the GPU, between CUDA events."
+    key = "A bar is the median time, the line across its end is the 95% interval, and each dot is one round."
+    key += " A diamond is the time on the GPU alone." * (not on_cpu)
     timing = Section("timing", f"{'CPU' if on_cpu else 'GPU'} time", key, figures.timing_figure(report))
     found = [timing, Section("figures", html=views.html().results(report))]
+    if any(result.timing.budget for result in report):
+        key = "A bar is the p95 of one batch, from raw inputs. It should end left of the dashed line."
+        found.insert(0, Section("budget", "Time against the budget", key, figures.budget_figure(report)))
     if report.models:
-        key = "Each point is a variant. Nothing is both faster and better than those on the dotted line. Whiskers are "
-        key += "95% intervals, and the pointer shows a folder's size."
+        key = "Each mark is a variant, and the line through it is its 95% interval. Nothing is both faster and better "
+        key += "than those on the dotted line. Hover over a mark for its folder's size."
         chart = deployment_figures.models_figure(report) if report.results[0].quality else None
-        return [Section("models", "Time against quality", key, chart), found[1]]
+        return [Section("models", "Time against quality", key, chart), found[-1]]
     if quality_figures.has_quality_figure(report):
-        key = "Up and to the left is better. Whiskers are 95% intervals, and the shaded side is over the limit."
+        key = "Up and to the left is better. The lines through a mark are its 95% intervals, and the shaded side is "
+        key += "over the quality limit."
         quality = Section("quality", "Speed against quality", key, quality_figures.quality_figure(report))
         return [quality, *found] if report.objective else [*found, quality]
     if len(quality_figures.tradeoffs(report)) > 1:
@@ -69,7 +73,7 @@ def changes(report: Comparison, result: Result) -> list[Section]:
     if parity.texts:
         found.append(Section("generated", "Texts", html=macros.texts(result)))
     if parity.searches:
-        key = f"Each result that moved, with its rank for the original and for {result.name}. The most changed lead."
+        key = f"Each result that moved, with its rank for the original and for {result.title}. The most changed lead."
         found.append(Section("searches", "Queries whose results changed", key, html=macros.searches(result)))
     if parity.entities:
         key = "A marked entity is one that the other side lacks."
@@ -94,7 +98,8 @@ def heat(result: Result, which: int = 0) -> list[Section]:
     parity = result.parity
     if not parity.heat_maps:
         return []
-    key = f"Relative error of {result.name} at each token of input {parity.heat_maps[which].row + 1}, after each layer."
+    row = parity.heat_maps[which].row + 1
+    key = f"Relative error of {result.title} at each token of input {row}, after each layer."
     if result.lossy:
         key += " A lossy variant is judged by its quality, and not by this."
     else:
@@ -109,7 +114,7 @@ def worst(result: Result) -> list[Section]:
 def profiles(report: Comparison) -> list[Section]:
     if not any(result.costs.operators for result in report):
         return []
-    key = ""
+    key = "Each variant's slowest steps, under PyTorch's or ONNX Runtime's names. addmm and Gemm are matmuls."
     if report.device != "cpu":
         unseen = any(result.costs.file and not result.costs.operators for result in report)
         key = "Kernels, by their time on the GPU." + " ONNX Runtime times only launches, so it is left out." * unseen
@@ -121,28 +126,51 @@ def files(report: Comparison) -> list[Section]:
     return [Section("files", html=html)] if html else []
 
 
-def sweep(curves: Sweep, through: Values | None = None) -> list[Section]:
+def sweep(curves: Sweep, through: Values | None = None, takes_clicks: bool = False) -> list[Section]:
+    """The curves pass through the point `through`, by default that of the largest values."""
     if not curves.points:
         return []
-    chart = Section("sweep", key=_SWEEP_KEY, figure=sweep_figure(curves, through))
-    return [chart, Section("points", html=views.html().sweep(curves))]
+    through, table = through or max(curves.planned), Section("points", html=views.html().sweep(curves))
+    return [_map("map", "", curves, through, takes_clicks), _curves(curves, through), table]
+
+
+def _map(name: str, whose: str, curves: Sweep, through: Values, takes_clicks: bool) -> Section:
+    key = _MAP_KEY + " Click a cell to draw the curves through it." * takes_clicks
+    return Section(name, f"Map of the winners{whose}", key, map_figure(curves, through))
+
+
+def _curves(curves: Sweep, through: Values, other: Sweep | None = None) -> Section:
+    key = "Each chart changes one thing about the outlined point." + " Run B's lines are dashed." * (other is not None)
+    return Section("sweep", "How the time changes", key, curves_figure(curves, through, other))
 
 
 def capacity(run: CapacityRun) -> list[Section]:
-    key = f"{capacity_words.KEY} Dots are trials, and a diamond is the rate that was found, with its 95% interval."
+    key = "A dot is the p95 of one trial, with the wait in the queue. A ring is one request at a time, and a ✕ is a "
+    key += "trial that fell too far behind. A diamond is the rate that was found, with its 95% interval."
     chart = Section("load", "Latency against load", key, deployment_figures.load_figure(run))
     return [*verdict(run), chart, Section("trials", html=views.html().capacity(run))] if run.layouts else verdict(run)
 
 
-def overlay(first: identity.Run, second: identity.Run) -> list[Section]:
+def main(run: identity.Run) -> list[Section]:
+    """The verdict, the first chart and the table."""
+    if isinstance(run, CapacityRun):
+        shown = capacity(run)[1:]
+    else:
+        shown = sweep(run) if isinstance(run, Sweep) else overview(run)
+    charts, others = ([section for section in shown if bool(section.figure) == is_chart] for is_chart in (True, False))
+    return [*verdict(run), *charts[:1], *(section for section in others if section.html)]
+
+
+def overlay(first: identity.Run, second: identity.Run, through: Values | None = None) -> list[Section]:
     """One chart of both runs, if they are of a kind, and each one's verdict and table."""
     found = [Section("unlike", html=views.html().unlike(first, second))]
     if isinstance(first, Comparison) and isinstance(second, Comparison):
         if any(result.timing.latency_ms for run in (first, second) for result in tables.timed_rows(run)):
-            key = "Each speed-up is against its own run's baseline. Run B's bars are striped."
+            key = "Each speed-up is against its own run's original. Run B's bars are striped."
             found.append(Section("overlay", key=key, figure=figures.overlay_figure(first, second)))
     elif isinstance(first, Sweep) and isinstance(second, Sweep):
-        shared = {point.shape for point in first} & {point.shape for point in second}
-        key = "Run B's lines are dashed, and the map is run A's." if shared else "These sweeps share no point."
-        found.append(Section("overlay", key=key, figure=sweep_figure(first, max(shared), second) if shared else None))
+        through = through or max(first.planned)
+        found += [_map("map", " in run A", first, through, True), _map("other-map", " in run B", second, through, True)]
+        if (first.planned[0][1] is None) == (second.planned[0][1] is None):  # both have lengths, or neither
+            found.append(_curves(first, through, second))
     return [*found, Section("both", html=views.html().runs([first, second]))]

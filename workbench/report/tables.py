@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workbench.records import BASELINE, Comparison, Point, Result, Sweep
-from workbench.report import verdict
-from workbench.units import counted, duration, number, percent, points, size_text
+from workbench import quality_words
+from workbench.records import BASELINE, Comparison, Point, Quality, Result, Sweep, title_of
+from workbench.report import phrases, sweep_words
+from workbench.units import capital, counted, duration, number, percent, size_text
 
 MARKS = {"match": "✓", "close": "≈", "mismatch": "✕", "failed": "✕", "unsupported": "–"}
+BUDGET_ANSWERS = {"meets": "✓ meets it", "misses": "✕ misses it", "too few samples": "not sure"}
 
 
 class Cell(NamedTuple):
     value: str = ""
     detail: str = ""  # in small print, or in brackets
+    is_bad: bool = False
 
     def __str__(self) -> str:
         return f"{self.value} ({self.detail})" if self.value and self.detail else self.value or self.detail
@@ -20,7 +23,7 @@ class Cell(NamedTuple):
 
 class Row(NamedTuple):
     result: Result
-    status: str  # empty for the untouched model
+    status: str  # empty for the original
     cells: list[Cell]
 
 
@@ -39,10 +42,10 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
         Cell("On the GPU"): lambda r: Cell(duration(r.timing.device_ms)),
         p95: _budget if report.budget_ms else lambda r: Cell(duration(r.timing.p95_ms)),
         Cell("Speed-up"): lambda r: Cell() if r is baseline else _ratio(r.timing.speedup, r.timing.speedup_interval),
-        Cell("Sorted", "for bulk"): _bulk,
+        Cell("Speed-up", "if both sort by length"): _bulk,
         Cell("New tokens/s"): lambda r: Cell("" if r.timing.tokens_per_s is None else number(r.timing.tokens_per_s)),
         Cell("First token"): lambda r: Cell(duration(r.timing.first_token_ms)),
-        Cell("Quality", own.metric if own else ""): _quality,
+        Cell(*quality_words.heading(own) if own else ()): _quality,
         Cell("Folder"): lambda r: Cell(size_text(r.entry.folder_bytes) if r.entry and r.entry.folder_bytes else ""),
     }
     filled = {title: cells for title, cell in columns.items() if any(map(str, cells := list(map(cell, results))))}
@@ -51,11 +54,12 @@ def table(report: Comparison) -> tuple[list[Cell], list[Row]]:
 
 
 def table_key(report: Comparison) -> str:
-    p95 = "of single calls, on batches of every length. Ranges are 95% intervals."
+    p95 = "is the time within which 95 of 100 batches finish."
     if report.budget_ms:
-        p95 = "the budget's: the inputs as often as they come, from raw inputs, so with tokenizing."
-        p95 += " It is for one request at a time, with no queue. wb.capacity measures it under load."
-    return f"Per batch is the median of the rounds. The p95 is {p95}"
+        p95 += " It starts from raw inputs. Under load, requests also queue: a run of capacity measures that."
+    own = next((result.quality for result in report if result.quality), None)
+    agreement = " Without labels, this table cannot show how often an answer is right." * bool(own and not own.labelled)
+    return f"Per batch is the median over the rounds, and each range is a 95% interval. The p95 {p95}{agreement}"
 
 
 def status(result: Result) -> str:
@@ -66,7 +70,7 @@ def evidence(result: Result) -> str:
     """Why it has its status, and how alike its answers are."""
     measures = [found.text for found in (result.parity.agreement, result.parity.ranking) if found]
     others = result.quality.others if result.quality else ()
-    measures += [f"{found.metric} {percent(found.value)}" for found in others]
+    measures += [briefly(other) for other in others if other.labelled or result.name != BASELINE]
     agreed = [f"{capital(text)}." for text in measures if text[1:] not in result.reason]
     return " ".join(filter(None, (result.reason, *agreed, *result.parity.skipped)))
 
@@ -86,11 +90,6 @@ def costs(result: Result) -> str:
     return " ".join(f"{capital(sentence)}." for sentence in said if sentence)
 
 
-def capital(text: str) -> str:
-    """Names such as chrF and nDCG keep their case."""
-    return text[0].upper() + text[1:] if text.split()[0].islower() else text
-
-
 def _time(result: Result) -> Cell:
     rate = result.timing.throughput
     return Cell(duration(result.timing.latency_ms), f"{number(rate)} inputs/s" if rate else "")
@@ -99,14 +98,12 @@ def _time(result: Result) -> Cell:
 def _ratio(median: float | None, interval: tuple[float, float] | None) -> Cell:
     if median is None or interval is None:
         return Cell("" if median is None else f"about {median:.2f}×")
-    low, high = interval
-    digits = 2 if low < 10 else 1
-    doubt = f", {verdict.IN_NOISE}" if low <= 1 <= high else ""
-    return Cell(f"{median:.{digits}f}×", f"{low:.{digits}f}–{high:.{digits}f}×{doubt}")
+    value, span = phrases.in_digits(median, *interval)
+    return Cell(value, span + f", {phrases.IN_NOISE}" * (interval[0] <= 1 <= interval[1]))
 
 
 def _bulk(result: Result) -> Cell:
-    """Its time stands beside it, to hold against the sorted baseline's."""
+    """Its time stands beside it, to hold against the sorted original's."""
     if not (bulk := result.timing.bulk):
         return Cell()
     ratio = _ratio(bulk.speedup, bulk.interval)
@@ -114,19 +111,27 @@ def _bulk(result: Result) -> Cell:
 
 
 def _quality(result: Result) -> Cell:
-    if not (quality := result.quality):
+    """Against itself, the original would seem always to be right. So it has a figure only on labels."""
+    quality = result.quality
+    if not quality or (result.name == BASELINE and not quality.labelled and quality_words.is_perfect(quality)):
         return Cell()
-    if max(map(abs, quality.interval)) < 5e-6:  # it would read as zeros
+    if not (result.lossy or max(map(abs, quality.interval)) >= 5e-6):
         return Cell(percent(quality.value))
-    low, high = map(points, quality.interval)
-    interval = f", {low} to {high}" * (quality.count > 1)
-    return Cell(percent(quality.value), f"loss {points(quality.drop)}{interval}")
+    worst = f", at worst {percent(quality.at_worst)}"
+    worst *= quality.count > 1 and quality.drop >= 0
+    return Cell(percent(quality.value), quality_words.change(quality.drop) + worst, not quality.is_within)
 
 
 def _budget(result: Result) -> Cell:
     if not (budget := result.timing.budget):
         return Cell()
-    return Cell(duration(budget.p95_ms), budget.answer + f", n={budget.samples}" * bool(budget.samples))
+    detail = f"{BUDGET_ANSWERS[budget.answer]}; {counted(budget.samples, 'batch')} timed"
+    return Cell(duration(budget.p95_ms), detail, budget.answer == "misses")
+
+
+def briefly(quality: Quality) -> str:
+    against = "on your labels" if quality.labelled else "against the original"
+    return f"{quality.metric} {against} {percent(quality.value)}"
 
 
 def sweep_table(curves: Sweep) -> tuple[list[Cell], list[list[Cell]]]:
@@ -138,7 +143,7 @@ def sweep_table(curves: Sweep) -> tuple[list[Cell], list[list[Cell]]]:
         padding = "" if point.real_padding is None else f"{point.real_padding:.0%}"
         sizes = [str(point.batch_size), *[str(point.length or ""), padding] * has_tokens]
         rows.append([*map(Cell, sizes), *(cells.get(name, Cell()) for name in names), _winner(point)])
-    return [*map(Cell, ["Batch", *["Length", "Padding"] * has_tokens, *names, "Best choice"])], rows
+    return [*map(Cell, ["Batch", *["Length", "Padding"] * has_tokens, *map(title_of, names), "Best choice"])], rows
 
 
 def point_cell(result: Result) -> Cell:
@@ -148,10 +153,10 @@ def point_cell(result: Result) -> Cell:
         return Cell(duration(result.timing.latency_ms))
     speed = Cell("fell back") if result.detoured else _ratio(result.timing.speedup, result.timing.speedup_interval)
     parity = MARKS[result.status] if result.status == "match" else status(result)
-    return Cell(f"{duration(result.timing.latency_ms)} {parity}", ", ".join(filter(None, speed)))
+    return Cell(f"{duration(result.timing.latency_ms)} {parity}", ", ".join(filter(None, speed[:2])))
 
 
 def _winner(point: Point) -> Cell:
     if point.starved:
-        return Cell("⚠ unreliable", "other processes starved its threads")
-    return Cell(point.winner or "", "; ".join(["⚠ noisy"] * point.noisy + verdict.passed_over(point)))
+        return Cell("⚠ unreliable", "other programs kept the cores busy")
+    return Cell(title_of(point.winner or ""), "; ".join(["⚠ noisy"] * point.noisy + sweep_words.passed_over(point)))

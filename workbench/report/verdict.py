@@ -1,153 +1,173 @@
-"""A report's findings in words."""
+"""A comparison's findings in words: what won and by how much, what that costs, what to do next, and then the rest."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from workbench import quality_words
 from workbench.capacity_records import CapacityRun
-from workbench.records import BASELINE, Chance, Comparison, Objective, Point, Quality, Result, Sweep, direction
-from workbench.report import capacity_words
-from workbench.stats import FEWEST_TO_MEET, limit_to_be_sure
-from workbench.units import counted, duration, percent, points
+from workbench.records import BASELINE, BUILT_IN_SAMPLE, Comparison, Objective, Result, Sweep, direction, title_of
+from workbench.report import budget_words, capacity_words, phrases, sweep_words
+from workbench.report.phrases import NEXT, as_fast, as_sentence, called, clause, is_lower, unproved
+from workbench.units import counted, duration, limit_text, percent
 
-NO_DIFFERENCE = "no measurable difference"
-IN_NOISE = "within the noise"
-NOISY = "The run was noisy"
-UNRELIABLE = "The ranking is unreliable, so no winner is named: other processes starved this run's threads"
 LITTLE_PADDING = 0.2
 MOSTLY_MATMULS = 0.6
-WORK = {"throughput": "batches sorted by length", "latency": "one input at a time"}  # by goal
+_ON_YOUR_OWN = "run it on your own inputs, which decide both speed and quality"
 
 
-def repaid_after(baseline: Result, result: Result) -> int | None:
-    """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
-    gain, baseline_ms = result.timing.speedup, baseline.timing.latency_ms
-    if direction(result) != 1 or not (gain and baseline_ms) or result.costs.conversion_s is None:
-        return None
-    saved_ms = baseline_ms * (1 - 1 / gain)
-    slow_start_ms = max(0.0, (result.costs.first_call_ms or 0) - (baseline.costs.first_call_ms or 0))
-    return max(1, math.ceil((1e3 * result.costs.conversion_s + slow_start_ms) / saved_ms))
+def findings(run: Comparison | Sweep | CapacityRun) -> list[str]:
+    """The verdict, in items of a sentence or a few."""
+    if isinstance(run, Comparison):
+        items = _of_report(run)
+    else:
+        items = sweep_words.findings(run) if isinstance(run, Sweep) else capacity_words.findings(run)
+    return [as_sentence(item) for item in items if item]
 
 
-def speed(result: Result) -> str:
-    if result.timing.speedup is None:
-        return ""
-    if result.timing.speedup_interval is None:
-        return f"about {result.timing.speedup:.2f}×"
-    return ratio(result.timing.speedup, *result.timing.speedup_interval)
-
-
-def ratio(median: float, low: float, high: float) -> str:
-    return f"{NO_DIFFERENCE if low <= 1 <= high else f'{median:.2f}×'} ({low:.2f}–{high:.2f}×)"
-
-
-def at_chance(chance: Chance | None) -> list[str]:
-    if chance is None:
-        return []
-    return [
-        f"The labels decide nothing: the original's {chance.metric} on them is {percent(chance.value)}, which is not "
-        f"surely better than the {percent(chance.by_chance)} that guessing gets. They may be the wrong "
-        "ones, or too few. Quality is judged against the original's answers instead."
-    ]
-
-
-def unproved(results: Iterable[Result]) -> list[str]:
-    """For each of these that passed on too few inputs, why it cannot win and what would decide."""
-    sentences = []
-    for result in results:
-        if result.is_unproved and (quality := result.quality):
-            gain = f"{speed(result)} the original's speed and " * (direction(result) == 1)
-            sentences.append(
-                f"{result.name} has {gain}{_loss(quality)}, but cannot win, as it is not shown to be within the limit "
-                f"of {100 * (quality.max_drop or 0):g}. {quality.doubt}"
-            )
-    return sentences
-
-
-def _loss(quality: Quality) -> str:
-    if "agreement" in quality.metric:  # with another model
-        return f"a loss of {points(quality.drop)} points of quality"
-    return f"a {'gain' if quality.drop < 0 else 'loss'} of {points(abs(quality.drop))} points in {quality.metric}"
-
-
-def findings(report: Comparison | Sweep | CapacityRun) -> list[str]:
-    """The verdict, sentence by sentence. A sweep's is one paragraph."""
-    if isinstance(report, CapacityRun):
-        return capacity_words.findings(report)
-    if isinstance(report, Sweep):
-        return [_of_sweep(report)]
+def _of_report(report: Comparison) -> list[str]:
     objective, is_over = report.objective, report.complete or report.stopped
-    sentences = _of_choice(report, objective) if objective and is_over else _of_comparison(report)
-    sentences += at_chance(report.chance) + _caveats(report) + _budget(report)
-    if report.noisy and not report.starved:
-        sentences.append(NOISY)
+    lead, rest = _of_choice(report, objective) if objective and is_over else _of_comparison(report)
+    if not lead:
+        lead, rest = rest[:1], rest[1:]
     if not (report.complete or (objective and is_over)):
-        sentences[0] = f"So far: {sentences[0]}"
-    return [f"{sentence.removesuffix('.')}." for sentence in sentences if sentence]
+        lead[0] = f"So far: {as_sentence(lead[0])}"
+    budget, warnings = budget_words.findings(report), phrases.at_chance(report.chance) + _caveats(report)
+    lead = budget + lead if budget_words.missed(report) and not report.starved else lead + budget
+    noise = [f"{phrases.NOISY}, so its times are less sure"] * (report.noisy and not report.starved)
+    return [*lead, *warnings, _next_step(report) if is_over else "", *rest, *noise]
 
 
-def _of_comparison(report: Comparison) -> list[str]:
+def _of_comparison(report: Comparison) -> tuple[list[str], list[str]]:
+    """What stands before the next step, and what after it."""
     variants, best = report.results[1:], report.winner
     kept = [result for result in variants if result.kept_parity]
     timed = [result for result in kept if direction(result) is not None and _could_win(report, result)]
-    where = "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
-
+    lead, rest = list[str](), list[str]()
     if report.starved:
-        sentences = [UNRELIABLE, *_clause(kept, "keeps", "keep", "parity")]
+        lead = [phrases.UNRELIABLE, *_passed(report, kept)]
     elif best:
-        same = "keeps parity" if best.status == "match" else "stays close to the original, though not identical"
-        sentences = [f"{best.name} runs at {speed(best)} the speed of transformers {where} and {same}"]
-        sentences += _about_the_winner(report, best)
+        lead, rest = [_speed(report, best), _cost(report, best)], _about_the_winner(report, best)
     elif timed:
         level, slower = ([result for result in timed if direction(result) == way] for way in (0, -1))
-        clauses = _clause(level, "makes", "make", NO_DIFFERENCE)
-        clauses += _clause(slower, "is", "are", "slower than transformers")
-        sentences = [f"Nothing measurably helps {where}: {'; '.join(clauses)}", *_why(report, level)]
-    elif not any(result.is_unproved for result in kept):
-        sentences = _clause(kept, "keeps", "keep", "parity, with too few timing rounds to tell the speed")
-    else:
-        sentences = []
+        clauses = clause(level, "makes", "make", phrases.NO_DIFFERENCE)
+        clauses += clause(slower, "is", "are", "slower than the original")
+        lead = [f"Nothing measurably helps {_where(report)}: {'; '.join(clauses)}", *_why(report, level)]
+    elif kept and not any(result.is_unproved for result in kept):
+        lead = [*_passed(report, kept), "There are too few timing rounds to tell the speed"]
 
-    sentences += _clause([r for r in kept if not report.allows(r)], "is", "are", "lossy, and no loss is allowed")
-    sentences += unproved(filter(report.allows, kept)) + _unsure_gains(report) + _fallbacks(kept)
+    rest += clause([r for r in kept if not report.allows(r)], "is", "are", "lossy, and no loss is allowed")
+    rest += unproved(filter(report.allows, kept)) + _unsure_gains(report) + _fallbacks(kept)
     wrong = [result for result in variants if result.status == "mismatch"]
     costly = [result for result in wrong if result.quality and not result.quality.is_within]
     unsure = ", though the inputs are too few to be sure" * any(r.quality and r.quality.needed for r in costly)
-    sentences += _clause(costly, "loses", "lose", f"more quality than the limit allows{unsure}")
-    sentences += _clause([r for r in wrong if r not in costly], "does", "do", "not give the original's answers")
-    sentences += _clause([r for r in variants if r.status == "failed"], "failed", "failed")
-    return sentences or _clause(variants, "does", "do", "not support this model") or ["Only the baseline ran"]
+    rest += clause(costly, "loses", "lose", f"more than the quality limit allows{unsure}")
+    rest += clause([r for r in wrong if r not in costly], "does", "do", "not give the original's answers")
+    rest += clause([r for r in variants if r.status == "failed"], "failed", "failed")
+    if not (lead or rest):
+        lead = clause(variants, "does", "do", "not support this model") or ["Only the original ran"]
+    return lead, rest
 
 
-def _of_choice(report: Comparison, objective: Objective) -> list[str]:
-    """What `optimize` took, and the lossy variant that would have been faster still."""
+def _of_choice(report: Comparison, objective: Objective) -> tuple[list[str], list[str]]:
+    """What `optimize` took, and then the lossy variant that would have been faster still."""
     if report.stopped or report.starved:
-        cause = "The run was stopped early" if report.stopped else "Other processes starved the run"
-        return [f"{cause}, so the original stays"]
-    best, work = report.winner, WORK[objective.goal]
-    kind = "that is shown to keep the quality" if objective.max_drop else "lossless"
-    said = [f"Nothing {kind} was surely faster on {work}, so the original stays"]
-    if best:
-        said = [f"{best.name} has {speed(best)} the original's speed on {work}"]
-        if best.lossy and best.quality:
-            said += [] if report.models else [f"It has {best.quality.against_limit}"]
-        else:
-            said.append("Its answers are the original's" if best.status == "match" else best.reason)
-        said += _fallbacks([best])
+        return [f"{'The run was stopped early' if report.stopped else phrases.UNRELIABLE}. The original stays"], []
+    kind = "that is shown to be within the quality limit" if objective.max_drop else "lossless"
+    lead, rest = [f"Nothing {kind} was surely faster {_where(report)}, so the original stays"], list[str]()
+    if best := report.winner:
+        lead, rest = [_speed(report, best), _cost(report, best)], _fallbacks([best])
+    rival = _faster_rival(report, objective)
+    if rival and rival.is_unproved and objective.max_drop:
+        rest += unproved([rival])
+    elif rival and (quality := rival.quality):
+        enough = max(1, math.ceil(100 * quality.at_worst - 1e-7)) / 100
+        allowing = f"A quality limit of {limit_text(enough)} (max_drop={enough:g}) would allow it."
+        rest.append(
+            f"{rival.title} is {phrases.times(rival.timing.speedup or 1)} as fast, but it is lossy. "
+            + (f"{quality_words.measured(quality)} {allowing}" if rival.kept_parity else rival.reason)
+        )
+    return lead, rest + (_of_models(report) if report.models else _unsure_gains(report))
+
+
+def _faster_rival(report: Comparison, objective: Objective) -> Result | None:
+    best = report.winner
     lossy = [r for r in report if r.name in objective.lossy and r.timing.speedup and r.quality and r is not best]
     gains = [r for r in lossy if (r.timing.speedup_interval or (0, 0))[0] > ((best and best.timing.speedup) or 1)]
     gains = [r for r in gains if r.kept_parity] or gains
     gains = [r for r in gains if not report.models or (r.kept_parity and not _could_win(report, r))]
-    rival = max(gains, key=lambda result: result.timing.speedup or 0, default=None)
-    if rival and rival.is_unproved and objective.max_drop:
-        said += unproved([rival])
-    elif rival and (quality := rival.quality):
-        said.append(f"{rival.name} is lossy, and would have {speed(rival)}, for {_loss(quality)}")
-        enough = max(1, math.ceil(100 * limit_to_be_sure(quality.count, quality.interval) - 1e-7))
-        limit = f"a quality limit of {counted(enough, 'point')} (max_drop={enough / 100:g})"
-        allowing = f"On these {quality.count:,} {quality.unit}, {limit} would allow it"
-        said.append(allowing if rival.kept_parity else quality.doubt or f"It did not pass: {rival.reason}")
-    return said + (_of_models(report) if report.models else _unsure_gains(report))
+    return max(gains, key=lambda result: result.timing.speedup or 0, default=None)
+
+
+def _speed(report: Comparison, best: Result) -> str:
+    inputs, own = report.inputs, report.results[0]
+    size = min(inputs.batch_size, inputs.count)
+    is_sorted = inputs.sorted and inputs.batches > 1 and inputs.padding is not None  # images have no length
+    work = f"a batch of {size:,} inputs{' of similar length' * is_sorted}" if size > 1 else "one input"
+    return (
+        f"{best.title} takes {duration(best.timing.latency_ms)} for {work} {_where(report)}, and the original takes "
+        f"{duration(own.timing.latency_ms)}. That is {as_fast(best.timing.speedup, best.timing.speedup_interval)}"
+    )
+
+
+def _cost(report: Comparison, best: Result) -> str:
+    """What the variant does to the answers, and on how many inputs that was seen."""
+    quality = best.quality
+    if best.lossy and quality:
+        lacks_labels = not (quality.labelled or report.chance)
+        return f"{quality_words.judged(quality)} {quality_words.NOT_ACCURACY * lacks_labels}".strip()
+    said = f"It costs no quality: it gives the original's answers on {_checked(report)}."
+    if best.status != "match":
+        said = f"Its answers are close to the original's on {_checked(report)}, but not identical. {best.reason}"
+    return f"{said} {quality_words.measured(quality)}" if quality and quality.labelled else said
+
+
+def _checked(report: Comparison) -> str:
+    count, given = report.inputs.count, report.inputs.given
+    if not report.complete:
+        return "the inputs that were checked"
+    if given:
+        return f"a sample of {count:,} of the {given:,} inputs"
+    return f"all {count:,} inputs" if count > 1 else "the one input"
+
+
+def _passed(report: Comparison, kept: Sequence[Result]) -> list[str]:
+    same = [result for result in kept if result.status == "match"]
+    said = clause(same, "gives", "give", f"the original's answers on {_checked(report)}")
+    return said + clause(
+        [result for result in kept if result.status != "match"], "stays", "stay", "close to the original"
+    )
+
+
+def _where(report: Comparison) -> str:
+    return "on this CPU" if report.device == "cpu" else f"on this {report.hardware}"
+
+
+def _next_step(report: Comparison) -> str:
+    if report.starved:
+        return phrases.RETRY
+    needs = [r.quality for r in report if r.is_unproved and report.allows(r) and direction(r) == 1]
+    short = [quality for quality in needs if quality and (quality.needed or 0) > quality.count]
+    if report.stopped:
+        step = "run it to its end before you rely on it"
+    elif budget_words.missed(report):
+        step = f"try {'a smaller batch size, ' * (report.inputs.batch_size > 1)}a smaller model or a larger budget"
+    elif budget_words.is_unsure(report):
+        step = "run it on more inputs, or at a smaller batch size, to learn whether the budget is met"
+    elif report.winner and report.objective:
+        own = f"{_ON_YOUR_OWN}. Then " * (report.inputs.source == BUILT_IN_SAMPLE)
+        step = f"{own}measure the winner's capacity, and ship it as a folder"
+    elif report.winner and report.inputs.source == BUILT_IN_SAMPLE:
+        step = _ON_YOUR_OWN
+    elif report.winner:
+        step = "get a folder to ship from Find the best, or copy the winner's lines from the Code tab. "
+        step += "In Python, those are wb.optimize and report.winner.code"
+    elif short:
+        step = f"run it on about {min(quality.needed or 0 for quality in short):,} {short[0].unit}, which would decide"
+    elif report.objective and not report.objective.max_drop:
+        step = "keep the original, or set a quality limit, which lets lossy variants such as int8 win"
+    else:
+        step = "keep the original, or try other variants or a smaller model"
+    return NEXT + step
 
 
 def finalists(report: Comparison) -> list[Result]:
@@ -163,42 +183,56 @@ def finalists(report: Comparison) -> list[Result]:
 
 
 def _of_models(report: Comparison) -> list[str]:
-    """What the original is, how each model did, and what quality means."""
-    own, first = report.results[0].quality, report.entry_of(BASELINE).label
-    said = [f"The original is {first}, as transformers runs it"]
-    for result in sorted(finalists(report), key=lambda result: result is not report.winner):
+    """What the original is, how each other model did, and what quality means."""
+    own, best = report.results[0].quality, report.winner
+    said = [f"The original is {report.entry_of(BASELINE).label}, the first of the models"]
+    for result in (result for result in finalists(report) if result is not best):
         entry, quality = report.entry_of(result.name), result.quality
         if not (result.timing.latency_ms and quality):
             said.append(f"{entry.label} could not be measured. {result.reason}")
             continue
-        low, high = map(points, quality.interval)
-        loss = f"loses {points(quality.drop)} points of quality ({low} to {high})" if quality.drop else "loses nothing"
-        if quality.drop < 0:
-            loss = f"gains {points(-quality.drop)} points of quality"
         side = "over" if not quality.is_within else "not shown to be within" if result.is_unproved else "within"
-        why = f", which is {side} the limit of {100 * quality.max_drop:g}" if quality.max_drop else ""
+        why = f", which is {side} the quality limit of {limit_text(quality.max_drop)}" if quality.max_drop else ""
         why = why if report.allows(result) else ", but it may not win, since no loss is allowed"
-        if (best := report.winner) and result is not best and _ties(report, result, best):
+        if best and _ties(report, result, best):
             why += ". Its speed is the winner's, within the noise"
-        time = duration(result.timing.latency_ms / report.inputs.batch_size)
-        said.append(f"{entry.label} as {entry.variant} takes {time} for each input, and {loss}{why}")
-    if own and own.labelled:
+        loss = quality_words.change(quality.drop) if result.lossy else "no loss"
         said.append(
-            f"Quality is {own.metric} on your labels for {own.count:,} {own.unit}. {first} has {percent(own.value)}"
+            f"{entry.label} does best as {title_of(entry.variant)}. That takes {duration(result.timing.latency_ms)}, "
+            f"with {loss}{why}"
         )
+    if own and own.labelled:
+        said.append(f"On your labels for {own.count:,} {own.unit}, the original's {own.metric} is {percent(own.value)}")
     elif own:
-        said.append(f"Quality is {own.metric}, on {own.count:,} {own.unit}. Only labels can tell which model is right")
+        said.append("Without labels, any difference from the original counts as a loss, even a better model's")
     return said
+
+
+def speed_and_cost(report: Comparison, name: str) -> str:
+    """For whoever receives this variant's folder. The original has neither to tell of."""
+    if name == BASELINE or name not in report or not (saved := report[name]).timing.speedup:
+        return ""
+    return f"{as_sentence(_speed(report, saved))} {_cost(report, saved)}"
 
 
 def instead_of_winner(report: Comparison, saved: Result) -> str:
     """The verdict of a folder that holds another variant than the one that `optimize` took."""
-    said = [f"This is {saved.name}, which was saved in place of {report.winner.name if report.winner else BASELINE}."]
-    if saved.name != BASELINE and speed(saved):
-        said.append(f"Its speed against the original's is {speed(saved)}.")
+    said = [f"This is {called(saved)}, which was saved in place of {called(budget_words.choice(report))}."]
+    if saved.name != BASELINE and saved.timing.speedup:
+        said.append(f"Against the original, it is {as_fast(saved.timing.speedup, saved.timing.speedup_interval)}.")
     if saved.lossy and saved.quality:
-        said += [f"It has {saved.quality.against_limit}.", saved.quality.doubt]
-    return " ".join(filter(None, said))
+        said.append(quality_words.judged(saved.quality))
+    return " ".join(said)
+
+
+def repaid_after(baseline: Result, result: Result) -> int | None:
+    """The calls whose savings add up to the conversion and a slow first call. None unless it is surely faster."""
+    gain, baseline_ms = result.timing.speedup, baseline.timing.latency_ms
+    if direction(result) != 1 or not (gain and baseline_ms) or result.costs.conversion_s is None:
+        return None
+    saved_ms = baseline_ms * (1 - 1 / gain)
+    slow_start_ms = max(0.0, (result.costs.first_call_ms or 0) - (baseline.costs.first_call_ms or 0))
+    return max(1, math.ceil((1e3 * result.costs.conversion_s + slow_start_ms) / saved_ms))
 
 
 def _could_win(report: Comparison, result: Result) -> bool:
@@ -206,72 +240,27 @@ def _could_win(report: Comparison, result: Result) -> bool:
 
 
 def _unsure_gains(report: Comparison) -> list[str]:
-    """Why a variant did not win, though it kept parity and its median is the lower."""
-    leader = report.winner or report.results[0]
-    unsure = [r for r in report.results[1:] if r.kept_parity and direction(r) == 0 and _is_lower(r, leader)]
-    than = f"than {'the baseline' if leader.name == BASELINE else leader.name}, but within the noise"
-    return [] if report.starved else _clause(unsure, "has a lower median time", "have lower median times", than)
-
-
-def _is_lower(result: Result, other: Result) -> bool:
-    return 0 < (result.timing.latency_ms or 0) < (other.timing.latency_ms or 0)
+    """Why a variant did not win, though it passed and its median is the lower."""
+    leader = budget_words.choice(report)
+    unsure = [r for r in report.results[1:] if r.kept_parity and direction(r) == 0 and is_lower(r, leader)]
+    than = f"than {called(leader)}, but within the noise"
+    return [] if report.starved else clause(unsure, "has a lower median time", "have lower median times", than)
 
 
 def _fallbacks(results: Sequence[Result]) -> list[str]:
     found = [result for result in results if result.detoured]
-    return _clause(found, "fell", "fell", "back to the original model on some or all of these inputs")
-
-
-def passed_over(point: Point) -> list[str]:
-    """For each variant whose time is lower than the winner's, why it did not win."""
-
-    def why(result: Result) -> str:
-        if result.detoured:
-            return "fell back to the original"
-        if result.is_unproved:
-            return "is not shown to be within the quality limit"
-        return "is lower only within the noise" if result.kept_parity else "is faster, but loses parity"
-
-    return [f"{r.name} {why(r)}" for r in point if point.winner and _is_lower(r, point[point.winner])]
-
-
-def _of_sweep(curves: Sweep) -> str:
-    total, wins = len(curves), Counter(point.winner for point in curves if not point.starved)
-    if not total:
-        return "No point was measured."
-    results = [result for point in curves for result in point.results[1:]]
-    failures, unbeaten = wins.pop(None, 0), wins.pop(BASELINE, 0)
-    counts = Counter({f"{name} is fastest": count for name, count in wins.most_common()})
-    counts["no variant is surely faster" if results else "only the baseline ran"] = unbeaten
-    counts["the ranking is unreliable, as other processes starved its threads,"] = sum(p.starved for p in curves)
-    counts["the timing was noisy"] = sum(point.noisy and not point.starved for point in curves)
-    counts["the untouched model fails"] = failures
-    counts.update(f"{r.name} fell back to the original" for r in results if r.detoured)
-    faults = [f"{r.name} {'loses parity' if r.status == 'mismatch' else 'fails'}" for r in results if not r.kept_parity]
-    counts.update(faults)
-    lead, among, where = "In this sweep,", counted(total, "point"), "every point"
-    if not curves.complete:
-        lead = f"{'Stopped' if curves.stopped else 'So far,'} with {total} of {len(curves.planned)} points measured:"
-        among, where = "them", "each of them"
-    clauses = [f"{what} at {n} of {among}" for what, n in counts.items() if n]
-    said = [f"{lead} {'; '.join(clauses)}."]
-    if results and not (faults or failures or any(r.is_unproved for r in results)):
-        said.append(f"Parity holds at {where}.")
-    said += [f"On the inputs themselves, {r.name} did not pass. {r.reason}" for r in curves.judged if not r.kept_parity]
-    return " ".join([*said, *unproved(curves.judged), *at_chance(curves.chance)])
+    return clause(found, "fell", "fell", "back to the original on some or all of these inputs")
 
 
 def _about_the_winner(report: Comparison, best: Result) -> list[str]:
-    quality, alone, sentences = best.quality, report.sorted_baseline, _serving_and_bulk(report, best)
-    if quality and best.lossy:
-        sentences.append(f"It has {quality.against_limit}")
+    alone, sentences = report.sorted_baseline, _if_sorted(report, best)
     rivals = [result for result in report.results[1:] if result is not best and _ties(report, result, best)]
-    sentences += _clause(rivals, "is", "are", "not measurably slower")
+    sentences += clause(rivals, "is", "are", "not measurably slower")
     if calls := repaid_after(report.results[0], best):
-        sentences.append(f"Converting takes {best.costs.conversion_s:,.2f} s, repaid after {counted(calls, 'call')}")
-    if quality and quality.labelled and not best.lossy:
-        moved = f"goes from {percent(quality.baseline)} to" if quality.drop else "stays at"
-        sentences.append(f"The {quality.metric} {moved} {percent(quality.value)}")
+        sentences.append(
+            f"Converting the model takes {duration(1e3 * (best.costs.conversion_s or 0))}, once. The time that "
+            f"{best.title} saves makes up for that after {counted(calls, 'batch')}"
+        )
     by_sorting = alone.timing.speedup if alone and direction(alone) == 1 else None
     if by_sorting and best.timing.speedup and not best.timing.bulk:
         share = (1 - 1 / by_sorting) / (1 - 1 / best.timing.speedup)  # of the time that the winner saves
@@ -281,18 +270,19 @@ def _about_the_winner(report: Comparison, best: Result) -> list[str]:
     return sentences
 
 
-def _serving_and_bulk(report: Comparison, best: Result) -> list[str]:
-    if report.inputs.sorted and report.inputs.batches > 1:
-        return ["That is on batches sorted by length, which fits bulk work"]
+def _if_sorted(report: Comparison, best: Result) -> list[str]:
     if not ((own := best.timing.bulk) and own.interval):
         return []
-    serving = f"That is on batches as they come, at {report.inputs.padding:.0%} padding, which fits serving"
-    bulk = f"For bulk work, with both sides sorted by length, it is {ratio(own.speedup, *own.interval)}"
+    said = (
+        f"These batches take the inputs in their order, as a server must, so they are {report.inputs.padding:.0%} "
+        "padding. An offline job can sort its inputs by length first, which helps the original too. Then "
+        f"{best.title} is {as_fast(own.speedup, own.interval)}"
+    )
     gains = {result.name: result.timing.bulk for result in report if _could_win(report, result) and result.timing.bulk}
     name = max(gains, key=lambda name: gains[name].speedup)
     if name != best.name and (interval := gains[name].interval) and interval[0] > 1:
-        bulk += f", and {name} has {ratio(gains[name].speedup, *interval)}"
-    return [serving, bulk]
+        said += f", and {name} is {as_fast(gains[name].speedup, interval)}"
+    return [said]
 
 
 def _caveats(report: Comparison) -> list[str]:
@@ -318,31 +308,7 @@ def _why(report: Comparison, level: list[Result]) -> list[str]:
     if padding is None or padding < LITTLE_PADDING:
         causes.append(f"there is little padding to drop ({padding:.0%})" if padding else "there is no padding to drop")
     if matmuls and matmuls >= MOSTLY_MATMULS:
-        causes.append(f"the baseline is already bound by matmuls ({matmuls:.0%} of its time)")
+        causes.append(f"the original spends {matmuls:.0%} of its time in matmuls, which every variant must do too")
     if any(high > 1.5 * low for low, high in filter(None, (result.timing.speedup_interval for result in level))):
-        causes.append("the timings are too spread out to show a small gain")
+        causes.append("the times vary too much to show a small gain")
     return [f"Here {', and '.join(causes)}"] if causes else []
-
-
-def _budget(report: Comparison) -> list[str]:
-    def answered(answer: str) -> list[Result]:
-        return [r for r in report if r.kept_parity and r.timing.budget and r.timing.budget.answer == answer]
-
-    clauses = _clause(answered("meets"), "meets", "meet", "it") + _clause(answered("misses"), "misses", "miss", "it")
-    if (unsure := answered("too few samples")) and (budget := unsure[0].timing.budget):
-        need = f"meeting it takes {FEWEST_TO_MEET}" if budget.samples < FEWEST_TO_MEET else "the p95 is close to it"
-        clauses += _clause(unsure, "has", "have", f"too few samples ({budget.samples} batches, and {need})")
-    if not clauses:
-        return []
-    return [f"Against a p95 budget of {report.budget_ms:g} ms for one request at a time, {'; '.join(clauses)}"]
-
-
-def listed(words: Sequence[str]) -> str:
-    *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _clause(results: Sequence[Result], one: str, many: str, rest: str = "") -> list[str]:
-    """Their names, the verb for one or for many, and the rest. With no results there is nothing to say."""
-    names = [result.name for result in results]
-    return [f"{listed(names)} {many if names[1:] else one} {rest}".rstrip()] if names else []

@@ -7,14 +7,14 @@ from importlib import resources
 from typing import Any
 
 from workbench.capacity_records import CapacityRun
-from workbench.records import Comparison, Sweep
-from workbench.report import capacity_words, identity, marking, tables, verdict
+from workbench.records import BASELINE, SORTED_BASELINE, Comparison, Sweep
+from workbench.report import capacity_words, glossary, identity, marking, phrases, tables, verdict
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
 from workbench.variants import VARIANTS
 
 SHOWN_CHANGES = 5
-_LOOKS = {"baseline": ("#8c939d", "circle"), "sorted baseline": ("#b9bec6", "circle-open")}
+_LOOKS = {BASELINE: ("#8c939d", "circle"), SORTED_BASELINE: ("#b9bec6", "circle-open")}
 _LOOKS |= {name: (spec.colour, spec.marker) for name, spec in VARIANTS.items()}
 _OTHERS = (("#aa4499", "pentagon"), ("#999933", "cross"), ("#a6761d", "hourglass"), ("#44aabb", "bowtie"))
 
@@ -25,15 +25,15 @@ def as_text(report: Comparison | Sweep | CapacityRun) -> str:
     if isinstance(report, Sweep):
         return sweep_as_text(report)
     titles, rows = tables.table(report)
-    cells = [["Variant", "Parity", *titles], *([row.result.name, row.status, *row.cells] for row in rows)]
-    lines = [*context(report), "", *_aligned(cells), ""]
-    lines += [" ".join(filter(None, (f"{r.name}:", tables.evidence(r), r.ran, tables.costs(r)))) for r in report]
+    cells = [["Variant", "Answers", *titles], *([row.result.title, row.status, *row.cells] for row in rows)]
+    lines = [*context(report), "", *_aligned(cells), "", tables.table_key(report), ""]
+    lines += [" ".join(filter(None, (f"{r.title}:", tables.evidence(r), r.ran, tables.costs(r)))) for r in report]
     for result in report:
         changed = result.parity.changed[:SHOWN_CHANGES]
-        lines += [f"{result.name} changes input {c.row + 1} from {c.expected!r} to {c.actual!r}." for c in changed]
+        lines += [f"{result.title} changes input {c.row + 1} from {c.expected!r} to {c.actual!r}." for c in changed]
     for result in report:
         if shares := [f"{operator.name} {operator.share:.0%}" for operator in result.costs.operators[:4]]:
-            lines.append(f"Time in {result.name}: {', '.join(shares)}.")
+            lines.append(f"Time in {result.title}: {', '.join(shares)}.")
     lines += [f"Note: {note}" for note in report.notes]
     return "\n".join(lines).rstrip()
 
@@ -51,10 +51,10 @@ def templates() -> Any:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("workbench.report", "."), autoescape=True)
     helpers: list[Any] = [clock, colour, context, duration, headline, sweep_notes, verdict.findings]
     helpers += [tables.costs, tables.evidence, tables.sweep_table, tables.table, tables.table_key]
-    helpers += [identity.label, identity.unlike_settings, identity.unlike_work]
+    helpers += [glossary.explained, identity.label, identity.unlike_settings, identity.unlike_work]
     helpers += [marking.marked_entities, marking.marked_words, marking.time_lines]
     environment.globals |= {helper.__name__: helper for helper in helpers} | {"marks": tables.MARKS}
-    environment.globals["capacity_words"] = capacity_words
+    environment.globals |= {"capacity_words": capacity_words, "NEXT": phrases.NEXT, "set": set}
     return environment
 
 
@@ -64,7 +64,11 @@ def html(name: str = "views") -> Any:
 
 
 def style() -> str:
-    return resources.files(__package__).joinpath("results.css").read_text(encoding="utf-8")
+    return asset("results.css")
+
+
+def asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def sweep_notes(curves: Sweep) -> list[str]:
@@ -84,7 +88,7 @@ def axis_value(axis: int, value: Any) -> str:
 def context(report: Comparison) -> list[str]:
     inputs = report.inputs
     padding = "" if inputs.padding is None else f", {inputs.padding:.0%} padding"
-    padding = " sorted by length" * inputs.sorted + padding
+    padding = " sorted by length" * (inputs.sorted and inputs.padding is not None) + padding
     settings = "".join(f", {name}={value}" for name, value in (report.generate or {}).items())
     source = (f" of {inputs.given:,}" if inputs.given else "") + (f" from {inputs.source}" if inputs.source else "")
     rounds = len(report.results[0].timing.rounds_ms)

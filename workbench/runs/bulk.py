@@ -1,4 +1,4 @@
-"""What each variant gains in bulk work, where a competent user sorts the inputs by length, for the baseline too."""
+"""What each variant gains in bulk work, where a competent user sorts the inputs by length, for the original too."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 from workbench.data.batches import copied, padding_share, rows_in, sorted_by_length
-from workbench.records import Bulk, Result
+from workbench.records import SORTED_BASELINE, Bulk, Result
 from workbench.runs.measurement import Floor
 from workbench.runs.model_measurement import ModelMeasurement
 from workbench.stats import speedup
 from workbench.tasks import Batch
 
-SORTED_BASELINE = "sorted baseline"
 FEWEST_GROUPS = 8  # of like length; fewer would keep much of the padding that a large job loses
 FULL_TOKENS = 384  # from which a CPU takes the same time for each token
 LEAST_PADDING = 0.1  # under which sorting has nothing to remove
@@ -27,7 +26,7 @@ class BulkTimes:
 
     def __init__(self, measurement: ModelMeasurement) -> None:
         self._measurement = measurement
-        self._pairs: dict[str, tuple[Floor, Floor]] = {}  # by a variant's name: the baseline's floor, and its own
+        self._pairs: dict[str, tuple[Floor, Floor]] = {}  # by a variant's name: the original's floor, and its own
         self._baseline: Floor | None = None
 
     def floors(self) -> list[Floor]:
@@ -47,7 +46,7 @@ class BulkTimes:
         def floor(name: str, reason: str, run: Callable[[Batch], Any]) -> Floor:
             return Floor(Result(name, "match", reason), [partial(run, copied(batch)) for batch in batches], weights)
 
-        reason = f"The untouched model on the same inputs sorted by length, at {padding_share(groups):.0%} padding."
+        reason = f"This is the original on the same inputs, sorted by length, at {padding_share(groups):.0%} padding."
         (_, original), *others = measurement.running.items()
         floors = [floor(SORTED_BASELINE, reason, original.run)]
         self._baseline = self._baseline or floors[0]

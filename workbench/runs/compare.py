@@ -40,7 +40,7 @@ def compare(
     sort: bool = False,
     chat_template: bool = True,
 ) -> Report:
-    """Check each optimization's outputs against the untouched model's, and time them side by side.
+    """Check each optimization's outputs against the original's, and time them side by side.
 
     `optimizations` lists names, or functions that take a copy of the model and return the model to measure.
     `inputs` is a list, a file, a folder or a dict of tensors; None is the task's built-in sample.

@@ -85,6 +85,7 @@ class Handover:
 
 
 def check_passed(report: Report, name: str) -> None:
-    if name not in (passed := [result.name for result in report if result.kept_parity]):
+    if not (name in report and report[name].kept_parity):
+        passed = [result.title for result in report if result.kept_parity]
         why = f"did not pass. {report[name].reason}" if name in report else "was not tried."
         raise BadArgument(f"{name} {why} These can be saved: {', '.join(passed)}.")

@@ -27,7 +27,7 @@ from workbench.tasks import Batch
 
 Builders: TypeAlias = Mapping[str, Callable[[], "Candidate"]]
 CheckCancelled: TypeAlias = Callable[[], None]
-WARM_MS = 1000  # on a CPU, the calls that checked parity are warm-up enough if each took longer than this
+WARM_MS = 1000  # on a CPU, the calls that checked the answers are warm-up enough if each took longer than this
 TELLING_S = 2.0  # after so long in one check, its progress is told between two batches
 RACE_STARTS = 0.8  # the share of a measurement that is done by then
 
@@ -99,6 +99,8 @@ class Floor(Candidate):
 @dataclass(eq=False)
 class Measurement(ABC):
     """A baseline and its variants on the same batches. A subclass says how their outputs are checked.
+
+    The baseline is the first candidate: the original in a run on a model, and our own kernel in the Kernel tab.
 
     The steps are `start`, `check`, `time` and `recheck`. `on_step` is told what comes next, and the share that is done.
     Whenever it is called, and after `Cancelled`, the results, the noise and the notes hold all that has been measured.
@@ -260,7 +262,7 @@ class Measurement(ABC):
 
 
 class ObservedCalls:
-    """The calls that check parity, with their times, and on CUDA the most memory that one took."""
+    """The calls that check the answers, with their times, and on CUDA the most memory that one took."""
 
     def __init__(self, run: Run, device: torch.device, check_cancelled: CheckCancelled) -> None:
         self._run, self._device, self._check_cancelled = run, device, check_cancelled

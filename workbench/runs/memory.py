@@ -83,7 +83,7 @@ def plan_memory(model: ModelLike, device: Any, dtype: Any, chosen: Mapping[str, 
     together = base + sum(held for held, _ in fitting) + max((peak - held for held, peak in fitting), default=0)
     if together <= free:
         return MemoryPlan(False, refused)
-    note = f"The variants ran one at a time, each against the baseline: the whole run {too_much(together)}."
+    note = f"The variants ran one at a time, each beside the original: the whole run {too_much(together)}."
     return MemoryPlan(True, refused, (note,))
 
 

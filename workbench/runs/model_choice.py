@@ -23,7 +23,7 @@ from workbench.models.loading import Subject, config_of
 from workbench.records import BASELINE, Entry, InputSummary, Objective, Result
 from workbench.report.api import Report
 from workbench.report.identity import short_name
-from workbench.report.verdict import instead_of_winner, listed
+from workbench.report.verdict import instead_of_winner
 from workbench.runs import snippets
 from workbench.runs.handover import Handover, check_passed
 from workbench.runs.measurement import Cancelled, CheckCancelled
@@ -34,6 +34,7 @@ from workbench.runs.selection import first_sample, larger_sample, time_and_race
 from workbench.runs.work import Progress, Settings, Watch, Work
 from workbench.shipping.costs import folder_size
 from workbench.tasks import Task
+from workbench.units import listed
 
 # Checks one model's variants on some inputs, and gives what hands them over, with the original.
 Checks: TypeAlias = Callable[[Any, Any, Settings, Watch], tuple[Handover, Subject]]

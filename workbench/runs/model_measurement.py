@@ -1,4 +1,4 @@
-"""Measuring a model's variants against the untouched model, as comparisons and sweeps do."""
+"""Measuring a model's variants against the original, as comparisons and sweeps do."""
 
 import itertools
 import statistics
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench import quality_words
 from workbench.data.batches import Workload, copied, rows_in, size_of
 from workbench.data.calibration import calibration_batches
 from workbench.errors import as_bad_argument, explain, wording
@@ -36,7 +37,7 @@ from workbench.runs import snippets
 from workbench.runs.measurement import Builders, Candidate, CheckCancelled, Measurement, ObservedCalls
 from workbench.tasks.tensors import Batch, named
 
-ROUND_MS = 3000  # of the baseline; where the inputs take longer, a round times evenly spaced batches
+ROUND_MS = 3000  # where the original takes longer on all the inputs, a round times evenly spaced batches
 FEWEST_TIMED_BATCHES = 4  # so that sorting by length has something to sort
 MOST_BUFFERS, OVERWRITING_S = 4, 2.0  # calls that may overwrite an earlier answer, and the time after which none starts
 FIRST_TOKEN_CALLS, FIRST_TOKEN_MS = 5, 500  # it is timed so many times, or for so long
@@ -44,7 +45,7 @@ FIRST_TOKEN_CALLS, FIRST_TOKEN_MS = 5, 500  # it is timed so many times, or for 
 
 @dataclass(frozen=True)
 class Original:
-    """The untouched model, and how it generates, if it does."""
+    """The original, and how it generates, if it does."""
 
     subject: Subject
     decoding: Decoding | None
@@ -52,12 +53,16 @@ class Original:
     @classmethod
     def of(cls, subject: Subject, generate: Mapping[str, Any] | None) -> "Original":
         """A plain eval-mode copy of the model, with notes on it."""
-        notes = ["The model came already converted. The baseline is its original."] if describe(subject.model) else []
+        notes = (
+            ["The model came already converted. The original is that model before its conversion."]
+            if describe(subject.model)
+            else []
+        )
         subject = original_of(subject)
         if not subject.task.generates and getattr(subject.model.config, "use_cache", False):
             subject.model.config.use_cache = False  # nothing would read it
         if pooling := subject.sentences.pooling:
-            notes.append(f"Parity covers the final embedding: {pooling}.")
+            notes.append(f"The answers that are compared include the final embedding. Its steps are: {pooling}.")
         decoding = decoding_for(subject, generate)
         notes = [*subject.notes, *notes, *(decoding.notes if decoding else ())]
         notes += reference_pipeline.check(subject, decoding).notes
@@ -87,7 +92,9 @@ class Original:
     def baseline(self) -> Candidate:
         model = self.subject.model
         ran = f"It runs as transformers does, with {model.config._attn_implementation} attention."
-        result = Result(BASELINE, "match", "The untouched model.", parity=Parity(max_abs=0.0))
+        result = Result(
+            BASELINE, "match", "This is the model that every variant is compared with.", parity=Parity(max_abs=0.0)
+        )
         return Candidate(result, torch_variant(model, self.decoding, lambda: ran))
 
     def optimized(self, name: str, optimization: Optimization, refusal: str | None = None) -> Candidate:
@@ -110,7 +117,7 @@ class Original:
 
 
 class ModelMeasurement(Measurement):
-    """`on_first_calls` is told the baseline's time for one batch, early, to estimate the whole run by."""
+    """`on_first_calls` is told the original's time for one batch, early, to estimate the whole run by."""
 
     def __init__(
         self,
@@ -134,9 +141,13 @@ class ModelMeasurement(Measurement):
         if rows.has_labels and checker and checker.own.predictions.answers is None and not rows.tokenizer:
             notes.append("The labels are not scored: the model has no tokenizer to put its answers in words.")
         if self._unfinished and checker:
-            notes.append(f"So far, parity covers only the first {checker.streamed.start} of {total} batches.")
+            notes.append(
+                f"So far, answers were compared on only the first {checker.streamed.start} of {total} batches."
+            )
         elif len(self.timed_batches) < total:
-            notes.append(f"Parity covers all {total} batches, and timing {len(self.timed_batches)} evenly spaced ones.")
+            notes.append(
+                f"Answers were compared on all {total} batches, and {len(self.timed_batches)} of them were timed."
+            )
         return notes
 
     @property
@@ -148,7 +159,7 @@ class ModelMeasurement(Measurement):
         notes = list(self._checker.notes if self._checker else ())
         if self.stable_dtype:
             notes.append(
-                f"In {dtype_name(self.original.subject.dtype)}, rounding alone takes the untouched model far from its "
+                f"In {dtype_name(self.original.subject.dtype)}, rounding alone takes the original far from its "
                 f"float32 self, which could hide a fault. In {self.stable_dtype} it does not."
             )
         return notes
@@ -156,7 +167,7 @@ class ModelMeasurement(Measurement):
     def baseline_errors(self) -> AbstractContextManager[None]:
         in_code = "If it needs more than its processor gives, pass inputs as a dict of tensors."
         advice = wording(in_code, "Try the built-in sample, or a smaller batch size.")
-        return as_bad_argument(lambda error: f"The untouched model fails on these inputs ({explain(error)}). {advice}")
+        return as_bad_argument(lambda error: f"The original fails on these inputs ({explain(error)}). {advice}")
 
     def one_call(self, index: int) -> Batch:
         """What one call of the model takes, for a batch. Of a recording, it is the window where the speech starts."""
@@ -260,7 +271,7 @@ class ModelMeasurement(Measurement):
         # A lossy generator can give the same tokens on a few inputs by luck, so its quality must still be shown.
         is_lossy = variant.lossy and (status != "match" or self.original.decoding is not None)
         if is_lossy and status == "match":
-            reason = f"{reason} {quality.doubt if quality else ''}".strip()
+            reason = f"{reason} {quality_words.doubt(quality) if quality else ''}".strip()
         elif is_lossy:
             status, reason = as_lossy
         elif status == "mismatch" and variant.to_declare_lossy and as_lossy[0] == "close":

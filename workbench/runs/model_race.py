@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from workbench import quality_words
 from workbench.data.batches import copied, rows_in
 from workbench.errors import as_bad_argument, explain
 from workbench.measure.parity.checker import Run
@@ -53,7 +54,7 @@ class Entrant:
 
 
 class ModelRace(Measurement):
-    """The baseline is the first model's original, and `work` is that model's. `label` is its short name."""
+    """All are held against the first model's original. `work` is that model's, and `label` is its short name."""
 
     def __init__(self, work: Work, label: str, is_bulk: bool, check_cancelled: CheckCancelled) -> None:
         task, workload = work.original.subject.task, work.workload
@@ -71,7 +72,7 @@ class ModelRace(Measurement):
         """Judge the candidates that are still held on a larger sample. Answers that they have given are kept."""
         self._use(work)
         for candidate, variant in self.running.items():
-            self.on_step(f"Checking {candidate.result.name} on {len(work.workload.sample):,} inputs", 0.3)
+            self.on_step(f"Checking {candidate.result.title} on {len(work.workload.sample):,} inputs", 0.3)
             with self.guard(candidate):
                 self._check(candidate, ObservedCalls(variant.run, self.device, self.check_cancelled))
 
@@ -80,7 +81,7 @@ class ModelRace(Measurement):
 
     def _use(self, work: Work) -> None:
         self.workload = work.workload
-        self.grader = AnswerGrader(work.original.subject, self._label, work.workload, work.settings.max_drop)
+        self.grader = AnswerGrader(work.original.subject, work.workload, work.settings.max_drop)
 
     def _check(self, candidate: Candidate, run: ObservedCalls) -> None:
         assert candidate.variant
@@ -101,9 +102,8 @@ class ModelRace(Measurement):
         elif quality is None:
             candidate.update(status="mismatch", reason="These inputs are too few to measure any quality on.")
         else:
-            reason = f"It has {quality.against_limit}. {quality.doubt}".strip()
             status = "close" if quality.is_within else "mismatch"
-            candidate.update(status=status, reason=reason, quality=quality, parity=parity)
+            candidate.update(status=status, reason=quality_words.judged(quality), quality=quality, parity=parity)
 
     def _recheck(self, runs: dict[Candidate, Run]) -> None:
         """Each variant was checked for that against its own model."""

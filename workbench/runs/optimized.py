@@ -18,7 +18,7 @@ from transformers import AutoProcessor, PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported, WorkbenchError, as_bad_argument, explain
 from workbench.files import as_path, check_folder, parse_json, staged_folder, writing
-from workbench.hub.reading import quiet
+from workbench.hub.reading import quiet, without_progress_bars
 from workbench.models.copies import model_in, with_model
 from workbench.models.devices import choose_device
 from workbench.models.loading import load, load_partial
@@ -29,8 +29,9 @@ from workbench.optimizations.jagged.generation import backend_of, running_genera
 from workbench.optimizations.jagged.saving import without_matrices
 from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion, revert
-from workbench.records import BASELINE
+from workbench.records import BASELINE, title_of
 from workbench.report.api import Report
+from workbench.report.verdict import speed_and_cost
 from workbench.runs import catalog
 from workbench.runs.saved_files import FORMAT, MANIFEST, SavedFiles, digest_of
 from workbench.runtime import folder as runtime_folder
@@ -82,6 +83,7 @@ class Optimized:
         The folder appears, or replaces an earlier save, once it has given this model's answers in a new process.
         """
         check_folder(folder := as_path(folder), MANIFEST)
+        name = self.report[name].name if name and name in self.report else name  # a table's "original" is "baseline"
         if name in (None, self.name):
             saved = self
         elif self._other:
@@ -120,7 +122,7 @@ class Optimized:
             self.processor.save_pretrained(folder / "processor")
         if self._loaded:
             self._loaded.copy_model(folder, with_variant=not is_in_memory)
-        self.report.save(folder / "report.json")
+        self.report.without_inputs().save(folder / "report.json")  # a folder is shipped to others
         about = {"format": FORMAT, "name": self.name, "verdict": self._before_saving, "holder": wrapper}
         digests = {}
         for path in filter(Path.is_file, sorted(folder.rglob("*"))):
@@ -140,8 +142,11 @@ class Optimized:
         if isinstance(bundle := self._bundle, Bundle):
             try:
                 backend, packages = self._backend_in(folder, about["holder"])
-                costs = shipping.write(folder, bundle, backend, self._pipeline, self._is_rounded, self._title, packages)
-                return f"The folder of {self.name} {costs}", bundle.notes
+                verdict = speed_and_cost(self.report, self.name)
+                costs = shipping.write(
+                    folder, bundle, backend, self._pipeline, self._is_rounded, self._title, packages, verdict
+                )
+                return f"The folder of {title_of(self.name)} {costs}", bundle.notes
             except NoMemory as error:
                 for entry in [folder / name for name in shipping.written_in(folder)]:
                     shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
@@ -167,7 +172,7 @@ class Optimized:
     @property
     def _title(self) -> str:
         entry = self.report.entry_of(self.name)
-        return f"{entry.model}, as {entry.variant}"
+        return f"{entry.model}, as {title_of(entry.variant)}"
 
     @cached_property
     def _bundle(self) -> Bundle | str:
@@ -264,7 +269,8 @@ def _write_original(original: nn.Module, folder: Path) -> str | None:
         raise BadArgument(f"A {type(original).__name__} cannot be saved. Optimize the model inside it.")
     is_partial = _has_operators(folder)
     saved: Any = with_model(original, without_matrices) if is_partial else original
-    saved.save_pretrained(str(path), **{"create_model_card": False} if wrapper else {})  # a card would run the model
+    with without_progress_bars():
+        saved.save_pretrained(str(path), **{"create_model_card": False} if wrapper else {})  # a card runs the model
     if is_partial:  # under the usual name, transformers would load it and fill the gaps with random values
         (path / "model.safetensors").rename(path / f"model.{_REST}.safetensors")
     return wrapper

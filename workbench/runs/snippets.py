@@ -29,9 +29,17 @@ def applying(optimization: Optimization, subject: Subject, decoding: Decoding | 
 
 
 def comparing(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
-    variants = f"[{', '.join(optimization.reference for optimization in chosen.values())}]"
-    call = _call("compare", subject, inputs, settings, subject.in_code, variants)
+    call = _call("compare", subject, inputs, settings, subject.in_code, _references(chosen))
     return _joined("import workbench as wb", "", f"report = {call}", "print(report)")
+
+
+def sweeping(subject: Subject, chosen: Mapping[str, Optimization], inputs: Any, settings: Mapping[str, Any]) -> str:
+    call = _call("sweep", subject, inputs, settings, subject.in_code, _references(chosen))
+    return _joined("import workbench as wb", "", f"curves = {call}", "print(curves)")
+
+
+def _references(chosen: Mapping[str, Optimization]) -> str:
+    return f"[{', '.join(optimization.reference for optimization in chosen.values())}]"
 
 
 def optimizing(

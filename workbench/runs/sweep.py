@@ -1,4 +1,4 @@
-"""Latency, throughput and parity over a grid of batch sizes, lengths and shares of padding."""
+"""Latency, throughput and answers over a grid of batch sizes, lengths and shares of padding."""
 
 import itertools
 import threading
@@ -24,6 +24,7 @@ from workbench.models.loading import ModelLike, Subject
 from workbench.optimizations.base import Variant
 from workbench.records import AXES, BASELINE, Point, Result, Shape
 from workbench.report.api import Curves
+from workbench.runs import snippets
 from workbench.runs.catalog import Choice, resolve
 from workbench.runs.fingerprint import fingerprint
 from workbench.runs.measurement import Cancelled, Candidate, CheckCancelled, cancel_checker
@@ -81,6 +82,9 @@ def sweep(
         curves = Curves(subject.name, *place, tuple(shapes), points=(), notes=notes, complete=False)
         curves = replace(curves, created=environment.now(), source=workload.source, versions=environment.versions())
         curves = replace(curves, fingerprint=fingerprint(subject, workload, {"generate": original.generate}))
+        asked: dict[str, Any] = {**dict(zip(AXES, axes, strict=True)), "generate": original.generate}
+        asked |= {"threads": settings.threads, "max_drop": settings.max_drop}
+        curves = replace(curves, code=snippets.sweeping(subject, chosen, inputs, asked))
         with suppress(Cancelled):
             built = []
             for name, optimization in chosen.items():
@@ -156,7 +160,7 @@ def _measure(measurement: ModelMeasurement, built: list[Candidate], shape: Shape
         measurement.check(builders)
         measurement.time(timing.BUDGET_S * POINT_SHARE)
         measurement.recheck()
-    except BadArgument as error:  # the untouched model fails, as when this batch does not fit
+    except BadArgument as error:  # the original fails, as when this batch does not fit
         return Point(*shape, padding, (Result(BASELINE, "failed", explain(environment.released(error))),))
     results = tuple(map(_brief, measurement.results()))
     noise, is_off = measurement.noise(), abs((padding or 0) - (shape[2] or 0)) > 0.1

@@ -21,7 +21,7 @@ from workbench.stats import speedup
 from workbench.tensorizer import XLMTensorizer, probe, torchscript
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.reading import is_xlm, languages_of, read_layout
-from workbench.units import duration
+from workbench.units import counted, duration
 
 CPU = torch.device("cpu")
 BENCHMARK_S = 2.0
@@ -68,25 +68,29 @@ class Times:
     noise: Noise = Noise()  # noqa: RUF009 - it is immutable
 
     def __str__(self) -> str:
-        return " ".join(self.noise.notes if self.noise.starved else (self._comparison(), *self.noise.notes))
+        if self.noise.starved:
+            return "No times are given, since other programs kept the cores busy. Run it again on a quiet machine."
+        return " ".join((self._comparison(), *self.noise.notes))
 
     def _comparison(self) -> str:
         ratio, interval = speedup(self.scripted, self.hub)
         medians = (duration(statistics.median(times)) for times in (self.scripted, self.hub))
-        both = "The batch takes {} scripted, and {} with the Hub's tokenizer".format(*medians)
+        both = "For all the rows together, ours takes {} and the original {}".format(*medians)
         if not ratio or not interval:
             return f"{both}."
         if interval[0] <= 1 <= interval[1]:
             return f"{both}: no measurable difference."
         low, high = interval if ratio > 1 else (1 / interval[1], 1 / interval[0])
-        faster = "the Hub's" if ratio > 1 else "the scripted one"
-        return f"{both}: {faster} is {max(ratio, 1 / ratio):.1f}× as fast ({low:.1f}–{high:.1f})."
+        faster = "the original" if ratio > 1 else "ours"
+        return f"{both}: {faster} is {max(ratio, 1 / ratio):.1f}× as fast (95% interval: {low:.1f}–{high:.1f}×)."
 
 
 def verdict(rows: Sequence[Row]) -> str:
     if differing := sum(not row.same for row in rows):
-        return f"The ids differ from the Hub tokenizer's in {differing} of {len(rows)} rows."
-    return f"All {sum(len(row.columns) for row in rows):,} ids are the Hub tokenizer's."
+        where = f"{differing} of {counted(len(rows), 'row')}"
+        return f"Our tensorizer's tokens differ from the original tokenizer's in {where}. The differences are marked."
+    tokens = counted(sum(len(row.columns) for row in rows), "token")
+    return f"Our tensorizer gives the same {tokens} as the original tokenizer."
 
 
 def language_names(model: ModelLike, pytext: bool) -> list[str]:
@@ -107,7 +111,8 @@ class SideBySide:
         """Keep the tokenizer, which is slow to build. With `pytext`, `XLMTensorizer` lays its pieces out."""
         if (layout := (max_length or 0, pytext)) == self._layout:
             return
-        if max_length and not 2 <= max_length <= (most := position_count(self._config)):
+        most = position_count(self._config)
+        if max_length and not 2 <= max_length <= most:
             raise BadArgument(f"{named('max_length')} must be from 2 to {most:,} for this model, not {max_length:,}.")
         module: Any = read_layout(self.hub, self._config, self._tokenizer, max_length or None)
         if pytext:
@@ -118,9 +123,11 @@ class SideBySide:
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"Rows are cut at {self.scripted.max_length} tokens. Both tokenizers run on the CPU."]
+        notes = [f"A row is cut off after {self.scripted.max_length} tokens. Both run on the CPU."]
         if is_xlm(self.hub):
-            notes.append("XLM's scripted tokenizer is given words that Moses split; only the Hub's time includes that.")
+            notes.append(
+                "For XLM, ours is given a text already split into words. Only the original's time includes that."
+            )
         return notes
 
     def rows(self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None) -> list[Row]:
@@ -144,7 +151,8 @@ class SideBySide:
         least = 4 if self._layout[1] else self.hub.num_special_tokens_to_add(pair=True)
         if any(len(row) == 2 for row in rows) and (limit := self.scripted.max_length) < least:
             raise BadArgument(
-                f"A pair has {least} special tokens, and {named('max_length')} is {limit}. Make it {least} or more."
+                f"A pair needs {least} tokens to mark where its sentences start and end, and {named('max_length')} is "
+                f"{limit}. Make it {least} or more."
             )
         given = probe.arguments(self.hub, rows, self.scripted.input_type())
         options = {"truncation": True, "max_length": self.scripted.max_length, "padding": True, "return_tensors": "pt"}

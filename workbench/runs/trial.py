@@ -53,7 +53,7 @@ class Trial:
 
     def start(self) -> None:
         def tell(share: float) -> None:
-            self._watch(Progress("Running the untouched model", self._advance(0.05 + 0.05 * share), None))
+            self._watch(Progress("Running the original", self._advance(0.05 + 0.05 * share), None))
 
         tell(0.0)
         self.measurement.start(self.measurement.original.baseline(), tell)
@@ -104,7 +104,7 @@ class Trial:
         self.tell(message, 0.1 + share * (0.6 if self._blank.budget_ms else 0.85))
 
     def _estimate(self, batch_ms: float, batch: Batch) -> None:
-        """A variant is taken to cost what the baseline does, so this errs on the long side."""
+        """A variant is taken to cost what the original does, so this errs on the long side."""
         workload, runs = self.measurement.workload, 1 + len(self.builders)
         whole_s = batch_ms / 1e3 * sum(map(size_of, workload.batches)) / size_of(batch)
         round_s = whole_s * min(1, FEWEST_TIMED_BATCHES / len(workload.batches))

@@ -48,6 +48,7 @@ def write(
     is_rounded: bool,
     title: str,
     more_packages: Sequence[str] = (),
+    verdict: str = "",
 ) -> Costs:
     """Add the bundle's files to a draft, and prove them. `here` is the pipeline over the model that the draft holds.
 
@@ -59,7 +60,7 @@ def write(
     threads, example = torch.get_num_threads(), {"format": 1, "arguments": arguments, "output": run.output}
     costs = Costs(*installed_sizes(packages), folder_size(folder), run.cold_start_s, run.memory_bytes, threads)
     machine = hardware(torch.device("cpu")).partition(",")[0]
-    text = readme(title, settings, example, run.runs, costs, machine, [*settings["notes"], *bundle.notes])
+    text = readme(title, verdict, settings, example, run.runs, costs, machine, [*settings["notes"], *bundle.notes])
     manifest = _json(settings | {"costs": asdict(costs)})
     write_files(
         folder, {"example.json": _json(example), "README.md": text.encode(errors="replace"), MANIFEST: manifest}

@@ -51,7 +51,7 @@ def of_original(model: Any, processor: Any, report: Comparison) -> Bundle:
         subject = Subject(report.model, model, processor)
         if subject.task.takes_text and subject.task.pools:
             subject = replace(subject, sentences=sentences.of_classifier(model.config, None))
-        if "Parity covers the final embedding" in notes or "The model puts the prompt" in notes:
+        if "the final embedding" in notes or "The model puts the prompt" in notes:
             raise Unsupported(f"This folder is of format 1, which left out the model's pooling and prompts. {_AGAIN}")
         if subject.task.answer == "relevance" and not subject.sentences.activation:
             raise Unsupported(f"This folder is of format 1, which left out how a reranker makes its scores. {_AGAIN}")

@@ -22,6 +22,7 @@ _NOT_ALONE = (
 
 def readme(
     title: str,
+    verdict: str,
     settings: Mapping[str, Any],
     example: Mapping[str, Any],
     runs: str,
@@ -34,9 +35,10 @@ def readme(
     packages = ", ".join(f"{name} {size_text(size)}" if size else name for name, size in costs.packages.items())
     work = "a few short inputs and answers. Longer ones take more" if "generate" in settings else "a full batch"
     streams = _STREAMS * ("stream" in settings["call_options"])
+    measured = f"{_as_text(verdict)}\n\n" * bool(verdict)
     return f"""# {_as_text(title)}
 
-This folder answers raw inputs. An input is {settings["takes"]}.
+{measured}This folder takes inputs as they come, and gives the model's answers. An input is {settings["takes"]}.
 {_NOT_ALONE if WORKBENCH in costs.packages else _ALONE}
 
     pip install -r requirements.txt
@@ -66,7 +68,8 @@ With no input, it answers each line of standard input. `python run.py --help` li
 | Memory | {size_text(costs.memory_bytes)} for the whole process, at its peak on {work} |
 
 These were measured as it was saved, in one new process with {counted(costs.threads, "thread")},
-on {_as_text(hardware)}. That process also gave the model's answers on a set of probes. {_as_text(runs)}
+on {_as_text(hardware)}. That process was also checked to give the model's answers on built-in test inputs.
+{_as_text(runs)}
 """ + "".join(f"\n{_as_text(note)}\n" for note in notes)
 
 

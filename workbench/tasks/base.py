@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
-from workbench.tasks.labels import Listed
+from workbench.tasks.labels import Listed, bad_label
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs
 
@@ -109,8 +109,9 @@ class Task:
         """A user's right answers, as `labelled_quality` takes them."""
         if not self.writes_text:
             raise BadArgument(f"Labels cannot be scored for {self.name}. Leave out the label column.")
-        if several := [label for label in labels if isinstance(label, Listed) and label.split() != [*label.parts]]:
-            raise BadArgument(f"A label for {self.name} is one text, not several, as in {several[0].parts!r:.80}.")
+        for label in labels:
+            if isinstance(label, Listed) and label.split() != [*label.parts]:
+                raise bad_label(label, f"A label for {self.name} is one text, not several, as in {label.parts!r:.80}.")
         return list(labels)
 
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:

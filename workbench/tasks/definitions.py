@@ -16,7 +16,7 @@ from transformers.models.auto import modeling_auto as auto
 from workbench.errors import BadArgument
 from workbench.tasks import metrics, tallies
 from workbench.tasks.base import Answers, Head, Rows, Search, Task
-from workbench.tasks.labels import Listed, Named
+from workbench.tasks.labels import Label, Listed, Named, bad_label, place_of
 from workbench.tasks.tallies import Tally
 from workbench.tasks.tensors import Batch, Outputs, real_ids
 
@@ -112,7 +112,7 @@ class Reranking(Classification):
         return [relevance(label, rows.model) for label in labels]
 
     def labelled_quality(self, labels: list[Any], answers: Answers, predictions: Any, rows: Rows) -> list[Tally]:
-        """Where no query has a choice to make, there is only the accuracy."""
+        """If no query has several passages, there is only the accuracy, with a score over 0 as relevant."""
         gains = np.array(labels)
         searches = [(gains[own], predictions[own]) for own in metrics.by_query(rows.queries) if gains[own].any()]
         accuracy = tallies.accuracy_and_macro_f1([str(int(gain > 0)) for gain in labels], tallies.voted(answers))[0]
@@ -142,14 +142,18 @@ class TokenClassification(Task):
             raise BadArgument("Tags are scored only on single texts, with a tokenizer that tells its tokens' offsets.")
         names, found = rows.config.id2label, []
         tags = dict(zip(names.values(), _tags(rows.config).values(), strict=True))
-        by_word = [label.parts if isinstance(label, Listed) else label.split() for label in labels]
+        by_word = [
+            label.parts if isinstance(label, Listed) else [Label(tag).at(place_of(label)) for tag in label.split()]
+            for label in labels
+        ]
         in_model = iter(_class_names([tag for given in by_word for tag in given], {-1: "O", **names}, rows.model))
-        for text, given in zip(rows.inputs, by_word, strict=True):
+        for text, label, given in zip(rows.inputs, labels, by_word, strict=True):
             starts = [word.start() for word in re.finditer(r"\S+", text)]
             if len(starts) != len(given):
-                raise BadArgument(
+                raise bad_label(
+                    label,
                     f"{text!r:.80} has {len(starts)} words and {len(given)} tags. Give one tag for each word, with "
-                    "spaces between the words and between the tags."
+                    "spaces between the words and between the tags.",
                 )
             places = map(rows.tokenizer(text, verbose=False).char_to_token, starts)
             named = [tags.get(next(in_model), "O") for _ in given]
@@ -285,10 +289,10 @@ def _class_names(labels: Sequence[str], names: Mapping[int, str], model: str) ->
 
     known = {str(number): name for number, name in names.items()} | {key(name): name for name in names.values()}
     if not any(key(label) in known for label in labels if isinstance(label, Named) and label != "O"):
-        labels = [str(label.number) if isinstance(label, Named) else label for label in labels]
+        labels = [Label(x.number).at(place_of(x)) if isinstance(x, Named) else x for x in labels]
     if unknown := [label for label in labels if key(label) not in known]:
         choices = ", ".join(list(names.values())[:12])
-        raise BadArgument(f"{unknown[0]!r} is not a label of {model}. Use {choices}, or their numbers.")
+        raise bad_label(unknown[0], f"{unknown[0]!r:.80} is not a label of {model}. Use {choices}, or their numbers.")
     return [known[key(label)] for label in labels]
 
 
@@ -319,4 +323,4 @@ def relevance(label: str, model: str) -> float:
     with suppress(ValueError):
         if 0 <= float(label) < math.inf:
             return float(label)
-    raise BadArgument(f"{label!r:.80} is not a label of {model}. Use a relevance: 0, 1 or a higher grade.")
+    raise bad_label(label, f"{label!r:.80} is not a label of {model}. Use a relevance: 0, 1 or a higher grade.")

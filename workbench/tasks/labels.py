@@ -3,8 +3,21 @@
 from collections.abc import Iterable
 from typing import Self
 
+from workbench.errors import BadArgument
 
-class Listed(str):
+
+class Label(str):
+    """Its `place` is where its owner can find it, such as "reviews.xlsx, row 7, column 'Sentiment'"."""
+
+    __slots__ = ("place",)  # a table may have millions
+    place: str
+
+    def at(self, place: str) -> Self:
+        self.place = place
+        return self
+
+
+class Listed(Label):
     """A label that was a list: a tag for each word, or several right answers. Its text has spaces between the `parts`.
 
     A question that has no answer, as in SQuAD 2, has no parts.
@@ -22,7 +35,7 @@ class Listed(str):
         return (self.parts,)
 
 
-class Named(str):
+class Named(Label):
     """A class under the name that its table gives it. Its `number` there serves a model whose classes have no names."""
 
     number: int
@@ -34,3 +47,13 @@ class Named(str):
 
     def __getnewargs__(self) -> tuple[str, int]:  # type: ignore[override]
         return str(self), self.number
+
+
+def place_of(label: str) -> str:
+    """Empty for a label that came from no table."""
+    return getattr(label, "place", "")
+
+
+def bad_label(label: str, message: str) -> BadArgument:
+    """An error that starts with the label's row and column."""
+    return BadArgument(f"{place}: {message}" if (place := place_of(label)) else message)

@@ -1,63 +1,57 @@
-"""The "Find the best" tab: `optimize` for a goal and a limit on quality, then its winner's folder and capacity."""
+"""The "Find the best" tab: `optimize` for a goal and a quality limit, then its winner's folder and capacity."""
 
-import re
-import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 
 from workbench.errors import BadArgument, WorkbenchError
-from workbench.files import free_name
 from workbench.hub.checkpoints import weights_of
-from workbench.report import identity, sections
-from workbench.report.api import Capacity, Report
-from workbench.report.verdict import WORK
+from workbench.report import sections
+from workbench.report.api import Capacity, Curves, Report
 from workbench.runs.capacity import capacity
 from workbench.runs.model_choice import check_alike
 from workbench.runs.optimize import optimize
 from workbench.runs.optimized import Optimized
 from workbench.runs.work import Progress
 from workbench.ui.fields import Number
-from workbench.ui.parts import Text, guarded, row, show, styled
+from workbench.ui.parts import Reveal, Text, explained, row, show, styled
 from workbench.ui.picker import download_telling
 from workbench.ui.results import Results, Sections
-from workbench.ui.saving import new_path
+from workbench.ui.saving import SaveWinner
 from workbench.ui.tab import ModelTab, Shared
 
-_ABOUT = "Tries all that suit this machine, and picks the fastest within the limit."
+_GOALS = {"Throughput: many inputs at once": "throughput", "Latency: one input at a time": "latency"}
+_ABOUT = "This tries every variant that suits this machine, and picks the fastest within the quality limit."
 _ABOUT_LOAD = "Runs the winner's folder under random requests, drawn from these inputs, for about a minute and a half"
 
 
 class BestTab(ModelTab):
-    uses = frozenset({"inputs", "labels", "sample", "generate", "chat_template", "device", "dtype", "max_drop"})
-    uses |= {"models"}
+    """`best` stays until another search has reached its end, so a stopped one never costs an unsaved winner."""
 
-    def __init__(self, shared: Shared, on_report: Callable[[Report | Capacity], None]) -> None:
+    uses = frozenset({"inputs", "labels", "sample", "generate", "chat_template", "device", "dtype", "max_drop"})
+    uses |= {"models", "threads"}
+
+    def __init__(self, shared: Shared) -> None:
         self.best: Optimized | None = None
-        goals = [(f"{goal.title()}: {work}", goal) for goal, work in WORK.items()]
-        self._goal = styled(widgets.Dropdown(options=goals, description="Goal"), "wb-field")
-        about = Text("wb-muted", "wb-wide", text=_ABOUT)
-        self._folder = styled(widgets.Text(description="New folder for the winner"), "wb-field", "wb-wide")
-        self._save = styled(widgets.Button(icon="save", button_style="success"), "wb-fitted")
-        self._saving = styled(row(self._folder, self._save), "wb-bottom", "wb-save")
-        self._saved, self._refusal = widgets.HTML(), Text("wb-error")
-        form = styled(row(styled(self._goal, "wb-wide"), about), "wb-bottom")
+        self._inputs: Any = None  # that `best` was found on
+        self._capacity: Capacity | None = None
+        self._goal = styled(widgets.Dropdown(options=_GOALS, description="Goal"), "wb-field", "wb-wide")
+        form = styled(row(self._goal, Text("wb-muted", "wb-wide", text=_ABOUT, explains=True)), "wb-bottom")
+        self._saving, self._load = SaveWinner(shared.worker), Sections()
         self._budget = Number("p95 budget (ms)", "", "a number above 0, such as 50", lambda n: n > 0, "ms")
-        self._budget.value, self._inputs, self._load = "50", None, Sections()
+        self._budget.value = "50"
         ask = widgets.Button(description="How many requests a second?", icon="tachometer", tooltip=_ABOUT_LOAD)
-        self._asking = styled(row(self._budget, styled(ask, "wb-fitted")), "wb-bottom", "wb-capacity")
-        actions = self._saving, self._refusal, self._saved, self._asking, self._load
-        super().__init__(shared, on_report, form, Results(shared.painter, *actions))
+        self._reveal_load = Reveal()
+        asking = row(explained(self._budget, "p95"), styled(ask, "wb-fitted"), self._reveal_load)
+        self._asking = styled(asking, "wb-bottom", "wb-capacity")
+        self._actions = styled(widgets.VBox([self._saving, self._asking, self._load]), "wb-stack", "wb-actions")
+        super().__init__(shared, form, Results(shared.painter, self._actions))
         ask.on_click(lambda _: self.start(self._measure_capacity))
         styled(self, "wb-best")
         self.follow(self._goal)
-        self._save.on_click(self._ask_to_save)
-        self._folder.observe(lambda _: self._refusal.say(""), "value")
-        self.forget()
+        show(self._actions, False)
 
     def own_arguments(self) -> dict[str, Any]:
         picker, others = self.shared.controls.picker, self.shared.controls.more_models.names
@@ -66,72 +60,53 @@ class BestTab(ModelTab):
         return {"goal": self._goal.value, "others": others}
 
     def work(self) -> None:
-        best, inputs = self.run_with(self._optimize)
-        self.best, self._inputs = best, inputs
-        self.draw(best.report)
-        if best.report.winner:
-            entry = best.report.entry_of(best.name)
-            stem = f"{identity.short_name(entry.model)} {entry.variant}"
-            self._folder.value = free_name(re.sub(r"[^\w.]+", "-", stem))
-            self._save.description = f"Save {best.name}"
-            show(self._saving, True)
-        show(self._asking, not best.report.stopped)
+        self.run_with(self._optimize)
 
-    def clear(self) -> None:
-        super().clear()
-        self.forget()
-        self._saved.value = ""
-        self._load.draw([])
+    def may_replace(self, stopped: Report | Curves) -> bool:
+        return False
+
+    def draw(self, result: Report | Curves | None) -> None:
+        super().draw(result)
+        show(self._actions, self.best and result is self.best.report and result.complete)
 
     def forget(self) -> None:
         """Let go of the winner's model."""
         self.best = self._inputs = None
-        self._refusal.say("")
-        show(self._saving, False)
+        self._saving.offer(None)
         show(self._asking, False)
 
-    def _optimize(self, first: Any, others: list[str], **arguments: Any) -> tuple[Optimized, Any]:
-        """The result, and the inputs that it was found on."""
+    def _optimize(self, first: Any, others: list[str], **arguments: Any) -> Report:
         for name in others:
             with suppress(WorkbenchError):  # the run tries again, and gives the cause in that model's row
                 if missing := weights_of(name).missing:
                     download_telling(name, missing, self.tell, self.stopping)
-        return optimize([first, *others], **arguments), arguments["inputs"]
+        best = optimize([first, *others], **arguments)
+        if best.report.complete or not self.best:
+            self.best, self._inputs, self._capacity = best, arguments["inputs"], None
+            self._saving.offer(best)
+            self._draw_capacity(None)
+            show(self._asking, True)
+        return best.report
 
     def _measure_capacity(self) -> None:
-        def draw(found: Capacity) -> None:
-            self.paint(partial(self._load.draw, sections.capacity(found)))
-
         def watch(progress: Progress) -> None:
             self.tell(progress.message, progress.fraction)
             if progress.capacity:
-                self.redraw(partial(draw, progress.capacity))
+                self.redraw(partial(self._draw_capacity, progress.capacity))
 
         if not (budget := self._budget.number()):
             raise BadArgument("Type a p95 budget: the milliseconds within which 95% of requests must be answered.")
-        if self.best:
-            draw(found := capacity(self.best, self._inputs, p95_ms=budget, watch=watch, stop=self.stopping))
-            self.paint(partial(self._on_run, found))
-
-    def _ask_to_save(self, _: object) -> None:
-        if self.best and not self._save.disabled:
-            self._save.disabled = True
-            self._refusal.say("")
-            self._saved.value = '<p class="wb-muted">Saving and proving the folder, after any run…</p>'
-            write = partial(self._write, self.best, self._folder.value)
-            self.shared.worker.submit(partial(guarded, write, self._refusal.say))
-
-    def _write(self, best: Optimized, name: str) -> None:
-        html = ""
+        if not self.best:
+            return
+        add_to_runs = self.shared.listing()
+        self._reveal_load.send("now")
         try:
-            with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
-                folder = best.save(new_path(name, is_folder=True))
-            code, said = f"import workbench as wb\n\nbest = wb.Optimized.load({str(folder)!r})", []
-            if (folder / "run.py").exists():
-                code += "\nanswers = best.predict(your_inputs)"
-                said += [best.verdict.removeprefix(best.report.verdict).strip(), "Its README.md shows how to run it."]
-            said += [str(note.message) for note in notes]
-            words = " ".join([f"✓ Saved {best.name} in {folder}.", *said, "In a notebook, open it with:"])
-            html = f'<p class="wb-saved">{escape(words)}</p><pre class="wb-code">{escape(code)}</pre>'
+            found = capacity(self.best, self._inputs, p95_ms=budget, watch=watch, stop=self.stopping)
+            if found.complete or found.failure or found.requests_per_s:
+                self._capacity = found
+                add_to_runs(found)
         finally:
-            self._saved.value, self._save.disabled = html, False
+            self._draw_capacity(self._capacity)
+
+    def _draw_capacity(self, found: Capacity | None) -> None:
+        self.paint(partial(self._load.draw, sections.capacity(found) if found else []))

@@ -7,9 +7,10 @@ import ipywidgets as widgets
 from workbench.errors import BadArgument
 from workbench.optimizations.base import Support
 from workbench.report import views
+from workbench.report.glossary import MEANINGS
 from workbench.runs import catalog
 from workbench.ui.fields import Tick
-from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.parts import Text, explained, row, show, styled
 from workbench.ui.picked import Picked
 from workbench.variants import DEFAULT, TITLES, VARIANTS, precisions_of
 
@@ -19,7 +20,10 @@ class Card(widgets.Box):
         self.name, self.chosen = name, Tick(TITLES.get(name, name), name in DEFAULT)
         others = {f"{name}:{precision}": Tick(precision) for precision in precisions_of(name)}
         self.precisions = {name: Tick("same precision", True), **others} if others else {}
-        self.support, self.why_not = Text(), Text("wb-muted")
+        self.support, self.why_not = Text(explains=True), Text("wb-muted")
+        for tick, term in [(self.chosen, name), *((tick, tick.description) for tick in others.values())]:
+            if term in MEANINGS:
+                explained(tick, term)
         self._ticks = styled(row(*self.precisions.values(), self.why_not), "wb-ticks")
         accent = styled(widgets.HTML(f'<i style="background: {views.colour(name)}"></i>'), "wb-accent")
         super().__init__([accent, self.chosen, self.support, self._ticks])
@@ -42,7 +46,9 @@ class Card(widgets.Box):
             spec, support = VARIANTS[name], supports.get(name, Support(True, ""))
             reason = spec.refusal(device, dtype) if support else support.reason
             tick.description = spec.precision + " (lossy)" * spec.is_lossy(dtype)
-            tick.allow(not reason)
+            is_same = (spec.precision, dtype) == ("fp32", "float32")  # as the first tick
+            tick.allow(not (reason or is_same))
+            show(tick, not is_same)
             refusal = reason or refusal
         self.why_not.say(refusal)
 

@@ -1,14 +1,5 @@
-// Draws the model's figure with the plotly.js that all charts share, as wide as its box.
-
-// The column and row of the last trace, a heat map, under a click. plotly's own click needs a hovered point, and has
-// none if the button goes down as the pointer arrives.
-function cellAt(plot, event) {
-  const trace = plot._fullData?.at(-1);
-  if (trace?.type !== "heatmap" || event.target.dataset.subplot !== trace.xaxis + trace.yaxis) return;
-  const { xaxis, yaxis } = plot._fullLayout._plots[event.target.dataset.subplot];
-  const { left, top } = event.target.getBoundingClientRect();
-  return { column: Math.round(xaxis.p2c(event.clientX - left)), row: Math.round(yaxis.p2c(event.clientY - top)) };
-}
+// Draws the model's figure with the plotly.js that all charts share, as wide as its box or as its own width.
+// chart.py puts report/cell_at.js before this.
 
 export default {
   async render({ el, model }) {
@@ -23,7 +14,7 @@ export default {
       if (!width || (figure === drawn.figure && width === drawn.width)) return;
       drawn = { figure, width };
       const { data, layout } = JSON.parse(figure);
-      return Plotly.react(el, data, { ...layout, width, autosize: false }, { displayModeBar: false });
+      return Plotly.react(el, data, { ...layout, width: Math.max(width, layout.width ?? 0), autosize: false }, { displayModeBar: false });
     };
     const draw = () => (drawing = drawing.then(react).catch((error) => console.error(error)));
 

@@ -13,6 +13,7 @@ import plotly.graph_objects as go
 import traitlets
 from plotly.offline import get_plotlyjs
 
+from workbench.report import views
 from workbench.ui.parts import styled, toggle
 
 
@@ -30,16 +31,16 @@ class Chart(widgets.Box):
         """None folds the chart away."""
         if figure is not None:
             self._plot.figure = figure.to_json()
-            self.children = [_PlotlyScript.shared(), self._plot]
+            self.children = [PlotlyScript.shared(), self._plot]
         toggle(self, "wb-folded", figure is None)
 
 
 class _Plot(anywidget.AnyWidget):
-    _esm = Path(__file__).with_suffix(".js")
+    _esm = views.asset("cell_at.js") + Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     figure = traitlets.Unicode().tag(sync=True)
 
 
-class _PlotlyScript(anywidget.AnyWidget):
+class PlotlyScript(anywidget.AnyWidget):
     """plotly.js, sent and parsed once for all charts."""
 
     source = traitlets.Unicode().tag(sync=True)
@@ -51,10 +52,10 @@ class _PlotlyScript(anywidget.AnyWidget):
       },
     };
     """
-    _one: "_PlotlyScript | None" = None
+    _one: "PlotlyScript | None" = None
 
     @classmethod
-    def shared(cls) -> "_PlotlyScript":
+    def shared(cls) -> "PlotlyScript":
         if cls._one is None or cls._one.comm is None:  # the second, if all widgets were closed
             cls._one = cls(source=get_plotlyjs())
         return cls._one

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import ipywidgets as widgets
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
+import torch
 
-from workbench.models.devices import device_names, dtype_name
+from workbench.models.devices import choose_device, device_names, dtype_name
 from workbench.models.loading import ModelLike
 from workbench.runs.catalog import resolve
 from workbench.runs.memory import ModelCache, placement, plan_memory
@@ -16,60 +16,23 @@ from workbench.ui.cards import Cards
 from workbench.ui.fields import Number, Tick
 from workbench.ui.more_models import MoreModels
 from workbench.ui.own_inputs import OwnInputs
-from workbench.ui.parts import Keys, row, show, styled, stylesheet
+from workbench.ui.parts import Keys, explained, row, show, styled, stylesheet
 from workbench.ui.picked import Picked
 from workbench.ui.picker import Picker
+from workbench.ui.search_controls import SearchControls
 from workbench.ui.worker import Worker
 from workbench.variants import FLOATS
 
 # Under the names of `compare`'s arguments; and "labels", which come with the inputs. Find the best also has "models".
 FIELDS = frozenset({"optimizations", "inputs", "labels", "sample", "generate", "chat_template", "device", "dtype"})
-FIELDS |= {"batch_size", "sort", "budget_ms", "max_drop"}
-
-
-class SearchControls(widgets.Box):
-    """A field that is left empty keeps the checkpoint's own setting."""
-
-    def __init__(self) -> None:
-        self._beams = widgets.BoundedIntText(4, min=1, max=16, description="Beams")
-        own = "the model's own"
-        self._numbers = {
-            "max_new_tokens": Number(
-                "Most new tokens", own, "a whole number from 1 up", lambda n: n >= 1 and not n % 1
-            ),
-            "length_penalty": Number("Length penalty", own, "a number, such as 1.2"),
-            "repetition_penalty": Number("Repetition penalty", own, "a number above 0, such as 1.2", lambda n: n > 0),
-        }
-        titles = {"ban_words": "Words to ban", "ban_first_words": "Words to ban as the first token"}
-        self._words = {n: widgets.Text(description=x, placeholder="separated by commas") for n, x in titles.items()}
-        languages = dict(sorted((name.title(), code) for code, name in LANGUAGES.items()))
-        self._speech = {
-            "language": widgets.Dropdown(options={"Detect": "", **languages}, description="Language"),
-            "task": widgets.Dropdown(
-                options={"Transcribe": "", "Translate to English": "translate"}, description="Task"
-            ),
-            "return_timestamps": widgets.Dropdown(
-                options={"If over 30 s": "", "Off": False, "On": True}, description="Timestamps"
-            ),
-        }
-        numbers = self._numbers.values()
-        speech = [styled(field, "wb-long") for field in self._speech.values()]
-        bans = [styled(field, "wb-longer") for field in self._words.values()]
-        self.fields = [styled(field, "wb-field") for field in (self._beams, *numbers, *speech, *bans)]
-        super().__init__(self.fields)
-        styled(self, "wb-row")
-
-    def adapt(self, task: Task) -> None:
-        for field in self._speech.values():
-            show(field, task.takes == "audio")
-
-    def settings(self, task: Task) -> dict[str, Any]:
-        lists = {name: [w.strip() for w in field.value.split(",") if w.strip()] for name, field in self._words.items()}
-        speech = {name: field.value for name, field in self._speech.items() if task.takes == "audio"}
-        numbers = {name: field.number() for name, field in self._numbers.items()}
-        numbers["max_new_tokens"] = numbers["max_new_tokens"] and int(numbers["max_new_tokens"])
-        settings = {"num_beams": self._beams.value, **speech, **lists, **numbers}
-        return {name: value for name, value in settings.items() if value not in ("", [], None)}
+FIELDS |= {"batch_size", "sort", "budget_ms", "max_drop", "threads"}
+_TERMS = {
+    "batch_size": "batch",
+    "dtype": "precision",
+    "threads": "thread",
+    "budget_ms": "budget",
+    "max_drop": "quality limit",
+}
 
 
 class Controls(widgets.VBox):
@@ -91,17 +54,24 @@ class Controls(widgets.VBox):
         self.dtype = widgets.Dropdown(options=["auto", *FLOATS], description="Precision")
         self.batch_size = widgets.BoundedIntText(32, min=1, max=4096, description="Batch size")
         self.budget = Number("Latency budget (ms)", "none", "a number above 0, such as 12.5", lambda n: n > 0, "ms")
-        self.budget.tooltip = "For one request at a time. Find the best can measure it under load."
         self.max_drop = Number(
-            "Quality limit (points)", "", "a number from 0 to 100, such as 1.5", lambda n: 0 <= n <= 100, "%"
+            "Quality limit (%)", "", "a number from 0 to 100, such as 1.5", lambda n: 0 <= n <= 100, "%"
         )
-        self.sort, self.chat_template = Tick("Sort by length, as a bulk job does"), Tick("Use the chat template", True)
+        usual = f"all {torch.get_num_threads()}"
+        self.threads = Number("Threads", usual, "a whole number from 1 up", lambda n: n >= 1 and not n % 1)
+        self.threads.remove_class("wb-long")
+        self.sort, self.chat_template = (
+            Tick("Sort by length, as an offline job can"),
+            Tick("Use the chat template", True),
+        )
         self.check_all = Tick("Check every input, not a sample")
         for subject in self.picker.loaded.values():
             self.device.value = str(subject.device)
 
         boxes = {"batch_size": self.batch_size, "device": self.device, "dtype": self.dtype}
-        boxes |= {"budget_ms": self.budget, "max_drop": self.max_drop}
+        boxes |= {"threads": self.threads, "budget_ms": self.budget, "max_drop": self.max_drop}
+        for name, term in _TERMS.items():
+            explained(boxes[name], term)
         ticks = {"sort": self.sort, "chat_template": self.chat_template, "sample": self.check_all}
         self._fields = boxes | ticks
         self._ticks = styled(row(*ticks.values()), "wb-ticks")
@@ -117,6 +87,12 @@ class Controls(widgets.VBox):
         self._lay_out()
         self.picker.check_soon()
 
+    @property
+    def fewer_threads(self) -> int:
+        """For another try on a busy machine: half as many as now."""
+        typed = self.threads.value.strip()
+        return max(1, (int(typed) if typed.isdecimal() else torch.get_num_threads()) // 2)
+
     def use(self, uses: Collection[str]) -> None:
         """Show the fields of the tab that is open. If it uses none, there is no form."""
         show(self, uses)
@@ -130,7 +106,8 @@ class Controls(widgets.VBox):
         readers: dict[str, Callable[[], Any]] = {
             "inputs": lambda: self.own.inputs("labels" in uses),
             "budget_ms": self.budget.number,
-            "max_drop": lambda: (points := self.max_drop.number()) and round(points / 100, 12),
+            "max_drop": lambda: (percent := self.max_drop.number()) and round(percent / 100, 12),
+            "threads": lambda: (count := self.threads.number()) and int(count),
             "sample": lambda: "all" if self.check_all.value else None,
             "generate": lambda: self.search.settings(self.task),
             "optimizations": self.cards.chosen,
@@ -168,6 +145,7 @@ class Controls(widgets.VBox):
             "chat_template": self._model and self._model.has_chat_template,
             "sort": self.task.takes != "images",
             "sample": self.own.source.value,
+            "threads": choose_device(self.device.value).type == "cpu",
             "max_drop": "optimizations" not in uses or self.cards.may_lose_quality,
         }
         return {name for name in uses if applies.get(name, True)}
@@ -179,7 +157,7 @@ class Controls(widgets.VBox):
         for part in (self.more_models, self.more_models.button):
             show(part, "models" in applying)
         show(self._ticks, applying & {"sort", "chat_template", "sample"})
-        self.max_drop.placeholder = "the task's own" if "optimizations" in applying else "0: lossless only"
+        self.max_drop.placeholder = "usual for the task" if "optimizations" in applying else "0: allow no loss"
 
     def _adapt(self, model: Picked | None) -> None:
         """Show the fields that this model's task has."""

@@ -18,6 +18,11 @@ from workbench.ui.worker import Worker
 from workbench.variants import FLOATS
 
 BUDGET_S = 12.0
+_ABOUT = (
+    "A jagged batch is a list of segments of different lengths, with no padding. This times one of our kernels on such "
+    "a batch, beside the other ways that PyTorch has to compute the same. The notebook does not keep the result."
+)
+_KEY = "A plain copy of as many bytes shows how fast this machine's memory is. No kernel can be much faster than that."
 
 
 class KernelTab(Tab):
@@ -27,7 +32,7 @@ class KernelTab(Tab):
             "operator": widgets.Dropdown(options=list(OPERATORS), description="Operator"),
             "width": number(128, description="Width"),
             "heads": number(4, description="Heads"),
-            "dtype": widgets.Dropdown(options=FLOATS, description="Data type"),
+            "dtype": widgets.Dropdown(options=FLOATS, description="Number format"),
             "device": widgets.Dropdown(options=device_names(), description="Run on"),
             "distribution": widgets.Dropdown(options=list(DISTRIBUTIONS), description="Length distribution"),
             "segments": number(4096 if torch.cuda.is_available() else 256, description="Segments"),
@@ -36,9 +41,10 @@ class KernelTab(Tab):
         boxes = [styled(field, "wb-field") for field in fields.values()]
         styled(fields["operator"], "wb-wide")
         self._padding, self._lengths = Text("wb-muted"), Chart("wb-lengths")
-        form = styled(widgets.VBox([row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
+        about = Text("wb-muted", text=_ABOUT, explains=True)
+        form = styled(widgets.VBox([about, row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
 
-        self._verdict, self._title, self._key = Text("wb-verdict"), Text("wb-heading"), Text("wb-muted")
+        self._verdict, self._title, self._key = Text("wb-verdict", explains=True), Text("wb-heading"), Text("wb-muted")
         self._bandwidth, self._table = Chart("wb-bandwidth"), widgets.HTML()
         results = widgets.VBox([self._verdict, self._title, self._key, self._bandwidth, self._table])
         super().__init__(worker, form, styled(results, "wb-results"))
@@ -53,8 +59,10 @@ class KernelTab(Tab):
 
     def work(self) -> None:
         run = partial(compare_operator, self._case(), self._watch, self.stopping, BUDGET_S)
-        report = self.replacing(run, partial(self._draw, None), self.state())
-        self._draw(report if report.floors else None)
+        self.replacing(run, self.state())
+
+    def may_replace(self, stopped: OperatorReport) -> bool:
+        return any(map(stopped.lead, stopped.results))
 
     def _case(self) -> OperatorCase:
         chosen = {name: field.value for name, field in self._fields.items()}
@@ -67,17 +75,18 @@ class KernelTab(Tab):
     def _watch(self, message: str, fraction: float, report: OperatorReport | None) -> None:
         self.tell(message, fraction)
         if report and report.results[0].timing.rounds_ms:
-            self.redraw(partial(self._draw, report))
+            self.redraw(partial(self.draw, report))
 
     def _draw_lengths(self) -> None:
         case = self._case()
         self._padding.say(_padding_text(case))
         self._lengths.draw(figures.lengths_figure(case.lengths))
 
-    def _draw(self, report: OperatorReport | None) -> None:
+    def draw(self, result: OperatorReport | None) -> None:
+        report = result if result and result.floors else None
         self._verdict.say(report.verdict if report else "")
         self._title.say("Bandwidth" if report else "")
-        self._key.say("The copy moves as many bytes between buffers that already exist." if report else "")
+        self._key.say(_KEY if report else "")
         self._table.value = report.as_html() if report else ""
         self._bandwidth.draw(figures.bandwidth_figure(report) if report else None)
 

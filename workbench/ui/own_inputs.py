@@ -1,5 +1,6 @@
 """The form's inputs: the built-in sample, typed lines or an upload, checked against the model as they are read."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from workbench.data.tables import TABLE_SUFFIXES, Table
 from workbench.data.text_files import lines_of
 from workbench.errors import BadArgument, explain
 from workbench.runs.snippets import can_spell
-from workbench.ui.columns import Columns
+from workbench.tasks import Task
+from workbench.ui.columns import Choices, Columns
 from workbench.ui.parts import Text, row, show, styled
 from workbench.ui.picked import Picked
 from workbench.ui.previews import Clips, preview, summary
@@ -35,17 +37,17 @@ class OwnInputs(widgets.VBox):
     """An upload takes the place of the typed lines until it is removed. Texts, audio and images each keep theirs."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change, self._takes, self._labelled = on_change, "text", True
+        self._on_change, self._task, self._labelled = on_change, Task("forward-pass", "text"), True
         self._model: Picked | None = None
         self._uploads: dict[str, Uploaded] = {}
-        self._choices: dict[str, dict[str, Any]] = {}  # of columns, for each kind of input
+        self._choices = defaultdict[str, Choices](Choices)  # like the uploads, for each kind of input
         self._checked: set[Path] = set()  # audio and images that have been opened
         self._reader = Worker()  # its own, so that a preview waits for no run, and a large file holds up no callback
         self.source = widgets.Dropdown(options={"Built-in sample": False, "My own": True}, description="Inputs")
         self.typed = styled(widgets.Textarea(rows=3, description="Your inputs"), "wb-field", "wb-wide")
         self.upload, self.clips, self.summary = Upload(self._keep, self._changed), Clips(), Text("wb-summary")
         self.remove = widgets.Button(description="Remove", tooltip="Remove the upload, and use the typed inputs")
-        self.columns, self.preview = Columns(self._changed), styled(widgets.HTML(), "wb-preview")
+        self.columns, self.preview = Columns(self._chosen), styled(widgets.HTML(), "wb-preview")
         self._top = styled(row(self.typed, self.summary, self.upload, self.remove), "wb-bottom")
         super().__init__([self._top, self.columns, self.preview, self.clips])
         styled(self, "wb-stack", "wb-own")
@@ -55,8 +57,7 @@ class OwnInputs(widgets.VBox):
         self._lay_out(None)
 
     def adapt(self, model: Picked) -> None:
-        self._model, self._takes = model, model.task.takes
-        self.columns.chosen = self._choices.setdefault(self._takes, {})
+        self._model, self._task = model, model.task
         self._reader.submit(self._refresh)
 
     def use_labels(self, used: bool) -> None:
@@ -75,6 +76,10 @@ class OwnInputs(widgets.VBox):
         return self._reader.submit(lambda: self._for_a_run(labelled) if self.source.value else None).result()
 
     @property
+    def _takes(self) -> str:
+        return self._task.takes
+
+    @property
     def _kind(self) -> str:
         return "text" if self._takes == "pairs" else self._takes
 
@@ -83,6 +88,10 @@ class OwnInputs(widgets.VBox):
             self._uploads[self._kind] = uploaded
         else:
             self._uploads.pop(self._kind, None)
+        self._changed()
+
+    def _chosen(self, name: str, value: Any) -> None:
+        self._choices[self._kind].choose(name, value, self._task)
         self._changed()
 
     def _changed(self, _: object = None) -> None:
@@ -111,15 +120,15 @@ class OwnInputs(widgets.VBox):
     def _read(self, uploaded: Uploaded, labelled: bool) -> tuple[Inputs, Table | None, Choice]:
         """Raises at whatever would stop a run of this model on them."""
         uploaded.check()
-        table, choice, takes = None, Choice(), self._takes
+        table, choice, takes, choices = None, Choice(), self._takes, self._choices[self._kind]
         with uploaded.short_names():
             try:
                 path = forms.table_among(uploaded.files, takes)
-                table = self.columns.read(path) if path else None
+                table = choices.read(path) if path else None
             finally:
                 show(self.columns, table and (table.top or table.columns))
             if table:
-                choice = self.columns.choice(table, self._likely(table))
+                choice = choices.over(self._likely(table), self._task)
                 self.columns.offer(table, choice, takes)
                 choice = choice if labelled else replace(choice, label=None)
             inputs = forms.from_files(uploaded.files, takes, table, choice)
@@ -133,7 +142,7 @@ class OwnInputs(widgets.VBox):
 
     def _likely(self, table: Table) -> Choice:
         """Labels are proposed unless the model has no use for any."""
-        likely = forms.likely_columns(table, self._model.task) if self._model else Choice()
+        likely = forms.likely_columns(table, self._task, self._model.classes) if self._model else Choice()
         return likely if self._model and self._model.scores_labels else replace(likely, label=None)
 
     def _refresh(self) -> None:
@@ -145,9 +154,9 @@ class OwnInputs(widgets.VBox):
                 self.summary.say("Uploading…", "muted")
             elif uploaded:
                 self.summary.say("Reading…", "muted")
-                inputs, _, _ = self._read(uploaded, self._labelled)
+                inputs, table, _ = self._read(uploaded, self._labelled)
                 shown, clips = preview(inputs, self._takes), inputs
-                self.summary.say(f"✓ {summary(inputs, self._takes, uploaded.files)}")
+                self.summary.say(f"✓ {summary(inputs, self._takes, uploaded.files, table)}")
             elif self._takes == "audio" and not self.source.value:
                 clips = read_inputs(FOLDER)
         except Exception as error:

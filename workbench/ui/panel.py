@@ -11,13 +11,15 @@ from workbench.measure.environment import hardware
 from workbench.models.devices import choose_device
 from workbench.models.loading import ModelLike
 from workbench.report import views
-from workbench.report.api import Capacity, Curves, Report
+from workbench.report.api import AnyRun, Capacity, Curves, Report
 from workbench.runs.optimized import Optimized
 from workbench.ui.best_tab import BestTab
+from workbench.ui.code_tab import CodeTab
 from workbench.ui.compare_tab import CompareTab
 from workbench.ui.controls import Controls
 from workbench.ui.kernel_tab import KernelTab
-from workbench.ui.parts import Text, row, styled, stylesheet, toggle
+from workbench.ui.notebook_copy import NotebookCopy
+from workbench.ui.parts import Text, meanings, row, styled, stylesheet, toggle
 from workbench.ui.runs_tab import RunsTab
 from workbench.ui.sweep_tab import SweepTab
 from workbench.ui.tab import Shared
@@ -34,24 +36,19 @@ _GONE = (
 
 
 class Workbench(widgets.VBox):
-    """Pick a model, run its optimizations, and watch parity and timing fill in. `report` holds the last run's."""
+    """Pick a model, run its variants, and watch their answers and times fill in."""
 
     def __init__(self, model: "ModelLike | None" = None) -> None:
         if "google.colab" in sys.modules:  # without this, Colab draws no plotly widget
             import_module("google.colab.output").enable_custom_widget_manager()
         worker = Worker()
         self._shared = shared = Shared(worker, Controls(worker, model))
-        self._runs = RunsTab(shared.painter)
-        self.report: Report | None = None  # of the last comparison or search, or of the one in progress
-        self.curves: Curves | None = None  # the same, of a sweep
-        self._code = widgets.HTML(
-            '<p class="wb-muted">After Compare or Find the best, this has the code that applies its winner.</p>'
-        )
+        self._runs, copy = RunsTab(shared.runs, shared.painter), NotebookCopy(shared.runs, shared.painter)
         self._makers: dict[str, Callable[[], widgets.Widget]] = {  # a tab is built when it is first opened
-            "Compare": lambda: CompareTab(shared, self._keep),
-            _BEST: lambda: BestTab(shared, self._keep),
-            "Sweep": lambda: SweepTab(shared, self._keep),
-            "Code": lambda: self._code,
+            "Compare": lambda: CompareTab(shared),
+            _BEST: lambda: BestTab(shared),
+            "Sweep": lambda: SweepTab(shared),
+            "Code": lambda: CodeTab(shared.runs),
             "Runs": lambda: self._runs,
             "Kernel": lambda: KernelTab(worker),
             "Tensorizer": lambda: TensorizerTab(worker),
@@ -64,30 +61,46 @@ class Workbench(widgets.VBox):
         )
         self._bar = styled(widgets.ToggleButtons(options=list(self._makers)), "wb-tabs")
         title = row(Text("wb-title", text="Optimization workbench"), self._hardware, self._free)
-        style, gone = stylesheet("panel.css", views.style()), styled(widgets.HTML(_GONE), "wb-gone")
-        super().__init__([style, gone, title, self._bar, shared.controls, self._pages])
+        style, gone = stylesheet("panel.css", views.style() + meanings()), styled(widgets.HTML(_GONE), "wb-gone")
+        super().__init__([style, gone, copy, title, copy.notice, self._bar, shared.controls, self._pages])
         styled(self, "wb-panel", "wb-report", "wb-stack", "mathjax_ignore", "tex2jax_ignore")
 
         self._bar.observe(lambda change: self._open(change.new), "value")
         self._free.on_click(self._ask_to_free)
         shared.controls.device.observe(self._name_hardware, "value")
+        shared.runs.on_change.append(lambda: setattr(self._free, "description", "Free memory"))
         self._name_hardware()
         self._open("Compare")
 
     @property
+    def report(self) -> AnyRun | None:
+        """The run in progress or the last one, whatever its kind."""
+        return next(reversed(self._latest_last), None)
+
+    @property
+    def curves(self) -> Curves | None:
+        """The same, among the sweeps."""
+        return next((run for run in reversed(self._latest_last) if isinstance(run, Curves)), None)
+
+    @property
+    def _latest_last(self) -> list[AnyRun]:
+        own = [listed.run for listed in self._shared.runs.by_number.values() if not listed.file]
+        return [*own, *self._shared.shown]
+
+    @property
     def reports(self) -> tuple[Report, ...]:
         """Every comparison and search so far, and those loaded in the Runs tab, oldest first."""
-        return tuple(run for run in self._runs.runs if isinstance(run, Report))
+        return tuple(run for run in self._shared.runs.runs if isinstance(run, Report))
 
     @property
     def sweeps(self) -> tuple[Curves, ...]:
         """Every sweep so far, and those loaded in the Runs tab, oldest first."""
-        return tuple(run for run in self._runs.runs if isinstance(run, Curves))
+        return tuple(run for run in self._shared.runs.runs if isinstance(run, Curves))
 
     @property
     def capacities(self) -> tuple[Capacity, ...]:
         """The same, of the runs that found how many requests a second a winner answers."""
-        return tuple(run for run in self._runs.runs if isinstance(run, Capacity))
+        return tuple(run for run in self._shared.runs.runs if isinstance(run, Capacity))
 
     @property
     def best(self) -> Optimized | None:
@@ -105,17 +118,6 @@ class Workbench(widgets.VBox):
         self._runs.set_open(name == "Runs")
         for title, tab in self._tabs.items():
             toggle(tab, "wb-folded", title != name)
-
-    def _keep(self, run: Report | Curves | Capacity) -> None:
-        """A run is listed once it is over."""
-        if isinstance(run, Curves):
-            self.curves = run
-        elif isinstance(run, Report):
-            self.report = run
-        if run.complete or run.stopped:
-            self._runs.add(run)
-            self._code.value = str(views.html().code(run)) if isinstance(run, Report) else self._code.value
-        self._free.description = "Free memory"
 
     def _ask_to_free(self, _: object) -> None:
         def free() -> None:

@@ -1,5 +1,6 @@
 """Small pieces of layout, styled by panel.css."""
 
+import json
 from collections.abc import Callable, Sequence
 from html import escape
 from importlib import resources
@@ -9,6 +10,8 @@ import anywidget
 import ipywidgets as widgets
 
 from workbench.errors import explain
+from workbench.report import glossary
+from workbench.report.glossary import MEANINGS
 
 
 def styled(widget: Any, *classes: str) -> Any:
@@ -35,24 +38,46 @@ def row(*children: widgets.Widget) -> widgets.Box:
     return styled(widgets.Box(children), "wb-row")
 
 
-def offer(field: Any, options: Sequence[tuple[str, Any]]) -> None:
-    """Give a field these labels and values. Its choice stays if it can, and is otherwise the first."""
+def offer(field: Any, options: Sequence[tuple[str, Any]], newest: bool = False) -> None:
+    """Give a field these labels and values. Its choice stays if it can, and is otherwise the first.
+
+    With `newest`, a first option that is new is chosen.
+    """
     if tuple(options) != tuple(field.options):
         values, chosen = [value for _, value in options], field.value
+        stays = chosen in values and not (newest and options[0] not in field.options)
         field.options = tuple(options)
-        field.value = chosen if chosen in values else next(iter(values), None)
+        field.value = chosen if stays else next(iter(values), None)
+
+
+def explained(field: Any, term: str) -> Any:
+    """The field shows the meaning of this term of the glossary, on hover and while it has the focus."""
+    return styled(field, "wb-explained", _class_of(term))
+
+
+def meanings() -> str:
+    """The style rules that `explained` needs."""
+    rule = ".wb-panel .{}:is(:hover, :has(:focus-visible))::after {{ content: {}; }}"
+    return "\n".join(
+        rule.format(_class_of(name), json.dumps(text, ensure_ascii=False)) for name, text in MEANINGS.items()
+    )
+
+
+def _class_of(term: str) -> str:
+    return f"wb-about-{list(MEANINGS).index(term)}"
 
 
 class Text(widgets.HTML):
-    """Plain text, hidden while it is empty."""
+    """Plain text, hidden while it is empty. If it `explains`, the glossary's terms in it show their meaning."""
 
-    def __init__(self, *classes: str, text: str = "") -> None:
+    def __init__(self, *classes: str, text: str = "", explains: bool = False) -> None:
         super().__init__()
+        self._as_html = glossary.explained if explains else escape
         styled(self, "wb-text", *classes)
         self.say(text)
 
     def say(self, text: str, tone: str = "") -> None:
-        self.value = f'<span class="wb-{tone}">{escape(text)}</span>' if tone else escape(text)
+        self.value = f'<span class="wb-{tone}">{self._as_html(text)}</span>' if tone else str(self._as_html(text))
         show(self, text)
 
 
@@ -62,6 +87,29 @@ def guarded(job: Callable[[], object], say: Callable[[str], object]) -> None:
         job()
     except BaseException as error:
         say(explain(error))
+
+
+class Reveal(anywidget.AnyWidget):
+    """`send` scrolls its row to the top of the window, unless that row is out of sight or the user is typing."""
+
+    _esm = """
+    export default {
+      render({ el, model }) {
+        const reveal = () => {
+          const row = el.closest(".wb-row");
+          const { top } = row.getBoundingClientRect();
+          const isLow = top > innerHeight / 3 && top < innerHeight && row.checkVisibility({ visibilityProperty: true });
+          if (isLow && !document.activeElement.isContentEditable) row.scrollIntoView({ block: "start" });
+        };
+        model.on("msg:custom", reveal);
+        return () => model.off("msg:custom", reveal);
+      },
+    };
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        show(self, False)
 
 
 class Keys(anywidget.AnyWidget):

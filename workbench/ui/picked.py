@@ -15,7 +15,7 @@ from workbench.measure.quality.labels import as_searches
 from workbench.models.loading import Subject, config_of, read_processor
 from workbench.tasks import Task
 from workbench.tasks.base import Rows
-from workbench.tasks.definitions import TokenClassification
+from workbench.tasks.definitions import Classification, TokenClassification
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class Picked:
         except BadArgument:
             return False
         return True
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that a label may have. Every config has some, but only a classifier's mean anything."""
+        return (
+            list(self.config.id2label.values()) if isinstance(self.task, Classification | TokenClassification) else []
+        )
 
     def check(self, inputs: Inputs) -> None:
         """Raises what a run would, for their form or their labels."""

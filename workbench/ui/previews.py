@@ -9,6 +9,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.data.chat import is_conversation, words_of
+from workbench.data.tables import Table
 from workbench.runtime.images import read_image
 from workbench.ui.parts import offer, show, styled
 from workbench.units import counted
@@ -17,12 +18,12 @@ MOST_TEXTS, MOST_IMAGES = 3, 8
 THUMBNAIL = 128  # pixels, twice the size shown
 
 
-def summary(inputs: list[Any], takes: str, files: list[Path]) -> str:
+def summary(inputs: list[Any], takes: str, files: list[Path], table: Table | None) -> str:
     of_words = "pair" if isinstance(inputs[0], tuple) else "conversation" if is_conversation(inputs[0]) else "text"
     noun = {"audio": "clip", "images": "image"}.get(takes, of_words)
     source = f" from {files[0].name}" if len(files) == 1 else ""
     labelled = ", with labels" if getattr(inputs, "labels", None) else ""
-    return f"{counted(len(inputs), noun)}{source}{labelled}"
+    return f"{counted(len(inputs), noun)}{source}{labelled}. {table.header_note if table else ''}".strip()
 
 
 def preview(inputs: list[Any], takes: str) -> str:

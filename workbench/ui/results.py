@@ -15,10 +15,14 @@ from workbench.ui.parts import Text, offer, row, show, styled
 from workbench.ui.worker import Worker
 
 CONTEXT_TOKENS = 10
+_RANKS = "Worst", "Second worst", "Third worst"
 
 
 class Sections(widgets.VBox):
-    """A section keeps its widgets from one drawing to the next. `on_click` is told of a click on a heat map's cell."""
+    """A section keeps its widgets from one drawing to the next.
+
+    `on_click` is told the section's name, and the `column` and `row` of a click on its heat map.
+    """
 
     def __init__(self, on_click: Callable[..., object] | None = None) -> None:
         super().__init__()
@@ -31,7 +35,9 @@ class Sections(widgets.VBox):
                 children.append(self._text(f"{section.name} heading", views.html().heading(section)))
             if section.figure:
                 if section.name not in self._charts:
-                    self._charts[section.name] = Chart(f"wb-{section.name}", self._on_click)
+                    self._charts[section.name] = Chart(
+                        f"wb-{section.name}", self._on_click and partial(self._on_click, section.name)
+                    )
                 self._charts[section.name].draw(section.figure)
                 children.append(self._charts[section.name])
             if section.html:
@@ -53,12 +59,12 @@ class Differences(widgets.VBox):
         self._drawn: tuple[Result | None, int] = None, 0
         self._proposed: str | None = None
         self._variant = styled(widgets.ToggleButtons(), "wb-variants")
-        self._input = styled(widgets.Dropdown(description="Input, worst first"), "wb-field", "wb-wide")
+        self._input = styled(widgets.Dropdown(description="Input, by the error of its output"), "wb-field", "wb-wide")
         self._layer = styled(widgets.Dropdown(description="After"), "wb-field")
         self._token = styled(widgets.Dropdown(description="Token"), "wb-field")
         self._picks = row(self._input, self._layer, self._token)
         self._changes, self._worst = Sections(), Sections()
-        self._heat = Sections(lambda **cell: painter.submit(partial(self._pick, **cell)))
+        self._heat = Sections(lambda _, **cell: painter.submit(partial(self._pick, **cell)))
         self._cell = styled(widgets.HTML(), "wb-cell")
         title = styled(row(Text("wb-heading", text="Differences from the original"), self._variant), "wb-part")
         super().__init__([title, self._changes, self._heat, self._picks, self._cell, self._worst])
@@ -70,7 +76,7 @@ class Differences(widgets.VBox):
     def draw(self, report: Report | None) -> None:
         self._report, found = report, sections.compared(report) if report else []
         is_proposed = self._variant.value == self._proposed
-        offer(self._variant, [(result.name, result.name) for result in found])
+        offer(self._variant, [(result.title, result.name) for result in found])
         if report and found and is_proposed:
             winner = report.winner
             telling = max(
@@ -90,7 +96,10 @@ class Differences(widgets.VBox):
             return
         result, (before, drawn_input) = report[name], self._drawn
         parity, labels = result.parity, {worst.row: worst.label for worst in result.parity.worst}
-        names = [f"{heat.row + 1}: {labels.get(heat.row, '')[:90]}" for heat in parity.heat_maps]
+        names = [
+            f"{rank}: input {heat.row + 1}, {labels.get(heat.row, '')[:90]}"
+            for rank, heat in zip(_RANKS, parity.heat_maps, strict=False)
+        ]
         offer(self._input, [(name, number) for number, name in enumerate(names)])
         which = self._input.value or 0
         if before and parity is before.parity and which == drawn_input:
@@ -151,30 +160,39 @@ class Results(widgets.VBox):
 
 
 class SweepResults(widgets.VBox):
+    """Of one sweep, or of two overlaid."""
+
     def __init__(self, painter: Worker) -> None:
-        self._curves: Curves | None = None
-        self._verdict = Sections()
-        self._points = Sections(lambda **cell: painter.submit(partial(self._pick, **cell)))
-        self._through = styled(widgets.Dropdown(description="Curves pass through (or click the map)"), "wb-field")
+        self._sweeps: list[Curves] = []
+        self._maps = Sections(lambda name, **cell: painter.submit(partial(self._pick, name, **cell)))
+        self._rest = Sections()
+        self._through = styled(widgets.Dropdown(description="Curves pass through"), "wb-field")
         self._picks = row(self._through)
-        super().__init__([self._verdict, self._picks, self._points])
-        styled(self, "wb-stack")
-        self._through.observe(lambda _: painter.submit(self._draw_points), "value")
+        super().__init__([self._maps, self._picks, self._rest])
+        self._through.observe(lambda _: painter.submit(self._draw_chosen), "value")
         self.draw(None)
 
-    def draw(self, curves: Curves | None) -> None:
-        self._curves = curves
-        self._verdict.draw([] if curves is None else sections.verdict(curves))
-        shapes = sorted(curves.planned, reverse=True) if curves else []
+    def draw(self, curves: Curves | None, other: Curves | None = None) -> None:
+        self._sweeps = [each for each in (curves, other) if each is not None]
+        shapes = dict.fromkeys(shape for each in self._sweeps for shape in sorted(each.planned, reverse=True))
         offer(self._through, [(views.shape_name(shape), shape) for shape in shapes])
-        show(self._picks, shapes)
-        self._draw_points()
+        show(self._picks, any(self._sweeps))
+        self._draw_chosen()
 
-    def _draw_points(self) -> None:
-        self._points.draw(sections.sweep(self._curves, self._through.value) if self._curves else [])
+    def _draw_chosen(self) -> None:
+        match self._sweeps:
+            case [first, second]:
+                shown = sections.overlay(first, second, self._through.value)
+            case [curves]:
+                shown = sections.verdict(curves) + sections.sweep(curves, self._through.value, takes_clicks=True)
+            case _:
+                shown = []
+        after_maps = [place + 1 for place, section in enumerate(shown) if section.name.endswith("map")]
+        split = max(after_maps, default=len(shown))
+        self._maps.draw(shown[:split])
+        self._rest.draw(shown[split:])
 
-    def _pick(self, column: int, row: int) -> None:
-        if curves := self._curves:
-            sizes, rows = sorted({shape[0] for shape in curves.planned}), sweep_figure.map_rows(curves)
-            if column in range(len(sizes)) and row in range(len(rows)):
-                self._through.value = (sizes[column], *rows[row])
+    def _pick(self, name: str, column: int, row: int) -> None:
+        cells = sweep_figure.map_cells(self._sweeps[0 if name == "map" else -1]) if self._sweeps else []
+        if row in range(len(cells)) and column in range(len(cells[row])):
+            self._through.value = cells[row][column]

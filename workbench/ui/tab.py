@@ -5,20 +5,23 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import ipywidgets as widgets
 
 from workbench.measure.environment import wait_for_lock
+from workbench.report.api import AnyRun, Curves, Report
 from workbench.runs.memory import Cached, ModelCache
 from workbench.runs.work import Progress
 from workbench.ui.controls import FIELDS, Controls
-from workbench.ui.parts import Text, guarded, row, show, styled, toggle
+from workbench.ui.parts import Reveal, Text, guarded, row, show, styled, toggle
+from workbench.ui.run_list import RunList
 from workbench.ui.worker import Worker
+from workbench.units import counted
 
 REDRAW_S = 1.5
 SETTLE_S = 0.4  # after a redraw: the browser may share this CPU, and must finish before the next measurement
-T = TypeVar("T")
+SLIP_S = 2.0  # a run that is stopped so soon was a slip, and never takes the last result's place
 
 
 class Tab(widgets.VBox):
@@ -35,20 +38,33 @@ class Tab(widgets.VBox):
         self._stop_button = widgets.Button(description="Stop", icon="stop", disabled=True)
         self._progress = widgets.FloatProgress(max=1)
         show(self._progress, False)
-        buttons = row(self._run_button, self._stop_button, self._progress, self._status)
+        self._reveal = Reveal()
+        self.buttons = styled(
+            row(self._run_button, self._stop_button, self._progress, self._status, self._reveal), "wb-run"
+        )
         self._stale = Text("wb-stale")
         self._followed: list[widgets.Widget] = []
         self._measured_on: object = None
         self._failed_on: object = None
         self._replace: Callable[[], None] | None = None  # while a run has nothing to show yet
+        self._last: tuple[Any, object] | None = None  # the result that stood at the end of a run, and its state
+        self._started, self._is_slip, self._is_put_back = 0.0, False, False
         self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
-        super().__init__([form, buttons, self._error, self._shown])
+        super().__init__([form, self.buttons, self._error, self._shown])
         styled(self, "wb-stack", "wb-tab")
         self._run_button.on_click(lambda _: self.start(self.work))
         self._stop_button.on_click(self._stop)
 
     def work(self) -> None:
         """Measure and draw, and return soon after `stopping` is set. An error is shown as a sentence."""
+        raise NotImplementedError
+
+    def draw(self, result: Any) -> None:
+        """For `replacing`: show a result, whole or so far. None shows nothing."""
+        raise NotImplementedError
+
+    def may_replace(self, stopped: Any) -> bool:
+        """For `replacing`: whether this result of a stopped run is worth the last one's place."""
         raise NotImplementedError
 
     def follow(self, *fields: widgets.Widget) -> None:
@@ -68,18 +84,31 @@ class Tab(widgets.VBox):
         self._failed_on = self.state()
         self._error.say(message)
 
-    def replacing(self, run: Callable[[], T], clear: Callable[[], object], state: object) -> T:
-        """The old results stay until `run` first calls `redraw`, or returns. So a mistake never costs them."""
+    def replacing(self, run: Callable[[], Any], state: object) -> Any:
+        """Draw what `run` returns. The last result stays until `run` first calls `redraw`.
+
+        It comes back if `run` fails, or is stopped at once or before it has found anything.
+        """
 
         def replace() -> None:
-            clear()
+            self.draw(None)
             self.mark_fresh(state)
 
         self._replace = replace
         self.mark_stale()
-        found = run()
-        self._take_over()
-        return found
+        try:
+            found = run()
+            is_worth_it = found.complete or (not self._is_slip and self.may_replace(found))
+            self._is_put_back = self._last is not None and not is_worth_it
+            if not self._is_put_back:
+                self._take_over()
+                self._last = found, state
+            return found
+        finally:
+            self._replace = None
+            if self._last:
+                self.draw(self._last[0])
+                self.mark_fresh(self._last[1])
 
     def mark_fresh(self, state: object) -> None:
         self._measured_on = state
@@ -112,7 +141,13 @@ class Tab(widgets.VBox):
         replace, self._replace = self._replace, None
         if replace:
             replace()
+            self.reveal()
         return bool(replace)
+
+    def reveal(self) -> None:
+        """Scroll the results into view."""
+        styled(self._shown, "wb-filled")  # panel.css gives it the window's height, so there is room to scroll
+        self._reveal.send("now")
 
     def start(self, work: Callable[[], None]) -> None:
         """As Run does: with progress, and until Stop."""
@@ -120,6 +155,7 @@ class Tab(widgets.VBox):
             return
         self._run_button.disabled, self._stop_button.disabled = True, False
         self.stopping.clear()
+        self._started, self._is_slip, self._is_put_back = time.perf_counter(), False, False
         self._progress.value = 0
         show(self._progress, True)
         self._status.say("Starting")
@@ -127,6 +163,7 @@ class Tab(widgets.VBox):
 
     def _stop(self, _: object) -> None:
         if self._run_button.disabled:
+            self._is_slip = time.perf_counter() - self._started < SLIP_S
             self.stopping.set()
             self._stop_button.disabled = True
             self._status.say("Stopping after this measurement")
@@ -140,7 +177,7 @@ class Tab(widgets.VBox):
                 if alone:
                     work()
             outcome = "Stopped after" if self.stopping.is_set() else "Finished in"
-            ending = f"{outcome} {time.perf_counter() - start:.0f} s"
+            ending = f"{outcome} {time.perf_counter() - start:.0f} s" + ". The last result stays." * self._is_put_back
         finally:
             self._replace = None
             self.mark_stale()
@@ -157,19 +194,44 @@ class Shared:
     controls: Controls
     painter: Worker = field(default_factory=Worker)
     cache: ModelCache = field(default_factory=ModelCache)
+    runs: RunList = field(default_factory=RunList)
+    shown: list[AnyRun] = field(default_factory=list)  # at most one: the run in progress, as far as it was drawn
+
+    def __post_init__(self) -> None:
+        _NEWEST[:] = [self]
+
+    def listing(self) -> Callable[[AnyRun], None]:
+        """Call this as a run starts, and what it returns with the run's result.
+
+        Running the opening cell again hides this panel behind a new one. That one then lists the result too.
+        """
+        (before,) = _NEWEST
+
+        def add(run: AnyRun) -> None:
+            for shared in [self] if _NEWEST[0] is before else [self, *_NEWEST]:
+                shared.painter.submit(partial(shared.runs.add, run)).result()
+
+        return add
+
+
+_NEWEST: list[Shared] = []
 
 
 class ModelTab(Tab):
     """`uses` names the fields of the shared form that its run takes. The others are hidden while it is open.
 
-    `results` draws each state of the run, and `on_run` is then told of it, both on the thread that draws.
+    `results` draws each state of the run, on the thread that draws.
     """
 
     uses: Collection[str] = FIELDS
 
-    def __init__(self, shared: Shared, on_run: Callable[[Any], None], form: widgets.Widget, results: Any) -> None:
-        self.shared, self._results, self._on_run = shared, results, on_run
+    def __init__(self, shared: Shared, form: widgets.Widget, results: Any) -> None:
+        self.shared, self._results = shared, results
         super().__init__(shared.worker, form, results)
+        self._retry = styled(widgets.Button(icon="refresh", button_style="warning"), "wb-fitted")
+        self._retry.on_click(self._run_on_fewer_threads)
+        self.buttons.children = (*self.buttons.children[:2], self._retry, *self.buttons.children[2:])
+        show(self._retry, False)
         shared.controls.on_change.append(self.mark_stale)
 
     def own_arguments(self) -> dict[str, Any]:
@@ -185,23 +247,42 @@ class ModelTab(Tab):
         if report := progress.report:
             self.redraw(partial(self.draw, report), at_once=not report.results[0].timing.rounds_ms)
 
-    def run_with(self, run: Callable[..., T]) -> T:
+    def run_with(self, run: Callable[..., Report | Curves]) -> None:
         """Call `run` with the form's model and arguments. Every field is checked before a download."""
-        controls, cache = self.shared.controls, self.shared.cache
+        controls, cache, add_to_runs = self.shared.controls, self.shared.cache, self.shared.listing()
         name = controls.picker.check()
         arguments, state = controls.arguments(self.uses) | self.own_arguments(), self.state()
         model = controls.fetch(name, arguments, cache, self.tell, self.stopping)
         self.tell("Loading the model", 0.0)
         call = partial(run, Cached(model, cache), **arguments, watch=self.watch, stop=self.stopping)
-        return self.replacing(call, partial(self.paint, self.clear), state)
+        try:
+            found = self.replacing(call, state)
+            if found.complete or (not self._is_slip and _has_findings(found)):
+                add_to_runs(found)
+        finally:
+            self.shared.shown.clear()
 
-    def clear(self) -> None:
-        self._results.draw(None)
+    def may_replace(self, stopped: Report | Curves) -> bool:
+        return _has_findings(stopped)
 
-    def draw(self, run: Any) -> None:
-        self.paint(partial(self._results.draw, run))
-        self.paint(partial(self._on_run, run))
+    def draw(self, result: Report | Curves | None) -> None:
+        self.paint(partial(self._results.draw, result))
+        self.shared.shown[:] = self.shared.shown if result is None else [result]
+        self._retry.description = f"Run again on {counted(self.shared.controls.fewer_threads, 'thread')}"
+        show(self._retry, result is not None and result.starved and (result.complete or result.stopped))
+
+    def start(self, work: Callable[[], None]) -> None:
+        show(self._retry, False)
+        super().start(work)
+
+    def _run_on_fewer_threads(self, _: object) -> None:
+        self.shared.controls.threads.value = str(self.shared.controls.fewer_threads)
+        self.start(self.work)
 
     def paint(self, draw: Callable[[], object]) -> None:
         """Wait for the drawing, so that it takes no time from a measurement."""
         self.shared.painter.submit(draw).result()
+
+
+def _has_findings(run: Report | Curves) -> bool:
+    return bool(run.points if isinstance(run, Curves) else run.variants)

@@ -1,5 +1,6 @@
 """The Tensorizer tab: type sentences, and see their scripted tokens beside the Hub tokenizer's."""
 
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -8,24 +9,35 @@ import ipywidgets as widgets
 from workbench.data.forms import PAIR_MARK
 from workbench.errors import BadArgument
 from workbench.runs import tokenization
+from workbench.ui.fields import Number
 from workbench.ui.parts import Text, row, styled
 from workbench.ui.tab import Tab
 from workbench.ui.worker import Worker
 
 MODELS = ("FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base", "FacebookAI/xlm-mlm-xnli15-1024")
 LAYOUTS = {"The model's own": False, "PyText's XLM": True}
-NO_LANGUAGE = {"None: this model reads no language": ""}
+NO_LANGUAGE = {"Not needed by this model": ""}
+_ABOUT = (
+    "A tokenizer cuts a text into tokens, and the model reads each token's number, its id. Our tensorizer does that in "
+    "a form that can be saved in one file with the model. This checks and times it. The notebook does not keep that."
+)
 SAMPLE = f"Hello World!\nWhere is the café?{PAIR_MARK}Das Café liegt am Fluss.\n東京は今日も晴れです 🌸"
 HINT = f"One row on each line, and a pair as: first{PAIR_MARK}second"
 
 
 class TensorizerTab(Tab):
-    """Run builds the tensorizer and times it. From then on, the tokens follow the typing."""
+    """Run builds the tensorizer and times it. From then on, the tokens follow the typing.
+
+    A run that is stopped leaves the last result as it was.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self.model = widgets.Combobox(MODELS[0], options=MODELS, description="Tokenizer of", continuous_update=False)
         self.pytext = widgets.Dropdown(options=LAYOUTS, description="Layout")
-        self.max_length = widgets.BoundedIntText(0, min=0, max=2**20, description="Max length (0: the model's)")
+        self.max_length = Number(
+            "Max length", "the model's own", "a whole number from 2 up", lambda n: n >= 2 and not n % 1, "tokens"
+        )
+        self.max_length.continuous_update = False  # or the 1 of 128 would be refused
         self.sentences = widgets.Textarea(SAMPLE, rows=4, description=f"Sentences. {HINT}")
         self.languages = [
             widgets.Dropdown(options=NO_LANGUAGE, description=f"Language of {which} sentences", disabled=True)
@@ -35,32 +47,38 @@ class TensorizerTab(Tab):
         self._fields = [styled(field, "wb-field") for field in (*settings, self.sentences, *self.languages)]
         for field in (self.model, self.sentences):
             styled(field, "wb-wide")
-        form = [row(*settings), self.sentences, row(*self.languages)]
+        form = [Text("wb-muted", text=_ABOUT, explains=True), row(*settings), self.sentences, row(*self.languages)]
 
-        self._verdict, self._tokens, self._notes = Text("wb-verdict"), widgets.HTML(), Text("wb-muted")
+        self._verdict, self._tokens, self._notes = Text("wb-verdict", explains=True), widgets.HTML(), Text("wb-muted")
         results = styled(widgets.VBox([self._verdict, self._tokens, self._notes]), "wb-stack")
         super().__init__(worker, styled(widgets.VBox(form), "wb-stack"), results)
         self._built: dict[str, tokenization.SideBySide] = {}  # at most one, by its model's name
         self._edits = 0
+        self._drawn_for: object = None  # the state of the fields that the results show
         for field in (self.model, self.pytext):
             field.observe(lambda _: self.enqueue(self._offer_languages), "value")
         for field in self._fields:
             field.observe(self._edited, "value")
 
     def work(self) -> None:
-        model, rows = self.model.value, self._rows()
+        model, rows = self.model.value.strip(), self._rows()
+        self.max_length.number()  # a mistake is told before the download
         if model not in self._built:
-            self.tell("Scripting the tokenizer, and proving it", 0.1)
+            self.tell("Building our tensorizer, and checking it", 0.1)
             self._offer_languages()
             self._built = {model: tokenization.SideBySide(model)}
         both = self._built[model]
-        verdict = self._draw(both, rows)
+        draw = self._compare(both, rows)
+        if self._drawn_for is None:
+            draw("")
+        self.reveal()
         with closing(both.benchmark(rows, self._languages(rows))) as rounds:
             for share, times in rounds:
                 self.tell("Timing", share)
-                if share == 1 or self.stopping.is_set():
-                    self._verdict.say(f"{verdict} {times}")
-                    break
+                if self.stopping.is_set():
+                    return
+                if share == 1:
+                    draw(str(times))
 
     def state(self) -> object:
         return [field.value for field in self._fields]
@@ -73,24 +91,28 @@ class TensorizerTab(Tab):
         if edit != self._edits:  # a later one is waiting
             return
         try:
-            if both := self._built.get(self.model.value):
-                self._draw(both, self._rows())
+            if self.state() != self._drawn_for and (both := self._built.get(self.model.value.strip())):
+                self._compare(both, self._rows())("")
         finally:  # the tokens are dimmed only where they could not follow
             self.mark_stale()
 
-    def _draw(self, both: tokenization.SideBySide, rows: list[list[str]]) -> str:
+    def _compare(self, both: tokenization.SideBySide, rows: list[list[str]]) -> Callable[[str], None]:
+        """Returns a function that shows the tokens, with a sentence on their times."""
         state = self.state()
-        both.lay_out(self.max_length.value, self.pytext.value)
+        both.lay_out(int(self.max_length.number() or 0), self.pytext.value)
         compared = both.rows(rows, self._languages(rows))
-        verdict = tokenization.verdict(compared)
-        self._verdict.say(verdict)
-        self._tokens.value = tokenization.as_html(compared)
-        self._notes.say(" ".join([*both.notes, "The tokens follow your edits, and Run times them."]))
-        self.mark_fresh(state)
-        return verdict
+
+        def draw(times: str) -> None:
+            self._verdict.say(f"{tokenization.verdict(compared)} {times}".strip())
+            self._tokens.value = tokenization.as_html(compared)
+            self._notes.say(" ".join([*both.notes, "The tokens follow your edits. Press Run to time them."]))
+            self._drawn_for = state
+            self.mark_fresh(state)
+
+        return draw
 
     def _offer_languages(self) -> None:
-        names = tokenization.language_names(self.model.value, self.pytext.value)
+        names = tokenization.language_names(self.model.value.strip(), self.pytext.value)
         for field in self.languages:
             before = field.value
             field.options, field.disabled = names or NO_LANGUAGE, not names

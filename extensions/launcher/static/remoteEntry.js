@@ -1,5 +1,6 @@
 // A prebuilt JupyterLab extension, written out by hand so that it needs no bundler and no Node.
-// It adds a launcher card for each notebook that the wheel installs beside this file, and opens the panel.
+// It adds a launcher card for each notebook that the wheel installs beside this file, opens the panel, and keeps the
+// panel's runs in its notebook.
 (() => {
   const NAME = "workbench-launcher";
   const COMMAND = "workbench:open";
@@ -7,12 +8,15 @@
   const NOTEBOOKS = new URL("notebooks/", document.currentScript.src);
   const PANEL = "workbench.ipynb";
   const OPENING_CELL = "import workbench as wb\n\npanel = wb.Workbench()\npanel";
+  const RUNS = "application/vnd.workbench.runs+json";
+  const DISCONNECTED = "jupyter-widgets-disconnected";
+  const WIDGET = "application/vnd.jupyter.widget-view+json";
 
   // Each drawing is the strokes of a 24 × 24 icon.
   const CARDS = {
     [PANEL]: {
       label: "Workbench",
-      caption: "Optimize a model, and see parity and timing",
+      caption: "Optimize a model, and check its answers and its speed",
       drawing: "M4 18a9 9 0 1 1 16 0M12 14l4.5-5.5M11 14h2",
     },
     "lesson-1-padding.ipynb": {
@@ -50,13 +54,54 @@
       caption: "What does int8 cost, and how can you tell?",
       drawing: "M3 20h4.5v-5H12v-5h4.5V5H21",
     },
+    "lesson-8-shipping.ipynb": {
+      label: "8. Shipping",
+      caption: "How do you ship a model, and on how many cores?",
+      drawing: "M12 3l8 4.5v9L12 21l-8-4.5v-9zM4 7.5l8 4.5 8-4.5M12 12v9",
+    },
   };
 
   // A chart in a cell takes the theme's text colour wherever it uses the ink of workbench/report/theme.py.
+  // The notebook's copy of the runs shows only while there is no live panel, and hides the error of a missing one.
+  // In an untrusted notebook it loses its own style, and the last rules stand in for that.
   const STYLE = `
     .jp-OutputArea .main-svg [style*="fill: rgb(121, 128, 139)"] { fill: var(--jp-ui-font-color1) !important; }
     .jp-OutputArea .main-svg [style*="stroke: rgb(121, 128, 139)"] { stroke: var(--jp-ui-font-color1) !important; }
-    .jp-Notebook .wb-panel .wb-gone .wb-reopen { display: inline-block; }`;
+    .jp-Notebook .wb-panel .wb-gone .wb-reopen { display: inline-block; }
+    .jp-OutputArea:has(.wb-panel:not(.${DISCONNECTED})) > .jp-OutputArea-child:has(.wb-kept),
+    .jp-OutputArea:has(.wb-kept-run) > .jp-OutputArea-child:has(> .jp-OutputArea-output.lm-Panel):not(:has(.lm-Panel > *)),
+    .jp-OutputArea-child:has(.wb-kept:empty) { display: none; }
+    :where(.wb-kept .wb-part) { margin-top: 26px; padding-top: 14px; border-top: 2px solid var(--jp-border-color2); }
+    :where(.wb-kept .wb-verdict) { padding: 10px 14px; border-left: 4px solid var(--jp-brand-color1); }
+    :where(.wb-kept .wb-verdict.wb-good) { border-color: #009e73; }
+    :where(.wb-kept .wb-verdict.wb-bad) { border-color: var(--jp-error-color1); background: #d32f2f1c; }
+    :where(.wb-kept .wb-headline) { font-size: 18px; }`;
+
+  /** The output of a cell that holds its panel's runs: as data under `RUNS`, and as HTML that needs no kernel. */
+  function keptIn({ model: { outputs } }) {
+    const place = () => outputs.toJSON().findIndex((output) => output.data?.[RUNS]);
+    const bundle = () => (place() < 0 ? undefined : outputs.get(place()).toJSON().data);
+    const put = (data, html) => {
+      const output = { output_type: "display_data", metadata: {}, data: { [RUNS]: data, "text/html": html } };
+      if (place() < 0) outputs.add(output);
+      else if (bundle()["text/html"] !== html) outputs.set(place(), output);
+    };
+    const write = (data, html) => {
+      const classes = "wb-report wb-kept mathjax_ignore tex2jax_ignore";
+      if (data.runs.length || bundle()) put(data, `<div class="${classes}">${data.runs.length ? html : ""}</div>`);
+    };
+    return { bundle, put, write, read: () => bundle()?.[RUNS] };
+  }
+
+  /** Running a cell clears its outputs. Call this just before, and its runs come back, for the new panel to take. */
+  function holdRuns(cell) {
+    const bundle = cell.outputArea && keptIn(cell).bundle();
+    if (!bundle) return;
+    let html = String([bundle["text/html"] ?? ""].flat().join(""));
+    // A cell that has run is trusted, and somebody else's HTML must not become so with it.
+    if (!cell.model.trusted) html = cell.outputArea.rendermime.sanitizer.sanitize(html);
+    setTimeout(() => keptIn(cell).bundle() || keptIn(cell).put(bundle[RUNS], html));
+  }
 
   /** Copy a notebook into the folder, unless a file of that name is there. */
   async function place(contents, file, folder) {
@@ -105,6 +150,7 @@
     if (!hasPanel) return;
     const area = cell.outputArea;
     const show = () => {
+      holdRuns(cell);
       area.future = kernel.requestExecute({ code: "display(panel)", store_history: false }, false);
       cell.model.trusted = true; // as after any run of the cell, whose saved outputs are now gone
     };
@@ -116,9 +162,16 @@
     };
     const observer = new MutationObserver(look);
     observer.observe(area.node, { childList: true, subtree: true });
-    if (area.model.length) look();
+    if (area.model.toJSON().some((output) => output.data?.[WIDGET])) look();
     else show();
   });
+
+  /** ipywidgets marks a widget as disconnected when its kernel restarts, but not when that is shut down or changed. */
+  const markEndedPanels = oncePerNotebook(({ sessionContext, node }) =>
+    sessionContext.kernelChanged.connect((_, { oldValue }) => {
+      if (oldValue) for (const panel of node.querySelectorAll(".wb-panel")) panel.classList.add(DISCONNECTED);
+    }),
+  );
 
   /** A panel whose kernel is gone shows a button, which runs its cell again. */
   function reopenOnClick(app, { target }) {
@@ -129,7 +182,14 @@
     app.commands.execute("notebook:run-cell");
   }
 
-  function watchNotebooks(app) {
+  function watchNotebooks(app, NotebookActions) {
+    NotebookActions.executionScheduled.connect((_, { cell }) => holdRuns(cell));
+    // workbench/ui/notebook_copy.js asks for the output of the cell that it is in.
+    globalThis.workbenchOutputOf = (element) => {
+      const cells = [...app.shell.widgets("main")].flatMap((widget) => widget.content?.widgets ?? []);
+      const cell = cells.find((cell) => cell.outputArea?.node.contains(element));
+      return cell && keptIn(cell);
+    };
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
     document.addEventListener("click", (event) => reopenOnClick(app, event));
     // `workbench lab` names a notebook whose panel opens without a click on its card.
@@ -138,6 +198,7 @@
       const widget = app.shell.currentWidget;
       if (!widget?.sessionContext || !widget.context || !widget.content?.widgets) return;
       restorePanel(widget);
+      markEndedPanels(widget);
       if (widget.context.path === path) openPanel(widget, app);
     };
     app.restored.then(() => {
@@ -172,7 +233,8 @@
   const shared = async (name) => (await Object.values(scope[name])[0].get())();
 
   async function load() {
-    const plugins = [{ id: `${NAME}:panel`, autoStart: true, activate: watchNotebooks }];
+    const { NotebookActions } = await shared("@jupyterlab/notebook");
+    const plugins = [{ id: `${NAME}:panel`, autoStart: true, activate: (app) => watchNotebooks(app, NotebookActions) }];
     if (scope["@jupyterlab/launcher"]) {
       const { ILauncher } = await shared("@jupyterlab/launcher");
       const { LabIcon } = await shared("@jupyterlab/ui-components");

@@ -148,7 +148,7 @@ def test_bad_arguments(path):
         "attention_mask is": lambda: runner([[4, 5]], [[1]]),
         "Unknown precision": lambda: wb.onnx.export(model, path, "fp8"),
         "does not generate": lambda: wb.onnx.export(model, path, generate={"num_beams": 2}),
-        "Cannot write": lambda: wb.onnx.export(model, path.parent / "missing" / "model.onnx"),
+        "Cannot write": lambda: wb.onnx.export(model, path / "model.onnx"),
         "is not a file": lambda: wb.onnx.load(path.parent),
         "cannot open": lambda: wb.onnx.load(path),
     }
@@ -190,6 +190,7 @@ def test_a_pickled_runner_opens_its_file_again_from_any_folder(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("model", [encoder, lambda: generator("t5"), whisper])
+@pytest.mark.slow
 def test_no_missing_key_of_the_metadata_is_a_raw_error(model, path):
     model = model()
     batch = ragged(model) if model.main_input_name == "input_ids" else {"input_features": features(model, 1)}

@@ -316,7 +316,7 @@ def test_sdpa_is_selected_where_transformers_has_it(kind):
     ]
     assert implementations == ["eager", "sdpa", "eager"]
     check(model, converted, inputs_for(model))
-    assert "baseline already has" in wb.compare(build(kind), ["bettertransformer"], inputs_for(model)).results[1].ran
+    assert "original already has" in wb.compare(build(kind), ["bettertransformer"], inputs_for(model)).results[1].ran
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("modernbert", "sliding window"), ("mpnet", "relative-position bias")])
@@ -327,7 +327,7 @@ def test_what_the_fused_layer_lacks_is_refused_by_name(kind, cause):
 
 def test_bark_and_blip_2_from_their_configs():
     assert "no SDPA" in wb.check(transformers.BarkConfig())["bettertransformer"].reason
-    assert "baseline already has" in wb.check(transformers.Blip2Config())["bettertransformer"].reason
+    assert "original already has" in wb.check(transformers.Blip2Config())["bettertransformer"].reason
 
 
 @pytest.mark.parametrize("kind", ["bert", "albert"])

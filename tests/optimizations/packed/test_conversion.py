@@ -91,6 +91,7 @@ def test_jagged_picks_its_matrix_products_and_names_them(
 
 @pytest.mark.skipif(not matmul._HAS_ONEDNN, reason="needs oneDNN on x86")
 @pytest.mark.parametrize("rows", [(), (1,), (3,)])
+@pytest.mark.slow
 def test_changing_token_counts_give_onednn_few_shapes_to_keep_kernels_for(monkeypatch, rows):
     monkeypatch.setattr(matmul, "_CPU", "AMD AVX-512")
     weight, bias = torch.randn(6, 4), torch.randn(6)

@@ -61,6 +61,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("how", WRITES)
+@pytest.mark.slow
 def test_a_write_to_the_end_of_a_weight(models, how):
     (model, fast), batch = models, ragged(models[0])
     before = copy.deepcopy(model.state_dict())

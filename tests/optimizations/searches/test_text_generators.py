@@ -145,6 +145,7 @@ def test_a_decoder_prompt_and_distances_past_the_last_bucket(prompt, made):
 
 @pytest.mark.parametrize("precision", ["16 bits", "int8"])
 @pytest.mark.parametrize("kind", ["flan-t5", "mbart", "gpt2", "qwen3"])
+@pytest.mark.slow
 def test_lower_precisions_score_nearly_alike(kind, precision, search, made):
     if precision == "16 bits":
         precision = "fp16" if search == "onnx" else "bf16"

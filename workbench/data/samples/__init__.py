@@ -12,9 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from workbench.data.readers import read_inputs
 from workbench.errors import BadArgument
 from workbench.models.loading import Subject
+from workbench.records import BUILT_IN_SAMPLE
 from workbench.tasks import Task, takes_text_and_image, task_of, vocabulary_size
 
-FOLDER, NAME = Path(__file__).parent, "the built-in sample"
+FOLDER, NAME = Path(__file__).parent, BUILT_IN_SAMPLE
 
 
 def for_subject(subject: Subject, longest: int, calibration: bool = False) -> tuple[str, Any]:

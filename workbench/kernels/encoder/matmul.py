@@ -24,6 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not 0 < tokens <= _onednn_tokens(weight):
         return F.linear(x, weight, bias)
     # oneDNN compiles and keeps 0.6 MB of kernels for each shape, which over changing batches would pass a gigabyte.
+    # So the tokens are rounded up by at most an eighth, which leaves 72 sizes up to 2,048 tokens.
     filler = round_up(tokens, 8) - tokens
     rows = torch.cat([x.flatten(0, -2), x.new_zeros(filler, x.shape[-1])]) if filler else x
     out = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

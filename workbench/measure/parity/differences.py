@@ -16,9 +16,10 @@ def relative_errors(expected: Tensor, actual: Tensor) -> Tensor:
 
 
 def tolerance_for(dtype: torch.dtype, baseline_errors: Tensor) -> Tensor:
-    """For each vector. Fixed in float32; in half precision, a multiple of the baseline's own error against float32.
+    """Each vector's tolerance. It is fixed in float32, and in half precision a multiple of the original's own error.
 
-    That error may be small at one vector by chance, so it counts as no less than is usual among them all.
+    That error can be tiny at one vector by luck. So we use at least twice its median over all vectors, or its largest
+    if that is less, and never less than the dtype's epsilon.
     """
     if dtype.itemsize >= 4:
         return torch.full_like(baseline_errors, thresholds.FLOAT32_TOLERANCE)

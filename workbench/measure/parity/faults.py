@@ -1,4 +1,16 @@
-"""What tells a broken encoder from a rounded one, in every output, however its answers happen to fall."""
+"""What tells a broken encoder from a rounded one, in every output, however its answers happen to fall.
+
+| Fault | What is seen | The `max_drop` that excuses it |
+|---|---|---|
+| Constant answer | The variant's outputs hardly differ between inputs. | None |
+| Wrong mask | An input is far off in its batch, and right alone. | None |
+| Lost inputs | Some inputs are far off, and the rest are not. | The default, plus the share of those inputs |
+| Harm to a group | Late tokens, a few stable tokens, or long or short inputs are off. | The default, times the excess |
+| Drift | The median error is large, or one layer adds a large error. | The default, times the excess |
+
+The excess is the error divided by its threshold, which `thresholds.py` gives. `tokens.py` finds a generator's faults.
+benchmarks/planted_faults.py tests the rules together, and each finds some fault that no other does.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence

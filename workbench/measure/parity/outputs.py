@@ -113,7 +113,7 @@ class _Accumulator:
             too_far = f"{worst.output} is off by {worst.error:.1e} {where}, over the {worst.tolerance:.1e} allowed"
             layer = "" if parity.first_bad_layer is None else f" It starts at layer {parity.first_bad_layer}."
             return "mismatch", f"{fault or too_far}.{layer}"
-        reason = f"Relative error {worst.error:.1e}, within {worst.tolerance:.1e}."
+        reason = f"Relative error {worst.error:.1e}, where rounding explains up to {worst.tolerance:.1e}."
         if excess:
             reason = (
                 f"Relative error {worst.error:.1e} {where}. It passes {worst.tolerance:.1e} only where the original is "

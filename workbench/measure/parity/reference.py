@@ -35,7 +35,7 @@ class Reference:
         baseline: Run,
         on_batch: Callable[[int, Outputs, Outputs], None],
     ) -> None:
-        """`on_batch` is told of the exact outputs and the baseline's, once for each batch."""
+        """`on_batch` is told of the original's outputs in float32 and in the run's dtype, once for each batch."""
         self.subject, self.batches, self._baseline, self._on_batch = subject, batches, baseline, on_batch
         self.is_half = subject.dtype.itemsize < 4
         self.exact = moved(subject.model, subject.device, torch.float32) if self.is_half else subject.model
@@ -62,7 +62,7 @@ class Reference:
                 self._seen += 1
                 self._own.add(self._held[index], outputs, self.first_rows[index])
                 if fault := self._own.fault:
-                    cause = f"In {dtype_name(self.subject.dtype)}, the untouched model's {fault}."
+                    cause = f"In {dtype_name(self.subject.dtype)}, the original's {fault}."
                     if self.is_half:
                         raise Overflow(f"{cause} Use float32.")
                     raise WorkbenchError(f"{cause} Check its weights and the inputs.")
@@ -74,16 +74,16 @@ class Reference:
         return {name: tolerance_for(self.subject.dtype, self._own.errors(name)[0]) for name in self._own.names}
 
     def own_medians(self) -> dict[str, float]:
-        """The baseline's typical error against float32, in each output."""
+        """The original's typical error against float32, in each output."""
         return {name: float(self._own.errors(name)[0].median()) for name in self._own.names}
 
     @property
     def hides_faults(self) -> bool:
-        """Whether the baseline is so far off at most vectors that a broken variant would look no worse."""
+        """Whether the original is so far off at most vectors that a broken variant would look no worse."""
         return HALF_FACTOR * max(self.own_medians().values()) > HALF_CAP
 
     def stable_dtype(self) -> str | None:
-        """None unless the baseline itself is over any tolerance somewhere. Else a dtype in which it is not."""
+        """A dtype to use instead, if the original itself exceeds every tolerance in the run's own. Else None."""
         error, row = max(self._own.worst().values())
         if error <= HALF_CAP and not self.hides_faults:
             return None

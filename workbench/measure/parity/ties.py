@@ -1,4 +1,13 @@
-"""What tells a near-tie from a fault, where a variant's tokens are not the original's."""
+"""What tells a near-tie from a fault, where a variant's tokens are not the original's.
+
+`TokenChecker` lets a tie explain a sequence only if all of these hold:
+
+- The original is made to follow the variant's tokens, and each is its best, or among its beams' best, up to a tie.
+- With beams, the original's search returns the variant's sequence once its ties are tipped that way. Scores alone
+  cannot show this: in bfloat16, greedy search comes as near to the best beam's score as an honest variant does.
+- The variant's own scores along the sequence are about as exact as the original's. If it shows no scores, and the
+  original's rounding could flip more than the widest tie, no tie is trusted.
+"""
 
 import itertools
 import math

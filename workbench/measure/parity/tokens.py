@@ -258,7 +258,7 @@ def score_drift(typical_error: float) -> list[Fault]:
 def parity_of(texts: Sequence[TextPair], unit: str) -> Parity:
     same, errors = sum(t.same for t in texts), word_errors([t.expected for t in texts], [t.actual for t in texts])
     summary = f"same tokens on {same} of {len(texts)} {unit}"
-    summary += f", word error rate {errors.total:.1%}" if same < len(texts) else ""
+    summary += f", and {errors.total:.1%} of the words differ" if same < len(texts) else ""
     agreed = Agreement("same tokens", same / len(texts), summary)
     return Parity(agreement=agreed, texts=_shown(texts), word_error_rate=errors.total)
 

@@ -1,4 +1,13 @@
-"""The strict rule for an encoder: each vector within its own tolerance, unless the original is unstable there."""
+"""The strict rule for an encoder: each vector within its own tolerance, unless the original is unstable there.
+
+A vector is one token's output, or one input's pooled output. Its error is relative, since activations reach the
+thousands and no absolute bound would work.
+
+Some models amplify rounding thousands of times at a few tokens. In ModernBERT-base, padding a text to another width can
+move one token by 1e-3. So where only some vectors exceed their tolerance, the original runs on those inputs again, with
+noise on every matmul. The variant's error is then held against how far the noise moves each such vector. One such error
+at a vector that the noise does not move is a mismatch.
+"""
 
 import math
 from dataclasses import dataclass
@@ -39,7 +48,7 @@ def worst_vectors(differences: Differences, tolerances: dict[str, Tensor]) -> tu
 
 
 def excess_over_rounding(reference: Reference, differences: Differences, tolerances: dict[str, Tensor]) -> float:
-    """The errors over their tolerance, as a multiple of the original's own. Infinite if one is at a stable vector."""
+    """The largest error over its tolerance, as a multiple of what noise does there. Infinite at a stable vector."""
     found, half = {name: differences.errors(name) for name in differences.names}, reference.is_half
     most_rows = thresholds.MOST_UNSTABLE_ROWS[half]
     peaks: dict[int, float] = {}

@@ -30,9 +30,9 @@ class Reading(NamedTuple):
 class AnswerGrader:
     """It holds each model against the first one, `subject`, on the distinct `rows` of that one's workload."""
 
-    def __init__(self, subject: Subject, label: str, workload: Workload, max_drop: float | None) -> None:
+    def __init__(self, subject: Subject, workload: Workload, max_drop: float | None) -> None:
         self.rows, self.grader = workload.distinct_rows, Grader(subject, workload, max_drop)
-        self._subject, self._label, self._distinct = subject, label, workload.without_repeats()
+        self._subject, self._distinct = subject, workload.without_repeats()
         self._first = Predictions()
 
     def read(self, answer: Mapping[str, Any], settings: Mapping[str, Any]) -> Reading:
@@ -60,9 +60,6 @@ class AnswerGrader:
         """The quality, and the inputs on which these answers are not the first model's."""
         found = self._predictions(readings)
         quality = self.grader.quality(replace(found, tallies=self._agreement(found)))
-        if quality and not quality.labelled:
-            kind = "disagreement" if "error rate" in quality.metric else "agreement"
-            quality = replace(quality, metric=f"{kind} with {self._label} ({quality.metric})")
         parity = self.grader.with_changes(Parity(), found)
         if self._subject.task.writes_text and (first := self._first.answers) and found.answers:
             is_speech = self._subject.task.takes == "audio"  # whose metric ignores case and punctuation

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench import quality_words
 from workbench.data.batches import Workload
 from workbench.errors import wording
 from workbench.measure.parity.checker import Finding, Predictions, rows_of
@@ -16,10 +17,11 @@ from workbench.models.loading import Subject
 from workbench.records import Chance, Parity, Quality, Status
 from workbench.stats import inputs_to_decide, paired_bootstrap
 from workbench.tasks.tallies import Tally
+from workbench.units import limit_text
 
 
 class Grader:
-    """Give it the untouched model's predictions first. With no `max_drop`, each metric has its default."""
+    """Give it the original's predictions first. With no `max_drop`, each metric has its default."""
 
     def __init__(self, subject: Subject, workload: Workload, max_drop: float | None = None) -> None:
         self.rows, self._max_drop = rows_of(subject, workload), max_drop
@@ -74,19 +76,19 @@ class Grader:
             return "mismatch", f"{max(finding.faults, key=lambda fault: fault.excess).reason}."
         if quality is None or quality.max_drop is None:
             return "mismatch", "Its outputs differ, and these inputs are too few to measure any quality on."
-        summary = f"Lossy: {quality.against_limit}."
+        summary = quality_words.judged(quality)
         if not quality.is_within:
-            return "mismatch", f"{summary} {quality.doubt}".strip()
+            return "mismatch", summary
         # A limit beyond the default accepts a model that computes something else, as after pruning.
         usual = self._against_original(self._baseline)[0].max_drop
         least = max((fault.least_limit(usual) for fault in finding.faults), default=0.0)
         if least > quality.max_drop + 1e-9:
-            points = math.ceil(100 * least)
+            enough = math.ceil(100 * least) / 100
             cause = next(fault.reason for fault in finding.faults if fault.least_limit(usual) > quality.max_drop + 1e-9)
-            limit = wording(f"max_drop to {points / 100:g}", f"“Quality limit” to {points}")
+            limit = wording(f"max_drop to {enough:g}", f"“Quality limit” to {limit_text(enough)}")
             advice = f" If it is meant, set {limit} or more." if least <= 1 else ""
             return "mismatch", f"{cause}, which is more than rounding explains.{advice} {summary}"
-        return "close", f"{summary} {quality.doubt}".strip()
+        return "close", summary
 
     def _against_original(self, found: Predictions) -> list[Tally]:
         right, answers = self._baseline.answers, found.answers

@@ -16,6 +16,7 @@ from workbench.measure.parity.checker import Predictions
 from workbench.measure.thresholds import SHUFFLES
 from workbench.tasks.base import Answers, Rows, Task
 from workbench.tasks.definitions import relevance
+from workbench.tasks.labels import bad_label
 from workbench.tasks.tallies import Tally
 
 
@@ -65,14 +66,15 @@ def as_searches(model: str, inputs: Inputs, labels: Sequence[str], most: int) ->
     relevant: dict[str, dict[str, float]] = defaultdict(dict)
     for item, label in zip(inputs, labels, strict=True):
         if not (isinstance(item, tuple) or any(map(str.isalpha, label))):
-            raise BadArgument(
+            raise bad_label(
+                label,
                 f"{model} is an embedder, so a label is a text that the query should find, not {label!r:.80}. For "
-                "grades of relevance, give the texts as the pair column. Or leave out the label column."
+                "grades of relevance, give the texts as the pair column. Or leave out the label column.",
             )
         if isinstance(item, tuple):
             relevant[item[0]][item[1]] = relevance(label, model)
         else:
-            relevant[item] |= dict.fromkeys(getattr(label, "parts", [label]), 1.0)  # a list names several texts
+            relevant[item] |= dict.fromkeys(map(str, getattr(label, "parts", [label])), 1.0)  # a list names several
     queries = [query for query, gains in relevant.items() if any(gains.values())]
     chosen, texts = set[str](), set[str]()
     for query in random.Random(0).sample(list(relevant), len(relevant)):

@@ -117,7 +117,7 @@ def race(
 ) -> Iterator[float]:
     """After a benchmark, go on without the losers until the fastest timer is known or time is up.
 
-    The first timer, which is the baseline, takes every round. Yields the share of the time that is spent.
+    The first timer, which is the original's, takes every round. Yields the share of the time that is spent.
     """
     baseline, order, start = timers[0], random.Random(1), time.perf_counter()
     for _ in range(MOST_ROUNDS):

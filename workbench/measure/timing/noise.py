@@ -18,7 +18,7 @@ from workbench.stats import median_interval
 BUSY = 0.2  # of our processors' time, taken by other processes
 SHORTAGE = 0.3  # cores: those that other processes took, beyond the ones that our threads leave free
 WAITING = 0.2  # of the time, for which one of our threads was ready to run and had no core
-SPREAD = 1.25  # the upper quartile of the baseline's rounds over the lower
+SPREAD = 1.25  # the upper quartile of the original's rounds over the lower
 VAGUE = 2.0  # the top of a median's interval over its bottom
 LEAST_S = 0.25  # the system counts time in ticks of 10 ms
 
@@ -69,15 +69,14 @@ class NoiseMonitor:
             signs.append(f"the container's CPU quota of {cgroups.cpu_quota():g} kept pausing it")
             starved = self._threads > 1
         if starved:
-            signs.append(f"starved its {self._threads} threads, so the ranking is unreliable")
+            signs.append(f"its {self._threads} threads had to wait for a core, so the ranking is unreliable")
         if len(baseline_ms) >= 3 and (spread := float(np.divide(*np.percentile(baseline_ms, [75, 25])))) > SPREAD:
-            signs.append(f"the middle half of the baseline's rounds spans {spread - 1:.0%}")
+            signs.append(f"the time varied by {spread - 1:.0%} from round to round")
         # A stall in one variant hides every difference from it. Under six rounds, a quiet run's interval is wide too.
         intervals = filter(None, (median_interval(rounds) for rounds in variants_ms if len(rounds) >= 6))
         if (widest := max((high / low for low, high in intervals), default=1)) > VAGUE:
             signs.append(f"a variant's time is known only within a factor of {widest:.1f}")
-        advice = "Run it again on a quiet machine" + (", or with fewer threads." if starved else ".")
-        notes = [f"The run was noisy: {', and '.join(signs)}. {advice}"] if signs else []
+        notes = [f"The run was noisy: {', and '.join(signs)}. Run it again on a quiet machine."] if signs else []
         self._changed |= {name for name, value in settings().items() if value != self._settings.get(name, value)}
         for name in sorted(self._changed):
             notes.append(f"torch's {name} was changed during the run, which may have altered it.")

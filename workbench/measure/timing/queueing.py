@@ -131,6 +131,7 @@ class RateSearch:
         """The rate and its 95% interval, from how the trials scatter. Before that, from the rates that have missed."""
         if interval := median_interval([far for _, far in self.estimates]):
             rate = statistics.median(near for near, _ in self.estimates)
+            rate = min(rate, max(trial.rate for trial in self.trials))  # no claim goes beyond what was tried
             return rate, (min(interval[0], rate) / STANDING_BIAS, max(interval[1], rate) * STANDING_BIAS)
         missed = min((trial.rate for trial in self.trials if trial.p95 > self.budget), default=self.saturation or 0.0)
         met = max((trial.rate for trial in self.trials if trial.rate < missed), default=0.0)

@@ -1,4 +1,4 @@
-"""How a model generates: one set of settings that the baseline and every variant follow."""
+"""How a model generates: one set of settings that the original and every variant follow."""
 
 from collections.abc import Mapping
 from typing import Any

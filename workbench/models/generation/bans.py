@@ -1,16 +1,20 @@
 """From words and patterns to the tokens that a search must not generate."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.errors import BadArgument
-from workbench.models.generation.spellings import MOST_SEQUENCES, Ids, Speller
+from workbench.models.generation.spellings import APOSTROPHES, MOST_SEQUENCES, Ids, Speller
+from workbench.models.generation.words import words_in
 from workbench.models.loading import GIVE_A_TOKENIZER
 
 BAN_SETTINGS = ("ban_words", "ban_first_words", "ban_pattern")
 SHORT_WORD = 4  # letters
+LONGEST_PHRASE = 10  # words. Each one doubles the ways to capitalize it.
+FIRST_TIMESTAMPS = 51  # those of Whisper's first second, one of which opens its text
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Ba
 
     The pattern bans every token whose text it is found in, but never a special token or a timestamp.
     """
-    words, first_words = (_words(settings.get(name)) for name in ("ban_words", "ban_first_words"))
+    words, first_words = (words_in(settings.get(name)) for name in ("ban_words", "ban_first_words"))
     pattern = settings.get("ban_pattern")
     if not (words or first_words or pattern):
         return Bans([], [], [])
@@ -48,13 +52,25 @@ def bans_for(settings: Mapping[str, Any], tokenizer: Any, vocabulary: int) -> Ba
         specials = [token for token, text in enumerate(table) if text is None]
         for word in first_words:
             starts |= speller.whole_tokens(word)
-            for ids in _usual_spellings(word, tokenizer, spaces=("", " ")):
+            for ids in _usual_spellings(word, _cases(word), tokenizer, before=("", " ")):
                 if table[ids[0]] != b" ":
                     starts.add(ids[0])
                 else:  # a lone space starts many other words, so ban the whole word where a text begins
                     banned |= {(special, *ids) for special in specials}
+        if settings.get("return_timestamps") and (last := tokenizer.get_vocab().get("<|notimestamps|>")):
+            banned |= set(itertools.product(range(last + 1, last + 1 + FIRST_TIMESTAMPS), starts))
     singles = {ids[0] for ids in banned if len(ids) == 1}
     return Bans(sorted(singles), sorted(starts), [list(ids) for ids in sorted(banned) if ids[-1] not in singles])
+
+
+def notes_on_bans(settings: Mapping[str, Any]) -> list[str]:
+    """Whoever leaves out the commas between words has typed a phrase, and should learn that."""
+    effects = {
+        "ban_words": "is banned as a phrase, so each of its words may still appear alone. To ban each, list them apart",
+        "ban_first_words": "is banned by its first token, so no text begins with its first word either",
+    }
+    phrases = {name: [word for word in words_in(settings.get(name)) if " " in word] for name in effects}
+    return [f"“{found[0]}” {effects[name]}." for name, found in phrases.items() if found]
 
 
 def _spellings(words: list[str], speller: Speller, tokenizer: Any) -> set[Ids]:
@@ -64,13 +80,32 @@ def _spellings(words: list[str], speller: Speller, tokenizer: Any) -> set[Ids]:
     """
     anywhere, at_word_starts = set[Ids](), set[Ids]()
     for word in words:
-        anywhere.update(_usual_spellings(word, tokenizer, spaces=(" ",)))  # with whatever its normalizer does
+        if " " in word:
+            anywhere |= _phrase_spellings(word, speller, tokenizer)
+            continue
+        anywhere |= _usual_spellings(word, _cases(word), tokenizer, before=(" ",))  # with whatever its normalizer does
         for ids, may_be_inside in speller.sequences(word).items():
             (at_word_starts if may_be_inside and len(word) <= SHORT_WORD else anywhere).add(ids)
     openers = speller.word_openers() if at_word_starts else []
     if len(openers) * len(at_word_starts) > MOST_SEQUENCES:  # each step of a search goes through them all
         return anywhere | at_word_starts
     return anywhere | {(opener, *ids) for opener in openers for ids in at_word_starts}
+
+
+def _phrase_spellings(phrase: str, speller: Speller, tokenizer: Any) -> set[Ids]:
+    """A model meets the ban only in the last word, so only there does it turn to unusual spellings."""
+    *first, last = words = phrase.split()
+    too_long = BadArgument(f"{phrase!r} has too many spellings to ban. Ban a shorter part of it, which bans it too.")
+    if len(words) > LONGEST_PHRASE:
+        raise too_long
+    start, before = " ".join(first), ("", " ", "(")
+    found = _usual_spellings(phrase, map(" ".join, itertools.product(*map(_cases, words))), tokenizer, before)
+    starts = _usual_spellings(phrase, {*_cases(start), start.title(), start.upper()}, tokenizer, before)
+    for ending in speller.sequences(f" {last}"):
+        found |= {ending} if speller.needless_split(ending) else {ids + ending for ids in starts}
+    if len(found) > MOST_SEQUENCES:
+        raise too_long
+    return found
 
 
 def token_bytes(tokenizer: Any, vocabulary: int) -> list[bytes | None]:
@@ -96,18 +131,19 @@ def token_bytes(tokenizer: Any, vocabulary: int) -> list[bytes | None]:
     return [spell(pieces[i]) if i in pieces and i not in special else None for i in range(vocabulary)]
 
 
-def _words(given: Any) -> list[str]:
-    words = [] if not given else given if isinstance(given, list) else [given]
-    for word in words:
-        if not isinstance(word, str) or not word.strip():
-            raise BadArgument(f"A word to ban must be text that is not empty, not {word!r}.")
-    return [" ".join(word.split()) for word in words]
+def _cases(word: str) -> set[str]:
+    return {word, word.lower(), word.capitalize()}
 
 
-def _usual_spellings(word: str, tokenizer: Any, spaces: tuple[str, ...]) -> list[Ids]:
-    """The tokenizer's own: as the word was given, in lower case and capitalized."""
-    forms = [space + form for form in {word, word.lower(), word.capitalize()} for space in spaces]
-    encoded = tokenizer(text_target=forms, add_special_tokens=False)["input_ids"]
-    if not (known := [tuple(ids) for ids in encoded if ids and tokenizer.unk_token_id not in ids]):
+def _usual_spellings(word: str, forms: Iterable[str], tokenizer: Any, before: tuple[str, ...]) -> set[Ids]:
+    """The tokenizer's own, of each form of the word, with either apostrophe, after each of the texts `before`.
+
+    A bracket is no part of a spelling. It is there for the tokenizers that put a space before every text.
+    """
+    texts = {start + form.replace("'", mark) for form in forms for mark in APOSTROPHES for start in before}
+    bracket, *encoded = tokenizer(text_target=["(", *texts], add_special_tokens=False)["input_ids"]
+    if "(" in before and not word.startswith("(") and tokenizer.unk_token_id not in bracket:
+        encoded = [ids[len(bracket) :] if ids[: len(bracket)] == bracket else ids for ids in encoded]
+    if not (known := {tuple(ids) for ids in encoded if ids and tokenizer.unk_token_id not in ids}):
         raise BadArgument(f"The tokenizer cannot spell {word!r}, so the model never writes it. Leave it out.")
     return known

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from workbench.errors import BadArgument, Unsupported
 from workbench.models.generation import settings
-from workbench.models.generation.bans import BAN_SETTINGS, bans_for
+from workbench.models.generation.bans import BAN_SETTINGS, bans_for, notes_on_bans
 from workbench.models.generation.settings import DESCRIPTIONS, length_limit, prompt_length, with_start
 from workbench.models.generation.whisper_tokens import WhisperTokens
 from workbench.models.loading import GIVE_A_TOKENIZER
@@ -49,14 +49,15 @@ class Decoding:
         self.given = given = {name: value for name, value in self.asked.items() if name in known}  # words become ids
         if translates and self.asked.get("language"):
             given["forced_bos_token_id"] = _language_token(self.asked["language"], tokenizer)
-        for name, banned in vars(bans_for(self.asked, tokenizer, model.config.get_text_config().vocab_size)).items():
+        vocabulary = model.config.get_text_config().vocab_size
+        for name, banned in vars(bans_for(stored | self.asked, tokenizer, vocabulary)).items():
             if banned:
                 given[name] = [*((stored | given).get(name) or ()), *banned]
         for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
             if given.get(total) is not None and stored.get(new) is not None:
                 given.setdefault(new, None)  # the checkpoint's limit would overrule the one that was asked for
         self.settings: dict[str, Any] = _DEFAULTS | {k: v for k, v in (stored | given).items() if v is not None}
-        self.notes = []
+        self.notes = notes_on_bans(self.asked)
         if model.config.model_type == "m2m_100" and "forced_bos_token_id" not in self.settings:
             self.notes.append(
                 "No language to translate into is set, so the model picks one. Set language, or --language."

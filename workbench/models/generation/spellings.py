@@ -15,6 +15,7 @@ from workbench.errors import BadArgument
 
 JUMBLED_PIECES = 3  # so many pieces in a jumble of cases may still begin another word, such as "i|Ph|one"
 MOST_SEQUENCES = 20_000  # for one word
+APOSTROPHES = "'\u2019"  # straight and curly: a model may write either
 Ids = tuple[int, ...]
 
 
@@ -52,7 +53,7 @@ class Speller:
                     continue
                 ids, text = (*before, piece.token), written + piece.text
                 inside = may_be_inside if before else piece.may_be_inside
-                if needless := self._needless_split(ids):
+                if needless := self.needless_split(ids):
                     found[needless] = False
                 elif rest is None:
                     found[ids] = inside and _decoded(text).islower()
@@ -81,7 +82,7 @@ class Speller:
                         continue  # a longer word
                 yield piece, rest or None
 
-    def _needless_split(self, ids: Ids) -> Ids:
+    def needless_split(self, ids: Ids) -> Ids:
         """The last few tokens, if one token has their text."""
         tails = (ids[-count:] for count in range(2, len(ids) + 1))
         return next((tail for tail in tails if b"".join(self._table[i] or b"" for i in tail) in self._texts), ())
@@ -91,7 +92,8 @@ _Letters = tuple[frozenset[bytes], ...]  # for each character that is still to b
 
 
 def _letters(word: str) -> _Letters:
-    return tuple(frozenset(case.encode() for case in (c, c.lower(), c.upper())) for c in word)
+    forms = (APOSTROPHES if c in APOSTROPHES else (c, c.lower(), c.upper()) for c in word)
+    return tuple(frozenset(map(str.encode, each)) for each in forms)
 
 
 def _pieces(token: int, text: bytes) -> Iterator[_Piece]:

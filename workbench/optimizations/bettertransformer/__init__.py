@@ -128,7 +128,7 @@ class BetterTransformer(Conversion):
         if reason := unsupported_row(config, _ACCEPTED):
             return Support(False, reason + ("" if unsupported_row(config, PACKED_ENGINE) else " jagged supports it."))
         whose = "encoder layer" if config.is_encoder_decoder else "layer"
-        return Support(True, f"Runs each {whose} as PyTorch's fused layer, or fuses what it can.")
+        return Support(True, f"Runs each {whose} as one fused step of PyTorch's, or in as few as it can.")
 
     def engine(self, root: nn.Module, site: Site, config: PreTrainedConfig) -> FusedEngine:
         assert isinstance(site, StackPaths)
@@ -142,12 +142,12 @@ class BetterTransformer(Conversion):
             return
         with quiet():
             model.set_attn_implementation("sdpa")
-        changed = f"Selects SDPA attention in place of {before}. A baseline loaded by default already has it."
+        changed = f"Selects SDPA attention in place of {before}. A model loaded by default already has it."
         setattr(model, SWITCH, Switch(before, _already(kind) if before == "sdpa" else changed))
 
 
 def _already(kind: str) -> str:
-    return f"For {kind} it selects SDPA attention, which the baseline already has, so expect no gain."
+    return f"For {kind} it selects SDPA attention, which the original already has, so expect no gain."
 
 
 BETTERTRANSFORMER = BetterTransformer()

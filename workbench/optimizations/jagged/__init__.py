@@ -1,4 +1,4 @@
-"""Layers on packed tokens, with no work spent on padding."""
+"""Layers on the real tokens alone, with no work spent on padding."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +39,7 @@ class Jagged(Conversion):
         if reason := unsupported_row(config, PACKED_ENGINE):
             return Support(False, reason)
         part = "the encoder" if config.is_encoder_decoder else "the prompt" if task.generates else "the layers"
-        text = f"Runs {part} on packed tokens, with no work spent on padding."
+        text = f"Runs {part} on the real tokens alone, with no work spent on padding."
         if task.takes == "images" or not has_padding(anatomy.stacks[0], config):
             text = f"Runs {part} on our kernels. {NO_PADDING}"
         if reason := machine.unsupported_reason():

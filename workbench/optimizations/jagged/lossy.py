@@ -171,7 +171,7 @@ class LossyJagged(Jagged):
         stack, quantizer, note = self.stack(root, site, config), self.quantizer(root), ""
         weights = self.weights(root, stack)
         if quantizer.plan and self.rounds_twice:
-            note = " No layer stays in float: where int8 would harm a token, what it leaves over is rounded too."
+            note = " No layer stays in float: a token that int8 would harm gets a second byte instead."
         elif quantizer.plan:
             in_float = "bf16" if any(op.precision == "bf16" for op in of_kind(Quantize, weights)) else "fp32"
             note = " " + describe_float(quantizer.plan.kept_in_float(stack), in_float)
@@ -249,7 +249,11 @@ def _root(site: Site, model: PreTrainedModel) -> nn.Module:
 
 
 def _hidden_states(site: Site, model: PreTrainedModel, row: Batch) -> Tensor:
-    """Those that int8 must keep. Of two towers, each gets only its own inputs."""
+    """The hidden states that int8 must keep. Of two towers, each gets only its own inputs.
+
+    An image classifier may read only its class token, which is then all that counts. The estimate of each layer's error
+    then leaves out what all the patches share, and so is low.
+    """
     if ANATOMY[model.config.model_type].second_encoder:
         tower = _root(site, model)
         is_for_images = tower.main_input_name == "pixel_values"

@@ -2,6 +2,8 @@
 
 ONNX Runtime's CUDA provider has a fused kernel, which keeps its scores in float32 and stores none. It takes no 2-D
 key mask. It takes a bias, if the queries and the keys each number a multiple of 16, or else each row's length.
+
+On a CPU, an encoder skips its padding by a loop over the rows, unless they are too short for that to pay.
 """
 
 from collections.abc import Callable

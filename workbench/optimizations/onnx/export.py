@@ -75,7 +75,7 @@ def support(config: PreTrainedConfig, task: Task, precision: str | None = None) 
         reason = int8.unsupported_reason(config) if found and precision == "int8" else None
         return Support(False, reason) if reason else found
     if not task.generates:
-        return Support(True, "Exports one file for ONNX Runtime, with fused attention and norms.")
+        return Support(True, "Exports one file for ONNX Runtime, with common steps fused.")
     if config.model_type not in GENERATORS:
         return Support(False, f"{config.model_type} is unverified; onnx covers the generators {', '.join(GENERATORS)}.")
     if reason := _unsupported_reason(config, task):

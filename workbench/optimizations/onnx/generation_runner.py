@@ -91,7 +91,8 @@ class Generator(Runner):
             )
         feeds |= {name: torch.tensor([value]) for name, value in numbers.items()}
         starts_forced = prompt_length == 1 and settings.get("forced_bos_token_id") is not None
-        return feeds | self._ban_feeds(bans | masks, len(source), starts_forced), prompt_length, settings
+        feeds |= self._ban_feeds(bans | masks, len(source), starts_forced, bool(settings.get("return_timestamps")))
+        return feeds, prompt_length, settings
 
     def _settings(self, changes: dict[str, Any]) -> dict[str, Any]:
         settings = {**self._about["settings"]}
@@ -126,9 +127,10 @@ class Generator(Runner):
             raise BadArgument(f"{name} needs one row for each of {batch} inputs, not {len(prompt)}.")
         return prompt
 
-    def _ban_feeds(self, given: dict[str, Any], batch: int, starts_forced: bool) -> dict[str, Any]:
+    def _ban_feeds(self, given: dict[str, Any], batch: int, starts_forced: bool, timestamps: bool) -> dict[str, Any]:
         vocabulary, feeds = self._about["vocabulary"], dict[str, Any]()
-        worded = self._bans_for({name: given[name] for name in BAN_SETTINGS if name in given})
+        words = {name: given[name] for name in BAN_SETTINGS if name in given}
+        worded = self._bans_for(words and words | {"return_timestamps": timestamps})
         masks = {
             "vocab_mask": ((vocabulary,), "suppress_tokens"),
             "prefix_vocab_mask": ((batch, vocabulary), "begin_suppress_tokens"),

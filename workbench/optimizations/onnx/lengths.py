@@ -1,4 +1,7 @@
-"""A trace keeps only the branches that its example took, so a traced file is limited to the length it was probed at."""
+"""A trace keeps only the branches that its example took, so a traced file is limited to the length it was probed at.
+
+BigBird, for one, takes another branch past 704 tokens.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

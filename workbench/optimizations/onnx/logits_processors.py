@@ -45,6 +45,7 @@ class LogitsProcessors:
         g, settings, length = self.g, self.settings, history.size(2)
         ends = as_list(settings.get("eos_token_id"))
         seen = history
+        # transformers 5.17 counts a prompt's padding as a repeat, and 5.27 does not. We follow the later one.
         if padding:  # a prompt's leading padding is no repeat, so its first real token stands in
             seen = g.GatherElements(history, g.Max(g.count_to(length), padding).expand(g.Shape(history)), axis=2)
         scores = self._penalize_repeats(logits, g.LogSoftmax(logits), seen)

@@ -45,8 +45,8 @@ class OperatorCase:
             raise BadArgument(f"Lengths of at most {self.longest} cannot have a mean of {self.mean_length}.")
 
     def __str__(self) -> str:
-        sizes = f"of mean {self.mean_length:,} × width {self.width}"
-        return f"{self.segments:,} segments, {self.distribution}, {sizes} · {dtype_name(self.dtype)}"
+        sizes = f"{self.mean_length:,} rows on average ({self.distribution}), with {self.width:,} numbers in a row"
+        return f"{self.segments:,} segments of {sizes} · {dtype_name(self.dtype)}"
 
     @cached_property
     def lengths(self) -> np.ndarray:

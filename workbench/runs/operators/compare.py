@@ -21,11 +21,21 @@ from workbench.records import Parity, Result
 from workbench.report.operators import OperatorReport
 from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
 from workbench.runs.operators.case import Data, OperatorCase
-from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, Call, Problem
+from workbench.runs.operators.implementations import FBGEMM, LOOP, NESTED, OPERATORS, OURS, PADDED, Call, Problem
 from workbench.units import size_text
 
 BURST = 10  # calls queued at a time on CUDA, where one is often shorter than the wait for the device
-_RAN = {"cpu": "Our own kernels.", "cuda": "Triton kernels.", "reference": "The reference, as Triton is not installed."}
+_RAN = {
+    "cpu": "Our own kernel, which is code compiled for this CPU.",
+    "cuda": "Our own kernel, which is code that Triton compiles for this GPU.",
+    "reference": "Plain PyTorch ran in place of our kernel, which cannot run here.",
+}
+_PEERS = {
+    LOOP: "Plain PyTorch, on one segment after another.",
+    PADDED: "Plain PyTorch, on all the segments at once, each padded to the longest.",
+    NESTED: "PyTorch's own tensors for segments of different lengths.",
+    FBGEMM: "Meta's library of jagged operators.",
+}
 
 
 def compare_operator(
@@ -46,15 +56,15 @@ def compare_operator(
         return OperatorReport(*about, results, timed_only, complete=complete, **vars(measurement.noise()))
 
     def build(name: str) -> Variant:
-        if reason := _too_large(case, padded=name not in (OURS, FBGEMM)):
+        if reason := _too_large(case, padded=name in (PADDED, NESTED)):
             raise Unsupported(reason)
         call = operator.implementations[name]()
-        return Variant(lambda _: call(), lambda: _ran(case) if name == OURS else "")
+        return Variant(lambda _: call(), lambda: _ran(case) if name == OURS else _PEERS[name])
 
     with exclusive(device):
         if reason := _too_large(case, padded=False):
             raise BadArgument(reason)
-        watch("Computing the reference", 0.0, None)
+        watch("Computing the right answers", 0.0, None)
         operator = OPERATORS[case.operator](data := Data(case))
         measurement = _OperatorMeasurement(data, operator, check_cancelled=check_cancelled)
         measurement.on_step = lambda message, share: watch(message, share, report())
@@ -79,6 +89,12 @@ class _OperatorMeasurement(Measurement):
         super().__init__(device, [{}], burst=BURST if device.type == "cuda" else 1, **options)
         self.data, self.expected = data, problem.expected().float()
 
+    def _admit(self, candidate: Candidate, tell: Callable[[float], None]) -> None:
+        """One call of the loop already queues many on the device, so it needs no burst."""
+        burst, self.burst = self.burst, 1 if candidate.result.name == LOOP else self.burst
+        super()._admit(candidate, tell)
+        self.burst = burst
+
     def _check(self, candidate: Candidate, run: ObservedCalls, when: str = "") -> None:
         dtype = self.data.case.dtype
         try:
@@ -102,7 +118,7 @@ def _ran(case: OperatorCase) -> str:
     pools = case.operator == "AttentionPooling"
     for operator in ("jagged_softmax", "jagged_jagged_bmm") if pools else (case.operator,):
         if failure := failures.get((operator, case.device, case.dtype)):
-            return f"The reference of {operator}, as {failure}."
+            return f"Plain PyTorch ran in place of our kernel for {operator}, as {failure}."
     return _RAN[backend(case.device, case.dtype).__name__.rpartition(".")[2]]
 
 

@@ -2,6 +2,9 @@
 
 Only a few tokens can come next. So a copy in int8 scores them all, with a bound on its error, and the layer itself
 then computes only the stretches of the vocabulary that may hold one of those few.
+
+So greedy search chooses as it would on exact logits. If bans leave none of those few, it computes them all. Beam search
+and sampling compute them all too, except in a lossy decoder, where they keep the estimates for the unlikely tokens.
 """
 
 import numpy as np
