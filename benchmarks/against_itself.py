@@ -16,7 +16,7 @@ import workbench as wb
 from workbench.data.samples import FOLDER
 from workbench.measure import timing
 from workbench.records import direction
-from workbench.report.verdict import speed
+from workbench.report.phrases import speed
 
 FACTOR = 1.5
 # Bursts of uneven length, which disturb a benchmark more than a steady load does.

@@ -1,6 +1,7 @@
-"""The jagged operators beside padded PyTorch, torch.nested, FBGEMM where it is installed, and a plain copy."""
+"""The jagged operators beside a Python loop, padded PyTorch, torch.nested, FBGEMM where it is installed, and a copy."""
 
 import argparse
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from common import Times, announce, ratio, target
 from workbench.models.devices import choose_device, choose_dtype
 from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.compare import compare_operator
-from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS, PADDED
+from workbench.runs.operators.implementations import FBGEMM, OPERATORS, OURS
 from workbench.units import duration
 
 EXP = "values.exp()"
@@ -39,6 +40,8 @@ def run_case(case: OperatorCase, budget_s: float, floors: Callable[[Data], dict[
         else:
             print(f"  {result.name:16}{result.status}. {result.reason}")
     print(*(f"  {note}\n" for note in report.notes), sep="", end="")
+    peers = [result.name for result in report.results[1:] if result.name in times]
+    target(times, OURS, min(peers, key=lambda name: statistics.median(times[name])), 1)
     return times
 
 
@@ -55,7 +58,7 @@ def softmax(budget_s: float, **where: Any) -> None:
 def at_70_percent_padding(operator: str, budget_s: float, **where: Any) -> None:
     segments = (4096 if where["device"].type == "cuda" else 1024) // (8 if operator == "jagged_attention" else 1)
     case = OperatorCase(operator, segments, 128, 128, longest=round(128 / 0.3), **where)
-    target(run_case(case, budget_s), OURS, PADDED, 1)
+    run_case(case, budget_s)
 
 
 if __name__ == "__main__":
