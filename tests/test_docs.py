@@ -1,6 +1,7 @@
 """The manual's examples run."""
 
 import re
+import runpy
 import shlex
 import threading
 from pathlib import Path
@@ -34,7 +35,7 @@ def test_examples(page, tmp_path, monkeypatch):
     for thread in threading.enumerate():  # a panel reads its model's config
         if thread.name == "workbench":
             thread.join()
-    assert names.keys() & {"report", "hidden", "tokens", "panel"}
+    assert names.keys() & {"report", "best", "hidden", "tokens", "panel"}
 
 
 def test_the_commands_parse():
@@ -53,3 +54,13 @@ def test_the_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
             assert not heading or heading in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+
+
+def test_the_glossary_is_current():
+    written = runpy.run_path(ROOT / "docs/glossary_page.py")["text"]()
+    assert PAGES[ROOT / "docs/glossary.md"] == written, "Run python docs/glossary_page.py."
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / path for path in re.findall(r"\]\(([^)#]+\.md)", PAGES[ROOT / "README.md"])}
+    assert linked == PAGES.keys() - {ROOT / "README.md"}
