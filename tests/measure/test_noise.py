@@ -100,6 +100,7 @@ def test_every_kind_of_run_warns_and_a_starved_one_names_no_winner(machine, thre
     if starved:
         assert report.winner is curves.points[0].winner is None
         assert not any(re.search(r"×|fastest", found.verdict) for found in (report, curves, operator))
+        assert all("too few cores were free" in found.verdict for found in (report, curves, operator))
 
 
 @pytest.mark.slow

@@ -50,11 +50,10 @@ def test_a_hub_model_from_run_to_charts(page):
     expect(page.locator(".wb-heat g.ytick")).to_have_count(7)
     expect(page.locator(".wb-heat g.xtick").first).to_have_text("[CLS]")
     before = page.locator(".wb-heat .hm image").get_attribute("href")
-    press(page, "onnx")
-    expect(page.get_by_text("Relative error of onnx")).to_be_visible()
-    page.wait_for_function(
-        "old => document.querySelector('.wb-heat .hm image').getAttribute('href') !== old", arg=before
-    )
+    other = "jagged" if page.get_by_text("Relative error of onnx").count() else "onnx"  # the winner's is shown first
+    press(page, other)
+    expect(page.get_by_text(f"Relative error of {other}")).to_be_visible()
+    expect(page.locator(".wb-heat .hm image")).not_to_have_attribute("href", before)
 
 
 def test_every_click_on_the_heat_map_names_its_cell(page, bert_folder):

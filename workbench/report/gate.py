@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from workbench.errors import BadArgument
 from workbench.records import Comparison, Result
+from workbench.report.phrases import STARVED
 from workbench.units import percent
 
 MAX_SLOWDOWN = 0.2
@@ -82,7 +83,7 @@ def _speed(before: Result, now: Result, max_slowdown: float, starved: bool) -> I
     low, high = now.timing.speedup_interval
     change = f"from {before.timing.speedup:.2f}× to {now.timing.speedup:.2f}× ({low:.2f}–{high:.2f}×)"
     if starved:
-        yield Line(False, "has a speed that cannot be judged, as other programs disturbed one of the runs")
+        yield Line(False, f"has a speed that cannot be judged, as {STARVED} in one of the runs")
     elif now.timing.speedup_interval[1] < least:
         yield Line(True, f"slowed {change}, under the {least:.2f}× allowed")
     elif now.timing.speedup < least:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from workbench.capacity_records import CapacityRun
 from workbench.records import BASELINE, Comparison, Result, Sweep, direction, title_of
 from workbench.report import budget_words, capacity_words
-from workbench.report.phrases import times
+from workbench.report.phrases import STARVED, times
 from workbench.units import counted
 
 
@@ -37,7 +37,7 @@ def _of_report(report: Comparison) -> Headline:
     variants = report.results[1:]
     kept = [result for result in variants if result.kept_parity]
     if report.starved:
-        return Headline("No winner: other programs disturbed the timing", "bad")
+        return Headline(f"No winner: {STARVED}", "bad")
     if budget := budget_words.missed(report):
         who = f"{_as_fast(report, report.winner)}, but" if report.winner else "No variant wins, and the original"
         return Headline(f"{who} {budget_words.miss(report, budget)}", "bad")

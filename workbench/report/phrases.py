@@ -9,7 +9,8 @@ from workbench.units import limit_text, listed, percent
 NO_DIFFERENCE = "no measurable difference"
 IN_NOISE = "within the noise"
 NOISY = "The run was noisy"
-UNRELIABLE = "No winner is named: other programs kept the cores busy, which makes the times unreliable"
+STARVED = "too few cores were free"  # other programs took them, or a container's CPU quota did. A note says which.
+UNRELIABLE = f"No winner is named: {STARVED}, which makes the times unreliable"
 NEXT = "Next, "  # starts the one sentence of a verdict that says what to do
 RETRY = f"{NEXT}run it again when the machine is quiet, or now with fewer threads"
 

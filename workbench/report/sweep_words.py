@@ -3,7 +3,7 @@
 from collections import Counter
 
 from workbench.records import BASELINE, Point, Result, Sweep
-from workbench.report.phrases import NEXT, RETRY, at_chance, is_lower, unproved
+from workbench.report.phrases import NEXT, RETRY, STARVED, at_chance, is_lower, unproved
 from workbench.units import counted
 
 
@@ -15,7 +15,7 @@ def findings(curves: Sweep) -> list[str]:
     failures, unbeaten = wins.pop(None, 0), wins.pop(BASELINE, 0)
     counts = Counter({f"{name} wins": count for name, count in wins.most_common()})
     counts["no variant is surely faster" if results else "only the original ran"] = unbeaten
-    counts["other programs made the times unreliable"] = sum(point.starved for point in curves)
+    counts[f"{STARVED}, so the times are unreliable"] = sum(point.starved for point in curves)
     counts["the timing was noisy"] = sum(point.noisy and not point.starved for point in curves)
     counts["the original fails"] = failures
     counts.update(f"{r.name} fell back to the original" for r in results if r.detoured)

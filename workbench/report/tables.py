@@ -158,5 +158,5 @@ def point_cell(result: Result) -> Cell:
 
 def _winner(point: Point) -> Cell:
     if point.starved:
-        return Cell("⚠ unreliable", "other programs kept the cores busy")
+        return Cell("⚠ unreliable", phrases.STARVED)
     return Cell(title_of(point.winner or ""), "; ".join(["⚠ noisy"] * point.noisy + sweep_words.passed_over(point)))

@@ -16,7 +16,7 @@ from workbench.measure import environment
 from workbench.measure.timing import Timer, benchmark
 from workbench.measure.timing.noise import Noise, NoiseMonitor
 from workbench.models.loading import ModelLike, config_of
-from workbench.report import views
+from workbench.report import phrases, views
 from workbench.stats import speedup
 from workbench.tensorizer import XLMTensorizer, probe, torchscript
 from workbench.tensorizer.building import Source
@@ -69,7 +69,7 @@ class Times:
 
     def __str__(self) -> str:
         if self.noise.starved:
-            return "No times are given, since other programs kept the cores busy. Run it again on a quiet machine."
+            return " ".join((f"No times are given, since {phrases.STARVED}.", *self.noise.notes))
         return " ".join((self._comparison(), *self.noise.notes))
 
     def _comparison(self) -> str:
