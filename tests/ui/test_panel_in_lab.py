@@ -252,8 +252,7 @@ def test_a_generator_shows_its_texts_side_by_side(page, tmp_path):
     expect(page.locator(".wb-heat")).to_have_count(0)
 
 
-@pytest.mark.parametrize("saved", ["before the panel opened", "with an earlier kernel's panel", "just now"])
-def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder, saved):
+def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder):
     def read_as_saved(route):
         file = route.fetch().json()
         cell = file["content"]["cells"][1]
@@ -267,10 +266,11 @@ def test_the_panel_and_its_chart_outlive_a_reload(page, bert_folder, saved):
     verdict = page.locator(".wb-panel .wb-verdict").inner_text()
     with page.expect_response(lambda response: response.request.method == "PUT" and "ipynb" in response.url):
         page.keyboard.press("Control+s")
-    with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
-        page.reload()
-        expect(page.locator(".wb-panel .wb-verdict")).to_have_text(verdict, use_inner_text=True)
-    expect(page.locator(".wb-timing .barlayer .point")).to_have_count(3)
+    for saved in ("before the panel opened", "with an earlier kernel's panel", "just now"):
+        with page.route(re.compile(r"/api/contents/workbench\.ipynb\?.*content=1"), read_as_saved):
+            page.reload()
+            expect(page.locator(".wb-panel .wb-verdict"), saved).to_have_text(verdict, use_inner_text=True)
+        expect(page.locator(".wb-timing .barlayer .point"), saved).to_have_count(3)
 
 
 def test_the_kernel_tab_from_lengths_to_bandwidth(page):
