@@ -12,13 +12,14 @@ FBGEMM ?= $(if $(filter Linux,$(shell uname)),$(patsubst torch==2.13.0,1.8.0,$(f
 ARM ?= $(if $(shell grep -sx ID=debian /etc/os-release >/dev/null && command -v qemu-aarch64),arm)
 # Most tests keep one core busy, so two processes of one thread each take about half the time.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+MARKS ?= not exhaustive
 # The lower bounds of pyproject.toml, and torch 2.11's Triton. ipywidgets 7.7 is for Colab: JupyterLab 4 needs 7.8.
 OLDEST := transformers==5.17.0 onnxruntime-gpu==1.22.0 onnx==1.17.0 llvmlite==0.44.0 av==14.0.1 plotly==6.1.0 \
 	ipywidgets==7.8.5 ipykernel==6.29.5 triton==3.6.0
 # The install compiles nothing, so Python must keep what it compiles: many tests start a process that imports torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: arm lab lint quick test test-oldest
+.PHONY: arm lab lint quick test test-all test-oldest
 
 lab: $(INSTALLED)
 	$(BIN)/workbench lab $(ARGS)
@@ -33,7 +34,10 @@ quick: $(INSTALLED)
 	$(PYTEST) -m "not (browser or hub or slow)" $(ARGS)
 
 test: lint $(ARM) $(if $(FBGEMM),$(VENV)/.fbgemm-$(FBGEMM))
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "$(MARKS)" $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.11.0 PINS="$(OLDEST)"

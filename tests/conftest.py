@@ -53,6 +53,14 @@ def quick_and_gradient_free(monkeypatch):
 
 
 @pytest.fixture
+def untimed(monkeypatch):
+    """A comparison checks its variants' answers, and takes no times."""
+    monkeypatch.setattr("workbench.runs.measurement.Measurement.time", lambda *_, **__: None)
+    monkeypatch.setattr("workbench.measure.timing.Timer.warm_up", lambda *_: 1.0)
+    monkeypatch.setattr("workbench.runs.trial._profile", lambda _: ())
+
+
+@pytest.fixture
 def without_our_kernels(monkeypatch):
     """As on an old CPU, where jagged runs on PyTorch's operators."""
     monkeypatch.setattr("workbench.kernels.machine.host", lambda: None)

@@ -1,5 +1,6 @@
 """The manual's examples run."""
 
+import functools
 import re
 import runpy
 import shlex
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import workbench as wb
 from workbench import cli
 
 ROOT = Path(__file__).parents[1]
@@ -24,10 +26,17 @@ def blocks(text, language):
 EXAMPLES = {page.name: code for page, text in PAGES.items() if (code := blocks(text, "python"))}
 
 
+@pytest.fixture(scope="module")
+def optimize_once():
+    """Two pages start with the same search, which is slow."""
+    return functools.cache(wb.optimize)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("page", sorted(EXAMPLES))
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, optimize_once):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(wb, "optimize", optimize_once)
     monkeypatch.setattr("workbench.runs.selection.FIRST_TEXTS", 4)
     monkeypatch.setattr("workbench.data.calibration.MOST_CALIBRATION", 8)
     names = {}

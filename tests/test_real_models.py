@@ -72,7 +72,7 @@ def test_whisper_from_a_waveform_in_silence_and_with_timestamps(tmp_path):
     ("model", "inputs", "printed"),
     [
         ("distilbert/distilgpt2", ["Thanks"], "The soup was cold."),
-        ("openai/whisper-tiny", [FOLDER / "fixed.flac"], "you"),
+        pytest.param("openai/whisper-tiny", [FOLDER / "fixed.flac"], "you", marks=pytest.mark.exhaustive),
         ("sentence-transformers/all-MiniLM-L6-v2", ["Thanks"], "array"),
     ],
 )

@@ -39,24 +39,30 @@ class RefusingHub(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(
-    ("name", "offline", "message"),
+    ("offline", "messages"),
     [
-        ("a/gated", "0", "Accept its terms"),
-        ("a/typo", "0", "not found on the Hub. Check the spelling"),
-        ("a/closed", "0", "your token or your mirror"),
-        ("a/b", "1", "cannot be reached"),
+        (
+            "0",
+            {
+                "a/gated": "Accept its terms",
+                "a/typo": "not found on the Hub. Check the spelling",
+                "a/closed": "your token or your mirror",
+            },
+        ),
+        ("1", {"a/b": "cannot be reached"}),
     ],
 )
 @pytest.mark.slow
-def test_the_hubs_refusals(name, offline, message, tmp_path):
+def test_the_hubs_refusals_are_one_line_each(offline, messages, tmp_path):
+    program = "import sys; from workbench.cli import main; print(*(main(['check', name]) for name in sys.argv[1:]))"
     with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-m", "workbench", "check", name]
+        command = [sys.executable, "-c", program, *messages]
         result = subprocess.run(
             command, env=os.environ | settings | {"HF_HUB_OFFLINE": offline}, capture_output=True, text=True
         )
         hub.shutdown()
-    assert result.returncode == 2
-    assert message in result.stderr
-    assert len(result.stderr.splitlines()) == 1
+    assert result.stdout.split() == ["2"] * len(messages)
+    for line, message in zip(result.stderr.splitlines(), messages.values(), strict=True):
+        assert message in line

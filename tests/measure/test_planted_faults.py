@@ -14,6 +14,7 @@ from workbench.data.samples import random_inputs
 from workbench.measure.parity.layers import hidden_states_of
 from workbench.measure.parity.outputs import ParityChecker
 
+pytestmark = pytest.mark.usefixtures("untimed")
 LENGTHS = (5, 17, 3, 16, 9, 4, 12, 7, 6, 14, 3, 10, 8, 17, 5, 11, 4, 13, 6, 9, 15, 3, 7, 12)
 
 
@@ -43,20 +44,12 @@ TASKS = {
     "translation": lambda: text_generator("bart"),
     "free text": lambda: text_generator("gpt2"),
 }
-GENERATING = ("speech", "translation", "free text")
-
-
-@pytest.fixture(autouse=True)
-def no_timing(monkeypatch):
-    monkeypatch.setattr("workbench.runs.measurement.Measurement.time", lambda *_, **__: None)
-    monkeypatch.setattr("workbench.measure.timing.Timer.warm_up", lambda *_: 1.0)
-    monkeypatch.setattr("workbench.runs.trial._profile", lambda _: ())
 
 
 @pytest.mark.parametrize(
-    "precision", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float16", "bfloat16")), "lossy"]
+    "precision", ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.exhaustive), "lossy"]
 )
-@pytest.mark.parametrize("task", [pytest.param(t, marks=[pytest.mark.slow] * (t in GENERATING)) for t in TASKS])
+@pytest.mark.parametrize("task", TASKS)
 @pytest.mark.slow
 def test_faults_fail_and_honest_variants_pass(task, precision):
     model, inputs = TASKS[task]()

@@ -36,9 +36,9 @@ from workbench.runtime.native.stack import NativeStack
 
 pytestmark = pytest.mark.slow
 SYSTEMS = [
-    (WINDOWS, X86(8)),
+    pytest.param(WINDOWS, X86(8), marks=pytest.mark.exhaustive),
     (WINDOWS, X86(16, vnni=True, bf16=True)),
-    (WINDOWS_ON_ARM, Neon()),
+    pytest.param(WINDOWS_ON_ARM, Neon(), marks=pytest.mark.exhaustive),
     (INTEL_MAC, X86(8)),
     (MAC, Neon(dotprod=True)),
 ]

@@ -68,7 +68,7 @@ def run(folder, program, python=sys.executable, environment=os.environ, **more):
 
 @pytest.mark.parametrize(
     ("triple", "target"),
-    [(LINUX_ON_ARM, Neon()), (MAC, Neon(dotprod=True)), (INTEL_MAC, X86(8))],
+    [pytest.param(LINUX_ON_ARM, Neon(), marks=pytest.mark.exhaustive), (MAC, Neon(dotprod=True)), (INTEL_MAC, X86(8))],
     ids=str,
 )
 def test_another_cpu_gives_the_same_answers(saved, folder, triple, target):

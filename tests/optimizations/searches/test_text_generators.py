@@ -40,7 +40,7 @@ def test_generates_tokens(pair, settings):
     ("search", "dtype"), [("onnx", "float32"), ("onnx", "float16"), ("jagged", "float32")], scope="module"
 )
 @pytest.mark.parametrize("kind", GENERATORS)
-def test_compare_with_no_tokenizer(kind, search, dtype):
+def test_compare_with_no_tokenizer(kind, search, dtype, untimed):
     result = wb.compare(generator(kind), [search], generate={"num_beams": 3, "max_new_tokens": 5}, dtype=dtype)[search]
     assert result.status in (("match",) if dtype == "float32" else ("match", "close")), result.reason
 

@@ -89,7 +89,7 @@ def test_bad_arguments(runner, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
-def test_every_variant_hears_a_full_window_again_in_halves(subject, runner, search):
+def test_every_variant_hears_a_full_window_again_in_halves(subject, runner, search, untimed):
     timestamps = range(subject.model.generation_config.no_timestamps_token_id + 2, subject.model.config.vocab_size)
     unending = {"suppress_tokens": [*subject.model.generation_config.suppress_tokens, *timestamps], "min_length": 40}
     with pytest.warns(UserWarning, match="reached the length limit"):
@@ -108,6 +108,11 @@ def speech(name):
     return read_audio(samples.FOLDER / f"{name}.flac", 16000)
 
 
+def speech_between_a_hum_and_silence():
+    hum = np.sin(np.arange(40 * 16000) * 0.0236) / 40 + np.random.default_rng(1).normal(0, 0.002, 40 * 16000)
+    return np.concatenate([hum, speech("rain"), np.zeros(60 * 16000)], dtype="f")
+
+
 @pytest.mark.hub
 def test_whisper_tiny_misses_no_speech_of_a_long_recording(tiny):
     (subject, runner), rain = tiny, speech("rain")
@@ -119,17 +124,20 @@ def test_whisper_tiny_misses_no_speech_of_a_long_recording(tiny):
 
 @pytest.mark.hub
 def test_whisper_tiny_writes_nothing_for_a_hum_or_silence(tiny, search):
-    subject, runner = tiny
-    hum = (np.sin(np.arange(40 * 16000) * 0.0236) / 40 + np.random.default_rng(1).normal(0, 0.002, 40 * 16000)).astype(
-        "f"
-    )
-    wave = np.concatenate([hum, speech("rain"), np.zeros(60 * 16000, "f")])
+    (subject, runner), wave = tiny, speech_between_a_hum_and_silence()
     transcript = runner.transcribe(wave)
     assert (transcript.text, transcript.language) == (runner.transcribe(speech("rain")).text, "en")
-    assert (runner.transcribe(hum[:48000] * 0).text, runner.transcribe(hum[:48000] * 0).language) == ("", None)
+    silence = runner.transcribe(np.zeros(48000, "f"))
+    assert (silence.text, silence.language) == ("", None)
     mumbled, no_languages = speech("rain")[:12000], np.ones(subject.model.config.vocab_size, int)
     no_languages[list(subject.model.generation_config.lang_to_id.values())] = 0
     if search == "onnx":
         assert runner.transcribe(mumbled, "en", vocab_mask=no_languages) == runner.transcribe(mumbled, "en")
-    report = wb.compare(subject, [search], [wave], generate={"max_new_tokens": 60})
-    assert report[search].status == "match" and report[search].parity.texts[0].expected == transcript.text
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_the_original_skips_a_hum_and_silence_as_its_variants_do(tiny, search, untimed):
+    (subject, runner), wave = tiny, speech_between_a_hum_and_silence()
+    result = wb.compare(subject, [search], [wave], generate={"max_new_tokens": 60})[search]
+    assert result.status == "match" and result.parity.texts[0].expected == runner.transcribe(speech("rain")).text
