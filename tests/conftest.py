@@ -25,13 +25,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def slow_steps(request, monkeypatch):
-    """Traces are cached. A quick test may not trace, and skips the profiler, which is most of a small run's time."""
+    """Traces are cached, and a quick test may not trace. Small runs skip the profiler, which is most of their time."""
     markers = {marker.name for marker in request.node.iter_markers()}
     if "slow" in markers:
         monkeypatch.setattr(torch.onnx, "export", cached(torch.onnx.export, request.config.cache.mkdir("traces")))
     if not markers & {"slow", "hub", "cuda"}:
         monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("Mark a test that traces as slow."))
-    if not markers & {"slow", "hub", "cuda", "profiled"}:
+    if not markers & {"hub", "cuda", "profiled"}:
         monkeypatch.setattr("workbench.runs.trial._profile", lambda _: ())
 
 

@@ -20,6 +20,7 @@ def test_compare(bert_folder, tmp_path, capsys):
     assert "Timing" in printed.err
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_loses_no_report(bert_folder, tmp_path, monkeypatch):
     def closed(text):
         raise BrokenPipeError
@@ -29,6 +30,7 @@ def test_a_closed_pipe_loses_no_report(bert_folder, tmp_path, monkeypatch):
     assert wb.Report.load(tmp_path / "run.json")["jagged"].status == "match"
 
 
+@pytest.mark.slow
 def test_output_in_a_narrow_encoding(bert_folder, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252", write_through=True))
     assert main(["compare", bert_folder, "--only", "jagged"]) == 0 and b"? match" in printed.getvalue()
@@ -45,6 +47,7 @@ def test_bad_input_exits_2(bert_folder, options, capsys):
     assert options[1] in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_check_and_export(tmp_path, capsys):
     whisper().save_pretrained(tmp_path)
     assert main(["check", str(tmp_path)]) == 0
@@ -71,6 +74,7 @@ def test_sweep(bert_folder, tmp_path, capsys):
         wb.Report.load(tmp_path / "s.json")
 
 
+@pytest.mark.slow
 def test_compare_passes_on_threads_lengths_and_language(tmp_path, bert_folder):
     whisper().save_pretrained(tmp_path / "w")
     file, common = tmp_path / "run.json", ["--only", "bettertransformer", "--threads", "1", "--json"]

@@ -189,6 +189,7 @@ def test_optimize_folders(released, answers, unproved, winner, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:jagged")
+@pytest.mark.slow
 def test_an_int8_folder(released, answers, unproved, any_x86, tmp_path):
     best = optimized(released / "best-jagged-int8", "jagged:int8", tmp_path)
     for each in (best, wb.Optimized.load(best.save(tmp_path / "again"))):
@@ -262,6 +263,7 @@ def test_damage_that_still_parses(tmp_path):
         wb.Report.load(tmp_path / "run.json")
 
 
+@pytest.mark.slow
 def test_new_pickles_name_only_stable_names():
     for model in (*(model for _, model, _ in converted_models()), torchtext_encoder()):
         names = {name for _, name, _ in pickletools.genops(pickle.dumps(model, 2)) if "workbench" in str(name)}

@@ -45,6 +45,7 @@ def test_a_check_passes_on_a_cpu(check):
     json.dumps(outcome.details)
 
 
+@pytest.mark.slow
 def test_a_check_fails_where_a_path_is_wrong(monkeypatch):
     unpack = engine.unpack
     monkeypatch.setattr(engine, "unpack", lambda *arguments: unpack(*arguments) * 1.01)

@@ -93,6 +93,7 @@ def test_a_sampled_image_is_called_by_its_place_among_all():
     assert prepare(subject, images, 8, most=1).display_names == ["image 3"]
 
 
+@pytest.mark.slow
 def test_ragged_clips_for_a_speech_encoder():
     subject = wb.load(build("hubert", "CTC"), transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True))
     clips = [np.random.default_rng(0).standard_normal(n, np.float32) for n in (6400, 3200, 5)]
@@ -181,6 +182,7 @@ def test_past_a_limit(bert_folder, arguments, cause):
         wb.compare(bert_folder, **arguments)
 
 
+@pytest.mark.slow
 def test_files_past_a_limit(tmp_path):
     with (tmp_path / "a.txt").open("wb") as file:
         file.truncate(2_100_000_000)
@@ -214,6 +216,7 @@ def test_clips_in_stereo_or_as_integers():
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.slow
 def test_a_long_text_is_tokenized_only_as_far_as_it_is_kept(bert_folder, side, monkeypatch):
     subject, longest = wb.load(bert_folder), []
     texts = ["thanks " + "the soup was " * 40_000 + "cold", " " * 100_000 + "the soup " * 50_000, "thanks"]

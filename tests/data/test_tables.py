@@ -147,6 +147,7 @@ def test_files_that_need_mending(saved, name, content, message):
         wb.read_inputs(saved(name, content))
 
 
+@pytest.mark.slow
 def test_a_header_can_be_denied_or_moved(saved, bert_folder, capsys):
     path = saved("a.csv", "thanks, the soup;1\nthe soup was cold;0\n")
     inputs = wb.read_inputs(path, 1, label=2, header=False)

@@ -13,6 +13,7 @@ from mock_hub import TOKEN, mock_hub
 from workbench.cli import main
 
 
+@pytest.mark.slow
 def test_a_hub_token_is_never_printed_or_saved(bert_folder, tmp_path, monkeypatch, capsys):
     files = [tmp_path / "run.json", tmp_path / "run.html"]
     with mock_hub(monkeypatch, tmp_path / "cache") as hub:

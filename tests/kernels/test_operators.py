@@ -158,6 +158,7 @@ def test_ids_are_padded_exactly(device):
 @seeded(10)
 @example(lengths=[3, 1, 0, 2, 1, 3, 2], causal=True, scale=None, dtype=torch.float32)  # sorted, on a CPU
 @given(lengths=LENGTHS, causal=st.booleans(), scale=st.sampled_from([None, 0.1]), dtype=st.sampled_from(DTYPES))
+@pytest.mark.slow
 def test_attention(device, lengths, causal, scale, dtype):
     if usable(dtype, device, products=True):
         qkv = values(sum(lengths), 3, 2, 12, dtype=dtype, device=device).unbind(1)
@@ -177,6 +178,7 @@ def test_strided_wide_and_empty_inputs(device, lengths):
 
 
 @pytest.mark.parametrize(("width", "limit"), [(7, None), (32, 700)])
+@pytest.mark.slow
 def test_extreme_values_stay_in_their_segment_and_column(device, width, limit):
     lengths = [3, 1300, 0, 300, 600]  # on the Triton path, the long ones are split, and 300 is over one tile
     x = values(sum(lengths), width, device=device)

@@ -25,6 +25,7 @@ def by_labels(result):
     return next(quality for quality in (result.quality, *result.quality.others) if quality.labelled)
 
 
+@pytest.mark.slow
 def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_path, capsys):
     subject = wb.load(bert_folder, device="cpu")
     answers = [
@@ -53,6 +54,7 @@ def test_labels_give_accuracy_and_changed_answers_are_listed(bert_folder, tmp_pa
             wb.compare(subject, [], Inputs(["thanks"], given))
 
 
+@pytest.mark.slow
 def test_labels_give_a_generators_word_error_rate():
     subject = wb.load(generator("gpt2"), word_tokenizer())
     inputs, settings = ["$ <", "> /"], {"max_new_tokens": 4, "min_new_tokens": 4, "suppress_tokens": list(range(25))}
@@ -106,6 +108,7 @@ def classifier():
 
 
 @pytest.mark.parametrize("kind", ["mostly right", "swapped", "unrelated", "all one class", "mostly one class"])
+@pytest.mark.slow
 def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(classifier, kind):
     subject, texts, answers = classifier
     labels = {
@@ -122,6 +125,7 @@ def test_labels_at_which_the_original_is_no_better_than_chance_decide_nothing(cl
     assert ("not shown to beat chance" in report.headline) == ("labels decide nothing" in report.verdict) != is_sound
 
 
+@pytest.mark.slow
 def test_a_tables_own_class_names_count_unless_the_model_knows_none_of_them(classifier):
     subject, texts, answers = classifier
     for names in (["yes", "no"], ["neg", "pos"]):

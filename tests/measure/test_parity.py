@@ -59,6 +59,7 @@ def wrong_past_sixty_tokens(model):
         (wrong_past_sixty_tokens, 0),
     ],
 )
+@pytest.mark.slow
 def test_planted_faults(fault, layer):
     model = encoder()
     before, inputs = copy.deepcopy(model.state_dict()), ragged(model, (5, 9, 30, 2, 7, 70, 3))
@@ -70,6 +71,7 @@ def test_planted_faults(fault, layer):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_outputs_of_another_form():
     def as_tuple(model):
         return lambda input_ids, attention_mask: model(input_ids, attention_mask, return_dict=False)
@@ -168,6 +170,7 @@ def test_the_worst_inputs_come_first_with_their_own_heat_maps():
     assert [heat.tokens[heat.errors[0].index(max(heat.errors[0]))] for heat in parity.heat_maps[:2]] == ["50", "51"]
 
 
+@pytest.mark.slow
 def test_later_batches_are_run_once_and_not_kept(monkeypatch, bert_folder):
     monkeypatch.setattr(reference, "KEPT_BYTES", 1)
     subject, calls, held = wb.load(bert_folder, device="cpu"), [], []
@@ -200,6 +203,7 @@ def test_later_batches_are_run_once_and_not_kept(monkeypatch, bert_folder):
     assert held[-1] == 2
 
 
+@pytest.mark.slow
 def test_a_function_may_return_arrays():
     def as_arrays(model):
         return lambda **batch: [output.cpu().numpy() for output in model(**batch).values()]
@@ -207,6 +211,7 @@ def test_a_function_may_return_arrays():
     assert wb.compare(encoder(), [as_arrays])["as_arrays"].status == "match"
 
 
+@pytest.mark.slow
 def test_a_lossy_variant_is_not_close_on_no_comparisons():
     subject = reading_words("SequenceClassification", num_labels=1)
     result = wb.compare(subject, ["onnx:int8"], [("thanks", "the soup")], device="cpu")["onnx:int8"]
@@ -228,6 +233,7 @@ def itself(model):
     return model
 
 
+@pytest.mark.slow
 def test_one_unstable_token_sets_no_others_tolerance():
     model = shaky(encoder(head="TokenClassification", num_labels=32))
     batch = ragged(model, (9, 17, 4))
@@ -253,6 +259,7 @@ def test_nothing_passes_where_the_original_is_noise():
     assert result.status == "mismatch" and "to judge anything by. Use float32" in result.reason
 
 
+@pytest.mark.slow
 def test_a_lossy_variant_with_a_stale_buffer_is_caught_after_the_timing():
     def stale(model):
         model.bfloat16()

@@ -28,6 +28,7 @@ def test_a_profile_finds_the_products_and_the_peak(capfd):
 
 
 @pytest.mark.profiled
+@pytest.mark.slow
 def test_every_variant_has_its_figures_and_leaves_no_file(bert_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     report = wb.compare(bert_folder, inputs=TEXTS[:6], batch_size=4, device="cpu")

@@ -50,6 +50,7 @@ def test_one_lost_input_needs_a_limit_beyond_the_default():
     assert wb.compare(model, [flipping(1)], numbered(), max_drop=0.07)["flips"].status == "close"
 
 
+@pytest.mark.slow
 def test_a_function_is_judged_as_int8_is_once_it_says_that_it_is_lossy():
     report = wb.compare(encoder(), [in_bfloat16, wb.lossy(in_bfloat16), "onnx:int8", flipped_pooler], max_drop=0.2)
     _, plain, wrapped, int8, broken = report
@@ -110,6 +111,7 @@ def test_repeats_are_not_neighbours_and_add_no_certainty(task):
 
 
 @pytest.mark.parametrize("fault", past_token(40)[:2], ids=lambda fault: fault.__name__)
+@pytest.mark.slow
 def test_harm_to_the_ends_of_a_few_long_inputs_is_not_averaged_away(fault):
     model = encoder(head="TokenClassification", num_labels=5, initializer_range=0.1)
     inputs = ragged(model, [8 + row % 20 for row in range(60)] + [52, 54, 56])
@@ -137,6 +139,7 @@ def test_a_check_that_raises_is_never_swallowed(error, status, asked):
     assert report["picky"].status == status and f"{error.__name__}: not here" in repr(report)
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_true_drop_and_the_count_that_would_do_does():
     def measured(count, seed):
         changed = np.random.default_rng(seed).random(count) < 0.03
@@ -162,6 +165,7 @@ def test_no_entities_at_all_is_a_mismatch():
     assert (result.status, result.quality.metric, result.quality.value) == ("mismatch", "entity F1", 0)
 
 
+@pytest.mark.slow
 def test_a_reranker_is_ranked_within_each_query():
     subject = reading_words("SequenceClassification", num_labels=1)
     pairs = [(query, text) for query in ("thanks", "the soup") for text in TEXTS[:8]]
@@ -179,6 +183,7 @@ def test_a_reranker_is_ranked_within_each_query():
 
 
 @pytest.mark.parametrize("graded", [False, True])
+@pytest.mark.slow
 def test_an_embedder_is_scored_on_queries_and_their_relevant_texts(graded, tmp_path):
     rows = [{"query": text, "passage": text.upper(), "grade": 2} for text in TEXTS[:14]]
     rows[0]["passage"], rows[1]["passage"] = rows[1]["passage"], rows[0]["passage"]
@@ -205,6 +210,7 @@ def test_tags_are_scored_by_word(tmp_path):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.slow
 def test_free_text_is_measured_along_the_originals_own_sequence(beams):
     def nudged(model):
         model.transformer.h[1].mlp.c_proj.weight *= 1.3
@@ -232,6 +238,7 @@ def test_empty_and_cut_off_outputs_are_said():
     assert "cut off 1 of the original's 1 outputs" in report.verdict
 
 
+@pytest.mark.slow
 def test_each_output_goes_through_its_own_mask():
     def changing(name, where):
         def change(model):

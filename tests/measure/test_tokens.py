@@ -36,6 +36,7 @@ def test_generation(beams):
 
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize(("gap", "status"), [(1e-5, "close"), (1e-2, "mismatch")])
+@pytest.mark.slow
 def test_a_flipped_near_tie_is_close_and_a_wider_gap_is_not(beams, gap, status):
     model, settings = whisper(tie_word_embeddings=False), {"num_beams": beams, "language": "en", "max_length": 5}
     model.proj_out = torch.nn.Linear(32, 64)
@@ -97,6 +98,7 @@ def test_wrong_scores_count_even_where_the_tokens_hardly_show_them(dtype, wrap):
         assert [fault.rule for fault in checker.check(generate, generate=generate).faults] == ["drift"] * drifts
 
 
+@pytest.mark.slow
 def test_another_search_is_no_tie_however_near_its_scores_are():
     """Teacher forcing alone would pass it: each token is among the best, and the whole scores lie within rounding."""
 

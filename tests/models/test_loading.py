@@ -28,6 +28,7 @@ def test_check_needs_only_the_config(tmp_path):
         wb.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_pooler_that_the_checkpoint_lacks_gives_no_output(tmp_path):
     model = encoder()
     model.pooler = None

@@ -46,6 +46,7 @@ def test_the_onnx_file_gives_the_final_embedding(source, tmp_path):
         torch.testing.assert_close(runner(**batch).sentence_embedding, model(dict(batch))["sentence_embedding"])
 
 
+@pytest.mark.slow
 def test_compare_follows_the_limit_and_the_modules_of_an_older_checkpoint(tmp_path):
     model, saved = embedder(tmp_path), tmp_path / "saved"
     flags = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
@@ -213,6 +214,7 @@ def test_a_converted_object_encodes(convert, kind, tmp_path):
     assert not wb.jagged.describe(wb.jagged.revert(fast))
 
 
+@pytest.mark.slow
 def test_a_cross_encoder(tmp_path):
     tokenizer = word_tokenizer()
     tokenizer.save_pretrained(tmp_path)

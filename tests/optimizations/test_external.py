@@ -48,6 +48,7 @@ def offer(tmp_path, monkeypatch):
         sys.modules.pop(module.stem, None)
 
 
+@pytest.mark.slow
 def test_the_example_is_offered_and_is_close_but_no_match(example, bert_folder, tmp_path, capsys):
     assert main(["check", bert_folder]) == 0
     assert "dynamic-int8: supported. Linear layers in int8" in capsys.readouterr().out
@@ -71,12 +72,14 @@ def test_the_example_quantizes_a_generator_but_for_its_head(example):
     assert 0 < (found - expected).norm() / expected.norm() < 0.1
 
 
+@pytest.mark.slow
 def test_the_example_refuses_by_name(example):
     assert "Conv1D" in wb.check(AutoConfig.for_model("gpt2"))["dynamic-int8"].reason
     result = wb.compare(encoder("bert").bfloat16(), ["dynamic-int8"])["dynamic-int8"]
     assert (result.status, "needs float32 on the CPU" in result.reason) == ("unsupported", True)
 
 
+@pytest.mark.slow
 def test_only_a_plugin_that_says_it_is_lossy_is_excused(offer, bert_folder):
     offer("silent", NUDGE, "silent")
     offer("frank", f"LOSSY = True\n{NUDGE}", "frank")
@@ -122,6 +125,7 @@ def test_a_plugin_is_not_imported_until_it_is_asked_for(offer, bert_folder):
     assert "acme" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_plugin_takes_no_name_that_is_in_use(offer, bert_folder):
     offer("jagged", NUDGE)
     offer("twin", KEEP, "first")

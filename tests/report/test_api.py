@@ -29,6 +29,7 @@ def report(bert_folder):
         return replace(wb.compare(bert_folder, ["jagged", broken], [HOSTILE, "thanks"], batch_size=1), model=HOSTILE)
 
 
+@pytest.mark.slow
 def test_it_is_strict_json_and_loads_whole(report, tmp_path):
     path = report.save(tmp_path / "run.json")
     data = json.loads(path.read_text(), parse_constant=pytest.fail)

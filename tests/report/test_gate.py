@@ -26,6 +26,7 @@ def run(bert_folder, tmp_path, capsys):
     return command
 
 
+@pytest.mark.slow
 def test_a_saved_run_is_the_standard_for_the_same_work_only(run, bert_folder, tmp_path):
     saved, moved = tmp_path / "run.json", shutil.copytree(bert_folder, tmp_path / "moved")
     assert run("--only", "jagged", "--json", saved)[0] == 0

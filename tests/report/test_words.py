@@ -71,6 +71,7 @@ def test_images_are_not_said_to_be_sorted_by_length():
     assert "length" not in repr(with_int8(AGREES, inputs=inputs))
 
 
+@pytest.mark.slow
 def test_a_real_run_has_one_word_for_each_thing(bert_folder):
     report = wb.compare(bert_folder, ["bettertransformer", "jagged", "jagged:int8"], budget_ms=1e4, max_drop=0.1)
     curves = wb.sweep(bert_folder, ["jagged"], batch_size=[1, 2], length=8)

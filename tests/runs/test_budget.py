@@ -26,6 +26,7 @@ def test_a_budget_counts_full_batches(bert_folder):
 
 
 @pytest.mark.parametrize(("long_ones", "answer", "p95"), [(20, "misses", 270), (0, "meets", 10)])
+@pytest.mark.slow
 def test_requests_count_as_often_as_they_come_and_there_is_one_p95(monkeypatch, long_ones, answer, p95):
     now, model = [0.0], encoder(num_hidden_layers=1)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])

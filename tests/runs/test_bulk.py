@@ -33,6 +33,7 @@ def test_the_verdict_gives_serving_and_bulk_from_one_batch(monkeypatch):
     assert "which helps the original too. Then packs is 2.00×" in report.verdict
 
 
+@pytest.mark.slow
 def test_sorting_batches_by_length_and_keeps_each_inputs_number_and_label():
     subject, texts = reading_words("SequenceClassification"), ["thanks", "the soup " * 6, "the", "was cold " * 6]
     inputs = Inputs(texts, ["0", "1", "1", "1"])

@@ -76,6 +76,7 @@ def test_messages_need_a_template(bert_folder):
         wb.compare(bert_folder, [], [ASK])
 
 
+@pytest.mark.slow
 def test_the_speed_of_tokens(subject, monkeypatch, tmp_path):
     def deaf(model):
         own = model.generate

@@ -13,6 +13,7 @@ from workbench.models.generation.settings import plain_settings
 
 
 @pytest.mark.profiled
+@pytest.mark.slow
 def test_the_default_run(bert_folder):
     report = wb.compare(bert_folder, batch_size=8, device="cpu")
     assert [result.name for result in report] == ["baseline", "bettertransformer", "jagged", "onnx"]
@@ -47,6 +48,7 @@ def test_a_fallback_is_reported():
     assert "fell back" in result.ran and result.detoured
 
 
+@pytest.mark.slow
 def test_a_type_outside_the_table_still_takes_functions():
     model, names = encoder("deberta"), ("bettertransformer", "jagged", "onnx")
     assert all("deberta is unverified" in wb.check(model)[name].reason for name in names)
@@ -129,6 +131,7 @@ def test_numpy_numbers_and_compiled_patterns_are_what_they_mean(bert_folder, tmp
     assert re.search(settings["ban_pattern"], "The") and isinstance(settings["repetition_penalty"], float)
 
 
+@pytest.mark.slow
 def test_a_config_that_asks_for_tuples_or_has_no_longest_input(tmp_path):
     model = encoder(return_dict=False)
     assert {result.status for result in wb.compare(model, inputs=ragged(model))} == {"match"}

@@ -27,6 +27,7 @@ def test_an_answer_that_goes_stale_is_caught_after_the_timing(generates):
     assert report.winner is None
 
 
+@pytest.mark.slow
 def test_a_variant_that_runs_out_of_memory_in_the_benchmark_lets_go_of_it():
     held, alive = [], []
 
@@ -49,6 +50,7 @@ def test_a_variant_that_runs_out_of_memory_in_the_benchmark_lets_go_of_it():
     assert held and not any(alive)
 
 
+@pytest.mark.slow
 def test_one_failure_never_stops_the_others():
     def out_of_memory(model):
         raise torch.OutOfMemoryError("out of memory")

@@ -33,6 +33,7 @@ def test_the_cache_keeps_a_model_until_its_folder_changes(tmp_path):
     [(9, "match match match", False), (3.5, "match match match", True), (2.6, "match match unsupported", True)],
 )
 @pytest.mark.profiled
+@pytest.mark.slow
 def test_variants_run_one_at_a_time_if_only_that_fits(room_for, statuses, in_turn, bert_folder, monkeypatch):
     weights = 4 * wb.load(bert_folder, device="cpu").model.num_parameters()
     monkeypatch.setattr(memory, "free_bytes", lambda device: int(room_for * weights))

@@ -8,6 +8,7 @@ from small_models import encoder, ragged, word_tokenizer
 import workbench as wb
 
 
+@pytest.mark.slow
 def test_a_list_that_was_read_is_repeated_from_its_file_until_it_is_changed(bert_folder, tmp_path):
     (tmp_path / "a.csv").write_text("text,gold\nthanks,0\nthe soup,1\n")
     inputs = wb.read_inputs(tmp_path / "a.csv", label="gold")

@@ -35,6 +35,7 @@ def variants_are_faster(monkeypatch):
     return taken
 
 
+@pytest.mark.slow
 def test_parity_is_checked_at_every_point(bert_folder, variants_are_faster):
     shapes, counts = set(), []
 
@@ -102,6 +103,7 @@ def test_stop_keeps_the_points_so_far():
     assert (len(curves), len(curves.planned), curves.complete) == (2, 18, False)
 
 
+@pytest.mark.slow
 def test_generators_and_images():
     curves = wb.sweep(generator("llama"), ["jagged"], length=[6, 9], generate={"max_new_tokens": 2})
     assert [point["jagged"].status for point in curves] == ["match"] * 2

@@ -18,6 +18,7 @@ from workbench.tasks.definitions import TASKS, Classification
         ("SequenceClassification", 1, "same ranking"),
     ],
 )
+@pytest.mark.slow
 def test_each_task_has_its_own_measure(head, labels, measure):
     def other(model):
         torch.manual_seed(5)
@@ -54,6 +55,7 @@ def test_only_the_top_results_count_and_ties_have_no_order():
         assert metrics.same_top_results([(scores, other)]).value == kept
 
 
+@pytest.mark.slow
 def test_a_new_task_is_one_definition(monkeypatch):
     class Regression(Classification):
         sample = "calibration/texts.txt"

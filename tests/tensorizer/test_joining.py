@@ -68,6 +68,7 @@ def test_the_joined_module_is_tokenizer_plus_model(hubs, kind, head, changes, fu
     assert len(joined(**{"tokens" if kind == "xlm" else "texts": []})) == 0
 
 
+@pytest.mark.slow
 def test_the_weights_are_frozen_copies_in_float32(hubs):
     hub, tensorizer = hubs["roberta"]
     model = small.model_for("roberta", hub, "MaskedLM").bfloat16()

@@ -89,6 +89,7 @@ def test_the_normaliser_on_every_character_that_takes_part_in_graphemes():
 
 
 @pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.slow
 def test_xlm(tmp_path, lowercase):
     hub = small.xlm(tmp_path, do_lowercase_and_remove_accent=lowercase)
     scripted = wb.tensorizer.script(subject("xlm", hub, max_position_embeddings=12_000))
@@ -200,6 +201,7 @@ def test_the_probe_catches_a_tokenizer_with_code_of_its_own():
         wb.tensorizer.script(subject("roberta", hub))
 
 
+@pytest.mark.slow
 def test_side_by_side_marks_only_the_tokens_that_differ(tmp_path):
     both = tokenization.SideBySide(subject("xlm", small.xlm(tmp_path)))
     assert (

@@ -182,6 +182,7 @@ def test_size_and_support_come_before_the_download_of_one_format(hub, tmp_path):
     assert [name for name in hub.sent if not name.endswith(".json")] == shards
 
 
+@pytest.mark.slow
 def test_stop_ends_a_stalled_download_and_leaves_no_part_of_it(hub):
     hub.models["acme/bert"]["model.safetensors"] = bytes(30 * 10**6)
     hub.stall_at["model.safetensors"] = 25 * 10**6
@@ -200,6 +201,7 @@ def test_stop_ends_a_stalled_download_and_leaves_no_part_of_it(hub):
     assert "30 MB to download" in form.picker.facts.value
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off_leaves_no_part_of_it(hub):
     hub.models["acme/bert"]["model.safetensors"] = bytes(30 * 10**6)
     hub.stall_at["model.safetensors"] = 25 * 10**6
@@ -611,6 +613,7 @@ def test_a_pasted_address_becomes_its_id(hub, typing):
         assert cause in form.picker.facts.value
 
 
+@pytest.mark.slow
 def test_a_rate_limit_is_told_and_not_waited_out(hub, capsys):
     hub.models["acme/other"] = hub.models["acme/third"] = hub.models["acme/bert"]
     wb.load("acme/bert")

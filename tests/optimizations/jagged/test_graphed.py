@@ -162,6 +162,7 @@ def test_after_a_failed_capture_it_runs_without_graphs_and_says_so(substitute, s
     assert "not permitted" in wb.jagged.describe(converted) and "replay" not in wb.jagged.describe(converted)
 
 
+@pytest.mark.slow
 def test_hidden_states_and_half_precision(substitute):
     model = encoder(num_hidden_layers=1).to(DEVICE, torch.float16)
     converted, batch = substitute(model), ragged(model, (4, 7))

@@ -95,6 +95,7 @@ def test_no_answer_depends_on_its_batch_or_on_the_threads():
     assert torch.equal(alone[0], together[2, :11])
 
 
+@pytest.mark.slow
 def test_it_stays_an_ordinary_model():
     model = encoder()
     converted, batch = int8(model), ragged(model)
@@ -126,6 +127,7 @@ def test_smoothing_takes_care_of_large_channels():
     assert error(model, converted, ragged(model)) < 0.03
 
 
+@pytest.mark.slow
 def test_a_layer_that_hurts_stays_in_float_and_the_result_says_so(tmp_path):
     subject = reading_words("", num_hidden_layers=4, initializer_range=0.05)
     attention = subject.model.encoder.layer[1].attention
@@ -148,6 +150,7 @@ def test_the_predicted_error_is_near_the_real_one():
     assert 0.15 < error(model, converted, batch) ** 2 / predicted < 2.5
 
 
+@pytest.mark.slow
 def test_calibration_takes_texts_or_the_sample_and_says_when_it_had_neither(bert_folder):
     model = wb.load(bert_folder).model
     products = [
@@ -179,6 +182,7 @@ def test_the_printed_code_gives_the_model_that_was_measured():
     assert torch.equal(namespace["model"](**batch)[0], made(**batch)[0])
 
 
+@pytest.mark.slow
 def test_refusals(monkeypatch):
     model = encoder()
     with pytest.raises(BadArgument, match="Unknown precision 'int4'"):

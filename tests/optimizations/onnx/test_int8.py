@@ -80,6 +80,7 @@ def test_signed_weights_do_not_saturate(tmp_path):
     assert error(model, exported(model, tmp_path), ragged(model)) < 0.03
 
 
+@pytest.mark.slow
 def test_a_layer_that_hurts_stays_in_float_and_the_file_and_the_result_say_so(tmp_path):
     subject = reading_words("", num_hidden_layers=4, initializer_range=0.05)
     attention = subject.model.encoder.layer[1].attention
@@ -118,6 +119,7 @@ def test_a_layer_rounds_as_its_simulation_does_even_a_token_of_zeros(in_blocks, 
 
 
 @pytest.mark.parametrize(("kind", "head"), [("gpt2", "CausalLM"), ("bert", "MaskedLM")])
+@pytest.mark.slow
 def test_a_table_that_is_tied_to_the_output_layer_is_stored_once(kind, head, tmp_path):
     model = build(kind, head, vocab_size=20_000)
     exported(model, tmp_path)

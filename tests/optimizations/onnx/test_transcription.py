@@ -71,6 +71,7 @@ def test_a_file_and_arrays_of_any_layout_agree(runner, tmp_path):
     assert first.text and all(other == first for other in others)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_length(tmp_path):
     def peak(minutes):
         soundfile.write(tmp_path / "a.wav", np.zeros((minutes * 60 * 8000, 2), np.int16), 8000)

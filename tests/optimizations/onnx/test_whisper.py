@@ -58,6 +58,7 @@ def test_plain_onnxruntime_needs_only_the_features(model, path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.slow
 def test_lower_precisions_take_float32_features(model, precision, tmp_path):
     path = wb.onnx.export(model, tmp_path / "model.onnx", precision, {"language": "en"}, False, False)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

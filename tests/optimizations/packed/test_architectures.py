@@ -198,6 +198,7 @@ def test_code_that_a_checkpoint_lists_and_that_did_not_run_is_no_obstacle():
     assert "its own code" in wb.check(config)["jagged"].reason
 
 
+@pytest.mark.slow
 def test_t5_in_half_precision_keeps_its_wide_stream(tmp_path):
     build("t5", "TextEncoding").save_pretrained(tmp_path)
     result = wb.compare(tmp_path, ["jagged"], dtype="float16", device="cpu")["jagged"]
@@ -349,6 +350,7 @@ def test_optimums_interface(kind, tmp_path):
 @pytest.mark.skipif(
     "gte" not in transformers.CONFIG_MAPPING, reason="The table has types that this transformers lacks."
 )
+@pytest.mark.slow
 def test_the_support_table_is_current():
     docs = Path(__file__).parents[3] / "docs"
     rows = runpy.run_path(docs / "support_table.py")["table"]().splitlines()
