@@ -17,7 +17,8 @@ _AGREEMENTS = {
 def measured(quality: Quality) -> str:
     """A sentence with the figure, what it was held against, and how many inputs it rests on."""
     metric, value, own = quality.metric, percent(quality.value), percent(quality.baseline)
-    count = f"{quality.count:,} {quality.unit}"
+    singular = re.sub(r"s\b", "", quality.unit.replace("queries", "query"), count=1)
+    count = f"{quality.count:,} {singular if quality.count == 1 else quality.unit}"
     if quality.labelled:
         whose = f" for {count}" * bool(quality.count)
         return f"On your labels{whose}, its {metric} is {value}, and the original's is {own}."

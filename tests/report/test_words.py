@@ -7,6 +7,7 @@ import pytest
 from saved_files import SAVED
 
 import workbench as wb
+from workbench import quality_words
 from workbench.records import Budget, Chance, Objective, Quality, Result
 from workbench.report import figures, glossary, quality_figures, sections, tables
 from workbench.report.headline import headline
@@ -90,3 +91,11 @@ def test_the_heat_map_labels_every_token_however_many(bert_folder):
     parity = wb.compare(bert_folder, ["jagged"], ["the soup was cold " * 15])["jagged"].parity
     figure, count = figures.heat_figure(parity), len(parity.heat_map.tokens)
     assert len(figure.layout.xaxis.ticktext) == count > 60 and figure.layout.width / count >= 12
+
+
+@pytest.mark.parametrize(
+    ("count", "unit", "said"),
+    [(1, "queries", "1 query,"), (2, "queries", "2 queries,"), (1, "inputs with an entity", "1 input with an entity,")],
+)
+def test_one_of_a_thing_is_singular(count, unit, said):
+    assert said in quality_words.measured(Quality("same top results", 0.9, 1.0, 0.1, (0.0, 0.2), count, unit))
