@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def slow_steps(request, monkeypatch):
-    """Traces are cached, and a quick test may not trace. Small runs skip the profiler, which is most of their time."""
+    """Traces are cached, and a quick test may not trace. Small runs skip the profiler, which is slow."""
     markers = {marker.name for marker in request.node.iter_markers()}
     if "slow" in markers:
         monkeypatch.setattr(torch.onnx, "export", cached(torch.onnx.export, request.config.cache.mkdir("traces")))

@@ -439,13 +439,15 @@ class Comparison(_Results):
         return Entry(self.model, self.model, name, self.dtype, is_lossy)
 
     def without_inputs(self) -> Self:
-        """Its figures alone, with none of the inputs, their answers, or the code that quotes them."""
+        """Its figures alone, with none of the inputs, their answers, or the code, notes and reasons that quote them."""
 
         def bare(result: Result) -> Result:
+            if result.status == "failed" or (result.status == "mismatch" and not result.lossy):
+                result = replace(result, reason="The reason is left out, since it may quote an input or an answer.")
             parity = replace(result.parity, heat_map=None, later_heat_maps=(), texts=None, worst=())
             return replace(result, parity=replace(parity, changed=(), searches=(), entities=()), recordings=(), code="")
 
-        return replace(self, results=tuple(bare(result).updated(file=None) for result in self), code="")
+        return replace(self, results=tuple(bare(result).updated(file=None) for result in self), code="", notes=())
 
     def allows(self, result: Result) -> bool:
         """`optimize` with no limit on quality takes no lossy variant, however good."""

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small_models import encoder, generator, ragged
+from small_models import encoder, generator, ragged, word_tokenizer
 
 import workbench as wb
 from workbench.cli import main
@@ -188,6 +188,24 @@ def test_a_folder_says_what_was_measured_and_holds_none_of_the_inputs(clock, unp
     assert not [file for file in folder.rglob("*") if file.is_file() and b"zebra" in file.read_bytes()]
     assert "That is 5.00× as fast" in (folder / "README.md").read_text(encoding="utf-8")
     assert wb.Optimized.load(folder).report.verdict == best.report.verdict
+
+
+def test_a_folders_report_quotes_no_token_of_a_wrong_answer_and_no_note(tmp_path, untimed):
+    def always_the_same_word(model):
+        generate = model.generate
+        model.generate = lambda **given: generate(**given).index_fill(1, torch.tensor([-3]), word)
+        return model
+
+    def failing(model):
+        raise ValueError("The soup is too long.")
+
+    tokenizer = word_tokenizer()
+    tokenizer.model_input_names, word = ["input_ids", "attention_mask"], tokenizer.convert_tokens_to_ids("soup")
+    subject = wb.load(generator("gpt2", vocab_size=len(tokenizer)), tokenizer, device="cpu")
+    report = wb.compare(subject, [always_the_same_word, failing], ["thanks"], generate={"max_new_tokens": 3})
+    assert ["soup" in result.reason for result in report] == [False, True, True]
+    report = replace(report, notes=("soup.flac is damaged.",))
+    assert b"soup" not in report.without_inputs().save(tmp_path / "report.json").read_bytes()
 
 
 def test_a_generator(clock, tmp_path):
