@@ -10,7 +10,7 @@ import torch
 
 from workbench import kernels
 from workbench.records import Result
-from workbench.report.operators import OperatorReport
+from workbench.report import api
 from workbench.runs.operators import implementations
 from workbench.runs.operators.case import DISTRIBUTIONS, OperatorCase
 from workbench.runs.operators.compare import _ran, compare_operator
@@ -51,7 +51,8 @@ def test_one_wrong_row_is_a_mismatch_and_gets_no_speed_up(monkeypatch, factor):
         return weights
 
     monkeypatch.setattr(kernels, "jagged_softmax", wrong)
-    assert compare_operator(SMALL).verdict == "Our jagged_softmax gives wrong answers."
+    report = compare_operator(SMALL)
+    assert report.headline == "Our jagged_softmax gives wrong answers" and "×" not in report.verdict
 
 
 def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
@@ -61,7 +62,7 @@ def test_a_peer_that_fails_is_reported_as_text(monkeypatch):
     monkeypatch.setattr(implementations, "_fbgemm", broken)
     report = compare_operator(SMALL)
     assert [result.status for result in report.results] == [*["match"] * 4, "failed"]
-    assert "OSError: &lt;script&gt; is not a library" in report.as_html()
+    assert "OSError: &lt;script&gt; is not a library" in report._repr_html_()
 
 
 def test_the_verdict_names_the_fastest_peer_that_is_right():
@@ -71,12 +72,25 @@ def test_the_verdict_names_the_fastest_peer_that_is_right():
         for name, (status, x) in speeds.items()
     ]
     copy = Result("copy", "match", "").updated(speedup=2)
-    report = OperatorReport("jagged_softmax", "", "cpu", "", 8_000_000, results, [copy], complete=True)
-    assert "3.00× as fast as the fastest other way that was timed, “near” (95% interval: 2.94–3.06×)" in report.verdict
+    about = {"model": "jagged_softmax", "inputs": "", "hardware": "", "device": "cpu"}
+    report = api.OperatorReport(**about, least_bytes=8_000_000, results=results, floors=[copy])
+    assert report.headline == "Our jagged_softmax is 3.0× as fast as “near”"
+    assert (
+        "“near” is the fastest other way" in report.verdict
+        and "3.00× its speed (95% interval: 2.94–3.06×)" in report.verdict
+    )
     assert "at 50% of the speed of simply copying" in report.verdict and report.bandwidth(results[0]) == 4
-    for x, words in ((2, "it is slower, at 0.50× the speed of the"), (1.01, "not measurably faster or slower than")):
+    for x, words in ((2, "is slower, at 0.50× the speed of “loop”"), (1.01, "not measurably faster or slower than")):
         loop = Result("loop", "match", "").updated(speedup=x, speedup_interval=(x / 1.02, x * 1.02))
-        assert words in replace(report, results=[*results, loop]).verdict
+        assert words in replace(report, results=[*results, loop]).headline
+
+
+def test_a_saved_run_opens_whole(tmp_path):
+    path = (report := compare_operator(SMALL)).save(tmp_path / "run.json")
+    assert api.load(path) == report
+    assert "Python loop" in report.save(tmp_path / "run.html").read_text(encoding="utf-8")
+    with pytest.raises(BadArgument, match=r"a run of the Kernel tab, not .* Open it in the panel's Runs tab"):
+        api.Report.load(path)
 
 
 def test_the_loop_is_left_out_where_it_would_take_minutes(monkeypatch):

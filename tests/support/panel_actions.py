@@ -74,3 +74,9 @@ def choose_in_menu(page, menu, *items):
     page.get_by_role("menuitem", name=menu, exact=True).click()
     for item in items:
         page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()
+
+
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return folder

@@ -14,6 +14,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig
 
 import workbench as wb
+from workbench.report import api
 from workbench.runs import tokenization
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.probe import split_words
@@ -205,19 +206,21 @@ def test_the_probe_catches_a_tokenizer_with_code_of_its_own():
 def test_side_by_side_marks_only_the_tokens_that_differ(tmp_path):
     both = tokenization.SideBySide(subject("xlm", small.xlm(tmp_path)))
     assert (
-        tokenization.verdict(both.rows([["a b"], ["a", "b"]]))
+        both.report([["a b"], ["a", "b"]]).verdict
         == "Our tensorizer gives the same 9 tokens as the original tokenizer."
     )
     both.lay_out(None, pytext=True)
     rows = [["<script>a", "b"]]
-    (row,) = compared = both.rows(rows, [["de", "fr"]])
+    (row,) = (report := both.report(rows, [["de", "fr"]])).rows
     marked = [[token and token.piece for token in column] for column in row.columns if not column.same]
     assert marked == [["</s>", "<s>"], ["</s>", None]]
     assert row.columns[-1].scripted == ("</s>", 1, 2, len(row.columns) - 1)
-    assert "differ from the original tokenizer's in 1 of 1 row." in tokenization.verdict(compared)
-    assert "<script>" not in tokenization.as_html(compared)
-    *_, (share, times) = both.benchmark([*rows, ["c"]])
-    assert share == 1 and len(times.scripted) == len(times.hub) >= 3
+    assert "differ from the original tokenizer's in 1 of 1 row," in report.verdict
+    assert "<script>" not in report._repr_html_()
+    *_, (share, report) = both.benchmark(rows * 30)
+    assert share == 1 and len(report.scripted_ms) == len(report.hub_ms) >= 3
+    assert "in 30 of 30 rows" in report.verdict and "20 of 30 rows are shown" in report._repr_html_()
+    assert api.load(report.save(tmp_path / "run.json")) == report
 
 
 @pytest.mark.parametrize("kind", ["xlm", "roberta", "xlm-roberta"])
@@ -240,6 +243,16 @@ def test_the_shortest_max_lengths_cut_as_the_original_does_or_are_refused(kind, 
 
 
 def test_times_name_the_faster_side():
-    assert str(tokenization.Times([4.0] * 3, [2.0] * 3)).endswith("original is 2.0× as fast (95% interval: 2.0–2.0×).")
-    assert str(tokenization.Times([1.0] * 3, [3.0] * 3)).endswith("ours is 3.0× as fast (95% interval: 2.9–3.1×).")
-    assert str(tokenization.Times([1.0, 2.0, 3.0], [2.0] * 3)).endswith("no measurable difference.")
+    def timed(ours, original, **more):
+        about = {"model": "", "inputs": "", "hardware": "", "rows": (), "count": 1, "differing": 0, "tokens": 2}
+        return api.TokenizerReport(**about, scripted_ms=ours, hub_ms=original, **more)
+
+    slower, faster = timed([4.0] * 3, [2.0] * 3), timed([1.0] * 3, [3.0] * 3)
+    assert slower.verdict.endswith("original is 2.0× as fast (95% interval: 2.0–2.0×).")
+    assert faster.verdict.endswith("ours is 3.0× as fast (95% interval: 2.9–3.1×).")
+    assert slower.headline.endswith("but the original is 2.0× as fast") and faster.headline.endswith(
+        "and is 3.0× as fast"
+    )
+    assert timed([1.0, 2.0, 3.0], [2.0] * 3).verdict.endswith("no measurable difference.")
+    starved = timed([1.0] * 3, [3.0] * 3, starved=True)
+    assert "×" not in repr(starved) + starved.headline and "too few cores were free" in starved.verdict

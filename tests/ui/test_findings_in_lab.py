@@ -5,6 +5,7 @@ import re
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
 from panel_actions import (
     choose,
@@ -15,9 +16,11 @@ from panel_actions import (
     open_tab,
     press,
     run_the_opening_cell,
+    saved,
     upload,
 )
 from playwright.sync_api import expect
+from small_tokenizers import model_for, xlm
 
 import workbench as wb
 from workbench.report.glossary import MEANINGS
@@ -107,6 +110,32 @@ def test_a_saved_notebook_shows_its_runs_with_no_kernel_and_gives_them_back(page
     assert [len(json.loads(run)["points"]) for run in kept["runs"]] == [2] and "the soup was cold" not in json.dumps(
         notebook
     )
+
+
+def test_the_runs_of_a_kernel_and_of_a_tensorizer_are_kept_too(page, lab_folder, tmp_path):
+    hub, headlines = xlm(tmp_path), []
+    fields = {"Tokenizer of": str(saved(tmp_path, hub, model_for("xlm", hub).config)), "Sentences.": "<b>thanks"}
+    for name, typed in {"Kernel": {"Segments": "8"}, "Tensorizer": fields}.items():
+        tab = open_tab(page, name)
+        for label, text in typed.items():
+            tab.get_by_label(label).fill(text)
+        press(page, "Run")
+        expect(tab.locator(".wb-status")).to_contain_text("Finished")
+        headlines.append(tab.locator(".wb-headline").inner_text())
+    html = HTMLExporter().from_notebook_node(saved_notebook(page, lab_folder, 2))[0]
+    kept = BeautifulSoup(html, "html.parser").select(".wb-kept-run")
+    assert [run.select_one(".wb-headline").text for run in kept] == headlines
+    assert kept[0].img and "Python loop" in kept[0].table.text and kept[1].bdi.text == "<b>thanks"
+
+    run_the_opening_cell(page)
+    tab = open_tab(page, "Runs")
+    expect(tab.locator(".wb-runs .widget-radio-box label")).to_contain_text(headlines[::-1])
+    expect(tab.locator(".wb-sentences bdi")).to_have_text("<b>thanks")
+    tab.locator(".wb-runs input").last.check()
+    expect(tab.locator(".wb-bandwidth g.ytick")).to_contain_text(["Python loop"])
+    tab.get_by_label("Run B").select_option(index=1)
+    expect(tab.locator(".wb-headline")).to_have_text(headlines)
+    expect(open_tab(page, "Code")).to_contain_text("Repeat it in the Tensorizer tab")
 
 
 def test_a_run_outlasts_its_panel_and_is_kept_once_however_often_the_panel_is_shown(page, bert_folder):

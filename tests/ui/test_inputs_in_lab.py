@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from panel_actions import choose, open_tab, press, upload
+from panel_actions import choose, open_tab, press, saved, upload
 from playwright.sync_api import expect
 from small_models import encoder, generator, word_tokenizer
 from small_tokenizers import model_for, xlm
@@ -12,12 +12,6 @@ from workbooks import workbook
 pytestmark = pytest.mark.browser
 
 REVIEWS = [[f"the soup was cold on day {day}", ("Negative", "Positive")[day % 2]] for day in range(12)]
-
-
-def saved(folder, *parts):
-    for part in parts:
-        part.save_pretrained(folder)
-    return folder
 
 
 def take_own_inputs(page, model, task):

@@ -1,4 +1,4 @@
-"""What `compare`, `sweep` and `capacity` return: their data, which can also print, draw and save itself."""
+"""What each kind of run returns: its data, which can also print, draw and save itself."""
 
 import json
 import math
@@ -17,7 +17,10 @@ from workbench.errors import BadArgument, WorkbenchError
 from workbench.files import as_path, check_parents, parse_json, staged
 from workbench.records import GROUP_OF, Comparison, Quality, Sweep, grouped, with_score
 from workbench.report import views
+from workbench.report.components import ComponentRun
 from workbench.report.headline import headline
+from workbench.report.operators import OperatorRun
+from workbench.report.tokenization import TokenizerRun
 from workbench.report.verdict import findings
 from workbench.units import counted
 
@@ -43,7 +46,8 @@ class _Run:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         if isinstance(run := load(path), cls):
             return run
-        raise BadArgument(f"{path} is {run._KIND}, not {cls._KIND}. Open it with wb.{type(run).__name__}.load.")
+        how = "in the panel's Runs tab" if isinstance(run, ComponentRun) else f"with wb.{type(run).__name__}.load"
+        raise BadArgument(f"{path} is {run._KIND}, not {cls._KIND}. Open it {how}.")
 
     def save(self: Any, path: str | os.PathLike[str]) -> Path:
         """As JSON that `load` reads, or as one HTML page that opens offline."""
@@ -108,7 +112,17 @@ class Capacity(CapacityRun, _Run):
         return cores
 
 
-AnyRun: TypeAlias = Report | Curves | Capacity
+class OperatorReport(OperatorRun, _Run):
+    _KIND = "a run of the Kernel tab"
+
+
+class TokenizerReport(TokenizerRun, _Run):
+    _KIND = "a run of the Tensorizer tab"
+
+
+AnyRun: TypeAlias = Report | Curves | Capacity | OperatorReport | TokenizerReport
+# A file is of the kind whose own field it has. With none of these, it is a `Report`.
+_KINDS = {"layouts": Capacity, "points": Curves, "least_bytes": OperatorReport, "rows": TokenizerReport}
 
 
 def as_json(run: AnyRun) -> str:
@@ -135,7 +149,7 @@ def from_json(text: str | bytes, path: object) -> AnyRun:
         raise BadArgument(f"{path} is not a saved report: it has no format number.")
     if data["format"] > FORMAT:
         raise BadArgument(f"{path} has format {data['format']}, newer than {FORMAT}. Upgrade the workbench.")
-    kind: Any = Capacity if "layouts" in data else Curves if "points" in data else Report
+    kind: Any = next((kind for field, kind in _KINDS.items() if field in data), Report)
     try:
         run = kind(**vars(TypeAdapter(kind.__base__).validate_python(_with_groups(data))))
         repr(run)  # figures of the right types may still not add up to a verdict

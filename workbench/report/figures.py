@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from workbench.records import BASELINE, Comparison, Parity, Result, title_of
 from workbench.report import phrases
-from workbench.report.operators import OperatorReport
+from workbench.report.operators import OperatorRun
 from workbench.report.tables import BUDGET_ANSWERS, status, timed_rows
 from workbench.report.theme import INK, TEMPLATE
 from workbench.report.views import colour
@@ -218,7 +218,7 @@ def lengths_figure(lengths: np.ndarray) -> go.Figure:
     return chart([real, padding], xaxis, yaxis, height=170, hovermode="x")
 
 
-def bandwidth_figure(report: OperatorReport) -> go.Figure:
+def bandwidth_figure(report: OperatorRun) -> go.Figure:
     results = [result for result in (*report.results, *report.floors[:1]) if result.timing.latency_ms]
     rates = [report.bandwidth(result) for result in results]
     labels = [

@@ -1,21 +1,18 @@
 """A run's answer in one line, above its verdict."""
 
 from collections import Counter
-from typing import Literal, NamedTuple
 
 from workbench.capacity_records import CapacityRun
 from workbench.records import BASELINE, Comparison, Result, Sweep, direction, title_of
 from workbench.report import budget_words, capacity_words
-from workbench.report.phrases import STARVED, times
+from workbench.report.components import ComponentRun
+from workbench.report.phrases import STARVED, Headline, times
 from workbench.units import counted
 
 
-class Headline(NamedTuple):
-    text: str
-    tone: Literal["good", "plain", "bad"] = "plain"
-
-
-def headline(run: Comparison | Sweep | CapacityRun) -> Headline:
+def headline(run: Comparison | Sweep | CapacityRun | ComponentRun) -> Headline:
+    if isinstance(run, ComponentRun):
+        return run.summary()[0]
     if isinstance(run, CapacityRun):
         text = capacity_words.headline(run)
         if run.complete:

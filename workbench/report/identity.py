@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Sweep
+from workbench.report.components import ComponentRun
 from workbench.units import counted, limit_text, listed
 
-Run = Comparison | Sweep | CapacityRun
+Run = Comparison | Sweep | CapacityRun | ComponentRun
 # The parts of a fingerprint, in words.
 _WORK = {
     "model": "model",
@@ -25,10 +26,13 @@ class Label(NamedTuple):
 
 
 def label(run: Run) -> Label:
+    stopped = " (stopped)" * (not run.complete)
+    if isinstance(run, ComponentRun):
+        details = filter(None, [run.inputs, run.hardware, when(run)])
+        return Label(f"{run.TAB}{stopped} · {short_name(run.model)}", " · ".join(details))
     if isinstance(run, CapacityRun):
         inputs = [counted(run.inputs, "input") + f" from {run.source}" * bool(run.source), run.hardware, when(run)]
-        title = f"Capacity{' (stopped)' * (not run.complete)} · {short_name(run.model)}"
-        return Label(title, " · ".join(inputs))
+        return Label(f"Capacity{stopped} · {short_name(run.model)}", " · ".join(inputs))
     if isinstance(run, Sweep):
         done = f"{len(run)} of " * (not run.complete)
         kind, inputs = "Sweep", [done + counted(len(run.planned), "point"), _named("inputs", run.source, run)]
@@ -39,7 +43,7 @@ def label(run: Run) -> Label:
         inputs += [f"budget {run.budget_ms:g} ms"] if run.budget_ms else []
         inputs += [f"quality limit {limit_text(run.objective.max_drop)}"] if run.objective else []
         inputs += [f"{name}={value}" for name, value in (run.generate or {}).items()]
-    title = f"{kind}{' (stopped)' * (not run.complete)} · {short_name(run.model)} · "
+    title = f"{kind}{stopped} · {short_name(run.model)} · "
     details = filter(None, [*inputs, run.dtype, run.hardware, when(run)])
     rivals = [f"against {short_name(model)}" for model in getattr(run, "models", ())[1:]]
     return Label(title + (", ".join(rivals or run.variants) or "the original only"), " · ".join(details))
@@ -64,6 +68,8 @@ def _named(inputs: str, source: str, run: Comparison | Sweep) -> str:
 
 def unlike_work(first: Run, second: Run) -> str:
     """A warning, unless both runs surely had the same model and inputs."""
+    if isinstance(first, ComponentRun) or isinstance(second, ComponentRun):
+        return "A run of a kernel or a tensorizer shares no chart with another, so one follows the other."
     if isinstance(first, CapacityRun) or isinstance(second, CapacityRun):
         return "A run of capacity has a chart of its own, so one follows the other."
     if isinstance(first, Sweep) != isinstance(second, Sweep):
@@ -85,7 +91,8 @@ def unlike_settings(first: Run, second: Run) -> str:
 
     def settings(run: Run) -> dict[str, object]:
         found: dict[str, object] = {"hardware": run.hardware}
-        found |= {"budget": run.p95_ms} if isinstance(run, CapacityRun) else {"precision": run.dtype}
+        found |= {"budget": run.p95_ms} if isinstance(run, CapacityRun) else {}
+        found |= {"precision": run.dtype} if isinstance(run, Comparison | Sweep) else {}
         if isinstance(run, Comparison):
             found |= {"batch size": run.inputs.batch_size, "order": "sorted" if run.inputs.sorted else "as given"}
         return found | (run.versions or {})

@@ -8,7 +8,6 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Result, Sweep
 from workbench.report import sections, sweep_figure, views
 from workbench.report.identity import Run
@@ -43,8 +42,8 @@ def as_outputs(run: Run) -> Iterator[dict[str, Any]]:
 
 
 def _sections(run: Run, compared: list[Result], takes_clicks: bool = False) -> list[Section]:
-    if isinstance(run, CapacityRun):
-        return sections.capacity(run)
+    if not isinstance(run, Comparison | Sweep):
+        return sections.main(run)
     if isinstance(run, Sweep):
         return sections.verdict(run) + sections.sweep(run, None, takes_clicks)
     found = sections.verdict(run) + sections.overview(run)

@@ -1,6 +1,7 @@
 """The phrases that the verdicts of all kinds of run share."""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from workbench import quality_words
 from workbench.records import BASELINE, Chance, Result, direction
@@ -13,6 +14,11 @@ STARVED = "too few cores were free"  # other programs took them, or a container'
 UNRELIABLE = f"No winner is named: {STARVED}, which makes the times unreliable"
 NEXT = "Next, "  # starts the one sentence of a verdict that says what to do
 RETRY = f"{NEXT}run it again when the machine is quiet, or now with fewer threads"
+
+
+class Headline(NamedTuple):
+    text: str
+    tone: Literal["good", "plain", "bad"] = "plain"
 
 
 def called(result: Result) -> str:

@@ -7,6 +7,8 @@ import plotly.graph_objects as go
 from workbench.capacity_records import CapacityRun
 from workbench.records import Comparison, Result, Sweep
 from workbench.report import deployment_figures, figures, identity, quality_figures, tables, views
+from workbench.report.components import ComponentRun
+from workbench.report.operators import OperatorRun
 from workbench.report.sweep_figure import Values, curves_figure, map_figure
 from workbench.report.verdict import finalists
 from workbench.units import counted
@@ -144,17 +146,25 @@ def _curves(curves: Sweep, through: Values, other: Sweep | None = None) -> Secti
     return Section("sweep", "How the time changes", key, curves_figure(curves, through, other))
 
 
-def capacity(run: CapacityRun) -> list[Section]:
+def _capacity(run: CapacityRun) -> list[Section]:
     key = "A dot is the p95 of one trial, with the wait in the queue. A ring is one request at a time, and a ✕ is a "
     key += "trial that fell too far behind. A diamond is the rate that was found, with its 95% interval."
     chart = Section("load", "Latency against load", key, deployment_figures.load_figure(run))
-    return [*verdict(run), chart, Section("trials", html=views.html().capacity(run))] if run.layouts else verdict(run)
+    return [chart, Section("trials", html=views.html().capacity(run))] if run.layouts else []
+
+
+def _component(run: ComponentRun) -> list[Section]:
+    key = "A plain copy of as many bytes shows how fast this machine's memory is. No kernel can be much faster."
+    table = Section("figures", html=views.html().figures(run))
+    if isinstance(run, OperatorRun) and run.floors:
+        return [Section("bandwidth", "Bandwidth", key, figures.bandwidth_figure(run)), table]
+    return [table]
 
 
 def main(run: identity.Run) -> list[Section]:
-    """The verdict, the first chart and the table."""
-    if isinstance(run, CapacityRun):
-        shown = capacity(run)[1:]
+    """The verdict, the first chart and the table. Only a comparison and a sweep have more."""
+    if isinstance(run, CapacityRun | ComponentRun):
+        shown = _capacity(run) if isinstance(run, CapacityRun) else _component(run)
     else:
         shown = sweep(run) if isinstance(run, Sweep) else overview(run)
     charts, others = ([section for section in shown if bool(section.figure) == is_chart] for is_chart in (True, False))

@@ -7,6 +7,7 @@ from workbench import quality_words
 from workbench.capacity_records import CapacityRun
 from workbench.records import BASELINE, BUILT_IN_SAMPLE, Comparison, Objective, Result, Sweep, direction, title_of
 from workbench.report import budget_words, capacity_words, phrases, sweep_words
+from workbench.report.components import ComponentRun
 from workbench.report.phrases import NEXT, as_fast, as_sentence, called, clause, is_lower, unproved
 from workbench.units import counted, duration, limit_text, percent
 
@@ -15,10 +16,12 @@ MOSTLY_MATMULS = 0.6
 _ON_YOUR_OWN = "run it on your own inputs, which decide both speed and quality"
 
 
-def findings(run: Comparison | Sweep | CapacityRun) -> list[str]:
+def findings(run: Comparison | Sweep | CapacityRun | ComponentRun) -> list[str]:
     """The verdict, in items of a sentence or a few."""
     if isinstance(run, Comparison):
         items = _of_report(run)
+    elif isinstance(run, ComponentRun):
+        items = run.summary()[1]
     else:
         items = sweep_words.findings(run) if isinstance(run, Sweep) else capacity_words.findings(run)
     return [as_sentence(item) for item in items if item]

@@ -9,6 +9,7 @@ from typing import Any
 from workbench.capacity_records import CapacityRun
 from workbench.records import BASELINE, SORTED_BASELINE, Comparison, Sweep
 from workbench.report import capacity_words, glossary, identity, marking, phrases, tables, verdict
+from workbench.report.components import ComponentRun
 from workbench.report.headline import headline
 from workbench.units import clock, counted, duration
 from workbench.variants import VARIANTS
@@ -19,7 +20,9 @@ _LOOKS |= {name: (spec.colour, spec.marker) for name, spec in VARIANTS.items()}
 _OTHERS = (("#aa4499", "pentagon"), ("#999933", "cross"), ("#a6761d", "hourglass"), ("#44aabb", "bowtie"))
 
 
-def as_text(report: Comparison | Sweep | CapacityRun) -> str:
+def as_text(report: identity.Run) -> str:
+    if isinstance(report, ComponentRun):
+        return "\n".join([*identity.label(report), *(f"Note: {note}" for note in report.notes)])
     if isinstance(report, CapacityRun):
         return "\n".join([*capacity_words.context(report), "", *_aligned(capacity_words.table(report))])
     if isinstance(report, Sweep):
@@ -49,7 +52,7 @@ def templates() -> Any:
     import jinja2
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("workbench.report", "."), autoescape=True)
-    helpers: list[Any] = [clock, colour, context, duration, headline, sweep_notes, verdict.findings]
+    helpers: list[Any] = [clock, colour, context, duration, headline, html, sweep_notes, verdict.findings]
     helpers += [tables.costs, tables.evidence, tables.sweep_table, tables.table, tables.table_key]
     helpers += [glossary.explained, identity.label, identity.unlike_settings, identity.unlike_work]
     helpers += [marking.marked_entities, marking.marked_words, marking.time_lines]

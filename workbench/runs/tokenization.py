@@ -2,11 +2,10 @@
 
 import difflib
 import itertools
-import statistics
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,83 +13,20 @@ from workbench.data.preprocessing import position_count
 from workbench.errors import BadArgument, named
 from workbench.measure import environment
 from workbench.measure.timing import Timer, benchmark
-from workbench.measure.timing.noise import Noise, NoiseMonitor
+from workbench.measure.timing.noise import NoiseMonitor
 from workbench.models.loading import ModelLike, config_of
-from workbench.report import phrases, views
-from workbench.stats import speedup
+from workbench.report.api import TokenizerReport
+from workbench.report.tokenization import Column, Row, Token
 from workbench.tensorizer import XLMTensorizer, probe, torchscript
 from workbench.tensorizer.building import Source
 from workbench.tensorizer.reading import is_xlm, languages_of, read_layout
-from workbench.units import counted, duration
+from workbench.units import counted
 
 CPU = torch.device("cpu")
 BENCHMARK_S = 2.0
 MOST_SHOWN = 20  # rows; every one counts in the verdict
 # The languages of XLM's XNLI checkpoints, for trying PyText's layout on a model that has none of its own.
 XNLI_LANGUAGES = ("ar", "bg", "de", "el", "en", "es", "fr", "hi", "ru", "sw", "th", "tr", "ur", "vi", "zh")
-
-
-class Token(NamedTuple):
-    piece: str
-    id: int
-    language: int | None = None  # a Hub tokenizer gives neither of these
-    position: int | None = None
-
-
-class Column(NamedTuple):
-    """One of the two is None where that side has no token to set against the other's."""
-
-    scripted: Token | None
-    hub: Token | None
-
-    @property
-    def same(self) -> bool:
-        return bool(self.scripted and self.hub and self.scripted.id == self.hub.id)
-
-
-@dataclass(frozen=True)
-class Row:
-    sentences: tuple[str, ...]
-    columns: tuple[Column, ...]
-    full: bool  # whether either side used all of max_length, and so may have cut the text
-
-    @property
-    def same(self) -> bool:
-        return all(column.same for column in self.columns)
-
-
-@dataclass(frozen=True)
-class Times:
-    """Milliseconds for the whole batch, from strings to padded tensors, one for each round."""
-
-    scripted: list[float]
-    hub: list[float]
-    noise: Noise = Noise()  # noqa: RUF009 - it is immutable
-
-    def __str__(self) -> str:
-        if self.noise.starved:
-            return " ".join((f"No times are given, since {phrases.STARVED}.", *self.noise.notes))
-        return " ".join((self._comparison(), *self.noise.notes))
-
-    def _comparison(self) -> str:
-        ratio, interval = speedup(self.scripted, self.hub)
-        medians = (duration(statistics.median(times)) for times in (self.scripted, self.hub))
-        both = "For all the rows together, ours takes {} and the original {}".format(*medians)
-        if not ratio or not interval:
-            return f"{both}."
-        if interval[0] <= 1 <= interval[1]:
-            return f"{both}: no measurable difference."
-        low, high = interval if ratio > 1 else (1 / interval[1], 1 / interval[0])
-        faster = "the original" if ratio > 1 else "ours"
-        return f"{both}: {faster} is {max(ratio, 1 / ratio):.1f}× as fast (95% interval: {low:.1f}–{high:.1f}×)."
-
-
-def verdict(rows: Sequence[Row]) -> str:
-    if differing := sum(not row.same for row in rows):
-        where = f"{differing} of {counted(len(rows), 'row')}"
-        return f"Our tensorizer's tokens differ from the original tokenizer's in {where}. The differences are marked."
-    tokens = counted(sum(len(row.columns) for row in rows), "token")
-    return f"Our tensorizer gives the same {tokens} as the original tokenizer."
 
 
 def language_names(model: ModelLike, pytext: bool) -> list[str]:
@@ -121,14 +57,27 @@ class SideBySide:
             module = XLMTensorizer(self.hub.get_vocab(), languages, module.max_length, *special, None, self._tokenizer)
         self.scripted, self._layout = torchscript.compiled(module), layout
 
-    @property
-    def notes(self) -> list[str]:
+    def report(self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None) -> TokenizerReport:
+        """The tokens of both, with no times yet."""
+        found = self.rows(rows, languages)
+        shown = sorted(found, key=lambda row: row.same) if len(found) > MOST_SHOWN else found
         notes = [f"A row is cut off after {self.scripted.max_length} tokens. Both run on the CPU."]
         if is_xlm(self.hub):
             notes.append(
                 "For XLM, ours is given a text already split into words. Only the original's time includes that."
             )
-        return notes
+        return TokenizerReport(
+            model=self._config.name_or_path or self._config.model_type,
+            inputs=counted(len(found), "row") + ", in PyText's layout" * self._layout[1],
+            hardware=environment.hardware(CPU),
+            created=environment.now(),
+            versions=environment.versions(),
+            notes=tuple(notes),
+            rows=tuple(shown[:MOST_SHOWN]),
+            count=len(found),
+            differing=sum(not row.same for row in found),
+            tokens=sum(len(row.columns) for row in found),
+        )
 
     def rows(self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None) -> list[Row]:
         """Each row is a sentence or a pair."""
@@ -161,8 +110,9 @@ class SideBySide:
 
     def benchmark(
         self, rows: Sequence[Sequence[str]], languages: list[list[str]] | None = None
-    ) -> Generator[tuple[float, Times], None, None]:
-        """After each round, the share that is done, and the times so far."""
+    ) -> Generator[tuple[float, TokenizerReport], None, None]:
+        """The share that is done and the report so far: first with no times, and then after each round."""
+        yield 0.0, (report := self.report(rows, languages))
         scripted, hub = timers = [Timer([call]) for call in self.calls(rows, languages)]
         with environment.exclusive(CPU):
             for timer in timers * 3:  # TorchScript optimizes during its first two calls
@@ -172,7 +122,9 @@ class SideBySide:
             for share in monitor.during(benchmark(timers, CPU, BENCHMARK_S)):
                 if error := scripted.error or hub.error:
                     raise error
-                yield share, Times(scripted.wall_ms, hub.wall_ms, monitor.noise(scripted.wall_ms, hub.wall_ms))
+                noise = monitor.noise(scripted.wall_ms, hub.wall_ms)
+                found = replace(report, scripted_ms=tuple(scripted.wall_ms), hub_ms=tuple(hub.wall_ms))
+                yield share, replace(found, noisy=noise.noisy, starved=noise.starved, notes=report.notes + noise.notes)
 
 
 def _aligned(scripted: list[Token], hub: list[Token]) -> Iterator[Column]:
@@ -181,7 +133,3 @@ def _aligned(scripted: list[Token], hub: list[Token]) -> Iterator[Column]:
     matcher = difflib.SequenceMatcher(None, ids, hub_ids, autojunk=False)
     for _, start, end, hub_start, hub_end in matcher.get_opcodes():
         yield from itertools.starmap(Column, itertools.zip_longest(scripted[start:end], hub[hub_start:hub_end]))
-
-
-def as_html(rows: Sequence[Row]) -> str:
-    return str(views.html("tokenization").rows(rows, MOST_SHOWN))

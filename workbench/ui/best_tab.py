@@ -32,6 +32,7 @@ class BestTab(ModelTab):
 
     uses = frozenset({"inputs", "labels", "sample", "generate", "chat_template", "device", "dtype", "max_drop"})
     uses |= {"models", "threads"}
+    keeps_until_complete = True
 
     def __init__(self, shared: Shared) -> None:
         self.best: Optimized | None = None
@@ -61,9 +62,6 @@ class BestTab(ModelTab):
 
     def work(self) -> None:
         self.run_with(self._optimize)
-
-    def may_replace(self, stopped: Report | Curves) -> bool:
-        return False
 
     def draw(self, result: Report | Curves | None) -> None:
         super().draw(result)
@@ -98,15 +96,14 @@ class BestTab(ModelTab):
             raise BadArgument("Type a p95 budget: the milliseconds within which 95% of requests must be answered.")
         if not self.best:
             return
-        add_to_runs = self.shared.listing()
         self._reveal_load.send("now")
         try:
             found = capacity(self.best, self._inputs, p95_ms=budget, watch=watch, stop=self.stopping)
             if found.complete or found.failure or found.requests_per_s:
                 self._capacity = found
-                add_to_runs(found)
+                self.add_to_runs(found)
         finally:
             self._draw_capacity(self._capacity)
 
     def _draw_capacity(self, found: Capacity | None) -> None:
-        self.paint(partial(self._load.draw, sections.capacity(found) if found else []))
+        self.paint(partial(self._load.draw, sections.main(found) if found else []))

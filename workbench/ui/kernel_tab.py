@@ -6,27 +6,26 @@ import ipywidgets as widgets
 import torch
 
 from workbench.models.devices import choose_device, choose_dtype, device_names
-from workbench.report import figures
-from workbench.report.operators import OperatorReport
+from workbench.report import figures, sections
+from workbench.report.api import OperatorReport
 from workbench.runs.operators.case import DISTRIBUTIONS, LARGEST, OperatorCase
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import OPERATORS, WITH_HEADS
 from workbench.ui.chart import Chart
 from workbench.ui.parts import Text, row, show, styled
-from workbench.ui.tab import Tab
-from workbench.ui.worker import Worker
+from workbench.ui.results import Sections
+from workbench.ui.tab import Shared, Tab
 from workbench.variants import FLOATS
 
 BUDGET_S = 12.0
 _ABOUT = (
     "A jagged batch is a list of segments of different lengths, with no padding. This times one of our kernels on such "
-    "a batch, beside the other ways that PyTorch has to compute the same. The notebook does not keep the result."
+    "a batch, beside the other ways that PyTorch has to compute the same."
 )
-_KEY = "A plain copy of as many bytes shows how fast this machine's memory is. No kernel can be much faster than that."
 
 
 class KernelTab(Tab):
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, shared: Shared) -> None:
         number = partial(widgets.BoundedIntText, min=1, max=LARGEST)
         self._fields = fields = {
             "operator": widgets.Dropdown(options=list(OPERATORS), description="Operator"),
@@ -44,10 +43,8 @@ class KernelTab(Tab):
         about = Text("wb-muted", text=_ABOUT, explains=True)
         form = styled(widgets.VBox([about, row(*boxes[:5]), row(*boxes[5:]), self._padding, self._lengths]), "wb-stack")
 
-        self._verdict, self._title, self._key = Text("wb-verdict", explains=True), Text("wb-heading"), Text("wb-muted")
-        self._bandwidth, self._table = Chart("wb-bandwidth"), widgets.HTML()
-        results = widgets.VBox([self._verdict, self._title, self._key, self._bandwidth, self._table])
-        super().__init__(worker, form, styled(results, "wb-results"))
+        self._results = styled(Sections(), "wb-results")
+        super().__init__(shared, form, self._results)
         styled(self, "wb-kernel")
 
         for name in ("distribution", "segments", "mean_length"):
@@ -61,7 +58,7 @@ class KernelTab(Tab):
         run = partial(compare_operator, self._case(), self._watch, self.stopping, BUDGET_S)
         self.replacing(run, self.state())
 
-    def may_replace(self, stopped: OperatorReport) -> bool:
+    def has_findings(self, stopped: OperatorReport) -> bool:
         return any(map(stopped.lead, stopped.results))
 
     def _case(self) -> OperatorCase:
@@ -83,12 +80,7 @@ class KernelTab(Tab):
         self._lengths.draw(figures.lengths_figure(case.lengths))
 
     def draw(self, result: OperatorReport | None) -> None:
-        report = result if result and result.floors else None
-        self._verdict.say(report.verdict if report else "")
-        self._title.say("Bandwidth" if report else "")
-        self._key.say(_KEY if report else "")
-        self._table.value = report.as_html() if report else ""
-        self._bandwidth.draw(figures.bandwidth_figure(report) if report else None)
+        self._results.draw(sections.main(result) if result and result.floors else [])
 
 
 def _padding_text(case: OperatorCase) -> str:

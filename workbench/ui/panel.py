@@ -50,8 +50,8 @@ class Workbench(widgets.VBox):
             "Sweep": lambda: SweepTab(shared),
             "Code": lambda: CodeTab(shared.runs),
             "Runs": lambda: self._runs,
-            "Kernel": lambda: KernelTab(worker),
-            "Tensorizer": lambda: TensorizerTab(worker),
+            "Kernel": lambda: KernelTab(shared),
+            "Tensorizer": lambda: TensorizerTab(shared),
         }
         self._tabs: dict[str, widgets.Widget] = {}
         self._hardware, self._pages = Text("wb-muted", "wb-hardware"), widgets.VBox()

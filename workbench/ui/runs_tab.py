@@ -8,7 +8,7 @@ from pathlib import Path
 import ipywidgets as widgets
 
 from workbench.report import api, identity, sections
-from workbench.report.api import Capacity, Curves, Report
+from workbench.report.api import Curves, Report
 from workbench.ui.parts import Text, guarded, offer, row, show, styled
 from workbench.ui.results import Results, Sections, SweepResults
 from workbench.ui.run_list import Listed, RunList
@@ -16,7 +16,7 @@ from workbench.ui.saving import new_path
 from workbench.ui.upload import Upload, Uploaded
 from workbench.ui.worker import Worker
 
-_NONE_YET = "Each comparison, search, sweep and run of capacity is listed here. You can also load saved ones."
+_NONE_YET = "Every run is listed here, whichever tab made it. You can also load saved ones."
 _CONTENTS = (
     "A run holds its figures, its code, and some of your inputs with their answers. Before you share this notebook, "
     "remove any private run here, and clear any other cell that shows it."
@@ -81,8 +81,8 @@ class RunsTab(widgets.VBox):
         are_sweeps, alone = bool(sweeps) and len(sweeps) == len(chosen), chosen[0] if len(chosen) == 1 else None
         self._report.draw(alone if isinstance(alone, Report) else None)
         self._curves.draw(*sweeps if are_sweeps else [None])
-        load = sections.capacity(alone) if isinstance(alone, Capacity) else []
-        self._overlay.draw(sections.overlay(chosen[0], chosen[1]) if chosen[1:] and not are_sweeps else load)
+        other = [] if alone is None or isinstance(alone, Report | Curves) else sections.main(alone)
+        self._overlay.draw(sections.overlay(chosen[0], chosen[1]) if chosen[1:] and not are_sweeps else other)
 
     def _ask_to_remove(self, _: object) -> None:
         """The second half of a double click would remove the run that took the first one's place."""

@@ -30,9 +30,11 @@ class Tab(widgets.VBox):
     Results and errors each belong to a `state` of the fields. In any other, the results are dimmed and the error goes.
     """
 
-    def __init__(self, worker: Worker, form: widgets.Widget, results: widgets.Widget) -> None:
-        self.stopping = threading.Event()
-        self._worker, self._last_draw = worker, 0.0
+    keeps_until_complete = False  # whether the last result stays even if a stopped run has findings
+
+    def __init__(self, shared: "Shared", form: widgets.Widget, results: widgets.Widget) -> None:
+        self.shared, self.stopping, self._last_draw = shared, threading.Event(), 0.0
+        self.add_to_runs = shared.listing()
         self._status, self._error = Text("wb-status"), Text("wb-error")
         self._run_button = widgets.Button(description="Run", icon="play", button_style="primary")
         self._stop_button = widgets.Button(description="Stop", icon="stop", disabled=True)
@@ -63,8 +65,8 @@ class Tab(widgets.VBox):
         """For `replacing`: show a result, whole or so far. None shows nothing."""
         raise NotImplementedError
 
-    def may_replace(self, stopped: Any) -> bool:
-        """For `replacing`: whether this result of a stopped run is worth the last one's place."""
+    def has_findings(self, stopped: Any) -> bool:
+        """For `replacing`: whether this result of a stopped run is worth keeping."""
         raise NotImplementedError
 
     def follow(self, *fields: widgets.Widget) -> None:
@@ -78,14 +80,14 @@ class Tab(widgets.VBox):
 
     def enqueue(self, job: Callable[[], object]) -> None:
         """An error, or a call of `sys.exit`, becomes a sentence."""
-        self._worker.submit(partial(guarded, job, self._fail))
+        self.shared.worker.submit(partial(guarded, job, self._fail))
 
     def _fail(self, message: str) -> None:
         self._failed_on = self.state()
         self._error.say(message)
 
-    def replacing(self, run: Callable[[], Any], state: object) -> Any:
-        """Draw what `run` returns. The last result stays until `run` first calls `redraw`.
+    def replacing(self, run: Callable[[], Any], state: object) -> None:
+        """Draw what `run` returns, and list it in Runs. The last result stays until `run` first calls `redraw`.
 
         It comes back if `run` fails, or is stopped at once or before it has found anything.
         """
@@ -98,17 +100,19 @@ class Tab(widgets.VBox):
         self.mark_stale()
         try:
             found = run()
-            is_worth_it = found.complete or (not self._is_slip and self.may_replace(found))
-            self._is_put_back = self._last is not None and not is_worth_it
+            is_worth_it = found.complete or (not self._is_slip and self.has_findings(found))
+            may_replace = found.complete if self.keeps_until_complete else is_worth_it
+            self._is_put_back = self._last is not None and not may_replace
             if not self._is_put_back:
                 self._take_over()
                 self._last = found, state
-            return found
         finally:
             self._replace = None
             if self._last:
                 self.draw(self._last[0])
                 self.mark_fresh(self._last[1])
+        if is_worth_it:
+            self.add_to_runs(found)
 
     def mark_fresh(self, state: object) -> None:
         self._measured_on = state
@@ -155,6 +159,7 @@ class Tab(widgets.VBox):
             return
         self._run_button.disabled, self._stop_button.disabled = True, False
         self.stopping.clear()
+        self.add_to_runs = self.shared.listing()
         self._started, self._is_slip, self._is_put_back = time.perf_counter(), False, False
         self._progress.value = 0
         show(self._progress, True)
@@ -226,8 +231,8 @@ class ModelTab(Tab):
     uses: Collection[str] = FIELDS
 
     def __init__(self, shared: Shared, form: widgets.Widget, results: Any) -> None:
-        self.shared, self._results = shared, results
-        super().__init__(shared.worker, form, results)
+        self._results = results
+        super().__init__(shared, form, results)
         self._retry = styled(widgets.Button(icon="refresh", button_style="warning"), "wb-fitted")
         self._retry.on_click(self._run_on_fewer_threads)
         self.buttons.children = (*self.buttons.children[:2], self._retry, *self.buttons.children[2:])
@@ -249,21 +254,19 @@ class ModelTab(Tab):
 
     def run_with(self, run: Callable[..., Report | Curves]) -> None:
         """Call `run` with the form's model and arguments. Every field is checked before a download."""
-        controls, cache, add_to_runs = self.shared.controls, self.shared.cache, self.shared.listing()
+        controls, cache = self.shared.controls, self.shared.cache
         name = controls.picker.check()
         arguments, state = controls.arguments(self.uses) | self.own_arguments(), self.state()
         model = controls.fetch(name, arguments, cache, self.tell, self.stopping)
         self.tell("Loading the model", 0.0)
         call = partial(run, Cached(model, cache), **arguments, watch=self.watch, stop=self.stopping)
         try:
-            found = self.replacing(call, state)
-            if found.complete or (not self._is_slip and _has_findings(found)):
-                add_to_runs(found)
+            self.replacing(call, state)
         finally:
             self.shared.shown.clear()
 
-    def may_replace(self, stopped: Report | Curves) -> bool:
-        return _has_findings(stopped)
+    def has_findings(self, stopped: Report | Curves) -> bool:
+        return bool(stopped.points if isinstance(stopped, Curves) else stopped.variants)
 
     def draw(self, result: Report | Curves | None) -> None:
         self.paint(partial(self._results.draw, result))
@@ -282,7 +285,3 @@ class ModelTab(Tab):
     def paint(self, draw: Callable[[], object]) -> None:
         """Wait for the drawing, so that it takes no time from a measurement."""
         self.shared.painter.submit(draw).result()
-
-
-def _has_findings(run: Report | Curves) -> bool:
-    return bool(run.points if isinstance(run, Curves) else run.variants)

@@ -1,6 +1,5 @@
 """The Tensorizer tab: type sentences, and see their scripted tokens beside the Hub tokenizer's."""
 
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -8,18 +7,20 @@ import ipywidgets as widgets
 
 from workbench.data.forms import PAIR_MARK
 from workbench.errors import BadArgument
+from workbench.report import sections
+from workbench.report.api import TokenizerReport
 from workbench.runs import tokenization
 from workbench.ui.fields import Number
 from workbench.ui.parts import Text, row, styled
-from workbench.ui.tab import Tab
-from workbench.ui.worker import Worker
+from workbench.ui.results import Sections
+from workbench.ui.tab import Shared, Tab
 
 MODELS = ("FacebookAI/xlm-roberta-base", "FacebookAI/roberta-base", "FacebookAI/xlm-mlm-xnli15-1024")
 LAYOUTS = {"The model's own": False, "PyText's XLM": True}
 NO_LANGUAGE = {"Not needed by this model": ""}
 _ABOUT = (
     "A tokenizer cuts a text into tokens, and the model reads each token's number, its id. Our tensorizer does that in "
-    "a form that can be saved in one file with the model. This checks and times it. The notebook does not keep that."
+    "a form that can be saved in one file with the model. This checks and times it."
 )
 SAMPLE = f"Hello World!\nWhere is the café?{PAIR_MARK}Das Café liegt am Fluss.\n東京は今日も晴れです 🌸"
 HINT = f"One row on each line, and a pair as: first{PAIR_MARK}second"
@@ -31,7 +32,7 @@ class TensorizerTab(Tab):
     A run that is stopped leaves the last result as it was.
     """
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, shared: Shared) -> None:
         self.model = widgets.Combobox(MODELS[0], options=MODELS, description="Tokenizer of", continuous_update=False)
         self.pytext = widgets.Dropdown(options=LAYOUTS, description="Layout")
         self.max_length = Number(
@@ -49,9 +50,9 @@ class TensorizerTab(Tab):
             styled(field, "wb-wide")
         form = [Text("wb-muted", text=_ABOUT, explains=True), row(*settings), self.sentences, row(*self.languages)]
 
-        self._verdict, self._tokens, self._notes = Text("wb-verdict", explains=True), widgets.HTML(), Text("wb-muted")
-        results = styled(widgets.VBox([self._verdict, self._tokens, self._notes]), "wb-stack")
-        super().__init__(worker, styled(widgets.VBox(form), "wb-stack"), results)
+        self._results, self._notice = Sections(), Text("wb-muted")
+        results = styled(widgets.VBox([self._results, self._notice]), "wb-stack")
+        super().__init__(shared, styled(widgets.VBox(form), "wb-stack"), results)
         self._built: dict[str, tokenization.SideBySide] = {}  # at most one, by its model's name
         self._edits = 0
         self._drawn_for: object = None  # the state of the fields that the results show
@@ -67,18 +68,18 @@ class TensorizerTab(Tab):
             self.tell("Building our tensorizer, and checking it", 0.1)
             self._offer_languages()
             self._built = {model: tokenization.SideBySide(model)}
-        both = self._built[model]
-        draw = self._compare(both, rows)
-        if self._drawn_for is None:
-            draw("")
-        self.reveal()
+        state, both = self.state(), self._laid_out(self._built[model])
         with closing(both.benchmark(rows, self._languages(rows))) as rounds:
-            for share, times in rounds:
+            for share, report in rounds:
                 self.tell("Timing", share)
+                if not report.scripted_ms:
+                    if self._drawn_for is None:
+                        self._show(report, state)
+                    self.reveal()
                 if self.stopping.is_set():
                     return
-                if share == 1:
-                    draw(str(times))
+        self._show(report, state)
+        self.add_to_runs(report)
 
     def state(self) -> object:
         return [field.value for field in self._fields]
@@ -91,25 +92,21 @@ class TensorizerTab(Tab):
         if edit != self._edits:  # a later one is waiting
             return
         try:
-            if self.state() != self._drawn_for and (both := self._built.get(self.model.value.strip())):
-                self._compare(both, self._rows())("")
+            if (state := self.state()) != self._drawn_for and (both := self._built.get(self.model.value.strip())):
+                rows = self._rows()
+                self._show(self._laid_out(both).report(rows, self._languages(rows)), state)
         finally:  # the tokens are dimmed only where they could not follow
             self.mark_stale()
 
-    def _compare(self, both: tokenization.SideBySide, rows: list[list[str]]) -> Callable[[str], None]:
-        """Returns a function that shows the tokens, with a sentence on their times."""
-        state = self.state()
+    def _laid_out(self, both: tokenization.SideBySide) -> tokenization.SideBySide:
         both.lay_out(int(self.max_length.number() or 0), self.pytext.value)
-        compared = both.rows(rows, self._languages(rows))
+        return both
 
-        def draw(times: str) -> None:
-            self._verdict.say(f"{tokenization.verdict(compared)} {times}".strip())
-            self._tokens.value = tokenization.as_html(compared)
-            self._notes.say(" ".join([*both.notes, "The tokens follow your edits. Press Run to time them."]))
-            self._drawn_for = state
-            self.mark_fresh(state)
-
-        return draw
+    def _show(self, report: TokenizerReport, state: object) -> None:
+        self._results.draw(sections.main(report))
+        self._notice.say("The tokens follow your edits. Press Run to time them, and to keep them in Runs.")
+        self._drawn_for = state
+        self.mark_fresh(state)
 
     def _offer_languages(self) -> None:
         names = tokenization.language_names(self.model.value.strip(), self.pytext.value)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from workbench.errors import BadArgument, Unsupported, explain
 from workbench.kernels.library import backend, failures
-from workbench.measure.environment import exclusive, hardware
+from workbench.measure.environment import exclusive, hardware, now, versions
 from workbench.measure.parity.checker import Run
 from workbench.measure.parity.differences import finite, tolerance_for
 from workbench.models.devices import free_bytes
 from workbench.optimizations.base import Variant
 from workbench.records import Parity, Result
-from workbench.report.operators import OperatorReport
+from workbench.report.api import OperatorReport
 from workbench.runs.measurement import Cancelled, Candidate, Floor, Measurement, ObservedCalls, cancel_checker
 from workbench.runs.operators.case import Data, OperatorCase
 from workbench.runs.operators.implementations import FBGEMM, LOOP, NESTED, OPERATORS, OURS, PADDED, Call, Problem
@@ -48,12 +48,22 @@ def compare_operator(
     """`watch` is told a message, the share done and the report so far. `floors` gives more calls to time, unchecked."""
     if case.operator not in OPERATORS:
         raise BadArgument(f"Unknown operator {case.operator!r}. Choose {', '.join(OPERATORS)}.")
-    device, check_cancelled = case.device, cancel_checker(stop)
+    device, check_cancelled, created, installed = case.device, cancel_checker(stop), now(), versions()
 
     def report(complete: bool = False) -> OperatorReport:
-        about = case.operator, str(case), str(device), hardware(device), least_bytes
-        results, timed_only = measurement.results(), measurement.results(measurement.floors)
-        return OperatorReport(*about, results, timed_only, complete=complete, **vars(measurement.noise()))
+        return OperatorReport(
+            model=case.operator,
+            inputs=str(case),
+            device=str(device),
+            hardware=hardware(device),
+            created=created,
+            versions=installed,
+            least_bytes=least_bytes,
+            results=measurement.results(),
+            floors=measurement.results(measurement.floors),
+            complete=complete,
+            **vars(measurement.noise()),
+        )
 
     def build(name: str) -> Variant:
         if reason := _too_large(case, padded=name in (PADDED, NESTED)):
