@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from workbench.stats import limit_to_be_sure, speedup
 
@@ -437,17 +437,6 @@ class Comparison(_Results):
             return entry
         is_lossy = bool(self.objective and name in self.objective.lossy) or (name in self and self[name].lossy)
         return Entry(self.model, self.model, name, self.dtype, is_lossy)
-
-    def without_inputs(self) -> Self:
-        """Its figures alone, with none of the inputs, their answers, or the code, notes and reasons that quote them."""
-
-        def bare(result: Result) -> Result:
-            if result.status == "failed" or (result.status == "mismatch" and not result.lossy):
-                result = replace(result, reason="The reason is left out, since it may quote an input or an answer.")
-            parity = replace(result.parity, heat_map=None, later_heat_maps=(), texts=None, worst=())
-            return replace(result, parity=replace(parity, changed=(), searches=(), entities=()), recordings=(), code="")
-
-        return replace(self, results=tuple(bare(result).updated(file=None) for result in self), code="", notes=())
 
     def allows(self, result: Result) -> bool:
         """`optimize` with no limit on quality takes no lossy variant, however good."""

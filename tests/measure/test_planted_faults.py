@@ -1,4 +1,7 @@
-"""The checker as a whole: in every task and precision, no planted fault passes, and every honest variant does."""
+"""The checker as a whole: in every task and precision, no planted fault passes, and every honest variant does.
+
+Only `make test-all` runs the bfloat16 cases, which are slow.
+"""
 
 import copy
 

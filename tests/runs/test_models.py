@@ -93,6 +93,8 @@ def test_the_fastest_that_agrees_wins_and_a_model_that_fails_costs_only_its_own_
     assert wb.Report.load(report.save(tmp_path / "run.json")).verdict == report.verdict
 
     folder = best.save(tmp_path / "out")
+    cause = report["broken original"].reason  # an error may quote an input, so a shipped folder has none
+    assert cause in best.verdict and cause not in wb.Optimized.load(folder).verdict
     answers = runpy.run_path(str(folder / "run.py"))["answers"](TEXTS)
     assert [answer["label"] for answer in answers] == labels_of(same) and "same, as jagged" in (
         folder / "README.md"

@@ -89,7 +89,7 @@ def test_a_saved_run_opens_whole(tmp_path):
     path = (report := compare_operator(SMALL)).save(tmp_path / "run.json")
     assert api.load(path) == report
     assert "Python loop" in report.save(tmp_path / "run.html").read_text(encoding="utf-8")
-    with pytest.raises(BadArgument, match=r"a run of the Kernel tab, not .* Open it in the panel's Runs tab"):
+    with pytest.raises(ValueError, match=r"a run of the Kernel tab, not .* Open it in the panel's Runs tab"):
         api.Report.load(path)
 
 

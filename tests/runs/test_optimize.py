@@ -19,6 +19,7 @@ from workbench.kernels import machine
 from workbench.measure import timing
 from workbench.measure.timing.noise import NoiseMonitor
 from workbench.records import title_of
+from workbench.report.redaction import without_inputs
 from workbench.runs import model_measurement, screening
 from workbench.runs.memory import MemoryPlan
 from workbench.runs.shelf import Shelf
@@ -182,7 +183,8 @@ def test_a_lossy_variant_wins_only_once_enough_inputs_show_its_quality(clock, co
 
 def test_a_folder_says_what_was_measured_and_holds_none_of_the_inputs(clock, unproved, bert_folder, tmp_path):
     clock["jagged"] = 2
-    best = wb.optimize(bert_folder, ["thanks for the zebra", "the zebra was cold"], optimizations=clock)
+    (tmp_path / "zebra.txt").write_text("thanks for the zebra\nthe zebra was cold")
+    best = wb.optimize(bert_folder, tmp_path / "zebra.txt", optimizations=clock)
     assert b"zebra" in best.report.save(tmp_path / "run.json").read_bytes()
     folder = best.save(tmp_path / "best")
     assert not [file for file in folder.rglob("*") if file.is_file() and b"zebra" in file.read_bytes()]
@@ -205,7 +207,7 @@ def test_a_folders_report_quotes_no_token_of_a_wrong_answer_and_no_note(tmp_path
     report = wb.compare(subject, [always_the_same_word, failing], ["thanks"], generate={"max_new_tokens": 3})
     assert ["soup" in result.reason for result in report] == [False, True, True]
     report = replace(report, notes=("soup.flac is damaged.",))
-    assert b"soup" not in report.without_inputs().save(tmp_path / "report.json").read_bytes()
+    assert b"soup" not in without_inputs(report).save(tmp_path / "report.json").read_bytes()
 
 
 def test_a_generator(clock, tmp_path):

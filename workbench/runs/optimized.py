@@ -31,6 +31,7 @@ from workbench.optimizations.onnx.variant import Onnx
 from workbench.optimizations.packed.conversion import Conversion, revert
 from workbench.records import BASELINE, title_of
 from workbench.report.api import Report
+from workbench.report.redaction import without_inputs
 from workbench.report.verdict import speed_and_cost
 from workbench.runs import catalog
 from workbench.runs.saved_files import FORMAT, MANIFEST, SavedFiles, digest_of
@@ -94,7 +95,7 @@ class Optimized:
             with _failing_with(f"Cannot write {folder}. Check that its disk has room."), writing(folder):
                 about = saved._write(draft)
             said, notes = saved._write_bundle(draft, about)
-            about["verdict"] = f"{saved._before_saving} {said}".strip()
+            about["verdict"] = f"{about['verdict']} {said}".strip()
             _write_manifest(draft, about)
         self.verdict = f"{self._before_saving} {said}".strip()
         for note in notes:
@@ -122,8 +123,9 @@ class Optimized:
             self.processor.save_pretrained(folder / "processor")
         if self._loaded:
             self._loaded.copy_model(folder, with_variant=not is_in_memory)
-        self.report.without_inputs().save(folder / "report.json")  # a folder is shipped to others
-        about = {"format": FORMAT, "name": self.name, "verdict": self._before_saving, "holder": wrapper}
+        (shipped := without_inputs(self.report)).save(folder / "report.json")
+        verdict = self._before_saving.replace(self.report.verdict, shipped.verdict)
+        about = {"format": FORMAT, "name": self.name, "verdict": verdict, "holder": wrapper}
         digests = {}
         for path in filter(Path.is_file, sorted(folder.rglob("*"))):
             with path.open("rb") as file:
