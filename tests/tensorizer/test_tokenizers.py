@@ -254,5 +254,4 @@ def test_times_name_the_faster_side():
         "and is 3.0× as fast"
     )
     assert timed([1.0, 2.0, 3.0], [2.0] * 3).verdict.endswith("no measurable difference.")
-    starved = timed([1.0] * 3, [3.0] * 3, starved=True)
-    assert "×" not in repr(starved) + starved.headline and "too few cores were free" in starved.verdict
+    assert timed([1.0] * 3, [3.0] * 3, noisy=True).verdict.endswith("The run was noisy.")

@@ -29,11 +29,11 @@ from workbench.ui.runs_tab import DOUBLE_CLICK_S
 pytestmark = pytest.mark.browser
 
 RUNS = "application/vnd.workbench.runs+json"
-# Whenever the form's Threads is empty, other programs seem to have taken the cores.
+# Whenever the open tab's Threads is empty, other programs seem to have taken the cores.
 BUSY = """
 from unittest.mock import patch
 from workbench.measure.timing.noise import Noise, NoiseMonitor
-patch.object(NoiseMonitor, "noise", lambda *_: Noise(*[not panel._shared.controls.threads.value] * 2)).start()
+patch.object(NoiseMonitor, "noise", lambda *_: Noise(*[not panel._tabs[panel._bar.value].threads.value] * 2)).start()
 "busy"
 """
 
@@ -214,6 +214,13 @@ def test_a_busy_machine_offers_the_run_on_fewer_threads(page, bert_folder):
         expect(page.locator(".wb-panel .wb-headline").first).not_to_contain_text("No winner")
         expect(page.get_by_role("button", name="Run again on")).to_be_hidden()
         expect(open_tab(page, "Code").locator(".wb-code", has_text="wb.compare(")).to_contain_text("threads=")
+
+        tab = open_tab(page, "Kernel")
+        tab.get_by_label("Segments").fill("8")
+        press(page, "Run")
+        press(page, "Run again on")
+        expect(page.locator(".wb-keeping")).to_contain_text("4 runs")
+        expect(tab.locator(".wb-verdict")).to_contain_text("the fastest other way")
     finally:
         expect(evaluate(page, "patch.stopall(); 'undone'")).to_contain_text("'undone'")
 

@@ -19,7 +19,6 @@ class ComponentRun:
     notes: tuple[str, ...] = ()
     complete: bool = True
     noisy: bool = False
-    starved: bool = False
 
     def summary(self) -> tuple[Headline, list[str]]:
         """The headline, and the sentences of the verdict."""

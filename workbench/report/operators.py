@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workbench.records import Result
 from workbench.report.components import ComponentRun
-from workbench.report.phrases import NEXT, NOISY, STARVED, UNRELIABLE, Headline, ratio, times
+from workbench.report.phrases import NOISY, RETRY, STARVED, UNRELIABLE, Headline, ratio, times
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -17,6 +17,7 @@ class OperatorRun(ComponentRun):
     least_bytes: int  # the real inputs and the output, once each; the copy moves as many
     results: tuple[Result, ...]
     floors: tuple[Result, ...] = ()
+    starved: bool = False
 
     def bandwidth(self, result: Result) -> float:
         """In GB/s. Every result is credited with the same bytes, so padding counts against it."""
@@ -39,7 +40,7 @@ class OperatorRun(ComponentRun):
         ours = f"{'Our' if self.complete else 'So far, our'} {self.model}"
         said = [f"{ours} gives the right answers"]
         if self.starved:
-            return Headline(f"No winner: {STARVED}", "bad"), [*said, UNRELIABLE, f"{NEXT}run it on a quiet machine"]
+            return Headline(f"No winner: {STARVED}", "bad"), [*said, UNRELIABLE, RETRY]
         headline, right = Headline(said[0]), [peer for peer in self.results if peer.status == "match"]
         if timed := {peer.name: found for peer in right if (found := self._speedup(peer))}:
             median, low, high = timed[name := min(timed, key=timed.__getitem__)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.report.components import ComponentRun
-from workbench.report.phrases import STARVED, Headline
+from workbench.report.phrases import NOISY, Headline
 from workbench.stats import speedup
 from workbench.units import counted, duration
 
@@ -54,17 +54,18 @@ class TokenizerRun(ComponentRun):
 
     def summary(self) -> tuple[Headline, list[str]]:
         gain, timing = self._timing()
+        rest = [timing, NOISY * self.noisy]
         if self.differing:
             where = f"{self.differing:,} of {counted(self.count, 'row')}"
             found = f"Our tensorizer's tokens differ from the original tokenizer's in {where}, where they are marked"
-            return Headline("Our tensorizer gives other tokens than the original", "bad"), [found, timing]
+            return Headline("Our tensorizer gives other tokens than the original", "bad"), [found, *rest]
         found = f"Our tensorizer gives the same {counted(self.tokens, 'token')} as the original tokenizer"
-        return Headline(f"Our tensorizer gives the original's tokens{gain}"), [found, timing]
+        return Headline(f"Our tensorizer gives the original's tokens{gain}"), [found, *rest]
 
     def _timing(self) -> tuple[str, str]:
         """The end of the headline, and a sentence."""
-        if self.starved or not self.scripted_ms:
-            return "", f"No times are given, since {STARVED}" * self.starved
+        if not self.scripted_ms:
+            return "", ""
         ratio, interval = speedup(self.scripted_ms, self.hub_ms)
         medians = (duration(statistics.median(rounds)) for rounds in (self.scripted_ms, self.hub_ms))
         both = "For all the rows together, ours takes {} and the original {}".format(*medians)

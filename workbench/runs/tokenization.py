@@ -114,7 +114,7 @@ class SideBySide:
         """The share that is done and the report so far: first with no times, and then after each round."""
         yield 0.0, (report := self.report(rows, languages))
         scripted, hub = timers = [Timer([call]) for call in self.calls(rows, languages)]
-        with environment.exclusive(CPU):
+        with environment.exclusive(CPU, threads=1):  # neither uses torch's threads, so none waits for a busy core
             for timer in timers * 3:  # TorchScript optimizes during its first two calls
                 timer.repeats = 1
                 timer.warm_up(CPU)
@@ -124,7 +124,7 @@ class SideBySide:
                     raise error
                 noise = monitor.noise(scripted.wall_ms, hub.wall_ms)
                 found = replace(report, scripted_ms=tuple(scripted.wall_ms), hub_ms=tuple(hub.wall_ms))
-                yield share, replace(found, noisy=noise.noisy, starved=noise.starved, notes=report.notes + noise.notes)
+                yield share, replace(found, noisy=noise.noisy, notes=report.notes + noise.notes)
 
 
 def _aligned(scripted: list[Token], hub: list[Token]) -> Iterator[Column]:

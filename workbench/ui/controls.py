@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import ipywidgets as widgets
-import torch
 
 from workbench.models.devices import choose_device, device_names, dtype_name
 from workbench.models.loading import ModelLike
@@ -13,7 +12,7 @@ from workbench.runs.catalog import resolve
 from workbench.runs.memory import ModelCache, placement, plan_memory
 from workbench.tasks import Task
 from workbench.ui.cards import Cards
-from workbench.ui.fields import Number, Tick
+from workbench.ui.fields import Number, Threads, Tick
 from workbench.ui.more_models import MoreModels
 from workbench.ui.own_inputs import OwnInputs
 from workbench.ui.parts import Keys, explained, row, show, styled, stylesheet
@@ -57,9 +56,7 @@ class Controls(widgets.VBox):
         self.max_drop = Number(
             "Quality limit (%)", "", "a number from 0 to 100, such as 1.5", lambda n: 0 <= n <= 100, "%"
         )
-        usual = f"all {torch.get_num_threads()}"
-        self.threads = Number("Threads", usual, "a whole number from 1 up", lambda n: n >= 1 and not n % 1)
-        self.threads.remove_class("wb-long")
+        self.threads = Threads()
         self.sort, self.chat_template = (
             Tick("Sort by length, as an offline job can"),
             Tick("Use the chat template", True),
@@ -87,12 +84,6 @@ class Controls(widgets.VBox):
         self._lay_out()
         self.picker.check_soon()
 
-    @property
-    def fewer_threads(self) -> int:
-        """For another try on a busy machine: half as many as now."""
-        typed = self.threads.value.strip()
-        return max(1, (int(typed) if typed.isdecimal() else torch.get_num_threads()) // 2)
-
     def use(self, uses: Collection[str]) -> None:
         """Show the fields of the tab that is open. If it uses none, there is no form."""
         show(self, uses)
@@ -107,7 +98,7 @@ class Controls(widgets.VBox):
             "inputs": lambda: self.own.inputs("labels" in uses),
             "budget_ms": self.budget.number,
             "max_drop": lambda: (percent := self.max_drop.number()) and round(percent / 100, 12),
-            "threads": lambda: (count := self.threads.number()) and int(count),
+            "threads": self.threads.count,
             "sample": lambda: "all" if self.check_all.value else None,
             "generate": lambda: self.search.settings(self.task),
             "optimizations": self.cards.chosen,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import ipywidgets as widgets
+import torch
 
 from workbench.errors import BadArgument
 from workbench.ui.parts import styled, toggle
@@ -55,3 +56,19 @@ class Tick(widgets.Checkbox):
             if not allowed:
                 self._wanted = self.value
             self.disabled, self.value = not allowed, self._wanted and allowed
+
+
+class Threads(Number):
+    def __init__(self) -> None:
+        usual = f"all {torch.get_num_threads()}"
+        super().__init__("Threads", usual, "a whole number from 1 up", lambda n: n >= 1 and not n % 1)
+        self.remove_class("wb-long")
+
+    def count(self) -> int | None:
+        return int(self.number() or 0) or None
+
+    @property
+    def fewer(self) -> int:
+        """For another try on a busy machine: half as many as now."""
+        typed = self.value.strip()
+        return max(1, (int(typed) if typed.isdecimal() else torch.get_num_threads()) // 2)

@@ -5,6 +5,7 @@ from functools import partial
 import ipywidgets as widgets
 import torch
 
+from workbench.measure.environment import exclusive
 from workbench.models.devices import choose_device, choose_dtype, device_names
 from workbench.report import figures, sections
 from workbench.report.api import OperatorReport
@@ -12,7 +13,8 @@ from workbench.runs.operators.case import DISTRIBUTIONS, LARGEST, OperatorCase
 from workbench.runs.operators.compare import compare_operator
 from workbench.runs.operators.implementations import OPERATORS, WITH_HEADS
 from workbench.ui.chart import Chart
-from workbench.ui.parts import Text, row, show, styled
+from workbench.ui.fields import Threads
+from workbench.ui.parts import Text, explained, row, show, styled
 from workbench.ui.results import Sections
 from workbench.ui.tab import Shared, Tab
 from workbench.variants import FLOATS
@@ -37,7 +39,8 @@ class KernelTab(Tab):
             "segments": number(4096 if torch.cuda.is_available() else 256, description="Segments"),
             "mean_length": number(128, description="Mean length"),
         }
-        boxes = [styled(field, "wb-field") for field in fields.values()]
+        self.threads = explained(Threads(), "thread")
+        boxes = [styled(field, "wb-field") for field in (*fields.values(), self.threads)]
         styled(fields["operator"], "wb-wide")
         self._padding, self._lengths = Text("wb-muted"), Chart("wb-lengths")
         about = Text("wb-muted", text=_ABOUT, explains=True)
@@ -49,14 +52,14 @@ class KernelTab(Tab):
 
         for name in ("distribution", "segments", "mean_length"):
             fields[name].observe(lambda _: self.enqueue(self._draw_lengths), "value")
-        self.follow(*fields.values())
+        self.follow(*boxes)
         fields["operator"].observe(self._offer_heads, "value")
         self._offer_heads()
         self.enqueue(self._draw_lengths)
 
     def work(self) -> None:
-        run = partial(compare_operator, self._case(), self._watch, self.stopping, BUDGET_S)
-        self.replacing(run, self.state())
+        with exclusive((case := self._case()).device, self.threads.count()):
+            self.replacing(partial(compare_operator, case, self._watch, self.stopping, BUDGET_S), self.state())
 
     def has_findings(self, stopped: OperatorReport) -> bool:
         return any(map(stopped.lead, stopped.results))

@@ -14,6 +14,7 @@ from workbench.report.api import AnyRun, Curves, Report
 from workbench.runs.memory import Cached, ModelCache
 from workbench.runs.work import Progress
 from workbench.ui.controls import FIELDS, Controls
+from workbench.ui.fields import Threads
 from workbench.ui.parts import Reveal, Text, guarded, row, show, styled, toggle
 from workbench.ui.run_list import RunList
 from workbench.ui.worker import Worker
@@ -31,6 +32,7 @@ class Tab(widgets.VBox):
     """
 
     keeps_until_complete = False  # whether the last result stays even if a stopped run has findings
+    threads: Threads  # for `replacing`: the field that a retry on a busy machine lowers
 
     def __init__(self, shared: "Shared", form: widgets.Widget, results: widgets.Widget) -> None:
         self.shared, self.stopping, self._last_draw = shared, threading.Event(), 0.0
@@ -40,10 +42,10 @@ class Tab(widgets.VBox):
         self._stop_button = widgets.Button(description="Stop", icon="stop", disabled=True)
         self._progress = widgets.FloatProgress(max=1)
         show(self._progress, False)
+        self._retry = styled(widgets.Button(icon="refresh", button_style="warning"), "wb-fitted")
+        show(self._retry, False)
         self._reveal = Reveal()
-        self.buttons = styled(
-            row(self._run_button, self._stop_button, self._progress, self._status, self._reveal), "wb-run"
-        )
+        buttons = row(self._run_button, self._stop_button, self._retry, self._progress, self._status, self._reveal)
         self._stale = Text("wb-stale")
         self._followed: list[widgets.Widget] = []
         self._measured_on: object = None
@@ -52,10 +54,11 @@ class Tab(widgets.VBox):
         self._last: tuple[Any, object] | None = None  # the result that stood at the end of a run, and its state
         self._started, self._is_slip, self._is_put_back = 0.0, False, False
         self._shown = styled(widgets.VBox([self._stale, results]), "wb-stack")
-        super().__init__([form, self.buttons, self._error, self._shown])
+        super().__init__([form, styled(buttons, "wb-run"), self._error, self._shown])
         styled(self, "wb-stack", "wb-tab")
         self._run_button.on_click(lambda _: self.start(self.work))
         self._stop_button.on_click(self._stop)
+        self._retry.on_click(self._run_on_fewer_threads)
 
     def work(self) -> None:
         """Measure and draw, and return soon after `stopping` is set. An error is shown as a sentence."""
@@ -111,6 +114,8 @@ class Tab(widgets.VBox):
             if self._last:
                 self.draw(self._last[0])
                 self.mark_fresh(self._last[1])
+                self._retry.description = f"Run again on {counted(self.threads.fewer, 'thread')}"
+                show(self._retry, self._last[0].starved)
         if is_worth_it:
             self.add_to_runs(found)
 
@@ -163,8 +168,13 @@ class Tab(widgets.VBox):
         self._started, self._is_slip, self._is_put_back = time.perf_counter(), False, False
         self._progress.value = 0
         show(self._progress, True)
+        show(self._retry, False)
         self._status.say("Starting")
         self.enqueue(partial(self._run, work))
+
+    def _run_on_fewer_threads(self, _: object) -> None:
+        self.threads.value = str(self.threads.fewer)
+        self.start(self.work)
 
     def _stop(self, _: object) -> None:
         if self._run_button.disabled:
@@ -231,12 +241,8 @@ class ModelTab(Tab):
     uses: Collection[str] = FIELDS
 
     def __init__(self, shared: Shared, form: widgets.Widget, results: Any) -> None:
-        self._results = results
+        self._results, self.threads = results, shared.controls.threads
         super().__init__(shared, form, results)
-        self._retry = styled(widgets.Button(icon="refresh", button_style="warning"), "wb-fitted")
-        self._retry.on_click(self._run_on_fewer_threads)
-        self.buttons.children = (*self.buttons.children[:2], self._retry, *self.buttons.children[2:])
-        show(self._retry, False)
         shared.controls.on_change.append(self.mark_stale)
 
     def own_arguments(self) -> dict[str, Any]:
@@ -271,16 +277,6 @@ class ModelTab(Tab):
     def draw(self, result: Report | Curves | None) -> None:
         self.paint(partial(self._results.draw, result))
         self.shared.shown[:] = self.shared.shown if result is None else [result]
-        self._retry.description = f"Run again on {counted(self.shared.controls.fewer_threads, 'thread')}"
-        show(self._retry, result is not None and result.starved and (result.complete or result.stopped))
-
-    def start(self, work: Callable[[], None]) -> None:
-        show(self._retry, False)
-        super().start(work)
-
-    def _run_on_fewer_threads(self, _: object) -> None:
-        self.shared.controls.threads.value = str(self.shared.controls.fewer_threads)
-        self.start(self.work)
 
     def paint(self, draw: Callable[[], object]) -> None:
         """Wait for the drawing, so that it takes no time from a measurement."""
