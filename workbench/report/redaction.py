@@ -6,7 +6,7 @@ from typing import TypeVar
 from workbench.records import BUILT_IN_SAMPLE, Comparison, Parity, Result
 
 T = TypeVar("T", bound=Comparison)
-# These name what is kept, so that a field which is added later stays private until it is listed here.
+# The fields of `Parity` and `Result` that are kept. One that is added to either stays private until it is listed here.
 _PARITY = "max_abs max_rel tolerance agreement layers first_bad_layer word_error_rate ranking kept_in_float int8_errors"
 _RESULT = "ran detoured quality lossy generated timing entry"
 _LEFT_OUT = "The reason is left out, since it may quote an input or an answer."
